@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install test demo
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+DEMO := runs/demo
+TRAIN := $(BIN)/python -m monai.bundle run --config_file bundles/fundus_resnet_fas/configs/train.json --overwrite true
+
+demo: install
+	$(TRAIN) --method plain --output_dir $(DEMO)/plain
+	$(TRAIN) --method fas --output_dir $(DEMO)/fas
+	$(BIN)/fas-monai compare $(DEMO)/plain/predictions.csv $(DEMO)/fas/predictions.csv \
+		--id image --score probability --label label --groups group --patient patient \
+		--title "Plain (A) against FAS (B) on synthetic phantoms" --out $(DEMO)/comparison

@@ -1,0 +1,3 @@
+from fas_monai.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Manifests, public data sets, image decoding, samplers and phantoms."""

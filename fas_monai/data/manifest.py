@@ -1,0 +1,72 @@
+"""The manifest: a table with a row for each image."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.data.split import read_split
+from fas_monai.errors import Problems
+from fas_monai.tables.attributes import Attribute, columns_of, cross, read_attribute
+from fas_monai.tables.columns import read_ids, read_labels
+from fas_monai.tables.reading import Table, read_table
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a manifest is to be read. The patient and split columns are optional unless they are named."""
+
+    image_column: str = "image"
+    label_column: str = "label"
+    patient_column: str | None = None
+    split_column: str | None = None
+    attribute: Sequence[str] = ()
+    positive: Sequence[str] = ()
+    unknown: Sequence[str] = ()
+
+    def read(self, path: Path) -> Table:
+        optional = [self.patient_column or "patient", self.split_column or "split"]
+        return read_table(path, [self.image_column, self.label_column, *optional, *columns_of(self.attribute)])
+
+
+def _optional(table: Table, named: str | None, default: str) -> pd.Series | None:
+    return table.column(named or default) if named or table.find(default) else None
+
+
+def image_paths(column: pd.Series, root: Path) -> list[Path]:
+    """A path typed on Windows works elsewhere too."""
+    return [(root / cell.replace("\\", "/").replace("\0", "")).resolve() for cell in column]
+
+
+class Manifest:
+    """A table read as labelled images. The faults of its rows are in `problems`, for the caller to add to and raise."""
+
+    def __init__(self, table: Table, layout: Layout, root: Path) -> None:
+        self.table, self.layout, self.root = table, layout, root
+        self.rows: list[int] = table.frame.index.tolist()
+        self.problems = problems = Problems(table.source)
+        images = table.column(layout.image_column)
+        self.paths = image_paths(images, root)
+        first_row: dict[Path, int] = {}
+        for row, cell, path in zip(self.rows, images, self.paths, strict=True):
+            if cell and first_row.setdefault(path, row) != row:
+                problems.add(row, f"{cell} is also in row {first_row[path]}")
+        self.labels = read_labels(table.column(layout.label_column), layout.positive, problems)
+        patients = _optional(table, layout.patient_column, "patient")
+        self.patients = None if patients is None else read_ids(patients, problems)
+        if patients is None:
+            logger.warning("%s has no patient column, so each image counts as a patient of its own.", table.source)
+        split = _optional(table, layout.split_column, "split")
+        self.split = None if split is None else read_split(split, self.patients, problems)
+        attributes = [read_attribute(table, spec, layout.unknown, problems) for spec in layout.attribute]
+        self.groups = reduce(cross, attributes) if attributes else Attribute(np.full(len(self.rows), -1), [], "")
+
+    def add_image_problem(self, place: int, problem: str) -> None:
+        cell = self.table.column(self.layout.image_column).iloc[place]
+        self.problems.add(self.rows[place], f"{cell}: {problem}" if cell else f"{self.layout.image_column} is empty")

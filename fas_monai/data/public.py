@@ -1,0 +1,117 @@
+"""Manifests for public data sets, from their files as they are distributed."""
+
+import logging
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.errors import InputError, Problems, listing
+from fas_monai.stats.groups import as_text, fold
+from fas_monai.tables.columns import read_ids, read_labels, read_numbers
+from fas_monai.tables.reading import read_table
+
+logger = logging.getLogger(__name__)
+
+_SPLITS = {"training": "train", "train": "train", "validation": "val", "val": "val", "test": "test"}
+_SUBTYPES = {"severe.npdr": 1, "pdr": 1, "not.in.icd.table": 0, "no.dr.diagnosis": 0, "mild.npdr": 0, "moderate.npdr": 0}
+# The manifest's column: the key in a FairVision file, and the name of each code.
+_DEMOGRAPHICS = {
+    "race": ("race", ("asian", "black", "white")),
+    "gender": ("male", ("female", "male")),
+    "ethnicity": ("hispanic", ("non-hispanic", "hispanic")),
+    "language": ("language", ("english", "spanish", "other languages")),
+    "maritalstatus": ("maritalstatus", ("married or partnered", "single", "divorced", "widowed", "legally separated")),
+}
+
+
+def _without_missing(rows: pd.DataFrame, present: list[bool], folder: Path) -> pd.DataFrame:
+    if not any(present):
+        raise InputError(f"None of the {len(rows):,} images is under {folder}.")
+    if missing := [path.name for path, there in zip(rows["image"], present, strict=True) if not there]:
+        logger.warning("Left out %d rows whose image is missing or empty: %s.", len(missing), listing(missing))
+    return rows[present]
+
+
+def odir(folder: Path) -> pd.DataFrame:
+    """ODIR-5K in Kaggle's layout. The label is the patient's `D`, as in the paper; `eye_label` is the eye's own."""
+    table = read_table(folder / "full_df.csv", ["ID", "Patient Age", "Patient Sex", "D", "labels", "filename"])
+    problems = Problems(table.source)
+    names, age = table.column("filename"), table.column("Patient Age")
+    placeholder = age.index[age != ""][read_numbers(age[age != ""], problems) == 1]
+    rows = pd.DataFrame(
+        {
+            "image": [folder / "preprocessed_images" / name for name in names],
+            "label": read_labels(table.column("D"), (), problems),
+            "patient": read_ids(table.column("ID"), problems),
+            "sex": table.column("Patient Sex"),
+            "age": age.mask(age.index.isin(placeholder), ""),
+            "eye": names.str.lower().str.extract("(left|right)")[0],
+            "eye_label": table.column("labels").str.contains("D").astype(int),
+        }
+    )
+    problems.raise_any()
+    return _without_missing(rows, [path.is_file() for path in rows["image"]], folder)
+
+
+def _named(value: object, key: str, names: tuple[str, ...]) -> str:
+    text = fold(value)
+    if text in ("-1", "unknown", ""):
+        return ""
+    code = {"no": "0", "false": "0", "yes": "1", "true": "1"}.get(text, text)
+    if not re.fullmatch(r"-?\d+", code):
+        return text
+    if not 0 <= int(code) < len(names):
+        raise InputError(f"{key} has the code {text}, not -1 to {len(names) - 1}")
+    return names[int(code)]
+
+
+def _fairvision_row(path: Path, modality: str) -> tuple[dict[str, object], bool]:
+    """One patient's row, and whether the image has any pixels."""
+    with np.load(path, allow_pickle=False) as file:
+        subtype = fold(file["dr_subtype"].item())
+        if subtype not in _SUBTYPES:
+            raise InputError(f"dr_subtype is {subtype!r}, not one of {listing(_SUBTYPES)}")
+        row: dict[str, object] = {"image": path, "label": _SUBTYPES[subtype], "patient": path.stem}
+        row["split"] = _SPLITS[path.parent.name.lower()]
+        for column, (key, names) in _DEMOGRAPHICS.items():
+            row[column] = _named(file[key].item(), key, names) if key in file else ""
+        if "age" in file:
+            row["age"] = as_text(file["age"].item())
+        # The header tells an empty array without reading a volume of 40 MB.
+        key, has_pixels = "oct_bscans" if modality == "oct" else "slo_fundus", False
+        if key in file:
+            with file.zip.open(f"{key}.npy") as member:
+                np.lib.format.read_magic(member)
+                shape = np.lib.format.read_array_header_1_0(member)[0]
+                has_pixels = len(shape) > 1 and min(shape) > 0
+    photograph = path.with_name(path.stem.replace("data", "slo") + ".jpg")
+    if modality == "slo" and not has_pixels and photograph.is_file():
+        return row | {"image": photograph}, True
+    return row | {"image": path}, has_pixels
+
+
+def fairvision(folder: Path, modality: str) -> pd.DataFrame:
+    """The DR part of Harvard-FairVision. Vision-threatening DR is positive."""
+    if modality not in ("slo", "oct"):
+        raise InputError(f"--modality must be slo or oct, got {modality!r}.")
+    root = folder / "DR" if (folder / "DR").is_dir() else folder
+    files = sorted(path for path in root.glob("*/data_*.npz") if path.parent.name.lower() in _SPLITS)
+    if not files:
+        raise InputError(f"{root} has no Training, Validation or Test folder with files such as data_00001.npz.")
+    ages = {}
+    for summary in root.glob("**/data_summary_dr.csv"):
+        table = read_table(summary, ["filename", "age"])
+        ages = dict(zip(table.column("filename"), table.column("age"), strict=True))
+    problems, rows, present = Problems(str(root)), [], []
+    for path in files:
+        try:
+            row, has_pixels = _fairvision_row(path, modality)
+        except Exception as error:  # NumPy and zipfile raise many types for a damaged file.
+            problems.add(-1, f"{path.relative_to(root)}: {error}")
+            continue
+        rows.append(row | ({"age": ages[path.name]} if path.name in ages else {}))
+        present.append(has_pixels)
+    problems.raise_any()
+    return _without_missing(pd.DataFrame(rows), present, folder)

@@ -1,0 +1,48 @@
+"""The error for input that the user can correct, and the pieces of its messages."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A file, table or setting was refused. Commands print the message without a traceback."""
+
+
+def listing(items: Iterable[object], most: int = 10) -> str:
+    """Join the first items and count the others.
+
+    >>> listing(range(5), most=3)
+    '0, 1, 2 and 2 more'
+    """
+    items = list(items)
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that offers the closest choice, or nothing if none is close."""
+    match = get_close_matches(word, list(choices), n=1, cutoff=cutoff)
+    return f" Did you mean '{match[0]}'?" if match else ""
+
+
+class Problems:
+    """Collects the faults of a table's rows, so that one run reports them all."""
+
+    def __init__(self, source: str, most: int | None = None) -> None:
+        self.source = source
+        self.most = most
+        self.found: list[tuple[int, str]] = []
+
+    def add(self, row: int, message: str) -> None:
+        """Record a fault of one row, or of the whole table if `row` is -1."""
+        self.found.append((row, message))
+
+    def raise_any(self) -> None:
+        if not self.found:
+            return
+        found = sorted(self.found)
+        lines = [f"  row {row}: {text}" if row >= 0 else f"  {text}" for row, text in found[: self.most]]
+        if len(lines) < len(found):
+            lines.append(f"  and {len(found) - len(lines):,} more")
+        count = "1 problem" if len(found) == 1 else f"{len(found):,} problems"
+        raise InputError("\n".join([f"{self.source} has {count}:", *lines]))

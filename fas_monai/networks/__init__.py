@@ -1,0 +1,5 @@
+"""The bundles' networks."""
+
+from fas_monai.networks.classifier import Classifier
+
+__all__ = ["Classifier"]

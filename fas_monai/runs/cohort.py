@@ -1,0 +1,97 @@
+"""The images of a training run, checked and split."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from fas_monai.data.manifest import Manifest
+from fas_monai.data.phantoms import write_phantoms
+from fas_monai.data.split import SHARES, split_by_patient
+from fas_monai.errors import InputError, listing
+from fas_monai.runs.dataset import ImageDataset
+from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.settings import TrainSettings
+
+logger = logging.getLogger(__name__)
+
+
+def _digest(item: dict[str, Any]) -> tuple[str, str]:
+    return item["problem"], hashlib.sha256(item["image"].numpy().tobytes()).hexdigest()
+
+
+class Cohort:
+    """Raises one error with every problem of the manifest and its images."""
+
+    def __init__(self, settings: TrainSettings, folder: RunFolder, transform: Callable, shape: Sequence[int]) -> None:
+        if not settings.manifest:
+            logger.warning("No --manifest: training on SYNTHETIC phantoms. The results say nothing about patients.")
+        path = settings.manifest or write_phantoms(folder.phantoms, settings.spatial_dims)
+        layout = settings.layout()
+        table = layout.read(path)
+        if not settings.attribute and (settings.method != "plain" or settings.select_by != "auc"):
+            columns = listing(table.header, most=60)
+            raise InputError(f"Name the column of the groups with --attribute. The manifest's columns are {columns}.")
+        self.manifest = manifest = Manifest(table, layout, settings.dataset_dir or path.parent)
+        self.split = manifest.split if manifest.split is not None else self._new_split(settings.split_seed)
+        digests = self._read_images(transform, shape, settings.num_workers)
+        self._check_classes(settings)
+        manifest.problems.raise_any()
+        self._warn_of_copies(digests)
+        content = (digests, self.split.tolist(), manifest.labels.tolist(), manifest.groups.codes.tolist())
+        self.fingerprint = hashlib.sha256(repr(content).encode()).hexdigest()
+
+    def _new_split(self, seed: int) -> np.ndarray:
+        manifest = self.manifest
+        images = manifest.table.column(manifest.layout.image_column)
+        patients = images if manifest.patients is None else manifest.patients
+        return split_by_patient(patients.to_numpy(), manifest.labels, manifest.groups.codes, seed)
+
+    def _read_images(self, transform: Callable, shape: Sequence[int], num_workers: int) -> list[str]:
+        dataset = ImageDataset([{"image": str(path)} for path in self.manifest.paths], transform, shape)
+        loader = DataLoader(dataset, batch_size=None, num_workers=num_workers, collate_fn=_digest)  # type: ignore[arg-type]
+        digests = []
+        for place, (problem, digest) in enumerate(tqdm(loader, desc="Checking images", mininterval=1)):
+            if problem:
+                self.manifest.add_image_problem(place, problem)
+            digests.append(digest)
+        return digests
+
+    def _check_classes(self, settings: TrainSettings) -> None:
+        labels, codes, problems = self.manifest.labels, self.manifest.groups.codes, self.manifest.problems
+        for name in SHARES:
+            for label, kind in enumerate(("negative", "positive")):
+                if not (labels[self.split == name] == label).any():
+                    problems.add(-1, f"the {name} split has no {kind} rows")
+        if settings.method != "plain" and len(set(codes[self.split == "train"]) - {-1}) < 2:
+            problems.add(-1, f"--method {settings.method} needs two known groups or more in the train split")
+        with_class = [set(codes[(self.split == "val") & (labels == label)]) - {-1} for label in (0, 1)]
+        if settings.select_by != "auc" and len(set.intersection(*with_class)) < 2:
+            problems.add(-1, f"--select_by {settings.select_by} needs two groups with both classes in the val split")
+
+    def _warn_of_copies(self, digests: list[str]) -> None:
+        first: dict[str, int] = {}
+        pairs = [(first.setdefault(digest, place), place) for place, digest in enumerate(digests)]
+        rows = self.manifest.rows
+        if leaks := [f"{rows[a]} and {rows[b]}" for a, b in pairs if self.split[a] != self.split[b]]:
+            logger.warning("These rows hold one picture in two splits, which flatters the AUC: %s.", listing(leaks))
+
+    def places(self, split: str) -> np.ndarray:
+        return np.flatnonzero(self.split == split)
+
+    def items(self, split: str) -> list[dict[str, Any]]:
+        """The split as a MONAI data list."""
+        manifest = self.manifest
+        return [
+            {
+                "image": str(manifest.paths[place]),
+                "label": np.array([manifest.labels[place]], np.float32),
+                "group": int(manifest.groups.codes[place]),
+                "index": index,
+            }
+            for index, place in enumerate(self.places(split))
+        ]

@@ -1,0 +1,89 @@
+"""The files of one training run."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from fas_monai.errors import InputError
+from fas_monai.files import replacing
+
+FORMAT_VERSION = 1
+
+
+def save_tensors(content: dict[str, Any], path: Path) -> None:
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        torch.save(content, file)
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file raises one of many types.
+        raise InputError(f"{path} is missing or damaged, or holds more than tensors ({type(error).__name__}).") from error
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = path / "run.json"
+        self.model = path / "models" / "model.pt"
+        self.checkpoint = path / "checkpoint.pt"
+        self.split = path / "split.csv"
+        self.predictions = path / "predictions.csv"
+        self.validation = path / "val_predictions.csv"
+        self.history = path / "history.csv"
+        self.curves = path / "curves.svg"
+        self.tensorboard = path / "tensorboard"
+        self.cache = path / "cache" / "prepared_images"
+        self.phantoms = path / "phantoms"
+
+    def outputs(self) -> list[Path]:
+        """What a run leaves, and so all that an overwrite removes."""
+        files = [self.model, self.checkpoint, self.split, self.predictions, self.validation, self.history, self.curves]
+        return [*files, self.tensorboard, self.path / "report.html", self.path / "metrics.csv", self.record]
+
+    def clear(self) -> None:
+        shutil.rmtree(self.tensorboard, ignore_errors=True)
+        for path in self.outputs():
+            path.unlink(missing_ok=True)
+
+    def remove_scratch(self) -> None:
+        self.checkpoint.unlink(missing_ok=True)
+        shutil.rmtree(self.cache, ignore_errors=True)
+        if self.cache.parent.is_dir() and not any(self.cache.parent.iterdir()):
+            self.cache.parent.rmdir()
+
+    def read_record(self) -> dict[str, Any] | None:
+        if not self.record.is_file():
+            return None
+        try:
+            record = json.loads(self.record.read_text(encoding="utf-8"))
+            version = int(record["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.record} is not the record of a fas_monai run.") from error
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.record} has format {version} and this release reads {FORMAT_VERSION}: upgrade.")
+        return record
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False)
+        with replacing(self.record) as scratch:
+            scratch.write_text(text + "\n", encoding="utf-8")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self.path.is_file():
+            raise InputError(f"--output_dir {self.path} is a file, not a folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise InputError(f"Another run is training in {self.path}. Wait, or pass another --output_dir.") from error
+        with lock:
+            yield

@@ -1,0 +1,70 @@
+"""From images to probabilities, and from probabilities to a report."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+from ignite.engine import Events
+from monai.engines import SupervisedEvaluator
+from scipy.special import expit
+from tqdm import tqdm
+
+from fas_monai.audit import audit_predictions
+from fas_monai.data.manifest import Manifest
+from fas_monai.tables.writing import write_csv
+
+logger = logging.getLogger(__name__)
+
+
+def score(evaluator: SupervisedEvaluator, title: str) -> tuple[np.ndarray, list[str]]:
+    """Each image's logit in float64, and what kept it from being scored or an empty string."""
+    logits, problems = [], []
+
+    def collect() -> None:
+        output = evaluator.state.output["pred"].detach().as_subclass(torch.Tensor)
+        logits.append(output.cpu().double().numpy()[:, 0])
+        problems.extend(evaluator.state.batch["problem"])
+        bar.update()
+
+    bar = tqdm(total=evaluator.state.epoch_length, desc=title, mininterval=1)
+    with bar, evaluator.add_event_handler(Events.ITERATION_COMPLETED, collect):
+        evaluator.run()
+    result = np.concatenate(logits)
+    finite = np.isfinite(result)
+    return result, [p or ("" if ok else "its score is not finite") for p, ok in zip(problems, finite, strict=True)]
+
+
+def score_rows(evaluator: SupervisedEvaluator, title: str, manifest: Manifest, places: np.ndarray) -> np.ndarray:
+    """The logits of these rows of a manifest. Any row that fails is an error: a figure never omits one."""
+    logits, problems = score(evaluator, title)
+    for place, problem in zip(places, problems, strict=True):
+        if problem:
+            manifest.add_image_problem(place, problem)
+    manifest.problems.raise_any()
+    return logits
+
+
+def write_predictions(manifest: Manifest, places: np.ndarray, logits: np.ndarray, path: Path) -> None:
+    rows = manifest.table.frame.iloc[places]
+    old = manifest.table.find("probability")
+    write_csv(rows.drop(columns=[old] if old else []).assign(probability=expit(logits)), path)
+
+
+def report(manifest: Manifest, predictions: Path, threshold: float, replicates: int, title: str) -> None:
+    """Audit a file of predictions, write the report beside it, and print the AUC of each group."""
+    layout = manifest.layout
+    audit = audit_predictions(
+        predictions,
+        score="probability",
+        label=layout.label_column,
+        groups=layout.attribute,
+        patient=None if manifest.patients is None else str(manifest.patients.name),
+        threshold=threshold,
+        positive=layout.positive,
+        unknown=layout.unknown,
+        replicates=replicates,
+        title=title,
+    )
+    logger.info("The report is %s", audit.save(predictions.parent))
+    print(f"\n{audit}")

@@ -1,0 +1,99 @@
+"""The first step of every config: refuse unknown keys, and show refusals as messages."""
+
+import inspect
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+from monai.bundle import ConfigComponent, ConfigWorkflow
+
+from fas_monai.errors import InputError, nearest
+
+_MONAI_KEYS = {"_meta_", "initialize", "run", "finalize", "imports", "save_execute_config"}
+
+
+def _workflow() -> ConfigWorkflow | None:
+    """MONAI gives a config no way to see its own keys, so find the workflow that is evaluating it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
+            return workflow
+        frame = frame.f_back
+    return None
+
+
+def _arguments(component: dict[str, Any], workflow: ConfigWorkflow) -> set[str] | None:
+    """The keys that a component takes, or None if they cannot be told."""
+    from pydoc import locate
+
+    target: Any = ConfigComponent(component, locator=workflow.parser.locator).resolve_module_name()
+    target = locate(target) if isinstance(target, str) else target
+    names = set(ConfigComponent.non_arg_keys)
+    if hasattr(target, "model_fields"):
+        return names | set(target.model_fields)
+    for layer in target.__mro__[:-1] if inspect.isclass(target) else [target] if callable(target) else []:
+        parameters = inspect.signature(layer).parameters.values()
+        names |= {parameter.name for parameter in parameters}
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return names
+    return None
+
+
+def _unknown_keys(node: Any, files: list[Any], path: str, used: set[str], workflow: ConfigWorkflow) -> Iterator[str]:
+    """Keys that are in no loaded file, that nothing refers to, and that their component does not take."""
+    if isinstance(node, list):
+        node, files = dict(enumerate(node)), [dict(enumerate(file)) for file in files if isinstance(file, list)]
+    files = [file for file in files if isinstance(file, dict)]
+    if not isinstance(node, dict) or not files:
+        return
+    known = {key for file in files for key in file}
+    new = [key for key in node if isinstance(key, str) and key not in known and path + key not in used]
+    allowed = _arguments(node, workflow) if new and "_target_" in node else set()
+    for key in new:
+        if allowed is not None and key not in allowed:
+            choices = [f"{path}{choice}" for choice in known | allowed]
+            yield f"This config has no key '{path}{key}'.{nearest(path + key, choices, cutoff=0)}"
+    for key in known & set(node):
+        yield from _unknown_keys(node[key], [file.get(key) for file in files], f"{path}{key}#", used, workflow)
+
+
+def _show_refusals() -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, (InputError, PermissionError, KeyboardInterrupt)):
+            cause = cause.__cause__  # MONAI wraps what a component raises.
+        if cause is None:
+            previous(kind, error, traceback)
+        else:
+            print("Interrupted." if isinstance(cause, KeyboardInterrupt) else f"Error: {cause}", file=sys.stderr)
+
+    sys.excepthook = hook
+
+
+def start() -> dict[str, Any]:
+    """Check the overrides, and return the config as it was merged."""
+    _show_refusals()
+    # CUDA would otherwise round float32 convolutions to 10 bits, and a score would depend on its batch.
+    torch.backends.cudnn.allow_tf32 = False
+    workflow = _workflow()
+    if workflow is None:
+        return {}
+    text = json.dumps({key: value for key, value in workflow.parser.get().items() if key != "_meta_"}, default=str)
+    config = json.loads(text)
+    beside = [Path(workflow.config_root_path, f"{name}.json") for name in ("train", "evaluate", "inference")]
+    files = [json.loads(path.read_text(encoding="utf-8")) for path in beside if path.is_file()]
+    used = {reference.replace("::", "#") for reference in re.findall(r"@(\w+(?:(?:#|::)\w+)*)", text)}
+    used |= {reference.partition("#")[0] for reference in used}
+    used |= _MONAI_KEYS | {workflow.init_id, workflow.run_id, workflow.final_id}
+    if "save_execute_config" not in config:  # --tracking adds keys of its own.
+        loaded = [file for file in files if set(file) <= set(config)]
+        if faults := list(_unknown_keys(config, loaded, "", used, workflow)):
+            raise InputError("\n".join(faults))
+    return config

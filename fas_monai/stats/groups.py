@@ -1,0 +1,79 @@
+"""Group names to integer codes, by one rule for every caller."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+UNKNOWN = -1
+_WHOLE_NUMBER = re.compile(r"-?\d+\.0+")
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Each row's index into `names`, or -1 where its group is unknown."""
+
+    codes: np.ndarray
+    names: list[str]
+
+
+def as_text(value: Any) -> str:
+    """The value as tidy text: empty if it is missing, and 1 for 1.0."""
+    if isinstance(value, bytes):
+        value = value.decode()
+    if not isinstance(value, str) and (value is None or str(value) in ("nan", "<NA>", "NaT")):
+        return ""
+    text = " ".join(str(value).split())
+    return text.partition(".")[0] if _WHOLE_NUMBER.fullmatch(text) else text
+
+
+def fold(value: Any) -> str:
+    """The form in which two spellings of one name are equal."""
+    return unicodedata.normalize("NFKC", as_text(value)).casefold()
+
+
+def as_list(values: Any) -> list[Any]:
+    """Flatten a list, array, tensor or Series with one value for each row, keeping each value's type."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
+        return [values]
+    flat = []
+    for value in values:
+        if hasattr(value, "tolist"):
+            value = value.tolist()
+        while isinstance(value, (list, tuple)):
+            if len(value) != 1:
+                raise ValueError(f"Expected one value for each sample, got {len(value)} for one of them.")
+            value = value[0]
+        flat.append(value)
+    return flat
+
+
+def _natural(key: str) -> list[Any]:
+    return [(int(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", key))]
+
+
+def encode_groups(values: Any, unknown: Iterable[Any] = ("unknown", UNKNOWN)) -> Groups:
+    """Merge the spellings of each group, name it by its commonest one, and number the groups in sorted order.
+
+    >>> groups = encode_groups(["b", " B", "a", None, "b"])
+    >>> groups.codes.tolist(), groups.names
+    ([1, 1, 0, -1, 1], ['a', 'b'])
+    """
+    values = as_list(values)
+    missing = {"", *(fold(value) for value in unknown)}
+    counts = Counter(values)
+    keys = {value: fold(value) for value in counts}
+    spelling: dict[str, str] = {}
+    for value in sorted(counts, key=lambda value: (-counts[value], as_text(value))):
+        if keys[value] not in missing:
+            spelling.setdefault(keys[value], as_text(value))
+    order = {key: code for code, key in enumerate(sorted(spelling, key=_natural))}
+    code_of = {value: order.get(key, UNKNOWN) for value, key in keys.items()}
+    codes = np.fromiter((code_of[value] for value in values), np.int64, len(values))
+    return Groups(codes, [spelling[key] for key in order])

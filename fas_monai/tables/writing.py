@@ -1,0 +1,23 @@
+"""CSV files whose text stays text in a spreadsheet."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from fas_monai.files import replacing
+
+_FORMULA = re.compile(r"\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def _guarded(cell: object) -> object:
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    """Write UTF-8, with an apostrophe before any text that a spreadsheet would run as a formula."""
+    safe = frame.astype(object).map(_guarded).rename(columns=_guarded)
+    with replacing(path) as scratch:
+        safe.to_csv(scratch, index=False, encoding="utf-8", lineterminator="\n")

@@ -1,0 +1,50 @@
+"""Decoding and preprocessing as MONAI dictionary transforms."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from monai.config import KeysCollection
+from monai.transforms import MapTransform
+from torch.nn import functional as F
+
+from fas_monai.data.decode import decode
+from fas_monai.errors import InputError
+from fas_monai.transforms.fundus import prepare_fundus
+
+
+class LoadImageFiled(MapTransform):
+    """Reads a path as a tensor from 0 to 1: (1 or 3, rows, columns), or (1, B-scans, rows, columns) in 3D."""
+
+    def __init__(self, keys: KeysCollection, spatial_dims: int) -> None:
+        super().__init__(keys)
+        self.spatial_dims = spatial_dims
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        return {**data, **{key: torch.from_numpy(decode(data[key], self.spatial_dims)) for key in self.keys}}
+
+
+def _prepare_oct(volume: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    if volume.min() == volume.max():
+        raise InputError("the volume is blank")
+    # Averaging first keeps speckle from aliasing where an axis shrinks.
+    shrunk = F.adaptive_avg_pool3d(volume, tuple(map(min, volume.shape[1:], size)))  # type: ignore[arg-type]
+    volume = F.interpolate(shrunk[None], size=tuple(size), mode="trilinear")[0]
+    return (volume - volume.mean()) / volume.std().clamp(min=1e-12)
+
+
+class Prepared(MapTransform):
+    """Makes a network's input of the given `size`: a fundus picture for two numbers, an OCT volume for three.
+
+    Values are rounded to half precision, so that a cache of half the size gives exactly the same input.
+    """
+
+    def __init__(self, keys: KeysCollection, size: Sequence[int]) -> None:
+        super().__init__(keys)
+        self.size = tuple(size)
+        self.shape = (3 if len(size) == 2 else 1, *size)
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        prepare = prepare_fundus if len(self.size) == 2 else _prepare_oct
+        images = {key: torch.as_tensor(data[key]).as_subclass(torch.Tensor).float() for key in self.keys}
+        return {**data, **{key: prepare(image, self.size).half().float() for key, image in images.items()}}

@@ -1,0 +1,62 @@
+"""A fundus photograph as its retina's local contrast."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch.nn import functional as F
+
+from fas_monai.errors import InputError
+
+_BLUR_GRID = 80
+_BLUR_SIGMA = 2.0  # of the 80 cells: 8 pixels in a picture of 320
+_RIM = 0.0125
+
+
+def _resize(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    return F.interpolate(image[None], size=tuple(size), mode="bilinear", antialias=True)[0]
+
+
+def find_retina(image: torch.Tensor) -> np.ndarray:
+    """The mask of the largest region that stands out from a dark or a white surround, which drops printed text."""
+    bright = image.amax(dim=0).numpy()
+    sample = bright[:: max(len(bright) // 128, 1), :: max(len(bright) // 128, 1)]
+    corners = image[:, [0, 0, -1, -1], [0, -1, 0, -1]]
+    surround, top = float(corners.amax(dim=0).median()), float(np.quantile(sample, 0.99))
+    if corners.median() > 0.97 * top and corners.amin(dim=0).median() > 0.97 * top:
+        mask = image.amin(dim=0).numpy() < 0.94 * top
+    else:
+        # Bright corners mean that the retina fills the frame, as in an SLO image.
+        mask = bright > 0.05 * top + (surround if surround < 0.15 * top else 0)
+    regions, count = ndimage.label(mask)
+    if not count or np.ptp(bright) == 0:
+        raise InputError("the picture is blank")
+    largest = regions == np.bincount(regions[mask]).argmax()
+    outside, _ = ndimage.label(np.pad(~largest, 1, constant_values=True))
+    return outside[1:-1, 1:-1] != outside[0, 0]
+
+
+def prepare_fundus(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """Crop to a square around the retina, subtract a blur, mask the rim and scale to unit contrast."""
+    mask = find_retina(image)
+    rows, columns = ndimage.find_objects(mask.astype(np.uint8))[0]
+    if min(rows.stop - rows.start, columns.stop - columns.start) < 16:
+        raise InputError("no retina of 16 pixels or more was found")
+    inside = torch.from_numpy(mask[rows, columns].astype(np.float32))[None]
+    layers = torch.cat([image[:, rows, columns].expand(3, -1, -1) * inside, inside])
+    tall, wide = (max(layers.shape[1:]) - length for length in layers.shape[1:])
+    layers = _resize(F.pad(layers, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2)), size)
+    # Blurring the mask too, and dividing by it, keeps the dark surround from leaving a halo.
+    coarse = ndimage.gaussian_filter(_resize(layers, (_BLUR_GRID, _BLUR_GRID)).numpy(), _BLUR_SIGMA, axes=(1, 2))
+    blurred = _resize(torch.from_numpy(coarse), size)
+    background = blurred[:3] / blurred[3].clamp(min=1e-3)
+    rim = 2 * max(round(_RIM * size[0]), 1) + 1
+    keep = torch.from_numpy(ndimage.minimum_filter(layers[3].numpy() > 0.99, rim, mode="constant"))
+    if not keep.any():
+        raise InputError("no retina was found")
+    contrast = (layers[:3] - background) * keep
+    area = 3 * keep.sum()
+    # The floor keeps the noise of a featureless picture from being blown up. It scales with the exposure.
+    scale = (contrast.square().sum() / area).sqrt() + 0.01 * (background * keep).sum() / area
+    return (contrast / scale.clamp(min=1e-12)).clamp(-8, 8)
