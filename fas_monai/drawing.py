@@ -32,8 +32,9 @@ def line_style(place: int) -> dict[str, Any]:
     return {"color": COLOURS[place % len(COLOURS)], "linestyle": _DASHES[place % len(_DASHES)]}
 
 
-def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained")
+def new_figure(width: float, height: float, *, fitted: bool = True) -> Figure:
+    """Fitting the margins to the labels draws the figure twice."""
+    return Figure(figsize=(width, height), layout="constrained" if fitted else "none")
 
 
 def to_svg(figure: Figure) -> str:

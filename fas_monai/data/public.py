@@ -15,7 +15,14 @@ from fas_monai.tables.reading import read_table
 logger = logging.getLogger(__name__)
 
 _SPLITS = {"training": "train", "train": "train", "validation": "val", "val": "val", "test": "test"}
-_SUBTYPES = {"severe.npdr": 1, "pdr": 1, "not.in.icd.table": 0, "no.dr.diagnosis": 0, "mild.npdr": 0, "moderate.npdr": 0}
+_SUBTYPES = {
+    "severe.npdr": 1,
+    "pdr": 1,
+    "not.in.icd.table": 0,
+    "no.dr.diagnosis": 0,
+    "mild.npdr": 0,
+    "moderate.npdr": 0,
+}
 # The manifest's column: the key in a FairVision file, and the name of each code.
 _DEMOGRAPHICS = {
     "race": ("race", ("asian", "black", "white")),

@@ -159,7 +159,9 @@ class FASLossWrapper(nn.Module):
         group = checked_codes("group", group, samples, -1, ("num_groups", self.num_groups))
         if index is not None:
             if self.num_samples is None:
-                raise ValueError("index needs a place for each sample: build the wrapper with num_samples=len(dataset).")
+                raise ValueError(
+                    "index needs a place for each sample: build the wrapper with num_samples=len(dataset)."
+                )
             index = checked_codes("index", index, samples, 0, ("num_samples", self.num_samples))
             index = index.to(device, non_blocking=queued)
         return group.to(device, non_blocking=queued), index

@@ -27,7 +27,9 @@ def picture_backbone(name: str, pretrained: bool, weights: Path | None) -> nn.Mo
 
     known = [model for model in timm.list_models() if model.startswith(_FAMILIES)]
     if name.partition(".")[0] not in known:
-        raise InputError(f"--backbone is {name!r}, not a ResNet, DenseNet or EfficientNet of timm.{nearest(name, known)}")
+        raise InputError(
+            f"--backbone is {name!r}, not a ResNet, DenseNet or EfficientNet of timm.{nearest(name, known)}"
+        )
     if weights is not None and not weights.is_file():
         raise InputError(f"There is no file {weights}. To train without ImageNet weights, pass --pretrained false.")
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.errors import InputError
 from fas_monai.files import replacing
 
@@ -25,7 +26,9 @@ def load_tensors(path: Path) -> dict[str, Any]:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file raises one of many types.
-        raise InputError(f"{path} is missing or damaged, or holds more than tensors ({type(error).__name__}).") from error
+        raise InputError(
+            f"{path} is missing or damaged, or holds more than tensors ({type(error).__name__})."
+        ) from error
 
 
 class RunFolder:
@@ -46,7 +49,7 @@ class RunFolder:
     def outputs(self) -> list[Path]:
         """What a run leaves, and so all that an overwrite removes."""
         files = [self.model, self.checkpoint, self.split, self.predictions, self.validation, self.history, self.curves]
-        return [*files, self.tensorboard, self.path / "report.html", self.path / "metrics.csv", self.record]
+        return [*files, self.tensorboard, *(self.path / name for name in AUDIT_FILES), self.record]
 
     def clear(self) -> None:
         shutil.rmtree(self.tensorboard, ignore_errors=True)

@@ -14,14 +14,15 @@ class TrainingInferer(Inferer):
 
     Args:
         device: the trainer's.
-        amp: mixed precision. None means on CUDA only: a CPU without bfloat16 instructions is slower with it.
+        amp: mixed precision. None means on CUDA, and in 2D on a CPU with bfloat16 instructions: others are slower.
         spatial_dims: the network's.
     """
 
     def __init__(self, device: torch.device | str, amp: bool | None, spatial_dims: int) -> None:
         kind = torch.device(device).type
         self.cuda_amp = kind == "cuda" and amp is not False
-        self.cpu_amp = kind == "cpu" and amp is True
+        helps = spatial_dims == 2 and torch.cpu._is_avx512_bf16_supported()
+        self.cpu_amp = kind == "cpu" and (helps if amp is None else amp)
         if self.cpu_amp and spatial_dims == 3:
             raise InputError("On a CPU, bfloat16 gives NaN gradients in some 3D convolutions: leave out --amp.")
 

@@ -1,19 +1,12 @@
-"""The configs' flags, checked and given their types. The command line delivers `false` as text and `2024` as a number."""
+"""The flags of the bundles' configs."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fas_monai.data.manifest import Layout
-from fas_monai.errors import InputError
+from fas_monai.flags import Flags, Place, Replicates, Seed, Values
 from fas_monai.tables.columns import split_option
-
-
-def _path(value: Any) -> Path:
-    if isinstance(value, (bool, list, tuple, dict)) or value == "":
-        raise ValueError("a path is needed")
-    return Path(str(value)).expanduser().resolve()
 
 
 def _finding(value: Any) -> Any:
@@ -22,8 +15,6 @@ def _finding(value: Any) -> Any:
     return dict(zip(("name", "code", "scheme"), split_option(value), strict=False))
 
 
-Place = Annotated[Path, BeforeValidator(_path)]
-Values = Annotated[list[str], BeforeValidator(split_option)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(strict=True, ge=1)]
 
@@ -37,24 +28,12 @@ class Finding(BaseModel):
     scheme: str = "SCT"
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True, extra="forbid", allow_inf_nan=False)
+class _Settings(Flags):
     output_dir: Place
     manifest: Place | None
     dataset_dir: Place | None
     batch_size: Count
     num_workers: Annotated[int, Field(ge=0)]
-
-    def __init__(self, **flags: Any) -> None:
-        try:
-            super().__init__(**flags)
-        except ValidationError as error:
-            faults = [
-                (f"--{fault['loc'][0]} is {flags.get(str(fault['loc'][0]))!r}: " if fault["loc"] else "")
-                + fault["msg"].removeprefix("Value error, ")
-                for fault in error.errors()
-            ]
-            raise InputError("\n".join(dict.fromkeys(faults))) from None
 
 
 class _LabelledSettings(_Settings):
@@ -65,7 +44,7 @@ class _LabelledSettings(_Settings):
     attribute: Values
     positive: Values
     unknown: Values
-    replicates: Annotated[int, Field(ge=100, le=100_000)]
+    replicates: Replicates
 
     def layout(self) -> Layout:
         return Layout(**{key: value for key in Layout.__annotations__ if (value := getattr(self, key))})
@@ -93,8 +72,8 @@ class TrainSettings(_LabelledSettings):
     epochs: Count
     learning_rate: Annotated[float, Field(gt=0)]
     amp: bool | None
-    seed: Annotated[int, Field(ge=0, lt=2**32)]
-    split_seed: Annotated[int, Field(ge=0, lt=2**32)]
+    seed: Seed
+    split_seed: Seed
     select_by: Literal["auc", "es_auc", "worst_group_auc"]
     specificity: Share | None
     sensitivity: Share | None

@@ -101,7 +101,9 @@ class Training:
             rows = manifest.table.frame
             write_csv(rows if manifest.split is not None else rows.assign(split=self.cohort.split), folder.split)
             sizes = ", ".join(f"{len(self.cohort.places(name)):,} {name}" for name in ("train", "val", "test"))
-            logger.info("Training on %s with --method %s: %s images.", trainer.state.device, self.settings.method, sizes)
+            logger.info(
+                "Training on %s with --method %s: %s images.", trainer.state.device, self.settings.method, sizes
+            )
             if trainer.state.epoch < trainer.state.max_epochs:
                 trainer.run()
             self._finish(trainer.network, keeper, tester)

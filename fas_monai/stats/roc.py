@@ -76,3 +76,12 @@ class Curves:
 def observed(score: np.ndarray, label: np.ndarray, rows: np.ndarray) -> Curves:
     """The curve of these rows as they are, each with weight 1."""
     return Curves(Ranking(score, label, rows), np.ones((1, len(score)), np.int32))
+
+
+def roc_points(score: np.ndarray, label: np.ndarray, most: int = 400) -> tuple[np.ndarray, np.ndarray]:
+    """False and true positive rates at up to about `most` thresholds, for drawing."""
+    negatives, positives = np.sort(score[label == 0]), np.sort(score[label == 1])
+    picked = [own[:: max(2 * len(own) // most, 1)] for own in (negatives, positives)]
+    cuts = np.unique(np.concatenate([*picked, [np.inf]]))
+    cuts = np.unique(np.r_[cuts, np.nextafter(cuts, np.inf)])
+    return 1 - np.searchsorted(negatives, cuts) / len(negatives), 1 - np.searchsorted(positives, cuts) / len(positives)

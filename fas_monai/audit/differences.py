@@ -1,0 +1,119 @@
+"""The rows of `comparison.csv`, and what they say in plain sentences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.audit.findings import cohort_sentence
+from fas_monai.audit.subsets import WIDEST_INTERVAL, Breakdown, Measured, Subset
+from fas_monai.audit.wording import LEVEL, NAMES, Finding, at_most, ends, number, p_is
+from fas_monai.errors import listing
+from fas_monai.stats.equity import equity_scaled, spread
+from fas_monai.stats.intervals import Draws, Estimate
+from fas_monai.stats.paired import holm, paired_difference, paired_replicates
+from fas_monai.stats.roc import SPECIFICITIES
+
+COLUMNS = ["attribute", "group", "metric", "difference", "ci_low", "ci_high", "p", "p_holm"]
+_OF_GROUPS = ("auc", "sensitivity", "specificity")
+_OF_EVERYONE = (*_OF_GROUPS, *SPECIFICITIES, "brier")
+_SHARES = ("sensitivity", "specificity", *SPECIFICITIES)
+
+Row = tuple[str, str, str, float, float, Estimate]
+
+
+def _of_subset(attribute: str, a: Subset, b: Subset) -> Iterator[Row]:
+    for metric in _OF_GROUPS if attribute else _OF_EVERYONE:
+        if metric in a.figures and metric in b.figures:
+            x, y = a.figures[metric], b.figures[metric]
+            # A share moves in steps of one case, which a few discordant cases would pass off as certain.
+            step = 1 / x.cases**2 if metric in _SHARES and x.defined else 0
+            yield attribute, a.name, metric, x.plain[0], y.plain[0], paired_difference(*paired_replicates(x, y), step)
+
+
+def _of_attribute(name: str, overall: tuple[Draws, Draws], a: list[Draws], b: list[Draws]) -> Iterator[Row]:
+    if not a:
+        yield from ((name, "", metric, np.nan, np.nan, Estimate()) for metric in ("es_auc", "worst_group_auc"))
+        return
+    groups = np.moveaxis(np.array([paired_replicates(x, y) for x, y in zip(a, b, strict=True)]), 0, -1)
+    figures = {"es_auc": equity_scaled(np.array(paired_replicates(*overall)), groups)}
+    figures["worst_group_auc"] = groups.min(axis=-1)
+    if len(a) > 1:
+        figures["auc_range"] = spread(groups)
+    for metric, (x, y) in figures.items():
+        yield name, "", metric, x[0], y[0], paired_difference(x, y)
+
+
+def difference_table(a: Measured, b: Measured) -> pd.DataFrame:
+    """`COLUMNS`, and each model's own figure in `a` and `b`."""
+    rows = list(_of_subset("", a.everyone, b.everyone))
+    overall = a.everyone.figures["auc"], b.everyone.figures["auc"]
+    for x, y in zip(a.breakdowns, b.breakdowns, strict=True):
+        rows += _of_attribute(x.name, overall, x.draws("auc"), y.draws("auc"))
+        for pair in zip(x.groups + x.unknown, y.groups + y.unknown, strict=True):
+            rows += _of_subset(x.name, *pair)
+    table = pd.DataFrame(
+        [(*row[:5], row[5].value, row[5].low, row[5].high, row[5].p) for row in rows],
+        columns=[*COLUMNS[:3], "a", "b", *COLUMNS[3:7]],
+    )
+    return table.assign(p_holm=holm(table["p"].to_numpy()))
+
+
+def _verdict(what: str, row: Any, judged: bool) -> Finding:
+    if np.isnan(row.difference):
+        return Finding("open", f"{what}: too few cases to tell.", "It needs both classes.")
+    text = (
+        f"It is {number(row.a)} for A and {number(row.b)} for B, a difference of {number(row.difference, '+')} "
+        f"(95% CI {ends(row.ci_low, row.ci_high, '+')}; {p_is(row.p)}, Holm-adjusted {p_is(row.p_holm)})."
+    )
+    side = "higher" if row.difference > 0 else "lower"
+    if row.p_holm < LEVEL:
+        return Finding("shown", f"{what}: B is {side}.", text)
+    if row.p < LEVEL:
+        return Finding("open", f"{what}: B may be {side}, but among this many tests that could be chance.", text)
+    if not judged or row.ci_high - row.ci_low > WIDEST_INTERVAL:
+        return Finding("open", f"{what}: too few cases to tell.", text)
+    return Finding("bounded", f"{what}: no difference larger than {at_most(max(-row.ci_low, row.ci_high))}.", text)
+
+
+def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterator[Finding]:
+    """Says when ES-AUC moved against the best group, and the worst group did not account for it."""
+    groups = [rows[group.name, "auc"] for group in breakdown.having("auc")]
+    scaled, worst = rows["", "es_auc"], rows["", "worst_group_auc"]
+    if len(groups) < 2:
+        return
+    sign = np.sign(scaled.difference)
+    best = max(groups, key=lambda row: row.a if sign > 0 else row.b)
+    against, along = -sign * best.difference, sign * worst.difference
+    if against > 0 and (along <= 0 or (along < against / 4 and worst.p >= LEVEL)):
+        moves = ("rose", "fell") if sign > 0 else ("fell", "rose")
+        yield Finding(
+            "caution",
+            f"ES-AUC by {breakdown.name} {moves[0]} only because the best group {moves[1]}.",
+            f"The AUC of {best.group} went from {number(best.a)} to {number(best.b)}, and the worst group's from "
+            f"{number(worst.a)} to {number(worst.b)}. That is no {'gain' if sign > 0 else 'loss'} for patients.",
+        )
+
+
+def comparison_findings(table: pd.DataFrame, a: Measured) -> Iterator[Finding]:
+    def rows_of(attribute: str) -> dict[tuple[str, str], Any]:
+        return {(row.group, row.metric): row for row in table[table["attribute"] == attribute].itertuples()}
+
+    yield Finding("fact", "Both models", f"were scored on the same {cohort_sentence(a.everyone)}.")
+    for (_, metric), row in rows_of("").items():
+        if metric in _OF_GROUPS or row.p_holm < LEVEL:
+            yield _verdict(f"{NAMES[metric]} overall", row, a.everyone.figures[metric].enough)
+    for breakdown in a.breakdowns:
+        rows, aucs = rows_of(breakdown.name), breakdown.draws("auc")
+        judged = sum(auc.enough for auc in aucs) > 1
+        yield _verdict(f"ES-AUC by {breakdown.name}", rows["", "es_auc"], judged)
+        yield from _levelling(breakdown, rows)
+        yield _verdict(f"Worst group's AUC by {breakdown.name}", rows["", "worst_group_auc"], judged)
+        for (group, metric), row in rows.items():
+            if group and row.p < LEVEL and (metric == "auc" or row.p_holm < LEVEL):
+                yield _verdict(f"{NAMES[metric]} for {group} ({breakdown.name})", row, True)
+        if small := [
+            g.name + (" (no AUC)" if g.lacks else "") for g in breakdown.groups if not g.figures["auc"].enough
+        ]:
+            yield Finding("open", f"Too small to judge, by {breakdown.name}:", f"{listing(small)}.")

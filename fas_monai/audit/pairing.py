@@ -1,0 +1,44 @@
+"""Two tables of predictions as one set of cases."""
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.audit.cases import Cases, Options, read_cases
+from fas_monai.errors import InputError, Problems, listing
+from fas_monai.stats.groups import fold
+from fas_monai.tables.attributes import Attribute
+from fas_monai.tables.columns import read_ids
+from fas_monai.tables.reading import Table
+
+
+def _sorted_by_id(table: Table, id_column: str, score: str, options: Options) -> tuple[pd.Index, Cases]:
+    problems = Problems(table.source, most=20)
+    ids = read_ids(table.column(id_column), problems)
+    repeated = ids[ids.duplicated(keep=False) & (ids != "")]
+    for name, rows in repeated.groupby(repeated).groups.items():
+        problems.add(rows[0], f"the id {name!r} repeats, in rows {listing(rows)}")
+    cases = read_cases(table, score, options, problems)
+    order = np.argsort(ids.to_numpy(), kind="stable")
+    return pd.Index(ids.iloc[order]), cases.take(order)
+
+
+def _group_names(attribute: Attribute) -> np.ndarray:
+    return np.array([*map(fold, attribute.names), ""], object)[attribute.codes]
+
+
+def pair(tables: tuple[Table, Table], id_column: str, scores: tuple[str, str], options: Options) -> Cases:
+    """The rows in the order of their ids. All but the scores must agree."""
+    (ids, a), (ids_b, b) = (_sorted_by_id(t, id_column, s, options) for t, s in zip(tables, scores, strict=True))
+    if not ids.equals(ids_b):
+        alone = zip(tables, (ids.difference(ids_b), ids_b.difference(ids)), strict=True)
+        lines = [f"  only {table.source} has {listing(map(repr, own))}" for table, own in alone if len(own)]
+        raise InputError("\n".join([f"The values of '{id_column}' do not match:", *lines]))
+    differs = {options.label: a.label != b.label}
+    differs |= {x.name: _group_names(x) != _group_names(y) for x, y in zip(a.attributes, b.attributes, strict=True)}
+    if options.patient:
+        differs[options.patient] = np.asarray(a.patients) != np.asarray(b.patients)
+    if lines := [
+        f"  '{name}' for the ids {listing(map(repr, ids[rows]))}" for name, rows in differs.items() if rows.any()
+    ]:
+        raise InputError("\n".join([f"{tables[0].source} and {tables[1].source} disagree on:", *lines]))
+    return Cases(a.scores + b.scores, a.label, a.patients, a.attributes)

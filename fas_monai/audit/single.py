@@ -1,0 +1,167 @@
+"""The audit of one model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from fas_monai.audit import plots
+from fas_monai.audit.cases import (
+    Cases,
+    Options,
+    Predictions,
+    by_worse_eye,
+    crossed_pairs,
+    open_table,
+    patient_caution,
+    read_cases,
+)
+from fas_monai.audit.figures import chance_of, metrics_table
+from fas_monai.audit.findings import audit_findings, cautions
+from fas_monai.audit.page import REPORT, check_folder, write_report
+from fas_monai.audit.plots import Line
+from fas_monai.audit.subsets import Breakdown, Measured, Subset, measure
+from fas_monai.audit.wording import Finding, ends, number, p_is
+from fas_monai.drawing import plot_style
+from fas_monai.errors import Problems
+from fas_monai.stats.intervals import Estimate
+
+_PLOTS = ("group_auc.svg", "crossed_auc.svg", "es_auc.svg", "roc.svg", "calibration.svg")
+AUDIT_FILES = (REPORT, "metrics.csv", *_PLOTS)
+
+
+class _AuditOptions(Options):
+    cross: bool
+
+
+def _auc_line(subset: Subset) -> Line:
+    auc = subset.figures["auc"].estimate
+    text = f"no {subset.lacks} cases" if subset.lacks else f"{number(auc.value)} ({ends(auc.low, auc.high)})"
+    return Line(subset.name or "everyone", auc, text, hollow=not subset.judged())
+
+
+@dataclass(frozen=True)
+class Audit:
+    """`metrics` has the rows of `metrics.csv`. Printing an audit gives the AUC of each group and the findings."""
+
+    metrics: pd.DataFrame
+    _findings: list[Finding] = field(repr=False)
+    _measured: Measured = field(repr=False)
+    _cases: Cases = field(repr=False)
+    _options: Options = field(repr=False)
+    _asked: int = field(repr=False)
+    _source: Path | None = field(repr=False)
+
+    @property
+    def findings(self) -> list[str]:
+        return [str(finding) for finding in self._findings]
+
+    def __str__(self) -> str:
+        rows = self.metrics[self.metrics["metric"] == "auc"]
+        table = rows[["attribute", "group", "n", "positives"]].replace({"group": {"": "everyone"}})
+        table["AUC"] = rows["value"].map(number)
+        table["95% CI"] = [ends(*pair) for pair in zip(rows["ci_low"], rows["ci_high"], strict=True)]
+        return "\n".join([self._options.title or "", table.to_string(index=False), "", *self.findings])
+
+    def _forest(self, breakdowns: Sequence[Breakdown]) -> str:
+        everyone = self._measured.everyone
+        lines = [_auc_line(everyone)]
+        for breakdown in breakdowns:
+            lines += [Line(breakdown.name), *map(_auc_line, breakdown.groups + breakdown.unknown)]
+        return plots.forest(lines, "AUC with its 95% interval", everyone.figures["auc"].estimate.value)
+
+    def _chance_plot(self) -> str:
+        scaled, chance = (self.metrics[self.metrics["metric"] == name] for name in ("es_auc", "es_auc_chance"))
+        lines = []
+        for own, noise in zip(scaled.itertuples(), chance.itertuples(), strict=True):
+            text = f"{number(own.value)}, {'no chance range' if np.isnan(own.p) else p_is(own.p)}"
+            band = Estimate(low=noise.ci_low, high=noise.ci_high)
+            lines.append(Line(own.attribute, Estimate(own.value, low=own.ci_low, high=own.ci_high), text, band=band))
+        return plots.forest(lines, "ES-AUC", self._measured.everyone.figures["auc"].estimate.value)
+
+    def save(self, folder: str | Path) -> Path:
+        """Write `report.html`, `metrics.csv` and the plots. Returns the report's path."""
+        folder, measured = Path(folder).expanduser(), self._measured
+        check_folder(folder, AUDIT_FILES, [self._source])
+        asked, crossed = measured.breakdowns[: self._asked], measured.breakdowns[self._asked :]
+        curves = (asked, measured.everyone, measured.model.score, self._cases.label)
+        with plot_style():
+            drawn = [
+                self._forest(asked),
+                self._forest(crossed) if crossed else None,
+                self._chance_plot() if asked else None,
+                plots.roc_curves(*curves),
+                plots.calibration_curves(*curves) if measured.model.probabilities else None,
+            ]
+        return write_report(
+            folder,
+            "audit.html",
+            ("metrics.csv", self.metrics),
+            dict(zip(_PLOTS, drawn, strict=True)),
+            findings=self._findings,
+            measured=measured,
+            options=self._options,
+            figures={(row.attribute, row.group, row.metric): row for row in self.metrics.itertuples()},
+            most_curves=plots.MOST_CURVES,
+        )
+
+
+def audit_predictions(
+    data: Predictions,
+    *,
+    score: str,
+    label: str,
+    groups: str | Sequence[str],
+    patient: str | None = None,
+    threshold: float | None = None,
+    positive: Any = None,
+    unknown: Any = None,
+    worse_eye: bool = False,
+    cross: bool = True,
+    replicates: int = 2000,
+    seed: int = 0,
+    title: str | None = None,
+) -> Audit:
+    """Measure one model for everyone and for each group, with 95% intervals.
+
+    Args:
+        data: a DataFrame, or the path of a CSV or .xlsx file, with a row for each prediction.
+        score: the column of scores. A higher one means the positive class.
+        label: the column of true labels.
+        groups: the attributes: columns (sex), columns cut into bands (age:40:60) or crosses (race+sex).
+        patient: the column of patient ids. Without it, each row is a patient.
+        threshold: a score at or above it is a positive decision.
+        positive: the labels that count as positive, if the labels are not 0 and 1.
+        unknown: the values that mean an unknown group, beside an empty cell and "unknown".
+        worse_eye: score each patient once, by their highest score and label.
+        cross: also cross each pair of attributes.
+        replicates: of the bootstrap, and of the permutations for the chance range.
+        seed: of both.
+        title: the report's.
+    """
+    options = _AuditOptions(**{name: value for name, value in locals().items() if name != "data"})
+    table = open_table(data, "The table", options, options.score)
+    cases = read_cases(table, options.score, options, Problems(table.source, most=20))
+    notes = patient_caution(table, options)
+    del table  # Its text takes more memory than all that follows.
+    cases = by_worse_eye(cases) if options.worse_eye else cases
+    # One order for any order of the file, so that the same seed gives the same draws.
+    cases = cases.take(np.lexsort([cases.patient, *(a.codes for a in cases.attributes), cases.label, *cases.scores]))
+    asked = len(cases.attributes)
+    crosses, left_out = crossed_pairs(cases.attributes if options.cross else [])
+    cases = replace(cases, attributes=cases.attributes + crosses)
+    replicates = options.replicates
+    with tqdm(total=replicates * (1 + len(cases.attributes)), desc="Resampling", mininterval=0.5) as bar:
+        (measured,) = measure(cases, [options.threshold], options, bar.update)
+        chances = [
+            chance_of(cases, *pair, replicates, options.seed, bar.update) for pair in enumerate(measured.breakdowns)
+        ]
+    notes += [*left_out, *cautions(measured, replicates)]
+    findings = [*(Finding("caution", "Caution:", note) for note in notes), *audit_findings(measured, chances)]
+    source = None if isinstance(data, pd.DataFrame) else Path(data)
+    options.title = options.title or (f"Fairness audit of {source.name}" if source else "Fairness audit")
+    return Audit(metrics_table(measured, chances), findings, measured, cases, options, asked, source)

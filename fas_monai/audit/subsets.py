@@ -1,0 +1,88 @@
+"""Everyone and each group, with their counts and bootstrapped figures."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fas_monai.audit.cases import Cases, Options
+from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.groups import UNKNOWN
+from fas_monai.stats.intervals import Draws
+
+WIDEST_INTERVAL = 0.2
+
+
+@dataclass(frozen=True)
+class Subset:
+    name: str
+    rows: np.ndarray
+    positives: int
+    patients: int
+    figures: dict[str, Draws]
+
+    @property
+    def n(self) -> int:
+        return len(self.rows)
+
+    @property
+    def lacks(self) -> str:
+        """The class that it has no row of, if any."""
+        return "positive" if not self.positives else "negative" if self.positives == self.n else ""
+
+    def judged(self, metric: str = "auc") -> bool:
+        """Whether it has enough cases for this figure to say something."""
+        draws = self.figures[metric]
+        narrow = metric != "auc" or draws.estimate.high - draws.estimate.low <= WIDEST_INTERVAL
+        return draws.enough and narrow
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """One attribute. Its unknown rows are in no figure of the whole attribute."""
+
+    name: str
+    groups: list[Subset]
+    unknown: list[Subset]
+
+    def having(self, metric: str) -> list[Subset]:
+        return [group for group in self.groups if group.figures[metric].defined]
+
+    def draws(self, metric: str) -> list[Draws]:
+        return [group.figures[metric] for group in self.having(metric)]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One model."""
+
+    model: Model
+    everyone: Subset
+    breakdowns: list[Breakdown]
+
+
+def measure(
+    cases: Cases, thresholds: Sequence[float | None], options: Options, progress: Callable[[int], object]
+) -> list[Measured]:
+    models = [
+        Model(score, threshold, probabilities=bool(score.min() >= 0 and score.max() <= 1))
+        for score, threshold in zip(cases.scores, thresholds, strict=True)
+    ]
+    keys = [(i, code) for i, attribute in enumerate(cases.attributes) for code in np.unique(attribute.codes).tolist()]
+    members = [np.flatnonzero(cases.attributes[i].codes == code) for i, code in keys]
+    patient = cases.patient
+
+    def subset(name: str, rows: np.ndarray, figures: dict[str, Draws]) -> Subset:
+        return Subset(name, rows, int(cases.label[rows].sum()), len(np.unique(patient[rows])), figures)
+
+    results = []
+    tallied = bootstrap(models, cases.label, patient, members, options.replicates, options.seed, progress)
+    for model, (overall, *of_groups) in zip(models, tallied, strict=True):
+        breakdowns = [Breakdown(attribute.name, [], []) for attribute in cases.attributes]
+        for (i, code), rows, figures in zip(keys, members, of_groups, strict=True):
+            if code == UNKNOWN:
+                breakdowns[i].unknown.append(subset("unknown", rows, figures))
+            else:
+                breakdowns[i].groups.append(subset(cases.attributes[i].names[code], rows, figures))
+        results.append(Measured(model, subset("", np.arange(len(patient)), overall), breakdowns))
+    return results

@@ -1,0 +1,83 @@
+"""How the reports name figures and print numbers."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from fas_monai.stats.intervals import Estimate
+
+LEVEL = 0.05
+
+NAMES = {
+    "auc": "AUC",
+    "auc_gap": "AUC gap",
+    "es_auc": "ES-AUC",
+    "es_auc_chance": "ES-AUC by chance",
+    "worst_group_auc": "Worst group's AUC",
+    "auc_range": "Best less worst AUC",
+    "mean_disparity": "Mean disparity",
+    "max_disparity": "Max disparity",
+    "sensitivity_at_spec90": "Sensitivity at specificity 0.90",
+    "sensitivity_at_spec95": "Sensitivity at specificity 0.95",
+    "es_sensitivity_at_spec90": "ES-sensitivity at specificity 0.90",
+    "es_sensitivity_at_spec95": "ES-sensitivity at specificity 0.95",
+    "sensitivity_at_spec90_gap": "Sensitivity gap at specificity 0.90",
+    "sensitivity_at_spec95_gap": "Sensitivity gap at specificity 0.95",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "sensitivity_gap": "Sensitivity gap",
+    "specificity_gap": "Specificity gap",
+    "ppv": "Positive predictive value",
+    "npv": "Negative predictive value",
+    "accuracy": "Accuracy",
+    "es_accuracy": "ES-accuracy",
+    "positive_rate": "Positive rate",
+    "demographic_parity": "Demographic parity difference",
+    "equal_opportunity": "Equal opportunity difference",
+    "equalised_odds": "Equalised odds difference",
+    "brier": "Brier score",
+    "calibration_error": "Calibration error",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`shown` is a gap or a difference, `bounded` one that is no larger than a stated size."""
+
+    kind: Literal["fact", "shown", "bounded", "open", "caution"]
+    lead: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.lead} {self.text}".strip()
+
+
+def number(value: float, sign: str = "") -> str:
+    return "undefined" if math.isnan(value) else f"{value:{sign}z.3f}"
+
+
+def ends(low: float, high: float, sign: str = "") -> str:
+    if math.isnan(low):
+        return ""
+    return f"{number(low, sign)} or more" if math.isnan(high) else f"{number(low, sign)} to {number(high, sign)}"
+
+
+def with_interval(estimate: Estimate, sign: str = "") -> str:
+    return f"{number(estimate.value, sign)} (95% CI {ends(estimate.low, estimate.high, sign)})"
+
+
+def p_value(p: float) -> str:
+    return "" if math.isnan(p) else "< 0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def p_is(p: float) -> str:
+    return f"p {p_value(p)}" if p < 0.001 else f"p = {p_value(p)}"
+
+
+def at_most(size: float) -> str:
+    """A bound is rounded up, so that it stays true."""
+    return f"{math.ceil(size * 1000 - 1e-9) / 1000:.3f}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

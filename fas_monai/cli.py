@@ -1,0 +1,161 @@
+"""The `fas-monai` command. Each command imports what it needs, so that an audit never loads torch."""
+
+import functools
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import fire
+
+from fas_monai.errors import InputError
+
+
+def manifest(dataset: str, folder: str, *, out: str, modality: str | None = None, overwrite: bool = False) -> None:
+    """Write the manifest of a public data set.
+
+    Args:
+        dataset: odir or fairvision.
+        folder: the data set, as it is distributed.
+        out: the CSV file to write. The images' paths are relative to it.
+        modality: slo (the default) or oct, for FairVision.
+        overwrite: replace the file if it is there.
+    """
+    from fas_monai.data import public
+    from fas_monai.tables.writing import write_csv
+
+    root, path = Path(folder).expanduser().resolve(), Path(out).expanduser().resolve()
+    if path.suffix.lower() != ".csv":
+        raise InputError(f"--out must name a .csv file, got {out}.")
+    if path.exists() and str(overwrite).lower() != "true":
+        raise InputError(f"{path} is already there. Pass another --out, or --overwrite to replace it.")
+    if dataset.lower() == "fairvision":
+        rows = public.fairvision(root, (modality or "slo").lower())
+    elif dataset.lower() != "odir":
+        raise InputError(f"The data set must be odir or fairvision, got {dataset!r}.")
+    elif modality:
+        raise InputError("--modality is for fairvision: ODIR-5K has colour photographs only.")
+    else:
+        rows = public.odir(root)
+    write_csv(
+        rows.assign(image=[Path(os.path.relpath(image, path.parent)).as_posix() for image in rows["image"]]), path
+    )
+    print(f"Wrote {len(rows):,} rows, {rows['label'].sum():,} of them positive, to {path}")
+
+
+def _show(result: Any, out: str) -> None:
+    report = result.save(out)
+    print(f"{result}\n\nThe report is {report}")
+
+
+def audit(
+    file: str,
+    *,
+    score: str,
+    label: str,
+    groups: str,
+    out: str,
+    patient: str | None = None,
+    threshold: float | None = None,
+    positive: str | None = None,
+    unknown: str | None = None,
+    worse_eye: bool = False,
+    cross: bool = True,
+    replicates: int = 2000,
+    seed: int = 0,
+    title: str | None = None,
+) -> None:
+    """Report whether a model is worse for some group.
+
+    Args:
+        file: a CSV or .xlsx file with a row for each prediction.
+        score: the column of scores.
+        label: the column of true labels.
+        groups: attributes with commas between, such as sex,age:40:60,race+sex.
+        out: the folder for report.html, metrics.csv and the plots.
+        patient: the column of patient ids.
+        threshold: a score at or above it is a positive decision.
+        positive: the labels that count as positive, such as 2,3,4.
+        unknown: more values that mean an unknown group.
+        worse_eye: score each patient once, by their highest score and label.
+        cross: also cross each pair of attributes.
+        replicates: of the bootstrap and of the permutations.
+        seed: of both.
+        title: the report's.
+    """
+    flags = {name: value for name, value in locals().items() if name not in ("file", "out")}
+    from fas_monai.audit.page import check_folder
+    from fas_monai.audit.single import AUDIT_FILES, audit_predictions
+
+    check_folder(Path(out).expanduser(), AUDIT_FILES, [file])
+    _show(audit_predictions(file, **flags), out)
+
+
+def compare(
+    file_a: str,
+    file_b: str,
+    *,
+    id: str,
+    score: str,
+    label: str,
+    groups: str,
+    out: str,
+    patient: str | None = None,
+    threshold: float | None = None,
+    score_b: str | None = None,
+    threshold_b: float | None = None,
+    positive: str | None = None,
+    unknown: str | None = None,
+    worse_eye: bool = False,
+    replicates: int = 2000,
+    seed: int = 0,
+    title: str | None = None,
+) -> None:
+    """Report whether model B differs from model A on the same cases. The other flags are those of audit.
+
+    Args:
+        file_a: the first model's predictions.
+        file_b: the second's, in any order.
+        id: the column that names each row in both files.
+        out: the folder for report.html, comparison.csv and the plot.
+        score_b: B's column of scores, if it has another name.
+        threshold_b: B's threshold, if it has its own.
+    """
+    flags = {name: value for name, value in locals().items() if name not in ("file_a", "file_b", "out")}
+    from fas_monai.audit.comparison import COMPARISON_FILES, compare_predictions
+    from fas_monai.audit.page import check_folder
+
+    check_folder(Path(out).expanduser(), COMPARISON_FILES, [file_a, file_b])
+    _show(compare_predictions(file_a, file_b, **flags), out)
+
+
+def _parse(arguments: list[str]) -> list[Callable[[], None]]:
+    """The command with its arguments, not yet run: Fire objects to a misspelt flag only after its call."""
+    flags = Counter(word.partition("=")[0][2:].replace("-", "_") for word in arguments if word.startswith("--"))
+    if repeated := [name for name, times in flags.items() if times > 1]:
+        raise InputError(f"--{repeated[0]} is given twice. Give it once, with commas between several values.")
+    calls: list[Callable[[], None]] = []
+
+    def held(command: Callable[..., None]) -> Callable[..., None]:
+        return functools.wraps(command)(lambda *args, **kwargs: calls.append(lambda: command(*args, **kwargs)))
+
+    # Fire would read 007 as a name, 1e3 as a number and a#b as a. Its own switch for that shows up in the help.
+    with patch("fire.parser.DefaultParseValue", str):
+        fire.Fire({command.__name__: held(command) for command in (manifest, audit, compare)}, arguments, "fas-monai")
+    return calls
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("fas_monai").setLevel(logging.INFO)
+    try:
+        for call in _parse(sys.argv[1:] if arguments is None else arguments):
+            call()
+    except (InputError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

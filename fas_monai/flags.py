@@ -1,0 +1,38 @@
+"""Flags checked and given their types. A command line delivers `false` as text and `2024` as a number."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fas_monai.errors import InputError
+from fas_monai.tables.columns import split_option
+
+
+def _path(value: Any) -> Path:
+    if isinstance(value, (bool, list, tuple, dict)) or value == "":
+        raise ValueError("a path is needed")
+    return Path(str(value)).expanduser().resolve()
+
+
+Place = Annotated[Path, BeforeValidator(_path)]
+Values = Annotated[list[str], BeforeValidator(split_option)]
+Replicates = Annotated[int, Field(ge=20, le=100_000)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class Flags(BaseModel):
+    """Refuses all the bad flags in one `InputError`."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, **flags: Any) -> None:
+        try:
+            super().__init__(**flags)
+        except ValidationError as error:
+            faults = [
+                (f"--{fault['loc'][0]} is {flags.get(str(fault['loc'][0]))!r}: " if fault["loc"] else "")
+                + fault["msg"].removeprefix("Value error, ")
+                for fault in error.errors()
+            ]
+            raise InputError("\n".join(dict.fromkeys(faults))) from None

@@ -1,0 +1,37 @@
+"""Tests of the difference between two models that were scored on the same bootstrap draws."""
+
+import math
+
+import numpy as np
+
+from fas_monai.stats.intervals import FEW, Draws, Estimate
+from fas_monai.stats.power import Z95
+
+
+def paired_replicates(a: Draws, b: Draws) -> tuple[np.ndarray, np.ndarray]:
+    """The plain replicates, unless the cases are so few that the bootstrap misses the noise of the difference."""
+    difference = b.plain - a.plain
+    blind = a.cases < FEW or (difference[0] != 0 and np.ptp(difference) < 1e-12)
+    return (a.widened, b.widened) if blind and not np.array_equal(a.plain, b.plain) else (a.plain, b.plain)
+
+
+def paired_difference(a: np.ndarray, b: np.ndarray, extra_variance: float = 0.0) -> Estimate:
+    """B minus A, from each one's observed value and replicates. The replicates' spread is the standard error."""
+    draws = b - a
+    difference, se = float(draws[0]), math.sqrt(draws[1:].var(ddof=1) + extra_variance)
+    if math.isnan(difference):
+        return Estimate()
+    p = math.erfc(abs(difference) / max(se, 1e-12) / math.sqrt(2))
+    return Estimate(difference, se, max(difference - Z95 * se, -1.0), min(difference + Z95 * se, 1.0), p)
+
+
+def holm(p: np.ndarray) -> np.ndarray:
+    """Holm's adjusted p-values. A NaN is no test.
+
+    >>> holm(np.array([0.04, 0.01, np.nan, 0.03])).round(2).tolist()
+    [0.06, 0.03, nan, 0.06]
+    """
+    order = np.argsort(p)[: np.count_nonzero(~np.isnan(p))]
+    adjusted = np.full(len(p), np.nan)
+    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted

@@ -1,0 +1,43 @@
+"""What can be said from counts alone: score intervals, and the cases that a gap needs to show."""
+
+import math
+from collections.abc import Callable
+from statistics import NormalDist
+
+import numpy as np
+
+Z95 = NormalDist().inv_cdf(0.975)
+_GRID = np.linspace(0, 1, 20_001)
+
+Variance = Callable[[np.ndarray], np.ndarray]
+
+
+def share_variance(cases: int) -> Variance:
+    """The binomial variance. No mean of values from 0 to 1 has a larger one."""
+    return lambda share: share * (1 - share) / cases
+
+
+def auc_variance(positives: int, negatives: int) -> Variance:
+    """Hanley and McNeil's variance, in Newcombe's form, which is the same for AUC and 1 - AUC."""
+    others = (positives + negatives) / 2 - 1
+    return lambda a: a * (1 - a) * (1 + others * ((1 - a) / (2 - a) + a / (1 + a))) / (positives * negatives)
+
+
+def score_interval(value: float, variance: Variance) -> tuple[float, float]:
+    """The true values that lie within 1.96 of their own standard errors of `value`. For a share it is Wilson's.
+
+    >>> [round(end, 3) for end in score_interval(1.0, share_variance(10))]
+    [0.722, 1.0]
+    """
+    inside = _GRID[(_GRID - value) ** 2 <= Z95**2 * variance(_GRID)]
+    return float(inside.min(initial=value)), float(inside.max(initial=value))
+
+
+def positives_needed(auc: float, prevalence: float, gap: float = 0.05) -> int:
+    """Positive cases with which a group `gap` below `auc` is told from it at the 5% level, 4 times in 5.
+
+    It uses Hanley and McNeil's variance for large samples, and is rounded up to a multiple of 10.
+    """
+    a = max(auc - gap, 0.5)
+    times_positives = 2 * a**2 / (1 + a) - a**2 + (a / (2 - a) - a**2) * prevalence / (1 - prevalence)
+    return 10 * math.ceil(times_positives * ((Z95 + NormalDist().inv_cdf(0.8)) / gap) ** 2 / 10)
