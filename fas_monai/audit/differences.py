@@ -8,7 +8,7 @@ import pandas as pd
 
 from fas_monai.audit.findings import cohort_sentence
 from fas_monai.audit.subsets import WIDEST_INTERVAL, Breakdown, Measured, Subset
-from fas_monai.audit.wording import LEVEL, NAMES, Finding, at_most, ends, number, p_is
+from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number, p_is
 from fas_monai.errors import listing
 from fas_monai.stats.equity import equity_scaled, spread
 from fas_monai.stats.intervals import Draws, Estimate
@@ -74,7 +74,7 @@ def _verdict(what: str, row: Any, judged: bool) -> Finding:
         return Finding("open", f"{what}: B may be {side}, but among this many tests that could be chance.", text)
     if not judged or row.ci_high - row.ci_low > WIDEST_INTERVAL:
         return Finding("open", f"{what}: too few cases to tell.", text)
-    return Finding("bounded", f"{what}: no difference larger than {at_most(max(-row.ci_low, row.ci_high))}.", text)
+    return Finding("bounded", f"{what}: no difference larger than {number(max(-row.ci_low, row.ci_high))}.", text)
 
 
 def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterator[Finding]:

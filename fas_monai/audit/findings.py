@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fas_monai.audit.figures import Chance, cases_needed
-from fas_monai.audit.subsets import Breakdown, Measured, Subset
-from fas_monai.audit.wording import LEVEL, Finding, at_most, count, ends, number, p_is, with_interval
+from fas_monai.audit.subsets import WIDEST_INTERVAL, Breakdown, Measured, Subset
+from fas_monai.audit.wording import LEVEL, Finding, count, ends, number, p_is, with_interval
 from fas_monai.errors import listing
 from fas_monai.stats.equity import spread
 from fas_monai.stats.intervals import Estimate, between, equity
@@ -29,12 +29,13 @@ class Contrast:
         groups = sorted(groups, key=lambda group: group.figures[metric].estimate.value)
         return cls(metric, groups, between(spread, [g.figures[metric] for g in groups])) if len(groups) > 1 else None
 
-    def __str__(self) -> str:
-        low, high = (f"{number(g.figures[self.metric].estimate.value)} for {g.name}" for g in self._ends())
-        return f"It is {low} and {high}, a difference of {with_interval(self.range)}."
+    @property
+    def extremes(self) -> str:
+        ends = self.groups[0], self.groups[-1]
+        return " and ".join(f"{number(g.figures[self.metric].estimate.value)} for {g.name}" for g in ends)
 
-    def _ends(self) -> tuple[Subset, Subset]:
-        return self.groups[0], self.groups[-1]
+    def __str__(self) -> str:
+        return f"It is {self.extremes}, a difference of {with_interval(self.range)}."
 
 
 def _verdict(breakdown: Breakdown, metric: str, what: str, below_chance: bool, more: str) -> Finding:
@@ -42,15 +43,17 @@ def _verdict(breakdown: Breakdown, metric: str, what: str, below_chance: bool, m
     judged = Contrast.of([group for group in groups if group.judged(metric)], metric)
     every = Contrast.of(groups, metric)
     lead = f"{what} by {breakdown.name}:"
-    shown = next((contrast for contrast in (judged, every) if contrast and contrast.range.low > 0), None)
-    if shown or below_chance:
-        return Finding("shown", f"{lead} a gap.", f"{shown or every} {more}".strip())
-    if judged:
+    if shown := next((contrast for contrast in (judged, every) if contrast and contrast.range.low > 0), None):
+        return Finding("shown", f"{lead} a gap.", f"{shown} {more}")
+    if every and below_chance:
+        size = f"The AUC is {every.extremes}; the difference is uncertain, and may be up to {number(every.range.high)}."
+        return Finding("shown", f"{lead} a gap.", f"{more} {size}")
+    if judged and judged.range.high <= WIDEST_INTERVAL:
         names = listing(group.name for group in judged.groups)
         among = f" among {names}" if len(judged.groups) < len(breakdown.groups) else ""
-        return Finding("bounded", f"{lead} no gap larger than {at_most(judged.range.high)}{among}.", f"{judged} {more}")
+        return Finding("bounded", f"{lead} no gap larger than {number(judged.range.high)}{among}.", f"{judged} {more}")
     why = every or ("Fewer than two groups have this figure." if len(breakdown.groups) > 1 else "It needs two groups.")
-    return Finding("open", f"{lead} too few cases to tell.", f"{why} {more}".strip())
+    return Finding("open", f"{lead} too few cases to tell.", f"{why} {more}")
 
 
 def _against_chance(breakdown: Breakdown, everyone: Subset, chance: Chance, adjusted: float) -> str:

@@ -71,7 +71,7 @@ def _panels(
         groups = [group for group in groups if group.name in largest]
         for i, group in enumerate(groups):
             draw(axes, group, line_style(i))
-        axes.legend(axes.lines, [_short(group.name or "everyone", 30) for group in groups], loc="lower right")
+        axes.legend(axes.lines, [_short(group.name or "everyone", 30) for group in groups], loc="best")
         axes.plot([0, 1], [0, 1], color=_GREY, linewidth=0.6, zorder=0)
         axes.set(title=_short(name), xlabel=labels[0], ylabel=labels[1], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     return to_svg(figure)

@@ -74,10 +74,5 @@ def p_is(p: float) -> str:
     return f"p {p_value(p)}" if p < 0.001 else f"p = {p_value(p)}"
 
 
-def at_most(size: float) -> str:
-    """A bound is rounded up, so that it stays true."""
-    return f"{math.ceil(size * 1000 - 1e-9) / 1000:.3f}"
-
-
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -1,0 +1,94 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import binomtest, norm
+from sklearn.metrics import roc_auc_score
+
+from fas_monai import InputError, compare_predictions, compute_es_auc
+
+
+def compare(a, b, **options):
+    return compare_predictions(a, b, **{"id": "id", "score": "score", "label": "label", "groups": "race"} | options)
+
+
+def rows_of(comparison):
+    return comparison.differences.set_index(["attribute", "group", "metric"]).sort_index()
+
+
+def noisier(rows, spread, seed=1):
+    return rows.assign(score=rows.score + np.random.default_rng(seed).normal(size=len(rows)) * spread)
+
+
+def delong(label, a, b):
+    """The standard error of the difference of two AUCs (DeLong et al. 1988)."""
+    wins = [np.sign(s[label == 1][:, None] - s[label == 0]) / 2 for s in (a, b)]
+    return np.sqrt(sum((wins[1] - wins[0]).mean(axis).var(ddof=1) / wins[0].shape[1 - axis] for axis in (0, 1)))
+
+
+@pytest.mark.parametrize("spread", [0.05, 0.1, 0.3])
+def test_the_paired_auc_test_agrees_with_delongs(predictions, spread):
+    a = predictions.query("eye == 'left'")
+    b = noisier(a, spread)
+    row = rows_of(compare(a, b, replicates=5000)).loc["", "", "auc"]
+    difference = roc_auc_score(b.label, b.score) - roc_auc_score(a.label, a.score)
+    se = delong(*(column.to_numpy() for column in (a.label, a.score, b.score)))
+    assert row.difference == pytest.approx(difference, abs=1e-9)
+    assert (row.ci_high - row.ci_low) / 2 == pytest.approx(1.96 * se, rel=0.04)
+    assert row.p == pytest.approx(2 * norm.sf(abs(difference) / se), abs=0.015)
+
+
+def test_the_command_pairs_rows_in_any_order(predictions, tmp_path, command):
+    b = noisier(predictions, 0.2)
+    predictions.to_csv(tmp_path / "a.csv")
+    b.sample(frac=1, random_state=0).rename(columns={"score": "new"}).to_csv(tmp_path / "b.csv", sep=";")
+    flags = "--id id --score score --score_b new --label label --groups race --patient patient".split()
+    command("compare", tmp_path / "a.csv", tmp_path / "b.csv", *flags, "--out", tmp_path)
+    table = pd.read_csv(tmp_path / "comparison.csv").fillna({"attribute": "", "group": ""})
+    assert ",".join(table) == "attribute,group,metric,difference,ci_low,ci_high,p,p_holm"
+    pd.testing.assert_frame_equal(table, compare(predictions, b, patient="patient").differences)
+    before, after = (compute_es_auc(rows.score, rows.label, rows.race) for rows in (predictions, b))
+    assert table.query("metric == 'es_auc'").difference.item() == pytest.approx(after - before)
+    ranked = table.sort_values("p")
+    assert list(ranked.p_holm) == pytest.approx(
+        (ranked.p * np.arange(len(table), 0, -1)).cummax().clip(upper=1).tolist()
+    )
+
+
+def test_a_model_does_not_differ_from_itself(predictions):
+    predictions.loc[:9, "race"] = "rare"
+    table = compare(predictions, predictions, threshold=0.4).differences.dropna()
+    assert (table.difference == 0).all()
+    assert (table.p == 1).all()
+
+
+def test_a_few_changed_decisions_are_no_proof(predictions):
+    b = predictions.copy()
+    b.loc[b.query("label == 1 and score < 0.4").index[:4], "score"] = 0.4
+    assert binomtest(0, 4).pvalue > 0.05
+    assert rows_of(compare(predictions, b, threshold=0.4)).p["", "", "sensitivity"] > 0.05
+
+
+def test_says_when_es_auc_rose_only_because_the_best_group_fell(predictions):
+    levelled = noisier(predictions, np.where(predictions.race == "b", 0, 0.45))
+    result = compare(predictions, levelled)
+    assert rows_of(result).difference["race", "", "es_auc"] > 0
+    assert "ES-AUC by race rose only because the best group fell" in str(result)
+    lifted = predictions.assign(score=predictions.score + 0.3 * predictions.label * (predictions.race == "b"))
+    text = str(compare(predictions, lifted))
+    assert "only because" not in text
+    assert "Worst group's AUC by race: B is higher." in text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rows: rows.replace("image7", "image3"), "the id 'image3' repeats, in rows 3, 7"),
+        (lambda rows: rows.replace("image7", "other"), "only Table A has 'image7'\n  only Table B has 'other'"),
+        (lambda rows: rows.assign(label=rows.label ^ (rows.id == "image5")), "'label' for the ids 'image5'"),
+        (lambda rows: rows.assign(race=rows.race.mask(rows.id == "image5")), "'race' for the ids 'image5'"),
+        (lambda rows: rows.replace("p0", "q0"), "'patient' for the ids 'image0', 'image1'"),
+    ],
+)
+def test_tables_that_do_not_pair_are_refused_by_name(predictions, change, message):
+    with pytest.raises(InputError, match=message):
+        compare(predictions, change(predictions), patient="patient")
