@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from hypothesis import settings
 from scipy.special import expit
 
+from fas_monai import InputError
 from fas_monai.cli import main
+from fas_monai.data.phantoms import write_phantoms
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -67,3 +70,55 @@ def browser(tmp_path):
         return subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=120)
 
     return visit
+
+
+def config(bundle, name):
+    return str(ROOT / "bundles" / bundle / "configs" / f"{name}.json")
+
+
+def run_config(name, bundle="fundus_resnet_fas", **flags):
+    """`monai.bundle run` in this process. It raises the refusal that MONAI wraps."""
+    from monai.bundle import run
+
+    flags = {key: str(value) if isinstance(value, Path) else value for key, value in flags.items()}
+    files = [config(bundle, part) for part in name.split("+")]
+    try:
+        run(config_file=files if len(files) > 1 else files[0], **{"device": "cpu"} | flags)
+    except RuntimeError as error:
+        cause = error
+        while cause is not None and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        raise cause or error from None
+
+
+def bundle_command(verb, *arguments, cwd=None):
+    """`python -m monai.bundle` as a user types it, with no network."""
+    typed = [sys.executable, "-m", "monai.bundle", verb, *map(str, arguments)]
+    return subprocess.run(typed, capture_output=True, text=True, cwd=cwd, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """The manifest of 120 synthetic fundus pictures of 60 patients, in a folder with spaces and accents."""
+    folder = tmp_path_factory.mktemp("données de l'œil")
+    rows = pd.read_csv(write_phantoms(folder, 2)).sample(frac=1, random_state=0)
+    rows = rows.groupby(["group", "label"]).head(30).sort_values(["group", "label"]).reset_index(drop=True)
+    rows["patient"] = [f"{i // 2:03d}" for i in rows.index]
+    rows["split"] = [("train", "train", "train", "val", "test")[i // 2 % 5] for i in rows.index]
+    rows["sex"] = [("F", "M")[i // 2 % 2] for i in rows.index]
+    rows.to_csv(folder / "few.csv", index=False)
+    return folder / "few.csv"
+
+
+@pytest.fixture(scope="session")
+def quick(pictures):
+    """The flags of a run that takes seconds."""
+    flags = {"manifest": pictures, "attribute": "group", "pretrained": False, "backbone": "resnet10t"}
+    return flags | {"image_size": 32, "epochs": 2, "replicates": 50}
+
+
+@pytest.fixture(scope="session")
+def trained(quick, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "première run"
+    run_config("train", output_dir=folder, **quick)
+    return folder

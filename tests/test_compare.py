@@ -41,7 +41,20 @@ def test_the_command_pairs_rows_in_any_order(predictions, tmp_path, command):
     b = noisier(predictions, 0.2)
     predictions.to_csv(tmp_path / "a.csv")
     b.sample(frac=1, random_state=0).rename(columns={"score": "new"}).to_csv(tmp_path / "b.csv", sep=";")
-    flags = "--id id --score score --score_b new --label label --groups race --patient patient".split()
+    flags = [
+        "--id",
+        "id",
+        "--score",
+        "score",
+        "--score_b",
+        "new",
+        "--label",
+        "label",
+        "--groups",
+        "race",
+        "--patient",
+        "patient",
+    ]
     command("compare", tmp_path / "a.csv", tmp_path / "b.csv", *flags, "--out", tmp_path)
     table = pd.read_csv(tmp_path / "comparison.csv").fillna({"attribute": "", "group": ""})
     assert ",".join(table) == "attribute,group,metric,difference,ci_low,ci_high,p,p_holm"

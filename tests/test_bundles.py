@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from conftest import ROOT, bundle_command, config, run_config
+from monai.bundle import ConfigWorkflow, ckpt_export, verify_metadata, verify_net_in_out
+from sklearn.metrics import roc_auc_score
+
+from fas_monai.networks import Classifier
+from fas_monai.runs import TrainingInferer
+
+BUNDLES = ["fundus_densenet_fas", "fundus_resnet_fas", "oct_densenet_fas", "oct_resnet_fas"]
+OWN_KEYS = {"name", "spatial_dims", "backbone", "image_size", "epochs", "batch_size", "learning_rate", "augment"}
+
+
+def read(bundle, name):
+    return json.loads(Path(config(bundle, name)).read_text())
+
+
+@pytest.mark.parametrize("name", ["train", "evaluate", "inference"])
+def test_the_bundles_differ_only_in_their_top_keys(name):
+    shared = [{key: value for key, value in read(bundle, name).items() if key not in OWN_KEYS} for bundle in BUNDLES]
+    assert all(other == shared[0] for other in shared)
+
+
+@pytest.mark.parametrize("bundle", BUNDLES)
+def test_a_bundle_has_the_model_zoos_files_and_properties(bundle):
+    for name in ("LICENSE", "docs/README.md", "configs/logging.conf"):
+        assert (ROOT / "bundles" / bundle / name).stat().st_size
+    metadata = read(bundle, "metadata")
+    assert metadata["version"] in metadata["changelog"]
+    for name, kind in (("train", "train"), ("evaluate", "infer"), ("inference", "infer")):
+        workflow = ConfigWorkflow(config(bundle, name), meta_file=config(bundle, "metadata"), workflow_type=kind)
+        assert workflow.check_properties() == []
+        assert read(bundle, name)["name"] == bundle
+        assert read(bundle, name)["backbone"] == read(bundle, "train")["backbone"]
+
+
+@pytest.mark.parametrize("bundle", BUNDLES)
+def test_metadata_fits_monais_schema(bundle, real_data, tmp_path):
+    schema = real_data / "meta_schema_20240725.json"
+    verify_metadata(meta_file=config(bundle, "metadata"), filepath=schema)
+    (tmp_path / "broken.json").write_text(json.dumps(read(bundle, "metadata") | {"version": 1}))
+    with pytest.raises(ValueError):
+        verify_metadata(meta_file=str(tmp_path / "broken.json"), filepath=schema)
+
+
+@pytest.mark.parametrize("bundle", BUNDLES)
+def test_monai_verifies_and_exports_the_network(bundle, tmp_path):
+    files = {"meta_file": config(bundle, "metadata"), "config_file": config(bundle, "inference")}
+    verify_net_in_out("network_def", device="cpu", **files)
+    inference = read(bundle, "inference")
+    network = Classifier(inference["backbone"], inference["spatial_dims"]).eval()
+    for parameter in network.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    torch.save(network.state_dict(), tmp_path / "model.pt")
+    ckpt_export("network_def", str(tmp_path / "model.ts"), str(tmp_path / "model.pt"), **files)
+    image = torch.randn(2, 3, 64, 64) if inference["spatial_dims"] == 2 else torch.randn(2, 1, 32, 32, 32)
+    torch.testing.assert_close(torch.jit.load(tmp_path / "model.ts")(image), network(image))
+
+
+def test_the_first_command_of_the_readme_works_offline_from_any_folder(tmp_path):
+    done = bundle_command("run", "--config_file", config("oct_densenet_fas", "train"), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "SYNTHETIC" in done.stdout and "minority" in done.stdout and "Epoch 1/" in done.stderr
+    run = tmp_path / "runs" / "oct_densenet_fas"
+    rows = pd.read_csv(run / "predictions.csv")
+    assert roc_auc_score(rows["label"], rows["probability"]) >= 0.80
+    assert "SYNTHETIC" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize("bundle", ["fundus_densenet_fas", "fundus_resnet_fas", "oct_resnet_fas"])
+def test_the_other_bundles_learn_the_phantoms(bundle, tmp_path):
+    run_config("train", bundle, output_dir=tmp_path / "run", replicates=50)
+    rows = pd.read_csv(tmp_path / "run" / "predictions.csv")
+    assert roc_auc_score(rows["label"], rows["probability"]) >= 0.80
+
+
+def test_a_misspelt_override_is_one_line_and_a_failure(tmp_path):
+    done = bundle_command("run", "--config_file", config("oct_resnet_fas", "train"), "--epoch", 1, cwd=tmp_path)
+    assert done.returncode and "Traceback" not in done.stderr
+    assert "no key 'epoch'. Did you mean 'epochs'?" in done.stderr
+
+
+def test_missing_imagenet_weights_name_the_way_on(pictures, tmp_path):
+    flags = ["--manifest", pictures, "--attribute", "group", "--backbone", "resnet14t"]
+    done = bundle_command("run", "--config_file", config("fundus_resnet_fas", "train"), *flags, cwd=tmp_path)
+    assert done.returncode and "Traceback" not in done.stderr
+    assert "--pretrained false" in done.stderr
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "densenet121"])
+@pytest.mark.parametrize("size", [32, 64])
+def test_bfloat16_gradients_follow_those_of_float32(backbone, size):
+    torch.manual_seed(0)
+    network, images = Classifier(backbone, 2).eval(), torch.randn(4, 3, size, size)
+    for parameter in network.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+
+    def gradient(amp):
+        loss = TrainingInferer("cpu", amp, 2)(images, network).sum()
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(network.parameters()))])
+
+    assert torch.cosine_similarity(gradient(True), gradient(False), dim=0) > 0.98
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
+@pytest.mark.parametrize("bundle", BUNDLES)
+def test_a_model_trained_on_cuda_scores_the_same_on_a_cpu(bundle, tmp_path):
+    run_config("train", bundle, output_dir=tmp_path / "run", device="cuda:0", replicates=50)
+    run_config("evaluate", bundle, output_dir=tmp_path / "run", replicates=50)
+    cuda, cpu = (pd.read_csv(tmp_path / name / "predictions.csv") for name in ("run", "run_eval"))
+    assert roc_auc_score(cuda["label"], cuda["probability"]) >= 0.80
+    assert cpu["probability"].to_numpy() == pytest.approx(cuda["probability"].to_numpy(), abs=1e-4)

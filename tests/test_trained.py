@@ -1,0 +1,81 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import run_config
+from PIL import Image
+
+from fas_monai import InputError
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def scores(path):
+    return pd.read_csv(path).set_index("image")["probability"]
+
+
+@pytest.mark.parametrize("prefix", ["", "train+"], ids=["alone", "overlay"])
+def test_evaluation_and_inference_agree_with_the_run_and_leave_it_alone(prefix, trained, pictures, tmp_path):
+    before, expected = contents(trained), scores(trained / "predictions.csv")
+    run_config(f"{prefix}evaluate", output_dir=trained, eval_dir=tmp_path / "site", replicates=50)
+    run_config(
+        f"{prefix}inference", output_dir=trained, manifest=pictures, predictions=tmp_path / "p.csv", batch_size=5
+    )
+    for path in (tmp_path / "site" / "predictions.csv", tmp_path / "p.csv"):
+        np.testing.assert_allclose(scores(path)[expected.index], expected, atol=1e-4)
+    assert (tmp_path / "site" / "report.html").exists() and contents(trained) == before
+
+
+def test_another_site_has_its_own_columns_and_groups(trained, pictures, tmp_path):
+    rows = pd.read_csv(pictures).query("split == 'test'")
+    site = pd.DataFrame({"File": rows["image"], "Grade": rows["label"] * 3, "Sex": rows["sex"]})
+    site.to_excel(tmp_path / "site.xlsx", index=False)
+    flags = {"image_column": "file", "label_column": "grade", "positive": (2, 3, 4), "attribute": "sex"}
+    flags |= {"manifest": tmp_path / "site.xlsx", "dataset_dir": pictures.parent, "replicates": 50}
+    run_config("evaluate", output_dir=trained, eval_dir=tmp_path / "site", **flags)
+    theirs, ours = (pd.read_csv(f / "metrics.csv").query("metric == 'auc'") for f in (tmp_path / "site", trained))
+    assert theirs["group"].dropna().tolist() == ["F", "M"]
+    assert theirs["value"].iloc[0] == pytest.approx(ours["value"].iloc[0])
+
+
+def test_a_report_on_training_images_says_so(trained, tmp_path):
+    run_config("evaluate", output_dir=trained, eval_dir=tmp_path, split="all", replicates=50)
+    assert "96 images that the model was trained or tuned on" in (tmp_path / "report.html").read_text()
+
+
+def test_inference_gives_every_image_of_a_folder_a_row(trained, pictures, tmp_path):
+    name, expected = next(iter(scores(trained / "predictions.csv").items()))
+    (folder := tmp_path / "new" / "deep").mkdir(parents=True)
+    Image.fromarray(np.load(pictures.parent / name)).save(folder / "eye.png")
+    Image.new("RGB", (64, 64)).save(folder / "blank.png")
+    (folder / "cut.png").write_bytes((folder / "eye.png").read_bytes()[:200])
+    for threshold in (0, 1):
+        flags = {"dataset_dir": folder.parent, "predictions": tmp_path / "p.csv", "threshold": threshold}
+        run_config("inference", output_dir=trained, **flags)
+        rows = pd.read_csv(tmp_path / "p.csv").set_index("image")
+        assert rows.loc["deep/eye.png"].tolist() == [pytest.approx(expected, abs=1e-4), 1 - threshold, "ok"]
+    refused = rows.drop("deep/eye.png")
+    assert refused["status"].str.startswith("refused").tolist() == [True, True]
+    assert refused[["probability", "decision"]].isna().all(axis=None)
+
+
+def test_a_runs_own_files_are_never_the_output(trained, pictures):
+    with pytest.raises(InputError, match="--eval_dir"):
+        run_config("evaluate", output_dir=trained, eval_dir=trained)
+    with pytest.raises(InputError, match="--predictions"):
+        run_config("inference", output_dir=trained, manifest=pictures, predictions=trained / "predictions.csv")
+
+
+def test_a_run_that_is_absent_of_another_kind_or_too_new_is_refused(trained, tmp_path):
+    with pytest.raises(InputError, match="no trained model"):
+        run_config("evaluate", output_dir=tmp_path / "nowhere")
+    with pytest.raises(InputError, match="holds a model of fundus_resnet_fas"):
+        run_config("evaluate", "oct_resnet_fas", output_dir=trained)
+    copy = shutil.copytree(trained, tmp_path / "run")
+    (copy / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="upgrade"):
+        run_config("evaluate", output_dir=copy)
