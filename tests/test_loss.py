@@ -129,7 +129,7 @@ def test_deviation_raises_high_and_low_losses():
 def test_an_unknown_group_is_neutral():
     feed(fas := wrapper(), [3.0, -1.0])
     fas(torch.zeros(3), torch.ones(3), [0, -1, 1])
-    low, unknown, high = fas.last_step.weights
+    low, unknown, high = fas.last_step.weights.tolist()
     assert low < unknown < high
     assert unknown**2 == pytest.approx(low * high, rel=1e-4)
 
@@ -209,7 +209,7 @@ def test_a_step_reads_nothing_back_from_the_device(mode):
         (losses.FocalLoss, (4, 2, 6, 6), lambda: torch.rand(4, 2, 6, 6).round()),
         (lambda **k: losses.DiceLoss(sigmoid=True, **k), (4, 1, 6, 6, 6), lambda: torch.rand(4, 1, 6, 6, 6).round()),
         (
-            lambda **k: losses.DiceCELoss(to_onehot_y=True, softmax=True, **k),
+            lambda **_: losses.DiceCELoss(to_onehot_y=True, softmax=True),
             (4, 3, 6, 6),
             lambda: torch.randint(3, (4, 1, 6, 6)),
         ),

@@ -1,6 +1,7 @@
 """The Fair Adaptive Scaling loss."""
 
 import math
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -119,7 +120,8 @@ class FASLossWrapper(nn.Module):
             group: N group codes. On the host they are checked at once; on a device a bad one fails an assertion.
             index: N positions in the data set.
         """
-        with torch.autocast(y_pred.device.type, enabled=False):
+        kind = y_pred.device.type
+        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
             y_pred, y = plain(y_pred), plain(y)
             if y.shape == y_pred.shape and not y.is_floating_point():
                 y = y.to(y_pred.dtype)

@@ -35,7 +35,7 @@ def unreduced_losses(loss: LossFunction, y_pred: Tensor, y: Tensor) -> Tensor:
         raise ValueError(f"{shapes}: give them one shape, for instance with y.view_as(y_pred).")
     try:
         if isinstance(loss, DiceCELoss):
-            # Unreduced, its terms of shape (N, C, 1, 1) and (N, H, W) broadcast across samples unless N is 1.
+            # It has no reduction="none", so it gets one sample at a time.
             values = torch.stack([loss(y_pred[i : i + 1], y[i : i + 1]).mean() for i in range(len(y))])
         else:
             values = loss(y_pred, y)

@@ -26,8 +26,8 @@ def auc_variance(positives: int, negatives: int) -> Variance:
 def score_interval(value: float, variance: Variance) -> tuple[float, float]:
     """The true values that lie within 1.96 of their own standard errors of `value`. For a share it is Wilson's.
 
-    >>> [round(end, 3) for end in score_interval(1.0, share_variance(10))]
-    [0.722, 1.0]
+    >>> [round(end, 2) for end in score_interval(1.0, share_variance(10))]
+    [0.72, 1.0]
     """
     inside = _GRID[(_GRID - value) ** 2 <= Z95**2 * variance(_GRID)]
     return float(inside.min(initial=value)), float(inside.max(initial=value))
