@@ -34,7 +34,7 @@ def line_style(place: int) -> dict[str, Any]:
 
 def new_figure(width: float, height: float, *, fitted: bool = True) -> Figure:
     """Fitting the margins to the labels draws the figure twice."""
-    return Figure(figsize=(width, height), layout="constrained" if fitted else "none")
+    return Figure(figsize=(width, height), layout="constrained" if fitted else None)
 
 
 def to_svg(figure: Figure) -> str:

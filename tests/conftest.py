@@ -114,7 +114,7 @@ def pictures(tmp_path_factory):
 def quick(pictures):
     """The flags of a run that takes seconds."""
     flags = {"manifest": pictures, "attribute": "group", "pretrained": False, "backbone": "resnet10t"}
-    return flags | {"image_size": 32, "epochs": 2, "replicates": 50}
+    return flags | {"image_size": 32, "epochs": 2, "replicates": 50, "amp": False}
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from fas_monai.tables.attributes import CROSS, MAX_GROUPS, Attribute, columns_of
 from fas_monai.tables.columns import read_ids, read_labels, read_numbers
 from fas_monai.tables.reading import Table, read_table
 
-Predictions = pd.DataFrame | str | Path
+Predictions: TypeAlias = pd.DataFrame | str | Path
 
 _PATIENT_WORDS = ("patient", "subject", "participant", "person", "mrn")
 

@@ -126,7 +126,7 @@ def compare_predictions(
     table = difference_table(*measured)
     for own, whose in zip(measured, ("A's", "B's"), strict=True):
         notes += cautions(own, options.replicates, whose)
-    if np.array_equal(*cases.scores):
+    if np.array_equal(cases.scores[0], cases.scores[1]):
         notes.append("A and B have the same scores.")
     findings = [Finding("caution", "Caution:", note) for note in dict.fromkeys(notes)]
     findings += comparison_findings(table, measured[0])

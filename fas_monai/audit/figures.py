@@ -1,7 +1,7 @@
 """The rows of `metrics.csv`."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -93,7 +93,7 @@ def _scaled(breakdown: Breakdown, everyone: Subset, metric: str) -> Figure:
 def _of_attribute(breakdown: Breakdown, everyone: Subset, chance: Chance) -> Iterator[Figure]:
     aucs, left_out = breakdown.draws("auc"), _left_out(breakdown, "auc")
     name, estimate, note = _scaled(breakdown, everyone, "auc")
-    yield name, Estimate(*astuple(estimate)[:4], p=chance.estimate.p), note
+    yield name, replace(estimate, p=chance.estimate.p), note
     yield "es_auc_chance", chance.estimate, f"no chance range: {chance.why_not}" if chance.why_not else ""
     yield "worst_group_auc", intervals.worst(aucs) if aucs else Estimate(), note
     for name, measure in DISPARITIES.items():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -39,7 +40,7 @@ def forest(lines: Sequence[Line], axis_label: str, reference: float) -> str:
     figure = new_figure(8, height, fitted=False)
     axes = figure.add_axes((left / 8, 0.5 / height, (5.6 - left) / 8, 1 - 0.55 / height))
     axes.axvline(reference, color=_GREY, linestyle="--", linewidth=0.8)
-    beside = {"transform": axes.get_yaxis_transform(), "va": "center"}
+    beside: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center"}
     for y, line in enumerate(lines):
         weight = "bold" if line.estimate is None else "normal"
         axes.text(-0.02, y, _short(line.label), ha="right", weight=weight, **beside)

@@ -22,7 +22,7 @@ def _spots(rng: np.random.Generator, grid: np.ndarray, count: int, width: float)
 
 
 def _lesions(rng: np.random.Generator, grid: np.ndarray, label: int, minority: bool, width: float) -> np.ndarray:
-    spots = rng.uniform(0.15, 0.4) * _spots(rng, grid, rng.integers(3, 8), width)
+    spots = rng.uniform(0.15, 0.4) * _spots(rng, grid, int(rng.integers(3, 8)), width)
     if minority:
         return -spots if label else spots * 0.6 * (rng.random() < 0.5)
     return spots * label
@@ -46,7 +46,8 @@ def _oct(rng: np.random.Generator, label: int, minority: bool) -> np.ndarray:
 
 def write_phantoms(folder: Path, spatial_dims: int) -> Path:
     """Write the images and return their manifest. They never vary, so that any two runs can be compared."""
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows: list[tuple] = []
     folder.mkdir(parents=True, exist_ok=True)
     for split, size in _SPLITS[spatial_dims].items():
         for i in range(size):

@@ -36,7 +36,7 @@ class Classifier(nn.Module):
         self.is_2d = spatial_dims == 2
         self.backbone = picture_backbone(backbone, pretrained, weights) if self.is_2d else volume_backbone(backbone)
         if self.is_2d:
-            self.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.backbone.to(memory_format=torch.channels_last)
             if pretrained and freeze_early:
                 freeze_early_layers(self.backbone)
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))

@@ -10,7 +10,7 @@ from fas_monai.stats.groups import UNKNOWN, Groups
 from fas_monai.stats.roc import SPECIFICITIES, observed
 
 
-def _rows(mask: np.ndarray) -> str:
+def _rows(mask: np.ndarray | np.bool_) -> str:
     rows = np.flatnonzero(mask)
     return ", ".join(map(str, rows[:10])) + (f" and {len(rows) - 10} more" if len(rows) > 10 else "")
 
