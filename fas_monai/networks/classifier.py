@@ -1,7 +1,6 @@
 """A backbone with its calibration and decision threshold."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +33,7 @@ class Classifier(nn.Module):
         freeze_early: bool = False,
     ) -> None:
         super().__init__()
-        self.is_2d, self.pretrained = spatial_dims == 2, pretrained
+        self.is_2d = spatial_dims == 2
         self.backbone = picture_backbone(backbone, pretrained, weights) if self.is_2d else volume_backbone(backbone)
         if self.is_2d:
             self.backbone.to(memory_format=torch.channels_last)
@@ -42,17 +41,6 @@ class Classifier(nn.Module):
                 freeze_early_layers(self.backbone)
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
         self.register_buffer("threshold", torch.tensor(0.5, dtype=torch.float64))
-
-    def parameter_groups(self, learning_rate: float) -> list[dict[str, Any]]:
-        """For an optimiser. A pretrained network's new head gets a tenth of the rate.
-
-        It sums a thousand positive features, so a step at the full rate would swing the logit by several units.
-        """
-        if not (self.is_2d and self.pretrained):
-            return [{"params": list(self.parameters()), "lr": learning_rate}]
-        head = list(self.backbone.get_classifier().parameters())  # type: ignore[operator]
-        body = [parameter for parameter in self.parameters() if not any(parameter is own for own in head)]
-        return [{"params": body, "lr": learning_rate}, {"params": head, "lr": learning_rate / 10}]
 
     def forward(self, image: Tensor) -> Tensor:
         if self.is_2d:
