@@ -14,7 +14,7 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
 
 DEMO := runs/demo
 TRAIN := $(BIN)/python -m monai.bundle run --config_file bundles/fundus_resnet_fas/configs/train.json --overwrite true

@@ -27,13 +27,15 @@ def test_the_bundles_differ_only_in_their_top_keys(name):
 
 
 @pytest.mark.parametrize("bundle", BUNDLES)
-def test_a_bundle_has_the_model_zoos_files_and_properties(bundle):
+def test_a_bundle_has_the_model_zoos_files_and_properties(bundle, tmp_path):
     for name in ("LICENSE", "docs/README.md", "configs/logging.conf"):
         assert (ROOT / "bundles" / bundle / name).stat().st_size
     metadata = read(bundle, "metadata")
     assert metadata["version"] in metadata["changelog"]
-    for name, kind in (("train", "train"), ("evaluate", "infer"), ("inference", "infer")):
-        workflow = ConfigWorkflow(config(bundle, name), meta_file=config(bundle, "metadata"), workflow_type=kind)
+    for name, kind in (("evaluate", "infer"), ("inference", "infer"), ("train", "train")):
+        files = {"config_file": config(bundle, name), "meta_file": config(bundle, "metadata")}
+        workflow = ConfigWorkflow(**files, workflow_type=kind, output_dir=str(tmp_path / "run"))
+        workflow.initialize()
         assert workflow.check_properties() == []
         assert read(bundle, name)["name"] == bundle
         assert read(bundle, name)["backbone"] == read(bundle, "train")["backbone"]

@@ -42,6 +42,18 @@ def test_another_site_has_its_own_columns_and_groups(trained, pictures, tmp_path
     assert theirs["value"].iloc[0] == pytest.approx(ours["value"].iloc[0])
 
 
+def test_the_record_and_the_weights_are_all_that_another_site_needs(trained, pictures, tmp_path):
+    shutil.copytree(trained / "models", tmp_path / "run" / "models")
+    shutil.copy(trained / "run.json", tmp_path / "run")
+    with pytest.raises(InputError, match="--dataset_dir or --manifest"):
+        run_config("inference", output_dir=tmp_path / "run")
+    run_config("evaluate", output_dir=tmp_path / "run", manifest=pictures, replicates=50)
+    run_config("inference", output_dir=tmp_path / "run", manifest=pictures)
+    expected = scores(trained / "predictions.csv")
+    for name in ("run_eval/predictions.csv", "run_inference.csv"):
+        np.testing.assert_allclose(scores(tmp_path / name)[expected.index], expected, atol=1e-4)
+
+
 def test_a_report_on_training_images_says_so(trained, tmp_path):
     run_config("evaluate", output_dir=trained, eval_dir=tmp_path, split="all", replicates=50)
     assert "96 images that the model was trained or tuned on" in (tmp_path / "report.html").read_text()
@@ -71,8 +83,9 @@ def test_a_runs_own_files_are_never_the_output(trained, pictures):
 
 
 def test_a_run_that_is_absent_of_another_kind_or_too_new_is_refused(trained, tmp_path):
-    with pytest.raises(InputError, match="no trained model"):
-        run_config("evaluate", output_dir=tmp_path / "nowhere")
+    for name in ("evaluate", "inference"):
+        with pytest.raises(InputError, match="no trained model"):
+            run_config(name, output_dir=tmp_path / "nowhere")
     with pytest.raises(InputError, match="holds a model of fundus_resnet_fas"):
         run_config("evaluate", "oct_resnet_fas", output_dir=trained)
     copy = shutil.copytree(trained, tmp_path / "run")

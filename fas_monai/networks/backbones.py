@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from monai.networks import nets
-from torch import nn
+from torch import Tensor, nn
 
 from fas_monai.errors import InputError, listing, nearest
 
@@ -14,6 +15,13 @@ _VOLUME_NETWORKS: dict[str, Callable[[], nn.Module]] = {
     "resnet18": lambda: nets.resnet18(spatial_dims=3, n_input_channels=1, num_classes=1, conv1_t_stride=2),
 }
 _FAMILIES = ("resnet", "densenet", "efficientnet")
+
+
+class _MeanAndMax(nn.Module):
+    """timm's "catavgmax" pooling in a form that TorchScript compiles, as `ckpt_export` needs."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.cat([features.mean(dim=[2, 3]), features.amax(dim=[2, 3])], dim=1)
 
 
 def volume_backbone(name: str) -> nn.Module:
@@ -49,6 +57,7 @@ def picture_backbone(name: str, pretrained: bool, weights: Path | None) -> nn.Mo
             f"({type(error).__name__}: {' '.join(str(error).split())[:160]}). "
             "Pass --weights FILE with a local copy, or --pretrained false to train without them."
         ) from error
+    network.global_pool = _MeanAndMax()
     nn.init.zeros_(network.get_classifier().weight)  # type: ignore[operator]
     return network
 

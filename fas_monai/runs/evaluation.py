@@ -18,8 +18,10 @@ logger = logging.getLogger(__name__)
 
 class Evaluation:
     def __init__(self, settings: EvaluateSettings, trained: TrainedModel) -> None:
-        trained.require_finished()
         self.settings, self.trained = settings, trained
+        self.items: list[dict[str, str]] = []
+        if not trained.finished:
+            return  # `run` refuses.
         self.predictions = (settings.eval_dir or trained.beside("_eval")) / "predictions.csv"
         trained.check_free(self.predictions, "eval_dir", settings.manifest)
         root = settings.dataset_dir or (settings.manifest.parent if settings.manifest else trained.image_root())

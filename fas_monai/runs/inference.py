@@ -21,13 +21,14 @@ logger = logging.getLogger(__name__)
 
 class Inference:
     def __init__(self, settings: InferenceSettings, trained: TrainedModel) -> None:
-        trained.require_finished()
         self.settings, self.trained = settings, trained
         self.predictions = settings.predictions or trained.beside("_inference.csv")
         if self.predictions.is_dir():
             raise InputError(f"--predictions is the folder {self.predictions}: name a CSV file.")
         trained.check_free(self.predictions, "predictions", settings.manifest)
-        if settings.manifest:
+        if not trained.finished or not (settings.manifest or settings.dataset_dir):
+            paths = []  # `run` refuses.
+        elif settings.manifest:
             name = settings.image_column or trained.settings["image_column"] or "image"
             table = read_table(settings.manifest, [name, "image"])
             column = table.column(name if settings.image_column or table.find(name) else "image")
@@ -35,12 +36,12 @@ class Inference:
         elif settings.dataset_dir:
             paths = find_images(settings.dataset_dir, trained.settings["spatial_dims"])
             self.names = [path.relative_to(settings.dataset_dir).as_posix() for path in paths]
-        else:
-            raise InputError("Name the images to score with --dataset_dir or --manifest.")
         self.items = [{"image": str(path)} for path in paths]
 
     def run(self, evaluator: SupervisedEvaluator) -> None:
         threshold = self.trained.load(evaluator.network, self.settings.threshold)
+        if not self.items:
+            raise InputError("Name the images to score with --dataset_dir or --manifest.")
         logits, problems = score(evaluator, "Scoring")
         problems = [p if name else "the row names no image" for p, name in zip(problems, self.names, strict=True)]
         refused = np.array(problems, bool)

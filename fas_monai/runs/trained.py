@@ -13,25 +13,27 @@ logger = logging.getLogger(__name__)
 
 
 class TrainedModel:
-    """The run in `output_dir`. It may be absent until `load`, since MONAI's checks build a network without one."""
+    """The run in `output_dir`. It may be absent until `load`, since MONAI's checks build every component."""
 
     def __init__(self, output_dir: Any, spatial_dims: int) -> None:
         self.folder = RunFolder(Path(str(output_dir)).expanduser().resolve())
         self.record = self.folder.read_record() or {}
         self.settings: dict[str, Any] = self.record.get("settings", {})
+        self.finished = bool(self.record.get("finished"))
         if self.settings.get("spatial_dims", spatial_dims) != spatial_dims:
             raise InputError(f"{self.folder.path} holds a model of {self.settings['bundle']}: use that bundle.")
 
-    def require_finished(self) -> None:
+    def _require_finished(self) -> None:
         if not self.record:
             raise InputError(f"There is no trained model in {self.folder.path}: pass the run's --output_dir.")
-        if not self.record["finished"]:
+        if not self.finished:
             raise InputError(f"The run in {self.folder.path} has not finished: repeat its command to continue it.")
         if self.record["synthetic"]:
             logger.warning("This model was trained on SYNTHETIC phantoms. Its scores say nothing about patients.")
 
     def load(self, network: torch.nn.Module, threshold: float | None) -> float:
         """Put the weights into the network. Returns the threshold: the one given, or else the model's."""
+        self._require_finished()
         weights = load_tensors(self.folder.model)
         try:
             network.load_state_dict(weights)
