@@ -245,3 +245,12 @@ def test_the_command_never_imports_torch_and_takes_values_as_typed(predictions, 
     assert (tmp_path / "007" / "report.html").exists()
     assert "| torch" not in " ".join(done.stderr.split())
     assert "Resampling" in done.stderr
+
+
+def test_labels_as_numpy_saves_them_and_a_stray_full_stop_change_nothing(predictions, tmp_path):
+    typed = predictions.assign(label=predictions["label"].map("{:.18e}".format))
+    typed.loc[0, "race"] += "."
+    typed.to_csv(tmp_path / "typed.csv", index=False)
+    options = {"score": "score", "label": "label", "groups": "race", "replicates": 20}
+    clean, read = (audit_predictions(data, **options).metrics for data in (predictions, tmp_path / "typed.csv"))
+    pd.testing.assert_frame_equal(read, clean)

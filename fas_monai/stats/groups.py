@@ -11,6 +11,7 @@ import numpy as np
 
 UNKNOWN = -1
 _WHOLE_NUMBER = re.compile(r"-?\d+\.0+")
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,20 @@ class Groups:
 
 
 def as_text(value: Any) -> str:
-    """The value as tidy text: empty if it is missing, and 1 for 1.0."""
+    """The value as tidy text: empty if it is missing, and 1 for 1.0 or 1.0e+00."""
     if isinstance(value, bytes):
         value = value.decode()
     if not isinstance(value, str) and (value is None or str(value) in ("nan", "<NA>", "NaT")):
         return ""
     text = " ".join(str(value).split())
+    if _EXPONENT.fullmatch(text):
+        text = str(float(text))
     return text.partition(".")[0] if _WHOLE_NUMBER.fullmatch(text) else text
 
 
 def fold(value: Any) -> str:
     """The form in which two spellings of one name are equal."""
-    return unicodedata.normalize("NFKC", as_text(value)).casefold()
+    return unicodedata.normalize("NFKC", as_text(value)).casefold().removesuffix(".")
 
 
 def as_list(values: Any) -> list[Any]:
