@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from fas_monai.files import replacing
@@ -18,6 +19,8 @@ def _guarded(cell: object) -> object:
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
     """Write UTF-8, with an apostrophe before any text that a spreadsheet would run as a formula."""
-    safe = frame.astype(object).map(_guarded).rename(columns=_guarded)
+    # DataFrame.map would turn 1 into 1.0 in a column with an empty cell.
+    cells = np.frompyfunc(_guarded, 1, 1)(frame.astype(object).to_numpy())
+    safe = pd.DataFrame(cells, columns=frame.columns.map(_guarded), dtype=object)
     with replacing(path) as scratch:
         safe.to_csv(scratch, index=False, encoding="utf-8", lineterminator="\n")
