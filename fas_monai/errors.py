@@ -2,10 +2,18 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
     """A file, table or setting was refused. Commands print the message without a traceback."""
+
+
+def refusal_in(error: BaseException | None) -> BaseException | None:
+    """The error, or the one among its causes, that is to be shown as a message. MONAI wraps what a component raises."""
+    while error is not None and not isinstance(error, (InputError, PermissionError, KeyboardInterrupt)):
+        error = error.__cause__
+    return error
 
 
 def listing(items: Iterable[object], most: int = 10) -> str:
@@ -46,3 +54,9 @@ class Problems:
             lines.append(f"  and {len(found) - len(lines):,} more")
         count = "1 problem" if len(found) == 1 else f"{len(found):,} problems"
         raise InputError("\n".join([f"{self.source} has {count}:", *lines]))
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Refuse, with the install command, unless these modules of an optional extra are there."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise InputError(f'{purpose} needs {listing(missing)}. Install it with: pip install "fas_monai[{extra}]"')

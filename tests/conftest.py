@@ -122,3 +122,19 @@ def trained(quick, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "première run"
     run_config("train", output_dir=folder, **quick)
     return folder
+
+
+@pytest.fixture(scope="session")
+def exported(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports") / "modèle 1"
+    main(["export", str(trained), "--out", str(folder), "--name", "Rétine", "--version", "1.2.3"])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def volumes(tmp_path_factory):
+    """The manifest of 24 synthetic OCT volumes."""
+    folder = tmp_path_factory.mktemp("volumes")
+    rows = pd.read_csv(write_phantoms(folder, 3)).groupby(["split", "group", "label"]).head(2)
+    rows.to_csv(folder / "few.csv", index=False)
+    return folder / "few.csv"

@@ -13,7 +13,17 @@ from fas_monai.networks import Classifier
 from fas_monai.runs import TrainingInferer
 
 BUNDLES = ["fundus_densenet_fas", "fundus_resnet_fas", "oct_densenet_fas", "oct_resnet_fas"]
-OWN_KEYS = {"name", "spatial_dims", "backbone", "image_size", "epochs", "batch_size", "learning_rate", "augment"}
+OWN_KEYS = {
+    "name",
+    "spatial_dims",
+    "backbone",
+    "image_size",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "views",
+    "augment",
+}
 
 
 def read(bundle, name):
@@ -74,6 +84,13 @@ def test_the_first_command_of_the_readme_works_offline_from_any_folder(tmp_path)
     assert "SYNTHETIC" in (run / "report.html").read_text()
 
 
+def test_the_fundus_densenet_bundle_trains(quick, tmp_path):
+    flags = {key: value for key, value in quick.items() if key != "backbone"} | {"epochs": 1, "batch_size": 36}
+    run_config("train", "fundus_densenet_fas", output_dir=tmp_path, report=False, **flags)
+    assert pd.read_csv(tmp_path / "predictions.csv")["probability"].nunique() > 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("bundle", ["fundus_densenet_fas", "fundus_resnet_fas", "oct_resnet_fas"])
 def test_the_other_bundles_learn_the_phantoms(bundle, tmp_path):
     run_config("train", bundle, output_dir=tmp_path / "run", replicates=50)

@@ -16,6 +16,7 @@ ARRAYS = (".npy", ".npz")
 NIFTI = (".nii", ".nii.gz")
 DICOM = (".dcm", ".dicom")
 MAX_VALUES = 500_000_000
+_JPEG_FAMILY = tuple(f"1.2.840.10008.1.2.4.{kind}" for kind in (5, 7, 8, 90, 91))
 _NPZ_KEYS = {2: ("slo_fundus", "image"), 3: ("oct_bscans", "image")}
 
 
@@ -89,12 +90,17 @@ def _dicom(path: Path) -> np.ndarray:
 
     data = pydicom.dcmread(path)
     if "PixelData" not in data:
-        raise InputError("the DICOM file holds no image")
+        raise InputError("the DICOM file holds no image, or is cut short")
     device = f"{data.get('Manufacturer', '')} {data.get('ManufacturerModelName', '')}".casefold()
     if "cirrus" in device and data.file_meta.TransferSyntaxUID in pydicom.uid.JPEG2000TransferSyntaxes:
         raise InputError("Zeiss Cirrus exports scramble their JPEG 2000 stream: export the scan uncompressed")
     shape = (int(data.get("NumberOfFrames") or 1), data.Rows, data.Columns)
     _check_size((*shape, data.SamplesPerPixel))
+    if data.file_meta.TransferSyntaxUID.startswith(_JPEG_FAMILY):
+        # A decoder fills the rest of a stream that was cut short with grey, and only warns.
+        frames = pydicom.encaps.generate_frames(data.PixelData, number_of_frames=shape[0])
+        if not all(b"\xff\xd9" in frame.rstrip(b"\0")[-64:] for frame in frames):
+            raise InputError("its compressed pixels are cut short")
     pixels = data.pixel_array  # pydicom turns YBR and planar data into interleaved RGB.
     if data.PhotometricInterpretation == "PALETTE COLOR":
         return _over_black(_unit_range(pydicom.pixels.apply_color_lut(pixels, data))).reshape(*shape, -1)

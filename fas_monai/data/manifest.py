@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.data.split import read_split
-from fas_monai.errors import Problems
+from fas_monai.errors import InputError, Problems, listing
+from fas_monai.stats.groups import fold
 from fas_monai.tables.attributes import Attribute, columns_of, cross, read_attribute
 from fas_monai.tables.columns import read_ids, read_labels
 from fas_monai.tables.reading import Table, read_table
@@ -66,6 +67,16 @@ class Manifest:
         self.split = None if split is None else read_split(split, self.patients, problems)
         attributes = [read_attribute(table, spec, layout.unknown, problems) for spec in layout.attribute]
         self.groups = reduce(cross, attributes) if attributes else Attribute(np.full(len(self.rows), -1), [], "")
+
+    def people(self) -> np.ndarray:
+        """Each row's patient, or its image where no column names patients."""
+        return (self.table.column(self.layout.image_column) if self.patients is None else self.patients).to_numpy()
+
+    def group_code(self, name: str) -> int:
+        names = [fold(known) for known in self.groups.names]
+        if fold(name) not in names:
+            raise InputError(f"There is no group {name!r}. The groups are {listing(self.groups.names) or 'not named'}.")
+        return names.index(fold(name))
 
     def add_image_problem(self, place: int, problem: str) -> None:
         cell = self.table.column(self.layout.image_column).iloc[place]

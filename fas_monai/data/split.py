@@ -39,3 +39,11 @@ def split_by_patient(patients: np.ndarray, labels: np.ndarray, groups: np.ndarra
             counts[choice] += 1
             dealt.append(list(SHARES)[choice])
     return rows["patient"].map(pd.Series(dealt, index=people.index)).to_numpy(str)
+
+
+def share_of_patients(patients: np.ndarray, labels: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """The rows of this share of each class's patients, and of one at least. A larger share holds every smaller one."""
+    people = pd.Series(labels).groupby(patients).max().sample(frac=1, random_state=seed)
+    classes = people.groupby(people)
+    kept = classes.cumcount() < (share * classes.transform("size")).round().clip(lower=1)
+    return kept[patients].to_numpy()

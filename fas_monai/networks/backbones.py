@@ -1,20 +1,31 @@
-"""Networks with one output: timm's in 2D and MONAI's in 3D."""
+"""Networks that turn an image into features: timm's in 2D and MONAI's in 3D."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from monai.networks import nets
 from torch import Tensor, nn
 
-from fas_monai.errors import InputError, listing, nearest
+from fas_monai.errors import InputError
 
-_VOLUME_NETWORKS: dict[str, Callable[[], nn.Module]] = {
-    "densenet121": lambda: nets.DenseNet121(spatial_dims=3, in_channels=1, out_channels=1),
-    # MONAI's default stride of 1 in the first convolution costs eight times as much in 3D.
-    "resnet18": lambda: nets.resnet18(spatial_dims=3, n_input_channels=1, num_classes=1, conv1_t_stride=2),
-}
-_FAMILIES = ("resnet", "densenet", "efficientnet")
+_MAX_POOLED = ("resnet", "densenet", "efficientnet")
+IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """`head` is a fresh layer from the features to one logit. `side` is set if only one size of picture fits."""
+
+    network: nn.Module
+    head: nn.Linear
+    colours: tuple[Sequence[float], Sequence[float]] = IMAGENET_COLOURS
+    side: int | None = None
+    config: dict[str, Any] | None = None
+    head_name: str | None = None  # Where format 1 of a run kept the head.
 
 
 class _MeanAndMax(nn.Module):
@@ -24,49 +35,109 @@ class _MeanAndMax(nn.Module):
         return torch.cat([features.mean(dim=[2, 3]), features.amax(dim=[2, 3])], dim=1)
 
 
-def volume_backbone(name: str) -> nn.Module:
-    if name not in _VOLUME_NETWORKS:
-        raise InputError(f"--backbone is {name!r}, and the 3D networks are {listing(_VOLUME_NETWORKS)}.")
-    return _VOLUME_NETWORKS[name]()
+def zero_head(width: int) -> nn.Linear:
+    """Random weights here would send noise into pretrained features."""
+    head = nn.Linear(width, 1)
+    nn.init.zeros_(head.weight)
+    return head
 
 
-def picture_backbone(name: str, pretrained: bool, weights: Path | None) -> nn.Module:
+def _take_head(network: nn.Module, name: str) -> nn.Linear:
+    old: Any = network.get_submodule(name)
+    network.set_submodule(name, nn.Identity())
+    head = nn.Linear(old.weight.numel(), 1)
+    head.load_state_dict({"weight": old.weight.reshape(1, -1), "bias": old.bias})
+    return head
+
+
+def volume_backbone(name: str) -> Backbone:
+    network: nn.Module
+    if name == "densenet121":
+        network, head = nets.DenseNet121(spatial_dims=3, in_channels=1, out_channels=1), "class_layers.out"
+    else:
+        # MONAI's default stride of 1 in the first convolution costs eight times as much in 3D.
+        network, head = nets.resnet18(spatial_dims=3, n_input_channels=1, num_classes=1, conv1_t_stride=2), "fc"
+    return Backbone(network, _take_head(network, head), head_name=head)
+
+
+@contextmanager
+def loading_weights(name: str, source: Path | None, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub client, safetensors and torch each have their own types.
+        raise InputError(
+            f"The pretrained weights of {name} could not be loaded from {source or 'the Hugging Face hub'} "
+            f"({type(error).__name__}: {' '.join(str(error).split())[:160]}). "
+            f"Pass --weights {kind} with a local copy, or --pretrained false to train without them."
+        ) from error
+
+
+def _encoder_weights(path: Path) -> dict[str, Tensor]:
+    """A file's tensors, less the decoder that masked pretraining leaves in it."""
+    from timm.models import load_state_dict
+
+    stored = load_state_dict(str(path), weights_only=True)
+    return {name: tensor for name, tensor in stored.items() if not name.startswith(("decoder", "mask_token"))}
+
+
+def _check_loaded(network: nn.Module, stored: dict[str, Tensor]) -> None:
+    """timm renames what it loads, and passes over the rest in silence, so look for the values."""
+
+    def mark(tensor: Tensor) -> tuple[int, float]:
+        return tensor.numel(), float(tensor.detach().float().max())
+
+    marks = {mark(tensor) for tensor in stored.values() if isinstance(tensor, Tensor) and tensor.numel()}
+    sizes = [(weight.numel(), mark(weight) in marks) for weight in network.parameters() if weight.ndim > 1]
+    if (share := sum(size for size, found in sizes if found) / sum(size for size, _ in sizes)) < 0.9:
+        raise ValueError(f"the file holds only {share:.0%} of this network's weights")
+
+
+def timm_backbone(name: str, pretrained: bool, weights: Path | None, side: int | None) -> Backbone:
     import timm
 
-    known = [model for model in timm.list_models() if model.startswith(_FAMILIES)]
-    if name.partition(".")[0] not in known:
-        raise InputError(
-            f"--backbone is {name!r}, not a ResNet, DenseNet or EfficientNet of timm.{nearest(name, known)}"
-        )
     if weights is not None and not weights.is_file():
         raise InputError(f"There is no file {weights}. To train without ImageNet weights, pass --pretrained false.")
     try:
-        # A lesion covers a few pixels: the maximum finds it where the average drowns it.
-        network = timm.create_model(
-            name,
-            pretrained=pretrained,
-            pretrained_cfg_overlay={"file": str(weights)} if weights else None,
-            num_classes=1,
-            global_pool="catavgmax",
-        )
-    except Exception as error:  # The hub client, safetensors and torch each have their own types.
-        if not pretrained:
-            raise
-        raise InputError(
-            f"The ImageNet weights of {name} could not be loaded from {weights or 'the Hugging Face hub'} "
-            f"({type(error).__name__}: {' '.join(str(error).split())[:160]}). "
-            "Pass --weights FILE with a local copy, or --pretrained false to train without them."
-        ) from error
+        defaults = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError as error:
+        raise InputError(f"--backbone is {name!r}: {error}") from error
+    # A lesion covers a few pixels: the maximum finds it where the average drowns it.
+    max_pooled = name.startswith(_MAX_POOLED)
+    options: dict[str, Any] = {"num_classes": 1, "global_pool": "catavgmax"} if max_pooled else {"num_classes": 0}
+    if not defaults.fixed_input_size:
+        side = None
+    elif (side := side or defaults.input_size[1]) != defaults.input_size[1]:
+        options["img_size"] = side
+        try:
+            with torch.device("meta"):
+                timm.create_model(name, **options)
+        except (TypeError, AssertionError) as error:
+            raise InputError(f"{name} needs --image_size {defaults.input_size[1]}.") from error
+    network: Any
+    if pretrained:
+        with loading_weights(name, weights, "FILE"):
+            stored = _encoder_weights(weights) if weights else None
+            overlay = {"state_dict": dict(stored), "custom_load": False} if stored is not None else None
+            network = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **options)
+            if stored is not None:
+                _check_loaded(network, stored)
+    else:
+        network = timm.create_model(name, **options)
+    colours = defaults.mean, defaults.std
+    if not max_pooled:
+        return Backbone(network, zero_head(getattr(network, "head_hidden_size", network.num_features)), colours, side)
     network.global_pool = _MeanAndMax()
-    nn.init.zeros_(network.get_classifier().weight)  # type: ignore[operator]
-    return network
+    head_name = next(key for key, module in network.named_modules() if module is network.get_classifier())
+    head = _take_head(network, head_name)
+    nn.init.zeros_(head.weight)
+    return Backbone(network, head, colours, side, head_name=head_name)
 
 
 def freeze_early_layers(network: nn.Module) -> None:
     """Fix the weights of a timm network up to stride 4. They find edges, and are the costliest to train."""
-    stages: list[dict] = network.feature_info  # type: ignore[assignment]
-    last = [stage["module"] for stage in stages if stage["reduction"] <= 4][-1]
-    names = [name for name, _ in network.named_parameters()]
-    count = max(i for i, name in enumerate(names) if name.startswith(f"{last}.")) + 1
-    for parameter in list(network.parameters())[:count]:
-        parameter.requires_grad_(False)
+    early = [stage["module"] for stage in getattr(network, "feature_info", []) if stage["reduction"] <= 4]
+    modules = dict(network.named_modules())
+    within = [i for i, name in enumerate(modules) if early and f"{name}.".startswith(f"{early[-1]}.")]
+    for module in list(modules.values())[1 : max(within, default=0) + 1]:
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False)

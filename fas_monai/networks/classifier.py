@@ -1,11 +1,40 @@
-"""A backbone with its calibration and decision threshold."""
+"""A backbone with its head, calibration and decision threshold."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fas_monai.networks.backbones import freeze_early_layers, picture_backbone, volume_backbone
+from fas_monai.networks.backbones import Backbone, freeze_early_layers, timm_backbone, volume_backbone, zero_head
+from fas_monai.networks.foundation import transformers_backbone
+from fas_monai.networks.layers import BScansAsChannels, PadTo, Standardise
+from fas_monai.networks.names import resolve
+
+ENCODER_KEYS = ("adapter.", "backbone.")
+
+
+@dataclass(frozen=True)
+class Design:
+    """What it takes, beside the backbone's name, to build a network again."""
+
+    image_size: list[int] | None = None
+    preprocess: str = "contrast"
+    frozen: bool = False
+    hidden: int = 0
+    config: dict[str, Any] | None = None
+    views: int = 1
+
+
+def _backbone(name: str, spatial_dims: int, pretrained: bool, weights: Path | None, design: Design) -> Backbone:
+    library, name = resolve(name, spatial_dims)
+    side = max(design.image_size[-2:]) if design.image_size else None
+    if library == "volume":
+        return volume_backbone(name)
+    if library == "timm":
+        return timm_backbone(name, pretrained, weights, side)
+    return transformers_backbone(name, pretrained, weights, side, design.config)
 
 
 class Classifier(nn.Module):
@@ -15,14 +44,17 @@ class Classifier(nn.Module):
 
     Args:
         backbone: the network's name.
-        spatial_dims: 2 or 3.
-        pretrained: start a 2D network from ImageNet weights.
-        weights: a local file of those weights, in place of the hub's.
+        spatial_dims: of the image, 2 or 3.
+        pretrained: start a 2D network from its published weights.
+        weights: a local copy of those weights, in place of the hub's.
         freeze_early: keep the first layers of a pretrained network as they are.
+        design: the other choices.
+        width: leave out the backbone, and take this many of its features in place of an image.
     """
 
     calibration: Tensor
     threshold: Tensor
+    __jit_ignored_attributes__ = ("design",)
 
     def __init__(
         self,
@@ -31,18 +63,56 @@ class Classifier(nn.Module):
         pretrained: bool = False,
         weights: Path | None = None,
         freeze_early: bool = False,
+        *,
+        design: Design | None = None,
+        width: int | None = None,
     ) -> None:
         super().__init__()
-        self.is_2d = spatial_dims == 2
-        self.backbone = picture_backbone(backbone, pretrained, weights) if self.is_2d else volume_backbone(backbone)
+        design = design or Design()
+        self.is_2d = not width and resolve(backbone, spatial_dims)[0] != "volume"
+        if width:
+            parts = Backbone(nn.Identity(), zero_head(width), config=design.config)
+        else:
+            parts = _backbone(backbone, spatial_dims, pretrained, weights, design)
+        self.design, self._head_name = replace(design, config=parts.config), parts.head_name or ""
+        self.views, self.adapter = design.views, nn.Sequential()
+        if self.is_2d and spatial_dims == 3:
+            self.adapter.append(BScansAsChannels((design.image_size or [32])[0]))
+        if parts.side:
+            self.adapter.append(PadTo(parts.side))
+        if self.is_2d and design.preprocess == "colour":
+            self.adapter.append(Standardise((3, 1, 1), *parts.colours))
+        self.backbone = parts.network
         if self.is_2d:
             self.backbone.to(memory_format=torch.channels_last)
             if pretrained and freeze_early:
                 freeze_early_layers(self.backbone)
+        self.width = parts.head.in_features
+        self.standardise = Standardise((self.width,)) if design.frozen else nn.Identity()
+        self.hidden = nn.Sequential(*([nn.Linear(self.width, design.hidden), nn.ReLU()] if design.hidden else []))
+        self.head = zero_head(design.hidden) if design.hidden else parts.head
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
         self.register_buffer("threshold", torch.tensor(0.5, dtype=torch.float64))
 
-    def forward(self, image: Tensor) -> Tensor:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Format 1 kept the head inside the backbone.
+        for name in ("weight", "bias"):
+            if (old := state_dict.pop(f"{prefix}backbone.{self._head_name}.{name}", None)) is not None:
+                state_dict[f"{prefix}head.{name}"] = old.reshape(1, -1) if name == "weight" else old
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def encode(self, image: Tensor) -> Tensor:
+        image = self.adapter(image)
         if self.is_2d:
             image = image.contiguous(memory_format=torch.channels_last)
-        return self.backbone(image).float() * self.calibration[0] + self.calibration[1]
+        return self.backbone(image).flatten(1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        views = 1 if self.training else self.views
+        features = self.hidden(self.standardise(self.encode(image)))
+        # A lesion is smaller than the network's stride, so each turn of the picture sees it a little differently.
+        for view in range(1, views):
+            turned = image.rot90(view * 4 // views, [2, 3])
+            features = features + self.hidden(self.standardise(self.encode(turned)))
+        logit = self.head(features / views)
+        return logit.float() * self.calibration[0] + self.calibration[1]

@@ -3,19 +3,23 @@
 from fas_monai.runs.dataset import Cachedd, ImageDataset
 from fas_monai.runs.epochs import EpochKeeper, Progress
 from fas_monai.runs.evaluation import Evaluation
+from fas_monai.runs.features import FrozenFeatures
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.inference import Inference
+from fas_monai.runs.methods import BaselineHandler, baseline_loss, prepare_batch
 from fas_monai.runs.precision import TrainingInferer
 from fas_monai.runs.settings import EvaluateSettings, InferenceSettings, TrainSettings
-from fas_monai.runs.startup import start
+from fas_monai.runs.startup import bundle_root, start
 from fas_monai.runs.trained import TrainedModel
 from fas_monai.runs.training import Training
 
 __all__ = [
+    "BaselineHandler",
     "Cachedd",
     "EpochKeeper",
     "EvaluateSettings",
     "Evaluation",
+    "FrozenFeatures",
     "ImageDataset",
     "Inference",
     "InferenceSettings",
@@ -25,5 +29,8 @@ __all__ = [
     "TrainedModel",
     "Training",
     "TrainingInferer",
+    "baseline_loss",
+    "bundle_root",
+    "prepare_batch",
     "start",
 ]

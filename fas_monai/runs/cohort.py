@@ -3,17 +3,21 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from fas_monai.data.appearance import SAMPLE, describe
+from fas_monai.data.decode import decode
 from fas_monai.data.manifest import Manifest
 from fas_monai.data.phantoms import write_phantoms
-from fas_monai.data.split import SHARES, split_by_patient
+from fas_monai.data.split import SHARES, share_of_patients, split_by_patient
 from fas_monai.errors import InputError, listing
 from fas_monai.runs.dataset import ImageDataset
+from fas_monai.runs.features import FrozenFeatures
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.settings import TrainSettings
 
@@ -22,6 +26,11 @@ logger = logging.getLogger(__name__)
 
 def _digest(item: dict[str, Any]) -> tuple[str, str]:
     return item["problem"], hashlib.sha256(item["image"].numpy().tobytes()).hexdigest()
+
+
+def appearance(paths: Sequence[Path], spatial_dims: int) -> dict[str, Any]:
+    """What a sample of these images looks like."""
+    return describe(decode(paths[i], spatial_dims) for i in np.random.default_rng(0).permutation(len(paths))[:SAMPLE])
 
 
 class Cohort:
@@ -38,6 +47,10 @@ class Cohort:
             raise InputError(f"Name the column of the groups with --attribute. The manifest's columns are {columns}.")
         self.manifest = manifest = Manifest(table, layout, settings.dataset_dir or path.parent)
         self.split = manifest.split if manifest.split is not None else self._new_split(settings.split_seed)
+        if isinstance(transform, FrozenFeatures):
+            transform.fill(manifest.paths)
+            shape = (transform.width,)
+        self._used = self._thinned(settings)
         digests = self._read_images(transform, shape, settings.num_workers)
         self._check_classes(settings)
         manifest.problems.raise_any()
@@ -46,10 +59,18 @@ class Cohort:
         self.fingerprint = hashlib.sha256(repr(content).encode()).hexdigest()
 
     def _new_split(self, seed: int) -> np.ndarray:
-        manifest = self.manifest
-        images = manifest.table.column(manifest.layout.image_column)
-        patients = images if manifest.patients is None else manifest.patients
-        return split_by_patient(patients.to_numpy(), manifest.labels, manifest.groups.codes, seed)
+        return split_by_patient(self.manifest.people(), self.manifest.labels, self.manifest.groups.codes, seed)
+
+    def _thinned(self, settings: TrainSettings) -> np.ndarray:
+        """Which rows stay once the training set, or one group's part of it, is cut to --train_fraction."""
+        manifest, cut = self.manifest, self.split == "train"
+        if settings.fraction_group is not None:
+            cut &= manifest.groups.codes == manifest.group_code(settings.fraction_group)
+        used = np.ones(len(cut), bool)
+        if settings.train_fraction < 1:
+            people, labels = manifest.people()[cut], manifest.labels[cut]
+            used[cut] = share_of_patients(people, labels, settings.train_fraction, settings.seed)
+        return used
 
     def _read_images(self, transform: Callable, shape: Sequence[int], num_workers: int) -> list[str]:
         dataset = ImageDataset([{"image": str(path)} for path in self.manifest.paths], transform, shape)
@@ -67,7 +88,7 @@ class Cohort:
             for label, kind in enumerate(("negative", "positive")):
                 if not (labels[self.split == name] == label).any():
                     problems.add(-1, f"the {name} split has no {kind} rows")
-        if settings.method != "plain" and len(set(codes[self.split == "train"]) - {-1}) < 2:
+        if settings.method != "plain" and np.count_nonzero(self.counts()) < 2:
             problems.add(-1, f"--method {settings.method} needs two known groups or more in the train split")
         with_class = [set(codes[(self.split == "val") & (labels == label)]) - {-1} for label in (0, 1)]
         if settings.select_by != "auc" and len(set.intersection(*with_class)) < 2:
@@ -81,7 +102,12 @@ class Cohort:
             logger.warning("These rows hold one picture in two splits, which flatters the AUC: %s.", listing(leaks))
 
     def places(self, split: str) -> np.ndarray:
-        return np.flatnonzero(self.split == split)
+        return np.flatnonzero((self.split == split) & self._used)
+
+    def counts(self) -> list[int]:
+        """Each group's number of training images."""
+        groups = self.manifest.groups
+        return np.bincount(groups.codes[self.places("train")] + 1, minlength=len(groups.names) + 1)[1:].tolist()
 
     def items(self, split: str) -> list[dict[str, Any]]:
         """The split as a MONAI data list."""

@@ -11,7 +11,7 @@ from monai.data import Dataset
 from monai.transforms import Compose, Transform
 
 from fas_monai.errors import InputError
-from fas_monai.files import replacing
+from fas_monai.files import replacing, stamp
 
 
 class Cachedd(Transform):
@@ -24,9 +24,7 @@ class Cachedd(Transform):
         self.transforms, self.folder, self.settings = transforms, folder, repr(settings)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        path = Path(data["image"])
-        files = sorted(path.iterdir()) if path.is_dir() else [path]
-        stamps = [(str(file), file.stat().st_mtime_ns, file.stat().st_size) for file in files if file.exists()]
+        stamps = stamp(Path(data["image"]))
         stored = self.folder / f"{hashlib.sha256(ascii((self.settings, stamps)).encode()).hexdigest()}.npy"
         if not stored.exists():
             prepared = data
@@ -43,12 +41,13 @@ class ImageDataset(Dataset):
     def __init__(self, data: Sequence[dict[str, Any]], transform: Callable, shape: Sequence[int]) -> None:
         super().__init__(data, transform)
         self.shape = tuple(shape)
+        # Compose would log every refusal with a dump of its input.
+        self._steps = self.transform.flatten().transforms if isinstance(self.transform, Compose) else ()
 
     def _transform(self, index: int) -> dict[str, Any]:
         item = self.data[index]
         try:
-            # Compose would log every refusal with a dump of its input.
-            for transform in self.transform.flatten().transforms if isinstance(self.transform, Compose) else ():
+            for transform in self._steps:
                 item = transform(item)
         except InputError as error:
             return {**item, "image": torch.zeros(self.shape), "problem": str(error)}

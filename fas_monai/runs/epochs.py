@@ -1,6 +1,8 @@
 """What happens around each epoch: the progress bar, the best weights, and the point to resume from."""
 
 import logging
+import math
+import time
 from typing import Any
 
 import numpy as np
@@ -55,9 +57,12 @@ class EpochKeeper:
         select_by: str,
         group_names: list[str],
         seed: int,
+        first_kept_epoch: int = 1,
+        curves: bool = True,
     ) -> None:
         self.folder, self.validator, self.scheduler = folder, validator, scheduler
         self.select_by, self.group_names, self.seed = select_by, group_names, seed
+        self.first_kept_epoch, self.curves, self.seconds = first_kept_epoch, curves, 0.0
         self.history: list[dict[str, float]] = []
         self.best_epoch = 0
         self.best_weights: dict[str, torch.Tensor] = {}
@@ -77,7 +82,7 @@ class EpochKeeper:
         for name, part in self._parts(trainer).items():
             part.load_state_dict(stored[name])
         self.history, self.best_epoch, self.best_weights = stored["history"], stored["best_epoch"], stored["best"]
-        self._scaler_state = stored["scaler"]
+        self._scaler_state, self.seconds = stored["scaler"], stored.get("seconds", math.nan)
         trainer.state.epoch = len(self.history)
         trainer.state.iteration = trainer.state.epoch * trainer.state.epoch_length
         logger.info("Continuing after epoch %d.", trainer.state.epoch)
@@ -91,6 +96,7 @@ class EpochKeeper:
         """An epoch's randomness depends on the seed and its number alone, so resuming changes nothing."""
         seed = int(np.random.SeedSequence([self.seed, trainer.state.epoch]).generate_state(1)[0])
         torch.manual_seed(seed)
+        self._started = time.perf_counter()
         loader = trainer.data_loader
         if isinstance(loader.dataset.transform, Randomizable):
             loader.dataset.transform.set_random_state(seed)
@@ -105,13 +111,14 @@ class EpochKeeper:
         row |= {f"val_auc_{self.group_names[int(code)]}": group["auc"] for code, group in details["groups"].items()}
         self.history.append(row)
         key = f"val_{self.select_by}"
-        if not self.best_epoch or row[key] > self.history[self.best_epoch - 1][key]:
+        if self.best_epoch < self.first_kept_epoch or row[key] > self.history[self.best_epoch - 1][key]:
             self.best_epoch = trainer.state.epoch
             self.best_weights = {name: t.to("cpu", copy=True) for name, t in trainer.network.state_dict().items()}
         stored = {name: part.state_dict() for name, part in self._parts(trainer).items()}
         stored |= {"history": self.history, "best_epoch": self.best_epoch, "best": self.best_weights}
         stored |= {"scaler": trainer.scaler.state_dict() if trainer.scaler else {}, "format_version": FORMAT_VERSION}
-        save_tensors(stored, self.folder.checkpoint)
-        write_history(self.history, self.folder)
+        self.seconds += time.perf_counter() - self._started
+        save_tensors(stored | {"seconds": self.seconds}, self.folder.checkpoint)
+        write_history(self.history, self.folder, self.curves)
         figures = f"loss {row['train_loss']:.4f}, validation AUC {row['val_auc']:.4f}, ES-AUC {row['val_es_auc']:.4f}"
         logger.info("Epoch %d: %s. The best epoch is %d.", row["epoch"], figures, self.best_epoch)

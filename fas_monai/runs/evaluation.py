@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from monai.engines import SupervisedEvaluator
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 class Evaluation:
     def __init__(self, settings: EvaluateSettings, trained: TrainedModel) -> None:
         self.settings, self.trained = settings, trained
-        self.items: list[dict[str, str]] = []
+        self.items: list[dict[str, Any]] = []
         if not trained.finished:
             return  # `run` refuses.
         self.predictions = (settings.eval_dir or trained.beside("_eval")) / "predictions.csv"
@@ -32,7 +33,7 @@ class Evaluation:
         if not len(self.places):
             raise InputError(f"{manifest.table.source} has no rows in the {self.split} split.")
         logger.info("Scoring %d of %d rows (--split %s).", len(self.places), len(manifest.rows), self.split)
-        self.items = [{"image": str(manifest.paths[place])} for place in self.places]
+        self.items = trained.items(manifest.paths, manifest.table, self.places)
 
     def _table_and_layout(self) -> tuple[Table, Layout]:
         """A flag that is not given keeps the run's value. A column keeps the run's name, if the table has it."""

@@ -14,7 +14,7 @@ from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.errors import InputError
 from fas_monai.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save_tensors(content: dict[str, Any], path: Path) -> None:
@@ -36,6 +36,8 @@ class RunFolder:
         self.path = path
         self.record = path / "run.json"
         self.model = path / "models" / "model.pt"
+        self.backbone = path / "models" / "backbone.pt"
+        self.features = path / "features.npy"
         self.checkpoint = path / "checkpoint.pt"
         self.split = path / "split.csv"
         self.predictions = path / "predictions.csv"
@@ -49,6 +51,7 @@ class RunFolder:
     def outputs(self) -> list[Path]:
         """What a run leaves, and so all that an overwrite removes."""
         files = [self.model, self.checkpoint, self.split, self.predictions, self.validation, self.history, self.curves]
+        files += [self.backbone, self.features]
         return [*files, self.tensorboard, *(self.path / name for name in AUDIT_FILES), self.record]
 
     def clear(self) -> None:

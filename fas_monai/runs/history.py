@@ -9,13 +9,18 @@ from fas_monai.runs.folder import RunFolder
 from fas_monai.tables.writing import write_csv
 
 
-def write_history(history: list[dict[str, float]], folder: RunFolder) -> None:
+def write_history(history: list[dict[str, float]], folder: RunFolder, curves: bool) -> None:
     table = pd.DataFrame(history)
     write_csv(table, folder.history)
     with SummaryWriter(str(folder.tensorboard)) as writer:
         for name, value in history[-1].items():
             if name != "epoch":
                 writer.add_scalar(name, value, history[-1]["epoch"])
+    if curves:
+        _draw(table, folder)
+
+
+def _draw(table: pd.DataFrame, folder: RunFolder) -> None:
     panels = {
         "Training loss": [name for name in table if name in ("train_loss", "fas_unweighted_loss")],
         "Validation": [name for name in table if name.startswith("val_") and table[name].notna().any()],

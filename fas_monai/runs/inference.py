@@ -1,6 +1,7 @@
 """A trained model's probability and decision for images without labels."""
 
 import logging
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,17 +27,17 @@ class Inference:
         if self.predictions.is_dir():
             raise InputError(f"--predictions is the folder {self.predictions}: name a CSV file.")
         trained.check_free(self.predictions, "predictions", settings.manifest)
-        if not trained.finished or not (settings.manifest or settings.dataset_dir):
-            paths = []  # `run` refuses.
-        elif settings.manifest:
+        self.items: list[dict[str, Any]] = []  # `run` refuses if there is no model or no source of images.
+        if trained.finished and settings.manifest:
             name = settings.image_column or trained.settings["image_column"] or "image"
             table = read_table(settings.manifest, [name, "image"])
             column = table.column(name if settings.image_column or table.find(name) else "image")
             self.names, paths = column.tolist(), image_paths(column, settings.dataset_dir or settings.manifest.parent)
-        elif settings.dataset_dir:
+            self.items = trained.items(paths, table)
+        elif trained.finished and settings.dataset_dir:
             paths = find_images(settings.dataset_dir, trained.settings["spatial_dims"])
             self.names = [path.relative_to(settings.dataset_dir).as_posix() for path in paths]
-        self.items = [{"image": str(path)} for path in paths]
+            self.items = trained.items(paths, None)
 
     def run(self, evaluator: SupervisedEvaluator) -> None:
         threshold = self.trained.load(evaluator.network, self.settings.threshold)

@@ -6,6 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from fas_monai.data.manifest import Layout
 from fas_monai.flags import Flags, Place, Replicates, Seed, Values
+from fas_monai.networks.classifier import Design
+from fas_monai.networks.names import resolve
 from fas_monai.tables.columns import split_option
 
 
@@ -60,7 +62,7 @@ class TrainSettings(_LabelledSettings):
     bundle: str
     spatial_dims: Literal[2, 3]
     finding: Annotated[Finding, BeforeValidator(_finding)]
-    method: Literal["plain", "fas", "oversample"]
+    method: Literal["plain", "fas", "oversample", "adversarial", "transfer", "group_dro"]
     fas_mode: Literal["error", "divergence", "released"]
     fas_c: Annotated[float, Field(ge=0, le=1)]
     fas_tau: Annotated[float, Field(gt=0)]
@@ -78,6 +80,61 @@ class TrainSettings(_LabelledSettings):
     specificity: Share | None
     sensitivity: Share | None
     overwrite: bool
+    # A copy of a bundle may predate these keys, so each has a default.
+    fas_beta_step: Annotated[float, Field(ge=0)] = 0.02
+    fas_beta_bound: Annotated[float, Field(ge=0)] = 2.5
+    adversary_weight: Annotated[float, Field(ge=0)] = 1.0
+    dro_step: Annotated[float, Field(ge=0)] = 0.01
+    transfer_epochs: Count | None = None
+    weight_decay: Annotated[float, Field(ge=0)] = 0.05
+    frozen: bool = False
+    hidden: Annotated[int, Field(ge=0, le=65536)] = 0
+    preprocess: Literal["contrast", "colour"] | None = None
+    views: Literal[1, 2, 4] = 1
+    cache_dir: Place | None = None
+    train_fraction: Share = 1.0
+    fraction_group: str | None = None
+    report: bool = True
+    save_features: bool = False
+
+    def design(self) -> Design:
+        return Design(self.image_size, self.preprocess or "contrast", self.frozen, self.hidden, views=self.views)
+
+    @property
+    def first_kept_epoch(self) -> int:
+        """`transfer` keeps an epoch of its last stage, in which the groups' copies are trained."""
+        if self.method != "transfer":
+            return 1
+        return self.epochs - (self.transfer_epochs or max(self.epochs // 3, 1)) + 1
+
+    @model_validator(mode="after")
+    def _fit_the_method(self) -> Self:
+        if self.method not in ("plain", "fas", "oversample") and "hidden" not in self.model_fields_set:
+            raise ValueError(f"This copy of the bundle has no --method {self.method}: get one with fas-monai bundle.")
+        if self.method == "adversarial" and self.frozen and not self.hidden:
+            raise ValueError("--method adversarial needs features that it can change: pass --hidden 128 with --frozen.")
+        if self.method == "transfer" and self.first_kept_epoch < 2:
+            raise ValueError("--method transfer needs 2 --epochs or more, and more than its --transfer_epochs.")
+        return self
+
+    @model_validator(mode="after")
+    def _fit_the_backbone(self) -> Self:
+        volume_network = resolve(self.backbone, self.spatial_dims)[0] == "volume"
+        if volume_network and (self.pretrained or self.weights):
+            raise ValueError("The 3D networks start from random weights: leave out --pretrained and --weights.")
+        if self.weights and self.pretrained is False:
+            raise ValueError("--weights and --pretrained false contradict each other.")
+        if self.pretrained is None:
+            self.pretrained = not volume_network and bool(self.manifest or self.weights)
+        if self.spatial_dims == 3 and self.frozen and not volume_network:
+            raise ValueError("A 2D backbone learns its own view of a volume, so it cannot be --frozen.")
+        if self.spatial_dims == 3 and self.preprocess == "colour":
+            raise ValueError("--preprocess colour is for fundus pictures.")
+        if self.views > 1 and (self.spatial_dims == 3 or self.frozen):
+            raise ValueError("--views is for fundus pictures, and not for a --frozen backbone.")
+        natural = self.spatial_dims == 2 and self.frozen and self.pretrained
+        self.preprocess = self.preprocess or ("colour" if natural else "contrast")
+        return self
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
@@ -89,12 +146,6 @@ class TrainSettings(_LabelledSettings):
             raise ValueError("Batch normalisation needs --batch_size 2 or more at an --image_size under 64.")
         if self.specificity and self.sensitivity:
             raise ValueError("Pass --specificity or --sensitivity, not both: one threshold can be set for only one.")
-        if self.spatial_dims == 3 and (self.pretrained or self.weights):
-            raise ValueError("The 3D networks start from random weights: leave out --pretrained and --weights.")
-        if self.weights and self.pretrained is False:
-            raise ValueError("--weights and --pretrained false contradict each other.")
-        if self.pretrained is None:
-            self.pretrained = self.spatial_dims == 2 and bool(self.manifest or self.weights)
         if not self.sensitivity:
             self.specificity = self.specificity or 0.9
         if not self.manifest:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from monai.bundle import ConfigComponent, ConfigWorkflow
 
-from fas_monai.errors import InputError, nearest
+from fas_monai.errors import InputError, nearest, refusal_in
 
 _MONAI_KEYS = {"_meta_", "initialize", "run", "finalize", "imports", "save_execute_config"}
 
@@ -25,6 +25,12 @@ def _workflow() -> ConfigWorkflow | None:
             return workflow
         frame = frame.f_back
     return None
+
+
+def bundle_root() -> str:
+    """The folder of the bundle that is running. MONAI's own default is the working directory."""
+    workflow = _workflow()
+    return str(Path(workflow.config_root_path).resolve().parent) if workflow else "."
 
 
 def _arguments(component: dict[str, Any], workflow: ConfigWorkflow) -> set[str] | None:
@@ -66,9 +72,7 @@ def _show_refusals() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, (InputError, PermissionError, KeyboardInterrupt)):
-            cause = cause.__cause__  # MONAI wraps what a component raises.
+        cause = refusal_in(error)
         if cause is None:
             previous(kind, error, traceback)
         else:

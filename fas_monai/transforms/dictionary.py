@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from fas_monai.data.decode import decode
 from fas_monai.errors import InputError
-from fas_monai.transforms.fundus import prepare_fundus
+from fas_monai.transforms.fundus import natural_fundus, prepare_fundus
 
 
 class LoadImageFiled(MapTransform):
@@ -39,12 +39,13 @@ class Prepared(MapTransform):
     Values are rounded to half precision, so that a cache of half the size gives exactly the same input.
     """
 
-    def __init__(self, keys: KeysCollection, size: Sequence[int]) -> None:
+    def __init__(self, keys: KeysCollection, size: Sequence[int], preprocess: str = "contrast") -> None:
         super().__init__(keys)
-        self.size = tuple(size)
+        self.size, self.preprocess = tuple(size), preprocess
         self.shape = (3 if len(size) == 2 else 1, *size)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        prepare = prepare_fundus if len(self.size) == 2 else _prepare_oct
+        fundus = {"contrast": prepare_fundus, "colour": natural_fundus}[self.preprocess]
+        prepare = fundus if len(self.size) == 2 else _prepare_oct
         images = {key: torch.as_tensor(data[key]).as_subclass(torch.Tensor).float() for key in self.keys}
         return {**data, **{key: prepare(image, self.size).half().float() for key, image in images.items()}}

@@ -1,4 +1,4 @@
-"""A fundus photograph as its retina's local contrast."""
+"""A fundus photograph as its retina's local contrast, or in its own colours."""
 
 from collections.abc import Sequence
 
@@ -37,8 +37,8 @@ def find_retina(image: torch.Tensor) -> np.ndarray:
     return outside[1:-1, 1:-1] != outside[0, 0]
 
 
-def prepare_fundus(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
-    """Crop to a square around the retina, subtract a blur, mask the rim and scale to unit contrast."""
+def _square(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """The square around the retina, on black: three colours and the mask."""
     mask = find_retina(image)
     rows, columns = ndimage.find_objects(mask.astype(np.uint8))[0]
     if min(rows.stop - rows.start, columns.stop - columns.start) < 16:
@@ -46,7 +46,19 @@ def prepare_fundus(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     inside = torch.from_numpy(mask[rows, columns].astype(np.float32))[None]
     layers = torch.cat([image[:, rows, columns].expand(3, -1, -1) * inside, inside])
     tall, wide = (max(layers.shape[1:]) - length for length in layers.shape[1:])
-    layers = _resize(F.pad(layers, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2)), size)
+    return _resize(F.pad(layers, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2)), size)
+
+
+def natural_fundus(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """Crop to a square around the retina and even out the exposure. The colours stay, from 0 to 1."""
+    layers = _square(image, size)
+    bright = layers[:3].amax(dim=0)[layers[3] >= layers[3].max() / 2].quantile(0.99)
+    return (layers[:3] * 0.9 / bright.clamp(min=1e-12)).clamp(0, 1)
+
+
+def prepare_fundus(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """Crop to a square around the retina, subtract a blur, mask the rim and scale to unit contrast."""
+    layers = _square(image, size)
     # Blurring the mask too, and dividing by it, keeps the dark surround from leaving a halo.
     coarse = ndimage.gaussian_filter(_resize(layers, (_BLUR_GRID, _BLUR_GRID)).numpy(), _BLUR_SIGMA, axes=(1, 2))
     blurred = _resize(torch.from_numpy(coarse), size)

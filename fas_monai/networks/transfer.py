@@ -1,0 +1,57 @@
+"""One model for everyone, and a fine-tuned copy of it for each group."""
+
+from copy import deepcopy
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fas_monai.networks.classifier import Classifier
+
+
+class GroupClassifier(nn.Module):
+    """Scores each image with its group's copy once `branch` has been called. Group -1 gets the model for everyone."""
+
+    calibration: Tensor
+    threshold: Tensor
+
+    def __init__(self, everyone: Classifier, num_groups: int) -> None:
+        super().__init__()
+        self.everyone, self.design, self.branched = everyone, everyone.design, False
+        shared = {id(everyone.backbone): everyone.backbone} if everyone.design.frozen else {}
+        self.copies = nn.ModuleList(deepcopy(everyone, dict(shared)) for _ in range(num_groups))
+        self.register_buffer("calibration", everyone.calibration.clone())
+        self.register_buffer("threshold", everyone.threshold.clone())
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.branched)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.branched = bool(state)
+
+    def branch(self) -> None:
+        for copy in self.copies:
+            copy.load_state_dict(self.everyone.state_dict())
+        self.branched = True
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        # A group's share of a batch can be one image, too few for batch statistics.
+        for module in (self if self.branched else self.copies).modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+        return self
+
+    def forward(self, image: Tensor, group: Tensor) -> Tensor:
+        if not self.branched:
+            logit = self.everyone(image)
+        else:
+            logit = image.new_zeros(len(image), 1, dtype=torch.float32)
+            for code in group.unique().tolist():
+                rows = (group == code).to(image.device)
+                with torch.set_grad_enabled(torch.is_grad_enabled() and code >= 0):
+                    scored = (self.copies[code] if code >= 0 else self.everyone)(image[rows])
+                logit[rows] = scored
+            if self.training and not logit.requires_grad:
+                logit = logit + 0 * self.copies[0].head.bias  # type: ignore[union-attr,operator]
+        return logit * self.calibration[0] + self.calibration[1]

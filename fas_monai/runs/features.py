@@ -1,0 +1,165 @@
+"""A frozen backbone's features, computed once for all the runs that share a cache."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from monai.data import DataLoader
+from monai.transforms import Compose, Transform
+from tqdm import tqdm
+
+from fas_monai.errors import InputError
+from fas_monai.files import replacing, stamp
+from fas_monai.networks.classifier import ENCODER_KEYS, Classifier
+from fas_monai.runs.dataset import ImageDataset
+from fas_monai.runs.folder import load_tensors, save_tensors
+from fas_monai.runs.settings import TrainSettings
+
+FORMAT_VERSION = 1
+_SHARD = 256
+
+
+def _short(content: Any) -> str:
+    return hashlib.sha256(content if isinstance(content, bytes) else ascii(content).encode()).hexdigest()[:32]
+
+
+class FrozenFeatures(Transform):
+    """Replaces an image's path by its features, once `fill` has seen it.
+
+    The cache holds the backbone's weights too, so the features and the weights that a run keeps always agree.
+    It grows by whole shards, each under a lock: an interrupted build goes on, and runs side by side share the work.
+    """
+
+    def __init__(
+        self, settings: TrainSettings, transforms: Sequence[Callable], shape: Sequence[int], device: torch.device | str
+    ) -> None:
+        self.settings, self.transforms, self.shape, self.device = settings, transforms, shape, torch.device(device)
+        source = settings.weights or Path(settings.backbone)
+        key = (FORMAT_VERSION, settings.backbone, settings.pretrained, stamp(source) if source.exists() else None)
+        key_of_input = (settings.image_size, settings.preprocess)
+        self.folder = (settings.cache_dir or settings.output_dir / "cache") / f"features_{_short((key, key_of_input))}"
+        self.weights, about = self.folder / "backbone.pt", self.folder / "backbone.json"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / ".lock"):
+            if not (about.exists() and self.weights.exists()):
+                self._store_backbone(about)
+        stored = json.loads(about.read_text(encoding="utf-8"))
+        self.width, self.parameters = stored["width"], stored["parameters"]
+        self.design = replace(settings.design(), config=stored["config"])
+        self._shards: set[Path] = set()
+        self._of_stamp: dict[str, torch.Tensor] = {}
+        self._of_pixels: dict[str, torch.Tensor] = {}
+        self._of_path: dict[str, torch.Tensor] = {}
+        self._problems: dict[str, str] = {}
+        self._seconds = self._timed = 0.0
+
+    def _store_backbone(self, about: Path) -> None:
+        settings = self.settings
+        for shard in self.folder.glob("shard_*.npz"):
+            shard.unlink()
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)  # Random weights are the same for every run, as published ones are.
+            network = Classifier(
+                settings.backbone,
+                settings.spatial_dims,
+                bool(settings.pretrained),
+                settings.weights,
+                design=settings.design(),
+            )
+        save_tensors({k: v for k, v in network.state_dict().items() if k.startswith(ENCODER_KEYS)}, self.weights)
+        parameters = sum(parameter.numel() for parameter in network.backbone.parameters())
+        with replacing(about) as scratch:
+            facts = {"width": network.width, "parameters": parameters, "config": network.design.config}
+            scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **facts}), encoding="utf-8")
+
+    @cached_property
+    def _network(self) -> Classifier:
+        with torch.random.fork_rng(devices=[]):
+            network = Classifier(self.settings.backbone, self.settings.spatial_dims, design=self.design)
+        head = {key: value for key, value in network.state_dict().items() if not key.startswith(ENCODER_KEYS)}
+        network.load_state_dict(head | load_tensors(self.weights))
+        return network.eval().to(self.device)
+
+    def _read_new_shards(self) -> None:
+        for path in sorted(set(self.folder.glob("shard_*.npz")) - self._shards):
+            with np.load(path, allow_pickle=False) as shard:
+                features = torch.from_numpy(shard["features"]).unbind()
+                self._of_stamp |= zip(shard["stamps"].tolist(), features, strict=True)
+                self._of_pixels |= zip(shard["pixels"].tolist(), features, strict=True)
+                self._seconds, self._timed = self._seconds + shard["seconds"], self._timed + shard["timed"]
+            self._shards.add(path)
+
+    def _compute(self, stamps: dict[str, str], bar: tqdm) -> None:
+        """Add a shard for these paths. A copy of a known picture costs no forward pass."""
+        dataset = ImageDataset([{"image": p, "path": p} for p in stamps], Compose(list(self.transforms)), self.shape)
+        rows, seconds, timed = [], 0.0, 0
+        for batch in DataLoader(dataset, batch_size=16, num_workers=self.settings.num_workers):
+            images = batch["image"].as_subclass(torch.Tensor)
+            pixels = [_short(image.numpy().tobytes()) for image in images]
+            if new := [i for i, key in enumerate(pixels) if key not in self._of_pixels and not batch["problem"][i]]:
+                network, start = self._network, time.perf_counter()
+                with torch.no_grad():
+                    features = network.encode(images[new].to(self.device)).cpu()
+                seconds, timed = seconds + time.perf_counter() - start, timed + len(new)
+                self._of_pixels |= zip([pixels[i] for i in new], features, strict=True)
+            for path, key, problem in zip(batch["path"], pixels, batch["problem"], strict=True):
+                if problem:
+                    self._problems[path] = problem
+                else:
+                    rows.append((stamps[path], key, self._of_pixels[key].numpy()))
+            bar.update(len(images))
+        if rows:
+            columns: dict[str, Any] = dict(zip(("stamps", "pixels", "features"), zip(*rows, strict=True), strict=True))
+            with replacing(self.folder / f"shard_{_short(columns['stamps'])}.npz") as scratch:
+                np.savez(scratch, seconds=seconds, timed=timed, **columns)
+
+    def fill(self, paths: Sequence[Path]) -> None:
+        stamps = {str(path): _short(stamp(path)) for path in paths}
+        names = list(stamps)
+        chunks = [names[start : start + _SHARD] for start in range(0, len(names), _SHARD)]
+
+        def lacking(chunk: list[str]) -> dict[str, str]:
+            return {p: stamps[p] for p in chunk if stamps[p] not in self._of_stamp and p not in self._problems}
+
+        self._read_new_shards()
+        if total := len(lacking(names)):
+            with tqdm(total=total, desc="Computing features", mininterval=1) as bar:
+                # The first pass leaves what another run is working on, and the second waits for it.
+                for timeout, chunk in ((timeout, chunk) for timeout in (0, -1) for chunk in chunks if lacking(chunk)):
+                    try:
+                        with FileLock(self.folder / f".{_short(chunk)}.lock", timeout=timeout):
+                            self._read_new_shards()
+                            if lacking(chunk):
+                                self._compute(lacking(chunk), bar)
+                                self._read_new_shards()
+                    except Timeout:
+                        continue
+            vars(self).pop("_network", None)
+        self._of_path = {path: self._of_stamp[key] for path, key in stamps.items() if key in self._of_stamp}
+
+    @property
+    def seconds_per_image(self) -> float:
+        return float(self._seconds / max(self._timed, 1))
+
+    def keep_weights(self, path: Path) -> None:
+        """A hard link, so that a hundred runs hold one copy and none depends on the cache."""
+        with replacing(path) as scratch:
+            try:
+                os.link(self.weights, scratch)
+            except OSError:  # The cache is on another disk.
+                shutil.copyfile(self.weights, scratch)
+
+    def __call__(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
+        if data["image"] in self._problems:
+            raise InputError(self._problems[data["image"]])
+        return {**data, "image": self._of_path[data["image"]]}
