@@ -68,8 +68,8 @@ class Comparison:
         check_folder(folder, COMPARISON_FILES, self._sources)
         return write_report(
             folder,
-            "comparison.html",
-            ("comparison.csv", self.differences),
+            "audit/comparison.html",
+            {"comparison.csv": self.differences},
             {"differences.svg": self._plot()},
             findings=self._findings,
             measured=self._measured[0],

@@ -29,11 +29,11 @@ def check_folder(folder: Path, names: Iterable[str], inputs: Iterable[Any]) -> N
 
 
 def write_report(
-    folder: Path, template: str, table: tuple[str, pd.DataFrame], plots: Mapping[str, str | None], **content: Any
+    folder: Path, template: str, tables: Mapping[str, pd.DataFrame], plots: Mapping[str, str | None], **content: Any
 ) -> Path:
     """A plot that is None does not apply. Its file is removed, so that none is left from an earlier report."""
     pages = Environment(
-        loader=PackageLoader("fas_monai.audit", "."),
+        loader=PackageLoader("fas_monai", "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -42,7 +42,8 @@ def write_report(
     pages.globals.update(words=wording, version=__version__, format_version=FORMAT_VERSION)
     pages.globals.update(fewest_patients=FEWEST_PATIENTS, widest_interval=WIDEST_INTERVAL)
     page = pages.get_template(template).render(plots=plots, **content)
-    write_csv(table[1], folder / table[0])
+    for name, table in tables.items():
+        write_csv(table, folder / name)
     for name, text in {**plots, REPORT: page}.items():
         if text is None:
             (folder / name).unlink(missing_ok=True)

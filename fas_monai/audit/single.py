@@ -99,8 +99,8 @@ class Audit:
             ]
         return write_report(
             folder,
-            "audit.html",
-            ("metrics.csv", self.metrics),
+            "audit/audit.html",
+            {"metrics.csv": self.metrics},
             dict(zip(_PLOTS, drawn, strict=True)),
             findings=self._findings,
             measured=measured,

@@ -1,0 +1,1 @@
+"""Grids of bundle runs from one YAML file, and their report."""

@@ -1,0 +1,72 @@
+"""`fas-monai study`, from the file to the report."""
+
+import logging
+from typing import Annotated
+
+import pandas as pd
+from filelock import FileLock, Timeout
+from pydantic import Field
+
+from fas_monai.audit.page import check_folder
+from fas_monai.errors import InputError, require_extra
+from fas_monai.flags import Flags, Place
+from fas_monai.runs import RunFolder
+from fas_monai.study.grid import Grid
+from fas_monai.study.launch import devices_for, launch
+from fas_monai.study.report import STUDY_FILES, write_study
+from fas_monai.study.results import Results
+from fas_monai.study.spec import read_study
+
+logger = logging.getLogger(__name__)
+
+
+class Options(Flags):
+    file: Place
+    out: Place
+    data: Place | None
+    workers: Annotated[int, Field(ge=1, le=256)] | None
+    dry_run: bool
+
+
+def _listing(grid: Grid) -> str:
+    rows, seen = [], set()
+    for cell, candidate, seed, run in grid.trials:
+        status = "shared" if run.name in seen else "finished" if run.finished else "to do"
+        rows.append({**cell._asdict(), "settings": candidate, "seed": seed, "run": run.name, "status": status})
+        seen.add(run.name)
+    return pd.DataFrame(rows).to_string(index=False)
+
+
+def run_study(options: Options) -> None:
+    study, out = read_study(options.file), options.out
+    if study.umap:
+        require_extra("study", "The UMAP plot, unless the study says 'umap: false',", "umap")
+    grid = Grid(study, options.data or options.file.parent, out)
+    check_folder(out, STUDY_FILES, [run.settings.manifest for run in grid.runs.values()])
+    if RunFolder(out).record.exists():
+        raise InputError(f"{out} holds a training run: pass another --out.")
+    grid.check_backbones()
+    waiting = [run for run in grid.runs.values() if not run.finished]
+    if options.dry_run:
+        print(_listing(grid))
+    print(f"The study has {len(grid.runs):,} runs, and {len(waiting):,} are still to do.", flush=True)
+    if options.dry_run:
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"Another study is running in {out}. Wait, or pass another --out.") from error
+    with lock:
+        for data in grid.data.values():
+            data.save_split()
+        failures = launch(grid.config_file, waiting, devices_for(waiting, options.workers), out / "logs")
+        results = Results(grid, failures)
+        if not any(cell.fraction == 1 for cell in results.chosen):
+            raise InputError(f"No run on the whole training set finished. The logs are in {out / 'logs'}.")
+        logger.info("Writing the report.")
+        print(f"{write_study(results, out)}\n\nThe report is {out / STUDY_FILES[0]}")
+    if failures:
+        raise InputError(
+            f"{len(failures):,} of the runs failed: see {out / 'logs'}. The same command tries them again."
+        )

@@ -1,0 +1,90 @@
+"""What a study's tables say, in plain sentences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.audit.wording import NAMES, Finding, count, ends, number
+from fas_monai.errors import listing
+from fas_monai.stats.groups import fold
+from fas_monai.study.results import Results
+
+_GAINS = ("higher", "may be higher")
+
+
+def _change(row: Any) -> str:
+    return f"{number(row.difference, '+')} (95% CI {ends(row.ci_low, row.ci_high, '+')}; {row.verdict})"
+
+
+def _figure(row: Any) -> str:
+    return f"AUC for {row.group}" if row.group else NAMES[row.metric]
+
+
+def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) -> Iterator[str]:
+    grid = results.grid
+    if any(run.settings.manifest is None for run in grid.runs.values()):
+        yield "The images are SYNTHETIC phantoms. The results say nothing about patients."
+    if results.failures:
+        yield f"{count(len(results.failures), 'run')} of {len(grid.runs):,} failed. The figures are from the others."
+    if len(grid.study.seeds) < 2:
+        yield "One seed cannot show the noise of training, so no method is called better."
+    if baseline is None:
+        yield "The study has no plain training to compare with."
+        return
+    compared = set(zip(comparisons["backbone"], comparisons["attribute"], comparisons["method"], strict=True))
+    cells = [cell for cell in results.chosen if cell.fraction == 1 and cell.method != baseline]
+    if alone := {cell.method for cell in cells if (cell.backbone, cell.attribute, cell.method) not in compared}:
+        yield f"Not compared, for want of a plain run with the same seed and test rows: {listing(sorted(alone))}."
+    if any(run.settings.method == "transfer" for run in grid.runs.values()):
+        yield "A transfer model needs each patient's group when it is used. The other methods do not."
+
+
+def method_findings(comparisons: pd.DataFrame) -> Iterator[Finding]:
+    for (backbone, attribute), rows in comparisons.groupby(["backbone", "attribute"], sort=False):
+        shown = rows[rows["verdict"].str.endswith(("higher", "lower"))]
+        for method, own in shown.groupby("method", sort=False):
+            text = "; ".join(f"{_figure(row)} {_change(row)}" for row in own.itertuples())
+            kind: Any = "shown" if own["verdict"].isin(["higher", "lower"]).any() else "open"
+            yield Finding(kind, f"{backbone}, by {attribute}: {method} against plain training.", f"{text}.")
+        if others := [method for method in rows["method"].unique() if method not in set(shown["method"])]:
+            lead = f"{backbone}, by {attribute}: no difference from plain training is shown"
+            few = " Some groups have too few cases to tell." * bool((rows["verdict"] == "too few cases").any())
+            yield Finding("open", lead, f"for {listing(others, most=30)}.{few}")
+
+
+def data_findings(
+    results: Results, baseline: str | None, figures: pd.DataFrame, comparisons: pd.DataFrame, more_data: pd.DataFrame
+) -> Iterator[Finding]:
+    """Sets the last doubling of the data beside the method that did best on validation."""
+    plain = more_data[more_data["method"] == baseline]
+    methods = {entry.name: entry.settings["method"] for entry in results.grid.study.methods}
+    for (backbone, attribute), rows in plain.groupby(["backbone", "attribute"], sort=False):
+        group = results.grid.fraction_group(attribute)
+
+        def target(table: pd.DataFrame, key: tuple = (backbone, attribute), group: str | None = group) -> pd.DataFrame:
+            table = table[(table["backbone"] == key[0]) & (table["attribute"] == key[1])]
+            return table[table["group"].map(fold) == fold(group) if group else table["metric"] == "worst_group_auc"]
+
+        if (rows := target(rows)).empty:
+            continue
+        data = rows.iloc[np.argmin(np.abs(rows["fraction"] - 0.5))]
+        text = (
+            f"Going from {data.fraction:.0%} to all of {'its' if group else 'the'} training patients changes "
+            f"plain training's {_figure(data) if group else 'AUC in the worst group'} by {_change(data)}."
+        )
+        tested, reweighting = target(comparisons), False
+        rivals = target(figures).query("split == 'val' and fraction == 1").dropna(subset="mean")
+        rivals = rivals[rivals["method"].isin(tested["method"]) & (rivals["method"].map(methods) != "plain")]
+        if len(rivals):
+            best = tested[tested["method"] == rivals.loc[rivals["mean"].idxmax(), "method"]].iloc[0]
+            text += f" The best method on validation, {best.method}, changes it by {_change(best)}."
+            reweighting = best.verdict in _GAINS
+        advice = {
+            (True, True): "both more data and the method help.",
+            (True, False): "collect more data.",
+            (False, True): "the method helps, and more data is not shown to.",
+            (False, False): "neither more data nor a method is shown to help.",
+        }[data.verdict in _GAINS, reweighting]
+        yield Finding("fact", f"{backbone}, {group or 'the worst group'} ({attribute}): {advice}", text)

@@ -1,0 +1,220 @@
+"""From a study file to its runs, all checked before the first one starts."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from monai.bundle import ConfigParser, ConfigWorkflow
+
+from fas_monai.data.manifest import Layout
+from fas_monai.errors import InputError, listing, nearest, refusal_in
+from fas_monai.files import stamp
+from fas_monai.networks import Classifier
+from fas_monai.runs import RunFolder, TrainSettings
+from fas_monai.shipped import shipped_bundle
+from fas_monai.study.data import StudyData, digest
+from fas_monai.study.spec import Entry, Study
+
+MAX_RUNS = 20_000
+_OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
+_PATHS = ("manifest", "dataset_dir", "weights", "cache_dir")
+_NO_EFFECT = {*_PATHS, "output_dir", "num_workers", "report", "replicates", "overwrite", "device"}
+_NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", *Layout.__annotations__}
+
+
+@dataclass(frozen=True)
+class Run:
+    """`overrides` are the flags for the bundle's `train.json`."""
+
+    name: str
+    overrides: dict[str, Any]
+    settings: TrainSettings
+    folder: RunFolder
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self.folder.read_record() or {"finished": False}
+
+    @property
+    def finished(self) -> bool:
+        return self.record["finished"] and self.folder.predictions.exists() and self.folder.validation.exists()
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.record["finished"] and not self.finished
+
+
+class Cell(NamedTuple):
+    """What the report gives one row. Its settings are chosen among its candidates."""
+
+    backbone: str
+    attribute: str
+    fraction: float
+    method: str
+
+
+class Trial(NamedTuple):
+    cell: Cell
+    candidate: str
+    seed: int
+    run: Run
+
+
+def _applies(key: str, method: str) -> bool:
+    return all(method == owner for prefix, owner in _OWNERS.items() if key.startswith(prefix))
+
+
+def _rate_factors() -> Iterator[float]:
+    """3, 1/3, 9, 1/9, and then ever finer steps between them."""
+    for steps in (2**level for level in range(8)):
+        yield from (3 ** (sign * step / steps) for step in range(1, 2 * steps + 1) for sign in (1, -1))
+
+
+def _as_text(value: Any) -> Any:
+    """MONAI would take text that starts with $, @ or % for code or a reference."""
+    if isinstance(value, str) and value.startswith(("$", "@", "%")):
+        return f"$bytes.fromhex('{value.encode().hex()}').decode()"
+    if isinstance(value, dict):
+        return {key: _as_text(part) for key, part in value.items()}
+    return [_as_text(part) for part in value] if isinstance(value, list) else value
+
+
+class Grid:
+    """Raises one error with every fault that it finds. `root` is where the study's relative paths start."""
+
+    def __init__(self, study: Study, root: Path, out: Path) -> None:
+        self.study, self.root, self.out = study, root, out
+        own = root / Path(study.bundle).expanduser() / "configs" / "train.json"
+        self.config_file = own if own.is_file() else shipped_bundle(study.bundle) / "configs" / "train.json"
+        self._config = json.loads(self.config_file.read_text(encoding="utf-8"))
+        self.data: dict[str, StudyData] = {}
+        self._refused_data: dict[str, InputError] = {}
+        self._checked_keys: set[frozenset[str]] = set()
+        self.runs: dict[str, Run] = {}
+        self.trials: list[Trial] = []
+        default = Entry(name=self._config["backbone"], settings={})
+        self.backbones = study.backbones or [default]
+        faults: dict[str, str] = {}
+        self._check_size()
+        for backbone, attribute, method in product(self.backbones, study.attributes, study.methods):
+            try:
+                self.trials += self._trials(backbone, attribute, method)
+            except (InputError, RuntimeError, KeyError) as error:
+                faults.setdefault(str(refusal_in(error) or error), f"{backbone.name}, {attribute}, {method.name}")
+        if faults:
+            raise InputError("\n".join(["The study cannot start.", *(f"{at}: {text}" for text, at in faults.items())]))
+
+    def _choices(self, backbone: Entry, method: Entry) -> dict[str, list[Any]]:
+        choices = self.study.tune | backbone.tune | method.tune if method.tuned else {}
+        own = {key: values for key, values in choices.items() if key in method.tune or key not in method.settings}
+        return {key: values for key, values in own.items() if _applies(key, method.settings["method"])}
+
+    def budget(self, backbone: Entry) -> int:
+        """How many settings each method tries: as many as the method with the most."""
+        return max(math.prod(map(len, self._choices(backbone, method).values())) for method in self.study.methods)
+
+    def _check_size(self) -> None:
+        study = self.study
+        size = sum(map(self.budget, self.backbones)) * len(study.methods) * len(study.attributes) * len(study.seeds)
+        if (size := size * len({1.0, *study.fractions.values})) > MAX_RUNS:
+            raise InputError(f"The grid has up to {size:,} runs and the limit is {MAX_RUNS:,}. Split the study.")
+
+    def _candidates(self, backbone: Entry, method: Entry, fixed: dict[str, Any]) -> list[dict[str, Any]]:
+        choices = self._choices(backbone, method)
+        if barred := _NOT_TUNABLE & set(choices):
+            raise InputError(f"'{min(barred)}' changes what validation measures, so it cannot be tuned.")
+        given = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+        rates = [self._settings(fixed | candidate).learning_rate for candidate in given]
+        found = {repr(c | {"learning_rate": rate}): c for c, rate in zip(given, rates, strict=True)}
+        # A method with fewer settings spends the rest of its budget on learning rates.
+        for factor in _rate_factors():
+            for candidate, rate in zip(given, rates, strict=True):
+                if not method.tuned or len(found) >= self.budget(backbone):
+                    return list(found.values())
+                scaled = candidate | {"learning_rate": float(f"{rate * factor:.3g}")}
+                found.setdefault(repr(scaled), scaled)
+        return list(found.values())
+
+    def fraction_group(self, attribute: str) -> str | None:
+        group = self.study.fractions.group
+        return group.get(attribute) if isinstance(group, dict) else group
+
+    def _trials(self, backbone: Entry, attribute: str, method: Entry) -> Iterator[Trial]:
+        study, group = self.study, self.fraction_group(attribute)
+        fixed = {"report": False, **study.settings, **backbone.settings, **method.settings, "attribute": [attribute]}
+        cut = method.name in (study.fractions.methods or [method.name]) and (group or not study.fractions.group)
+        fractions = sorted({1.0, *(study.fractions.values if cut else ())}, reverse=True)
+        for fraction, candidate in product(fractions, self._candidates(backbone, method, fixed)):
+            part = {"train_fraction": fraction, "fraction_group": group} if fraction < 1 else {}
+            label = ", ".join(f"{key} {value}" for key, value in candidate.items())
+            for seed in study.seeds:
+                run = self._run(fixed | candidate | part | {"seed": seed})
+                yield Trial(Cell(backbone.name, attribute, fraction, method.name), label, seed, run)
+
+    def _overrides(self, flags: dict[str, Any]) -> dict[str, Any]:
+        paths = {key: str(self.root / Path(str(flags[key])).expanduser()) for key in _PATHS if flags.get(key)}
+        if (folder := self.root / str(flags.get("backbone"))).is_dir() and "/" in str(flags.get("backbone")):
+            paths["backbone"] = str(folder.resolve())
+        flags = {"cache_dir": str(self.out / "cache")} | flags | paths
+        return {key: _as_text(value) if key in TrainSettings.model_fields else value for key, value in flags.items()}
+
+    def _settings(self, flags: dict[str, Any]) -> TrainSettings:
+        overrides = self._overrides(flags)
+        if frozenset(flags) not in self._checked_keys:
+            for key in flags:
+                if (top := key.replace("::", "#").partition("#")[0]) not in self._config:
+                    hint = nearest(f"fas_{top}" if f"fas_{top}" in self._config else top, self._config)
+                    raise InputError(f"The bundle has no key '{key}'.{hint}")
+            logging.getLogger(ConfigWorkflow.__module__).setLevel(logging.ERROR)  # It warns that it keeps no log.
+            ConfigWorkflow(str(self.config_file), logging_file=False, workflow_type="train", **overrides).initialize()
+            self._checked_keys.add(frozenset(flags))
+        parser = ConfigParser(json.loads(json.dumps(self._config)))
+        parser.update(overrides)
+        return parser.get_parsed_content("settings")
+
+    def _data(self, settings: TrainSettings) -> StudyData:
+        assert settings.manifest
+        layout = replace(settings.layout(), attribute=self.study.attributes)
+        source = (settings.manifest, settings.dataset_dir, layout, settings.split_seed)
+        if (key := repr(source)) not in self.data and key not in self._refused_data:
+            try:
+                self.data[key] = StudyData(*source, self.out)
+            except InputError as error:
+                self._refused_data[key] = error
+        if key in self._refused_data:
+            raise self._refused_data[key]
+        return self.data[key]
+
+    def _run(self, flags: dict[str, Any]) -> Run:
+        settings, data_stamp = self._settings(flags), ""
+        changes: dict[str, Any] = {"save_features": settings.save_features or settings.method in ("plain", "fas")}
+        if settings.manifest:
+            data, (attribute,) = self._data(settings), settings.attribute
+            if settings.fraction_group and not data.has_group(attribute, settings.fraction_group):
+                raise InputError(
+                    f"'{attribute}' has no group {settings.fraction_group!r}, only {listing(data.groups[attribute])}."
+                )
+            data_stamp = data.stamp
+            changes |= {"manifest": str(data.path), "dataset_dir": str(data.root)}
+            if settings.method == "plain" and settings.select_by == "auc" and not settings.fraction_group:
+                changes["attribute"] = None  # The attribute then changes nothing, so one run serves them all.
+        elif self.study.attributes != ["group"]:
+            raise InputError("Without a manifest under settings, the study runs on phantoms, whose attribute is group.")
+        resolved = flags | settings.model_dump(mode="json") | changes
+        identity = {k: v for k, v in resolved.items() if k not in _NO_EFFECT and _applies(k, settings.method)}
+        weights = [stamp(path) for path in (settings.weights, Path(settings.backbone)) if path and path.is_absolute()]
+        name = f"{settings.method}_{digest((sorted(identity.items()), self._config, data_stamp, weights))}"
+        folder = RunFolder(self.out / "runs" / name)
+        overrides = self._overrides(flags | changes | {"output_dir": str(folder.path)})
+        return self.runs.setdefault(name, Run(name, overrides, settings, folder))
+
+    def check_backbones(self) -> None:
+        """Build each network that is still needed, which fetches its weights."""
+        needed = [run.settings for run in self.runs.values() if not run.finished]
+        for s in {repr((s.backbone, s.pretrained, s.weights, s.image_size)): s for s in needed}.values():
+            Classifier(s.backbone, s.spatial_dims, bool(s.pretrained), s.weights, design=s.design())

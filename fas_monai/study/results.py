@@ -1,0 +1,113 @@
+"""Each cell's settings, chosen on validation, and the figures of the chosen runs."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.audit.cases import Cases, Options, read_cases
+from fas_monai.errors import Problems
+from fas_monai.stats.summary import summarise
+from fas_monai.study.grid import Cell, Grid, Run, Trial
+from fas_monai.tables.attributes import columns_of
+from fas_monai.tables.reading import read_table
+
+OVERALL = ("auc", "es_auc", "worst_group_auc")
+Figures = dict[tuple[str, str], float]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One run's predictions for one split. `figures` are by metric and group."""
+
+    cases: Cases
+    images: list[str]
+    figures: Figures
+
+
+def read_scored(run: Run, attribute: str, split: str) -> Scored:
+    layout = run.settings.layout()
+    patient = layout.patient_column or "patient"
+    columns = [layout.image_column, layout.label_column, "probability", patient, *columns_of([attribute])]
+    table = read_table(run.folder.validation if split == "val" else run.folder.predictions, columns)
+    flags: dict[str, Any] = {"label": layout.label_column, "groups": [attribute], "patient": table.find(patient)}
+    options = Options.model_construct(positive=list(layout.positive), unknown=list(layout.unknown), **flags)
+    cases = read_cases(table, "probability", options, Problems(table.source))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The report shows a group without both classes as undefined.
+        summary = summarise(cases.scores[0], cases.label, cases.attributes[0])
+    figures = {(metric, ""): summary[metric] for metric in OVERALL}
+    figures |= {("auc", name): group["auc"] for name, group in summary["groups"].items()}
+    return Scored(cases, table.column(layout.image_column).tolist(), figures)
+
+
+class Results:
+    """The test split of a run is read only once its settings have been chosen."""
+
+    def __init__(self, grid: Grid, failures: dict[str, str]) -> None:
+        self.grid, self.failures = grid, failures
+        done = {name for name, run in grid.runs.items() if run.finished}
+        self.validation: dict[tuple[str, str], Figures] = {}
+        candidates: dict[Cell, dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+        for trial in (trial for trial in grid.trials if trial.run.name in done):
+            key = trial.run.name, trial.cell.attribute
+            self.validation[key] = read_scored(trial.run, trial.cell.attribute, "val").figures
+            candidates[trial.cell][trial.candidate].append(trial)
+        self.chosen = {cell: max(own.values(), key=self._merit) for cell, own in candidates.items()}
+        self.test = {
+            cell: {trial.seed: read_scored(trial.run, cell.attribute, "test") for trial in trials}
+            for cell, trials in self.chosen.items()
+        }
+
+    def of_validation(self, trial: Trial) -> Figures:
+        return self.validation.get((trial.run.name, trial.cell.attribute), {})
+
+    def _merit(self, trials: list[Trial]) -> tuple[int, float]:
+        """Settings that lost a seed give way, or a lucky remainder could win."""
+        values = [self.of_validation(trial)[trial.run.settings.select_by, ""] for trial in trials]
+        return len(trials), float(np.nan_to_num(np.mean(values), nan=-1))
+
+    def runs_table(self) -> pd.DataFrame:
+        def row(trial: Trial) -> dict[str, Any]:
+            figures, failure = self.of_validation(trial), self.failures.get(trial.run.name)
+            chosen = self.chosen.get(trial.cell)
+            return {
+                **trial.cell._asdict(),
+                **{"settings": trial.candidate, "seed": trial.seed, "run": f"runs/{trial.run.name}"},
+                "status": "finished" if figures else f"failed: {failure}",
+                "chosen": int(bool(chosen and chosen[0].candidate == trial.candidate)),
+                **{f"val_{metric}": figures.get((metric, "")) for metric in OVERALL},
+            }
+
+        return pd.DataFrame(map(row, self.grid.trials))
+
+    def _figure_rows(self) -> Iterator[dict[str, Any]]:
+        for cell, trials in self.chosen.items():
+            seeds = {
+                "val": list(map(self.of_validation, trials)),
+                "test": [s.figures for s in self.test[cell].values()],
+            }
+            for split, figures in seeds.items():
+                for metric, group in figures[0]:
+                    values = pd.Series([own[metric, group] for own in figures])
+                    yield {
+                        **cell._asdict(),
+                        **{"split": split, "group": group, "metric": metric, "mean": values.mean(skipna=False)},
+                        **{"sd": values.std(), "seeds": len(values), "settings": trials[0].candidate},
+                    }
+
+    def figures_table(self) -> pd.DataFrame:
+        return pd.DataFrame(self._figure_rows())
+
+    def costs_table(self) -> pd.DataFrame:
+        rows = [
+            {"backbone": cell.backbone, "method": cell.method, **trial.run.record["costs"]}
+            for cell, trials in self.chosen.items()
+            for trial in trials
+            if cell.fraction == 1
+        ]
+        return pd.DataFrame(rows).groupby(["backbone", "method"], sort=False, as_index=False).median()

@@ -1,0 +1,206 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import yaml
+from conftest import ROOT
+from scipy.stats import ttest_rel
+from sklearn.metrics import roc_auc_score
+
+from fas_monai.study.grid import Grid
+from fas_monai.study.launch import devices_for
+from fas_monai.study.spec import Study, read_study
+
+ODD = "<b>x</b> $x^$"
+
+
+def write(path, study):
+    path.write_text(yaml.safe_dump(study), encoding="utf-8")
+    return path
+
+
+def small(manifest, **changes):
+    settings = {"manifest": str(manifest), "frozen": True, "pretrained": False, "image_size": 32, "epochs": 2}
+    study = {"settings": settings | changes.pop("settings", {}), "backbones": ["resnet10t"], "replicates": 200}
+    return study | {"methods": ["plain", "fas"], "attributes": ["group"], "umap": False} | changes
+
+
+def grid(study, out):
+    return Grid(Study.model_validate(study), out, out)
+
+
+@pytest.fixture(scope="module")
+def finished(pictures, tmp_path_factory):
+    """A study with two attributes, tuning and a fraction, as its command leaves it."""
+    folder = tmp_path_factory.mktemp("étude")
+    rows = pd.read_csv(pictures, dtype=str).rename(columns={"sex": "$sex"}).replace({"F": ODD, "M": "=1+1"})
+    rows.to_csv(folder / "m.csv", index=False)
+    study = small(
+        "m.csv",
+        settings={"dataset_dir": str(pictures.parent), "hidden": 4},
+        attributes=["group", "$sex"],
+        methods=["plain", "fas"],
+        seeds=[0, 1],
+        tune={"fas_tau": [1, 0.5]},
+        fractions={"values": [0.5], "group": {"group": "minority"}, "methods": ["plain"]},
+        umap=True,
+    )
+    typed = [sys.executable, "-m", "fas_monai", "study", write(folder / "s.yaml", study), "--out", folder / "out"]
+    # Compiling UMAP would take longer than running it on so few points.
+    done = subprocess.run(typed, capture_output=True, text=True, env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
+    assert done.returncode == 0, done.stderr
+    return folder / "out"
+
+
+def table(out, name):
+    return pd.read_csv(out / f"{name}.csv").fillna({"group": "", "settings": ""})
+
+
+def test_every_method_has_the_same_budget_and_plain_runs_once(finished):
+    runs = table(finished, "runs")
+    assert (runs.groupby(["attribute", "fraction", "method"])["settings"].nunique() == 2).all()
+    assert runs.query("fraction == 1").groupby("method")["run"].nunique().to_dict() == {"fas": 8, "plain": 4}
+    assert len(list((finished / "runs").iterdir())) == 16
+    half = json.loads((finished / runs.query("fraction < 1")["run"].iloc[0] / "run.json").read_text())
+    assert half["train_images"]["groups"] == [36, 16]
+
+
+def test_settings_are_chosen_on_validation_and_figures_match_scikit_learn(finished):
+    def aucs(runs, name, group=None):
+        tables = [pd.read_csv(finished / run / name) for run in runs]
+        tables = [rows[rows["group"] == group] if group else rows for rows in tables]
+        return np.array([roc_auc_score(rows["label"], rows["probability"]) for rows in tables])
+
+    runs, tested = table(finished, "runs").query("attribute == 'group' and fraction == 1"), {}
+    for method, own in runs.groupby("method"):
+        merits = {label: aucs(rows["run"], "val_predictions.csv").mean() for label, rows in own.groupby("settings")}
+        chosen = own.query("chosen == 1")
+        assert merits[chosen["settings"].iloc[0]] == pytest.approx(max(merits.values()))
+        tested[method] = aucs(chosen["run"], "predictions.csv", "minority")
+        query = "method == @method and split == 'test' and group == 'minority' and fraction == 1"
+        (row,) = table(finished, "results").query(query).itertuples()
+        assert (row.mean, row.sd) == pytest.approx((tested[method].mean(), tested[method].std(ddof=1)))
+    (row,) = table(finished, "comparisons").query("group == 'minority'").itertuples()
+    assert row.difference == pytest.approx((tested["fas"] - tested["plain"]).mean())
+    assert row.p_seeds == pytest.approx(ttest_rel(tested["fas"], tested["plain"]).pvalue, nan_ok=True)
+    assert row.ci_low <= row.difference <= row.ci_high and row.verdict == "too few cases"
+
+
+def test_the_page_has_every_plot_and_keeps_text_as_text(finished, browser):
+    page = browser(finished / "report.html", "--dump-dom")
+    assert "<b>" not in page.stdout and "&lt;b&gt;x&lt;/b&gt; $x^$" in page.stdout
+    assert page.stdout.count("<svg") == 7 and "Content Security Policy" not in page.stderr
+    assert "'=1+1" in (finished / "results.csv").read_text()
+    assert (table(finished, "costs").iloc[:, 2:] > 0).all().all()
+    assert set(table(finished, "sample_size")["fraction"]) == {0.5}
+
+
+def test_only_what_changed_runs_again(finished, command, capsys):
+    study = yaml.safe_load((finished.parent / "s.yaml").read_text(encoding="utf-8"))
+
+    def to_do(**changes):
+        command("study", write(finished.parent / "next.yaml", study | changes), "--out", finished, "--dry_run")
+        return int(capsys.readouterr().out.rpartition("runs, and ")[2].split()[0])
+
+    assert to_do(title="Another title") == 0
+    assert to_do(seeds=[0, 1, 2]) == 8
+    assert to_do(tune={"fas_tau": [1, 0.25]}) == 4
+    rows = pd.read_csv(finished.parent / "m.csv", dtype=str)
+    rows.head(-1).to_csv(finished.parent / "fewer.csv", index=False)
+    assert to_do(settings=study["settings"] | {"manifest": "fewer.csv"}) == 16
+
+
+def test_a_failed_run_is_reported_and_the_others_are_kept(command, pictures, tmp_path):
+    pd.read_csv(pictures).drop(columns="split").to_csv(tmp_path / "m.csv", index=False)
+    methods = ["plain", "fas", {"name": "wild", "method": "plain", "learning_rate": 1e30}]
+    file = write(tmp_path / "s.yaml", small("m.csv", methods=methods, settings={"dataset_dir": str(pictures.parent)}))
+    with pytest.raises(SystemExit, match="1 of the runs failed"):
+        command("study", file, "--out", tmp_path / "out")
+    runs = table(tmp_path / "out", "runs")
+    assert runs["status"].str[:8].tolist() == ["finished", "finished", "failed: "]
+    assert "Failed runs" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert set(table(tmp_path / "out", "comparisons")["method"]) == {"fas"}  # So both had one split.
+
+
+def test_a_changed_image_changes_the_runs(pictures, tmp_path):
+    for name in (pictures.name, *pd.read_csv(pictures)["image"]):
+        shutil.copy(pictures.parent / name, tmp_path)
+    before = set(grid(small(pictures.name), tmp_path).runs)
+    os.utime(tmp_path / name, (0, 0))
+    assert not before & set(grid(small(pictures.name), tmp_path).runs)
+
+
+def test_each_gpu_gets_a_worker(pictures, tmp_path, monkeypatch):
+    runs = list(grid(small(pictures, seeds=[0, 1]), tmp_path).runs.values())
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert devices_for(runs, None) == ["cuda:0", "cuda:1", "cuda:2"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1}, "Did you mean 'seeds'"),
+        ({"seeds": [1, 1]}, "1 twice"),
+        ({"tune": {"tau": [1, 2]}}, "Did you mean 'fas_tau'"),
+        ({"tune": {"fas_tau": [1, -2]}}, "--fas_tau is -2"),
+        ({"tune": {"split_seed": [1, 2]}}, "cannot be tuned"),
+        ({"settings": {"optimizer#amsgard": True}}, "amsgrad"),
+        ({"settings": {"seed": 3}}, "use seeds"),
+        ({"methods": ["plain", "adversarial", "fair"]}, r"(?s)--hidden.*--method is 'fair'"),
+        ({"backbones": ["resnet81"]}, "Did you mean"),
+        ({"attributes": ["race"]}, "no column 'race'"),
+        ({"fractions": {"values": 0.5, "group": "nobody"}}, "only majority, minority"),
+        ({"seeds": list(range(20000))}, "the limit is 20,000"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_study_is_refused_before_any_run(changes, message, command, pictures, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        command("study", write(tmp_path / "s.yaml", small(pictures, **changes)), "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_repeated_key_is_refused(command, tmp_path):
+    (tmp_path / "s.yaml").write_text("methods: plain\nattributes: sex\nmethods: fas\n")
+    with pytest.raises(SystemExit, match="line 3 repeats the key 'methods'"):
+        command("study", tmp_path / "s.yaml", "--out", tmp_path / "out")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "studies").glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_study_is_valid_and_says_if_its_gap_is_planted(path):
+    study = read_study(path)
+    assert ("planted" in study.note.lower()) == path.stem.startswith("planted")
+
+
+def test_the_synthetic_study_runs_and_says_that_it_is_synthetic(command, tmp_path):
+    study = yaml.safe_load((ROOT / "studies" / "synthetic.yaml").read_text()) | {"umap": False, "seeds": [0]}
+    command("study", write(tmp_path / "s.yaml", study), "--out", tmp_path)
+    assert "SYNTHETIC" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert table(tmp_path, "results").query("metric == 'auc' and group == ''")["mean"].min() > 0.6
+    assert set(table(tmp_path, "comparisons")["verdict"]) == {"needs more seeds"}
+
+
+@pytest.mark.parametrize("modality", ["slo", "oct"])
+def test_the_fairvision_studies_run_on_synthetic_files_of_its_layout(modality, command, pictures, tmp_path):
+    rng = np.random.default_rng(0)
+    for i, name in enumerate(pd.read_csv(pictures)["image"][:48]):
+        path = tmp_path / "fairvision" / "DR" / ("Training", "Validation", "Test")[i // 16] / f"data_{i:05d}.npz"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        people = dict.fromkeys(("race", "male", "hispanic", "maritalstatus", "language"), i // 2 % 2)
+        images = {"slo_fundus": np.load(pictures.parent / name)[..., 0], "oct_bscans": rng.random((8, 20, 20))}
+        np.savez(path, dr_subtype=("pdr", "no.dr.diagnosis")[i % 2], **people, **images)
+    out = tmp_path / "fairvision" / f"{modality}.csv"
+    command("manifest", "fairvision", out.parent, "--modality", modality, "--out", out)
+    study = yaml.safe_load((ROOT / "studies" / f"fairvision_{modality}.yaml").read_text()) | {"seeds": [0]}
+    study |= {"tune": {}, "umap": False, "replicates": 50}
+    assert len(grid(study | {"attributes": study["attributes"][:1]}, tmp_path).runs) >= 7 * 6
+    study["settings"] |= {"pretrained": False, "image_size": 32, "epochs": 1}
+    study |= {"backbones": ["resnet10t"], "methods": ["plain", "fas"]}
+    command("study", write(tmp_path / "s.yaml", study), "--out", tmp_path / "out")
+    assert table(tmp_path / "out", "comparisons")["attribute"].nunique() == 5
