@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
 
-.PHONY: install test demo
+.PHONY: install test test-slow demo
 
 install: .venv/installed
 
@@ -14,7 +15,10 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 DEMO := runs/demo
 TRAIN := $(BIN)/python -m monai.bundle run --config_file bundles/fundus_resnet_fas/configs/train.json --overwrite true

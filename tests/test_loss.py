@@ -40,6 +40,7 @@ def test_control_problem_at_batch_32():
     assert result["es_auc"] >= 0.79
 
 
+@pytest.mark.slow
 def test_control_problem_at_batch_2():
     assert mean_of_seeds("error", batch_size=2)["minority_auc"] >= 0.72
 
