@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+import shlex
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -133,6 +135,78 @@ def compare(
     _show(compare_predictions(file_a, file_b, **flags), out)
 
 
+def study(file: str, *, out: str, data: str | None = None, workers: int | None = None, dry_run: bool = False) -> None:
+    """Train a grid of models from one YAML file, and report on them. Repeat the command to continue.
+
+    Args:
+        file: the study.
+        out: the folder for report.html, the tables and the runs.
+        data: where the study's relative paths start. By default that is the file's folder.
+        workers: runs side by side. By default one for each GPU, or for each core if every backbone is frozen.
+        dry_run: check the grid and list its runs, and train nothing.
+    """
+    flags = dict(locals())
+    from fas_monai.study.command import Options, run_study
+
+    run_study(Options(**flags))
+
+
+def bundle(name: str, *, out: str) -> None:
+    """Copy a bundle out of the installed package.
+
+    Args:
+        name: fundus_densenet_fas, fundus_resnet_fas, oct_densenet_fas or oct_resnet_fas.
+        out: the new or empty folder that becomes the bundle.
+    """
+    from fas_monai.files import new_folder
+    from fas_monai.shipped import shipped_bundle
+
+    source, folder = shipped_bundle(name), Path(out).expanduser().resolve()
+    with new_folder(folder) as scratch:
+        shutil.copytree(source, scratch, dirs_exist_ok=True)
+    print(f"Train it with: python -m monai.bundle run --config_file {shlex.quote(str(folder / 'configs/train.json'))}")
+
+
+def export(
+    run: str,
+    *,
+    out: str,
+    onnx: bool = False,
+    groups: str | None = None,
+    name: str | None = None,
+    version: str = "1.0.0",
+) -> None:
+    """Turn a finished run into a MONAI Bundle that needs neither the training data nor a network.
+
+    Args:
+        run: the run's folder, which was its --output_dir.
+        out: the new or empty folder that becomes the bundle.
+        onnx: write an ONNX model too.
+        groups: the attributes for the model card, as in audit. By default the run's.
+        name: the model's, for its card and its reports. By default that of the bundle that trained it.
+        version: the model's, as three numbers.
+    """
+    flags = dict(locals())
+    from fas_monai.export.command import Options, export_run
+
+    export_run(Options(**flags))
+
+
+def deploy(bundle: str, *, input: str, out: str, threshold: float | None = None) -> None:
+    """Score a folder of ophthalmic DICOM with MONAI Deploy.
+
+    Args:
+        bundle: the folder that export wrote.
+        input: the folder of DICOM files, at any depth and with any names. It is never changed.
+        out: the folder for a DICOM report on each image, and for results.csv.
+        threshold: a probability at or above it is a positive decision. By default the model's own.
+    """
+    flags = dict(locals())
+    from fas_monai.deploy.command import Options, start
+
+    start(Options(**flags))
+
+
 def _parse(arguments: list[str]) -> list[Callable[[], None]]:
     """The command with its arguments, not yet run: Fire objects to a misspelt flag only after its call."""
     flags = Counter(word.partition("=")[0][2:].replace("-", "_") for word in arguments if word.startswith("--"))
@@ -145,7 +219,8 @@ def _parse(arguments: list[str]) -> list[Callable[[], None]]:
 
     # Fire would read 007 as a name, 1e3 as a number and a#b as a. Its own switch for that shows up in the help.
     with patch("fire.parser.DefaultParseValue", str):
-        fire.Fire({command.__name__: held(command) for command in (manifest, audit, compare)}, arguments, "fas-monai")
+        commands = (manifest, audit, compare, study, bundle, export, deploy)
+        fire.Fire({command.__name__: held(command) for command in commands}, arguments, "fas-monai")
     return calls
 
 

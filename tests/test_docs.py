@@ -26,7 +26,7 @@ def test_the_examples_of_the_api_page_run_and_use_every_public_name(tmp_path, mo
 def test_every_flag_on_the_bundles_page_is_a_key_of_a_config():
     keys = {key for name in ("train", "evaluate", "inference") for key in read_config(name)}
     flags = set(re.findall(r"--([a-z]\w+)", (ROOT / "docs" / "bundles.md").read_text(encoding="utf-8")))
-    assert flags - keys == {"config_file"}
+    assert flags - keys == {"config_file", "out"}
 
 
 def read_config(name):

@@ -1,0 +1,29 @@
+"""The MONAI Deploy application."""
+
+from pathlib import Path
+
+from fas_monai.deploy.model import ExportedModel
+from fas_monai.deploy.operators import ClassifierOperator, OphthalmicReaderOperator, ReportWriterOperator
+from fas_monai.deploy.sdk import Application
+from fas_monai.errors import InputError
+
+
+class ScreeningApplication(Application):
+    """Scores every DICOM file under `source`, and writes the reports and `results.csv` into `out`."""
+
+    def __init__(self, model: ExportedModel, source: str | Path, out: str | Path) -> None:
+        self.model, self.source, self.out = model, Path(source).resolve(), Path(out).resolve()
+        if self.out.is_relative_to(self.source):
+            raise InputError(f"--out {self.out} is inside --input, which is never changed: pass another --out.")
+        if self.out.is_file():
+            raise InputError(f"--out {self.out} is a file, not a folder.")
+        super().__init__(["fas-monai"])  # Holoscan would otherwise act on this process's own arguments.
+
+    def compose(self) -> None:
+        reader = OphthalmicReaderOperator(self, folder=self.source, model=self.model, name="reader")
+        classifier = ClassifierOperator(self, model=self.model, name="classifier")
+        self.writer = ReportWriterOperator(
+            self, folder=self.out, model=self.model, file_count=reader.file_count, name="writer"
+        )
+        self.add_flow(reader, classifier)
+        self.add_flow(classifier, self.writer)

@@ -1,0 +1,62 @@
+"""`fas-monai deploy`. The application gets a process of its own, since the stack that it needs is set at the start."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from fas_monai.errors import InputError, require_extra
+from fas_monai.flags import Flags, Place
+
+_STACK = 32 * 2**20
+
+
+class Options(Flags):
+    bundle: Place
+    input: Place
+    out: Place
+    threshold: Annotated[float, Field(ge=0, le=1)] | None
+
+
+def _raise_stack_limit() -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if 0 <= soft < _STACK:
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK if hard < 0 else min(_STACK, hard), hard))
+
+
+def start(options: Options) -> None:
+    require_extra("deploy", "fas-monai deploy, which runs on Linux,", "holoscan", "highdicom")
+    _raise_stack_limit()
+    # The child must run this copy of the package, and nothing from the working directory.
+    code = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); from {__name__} import _main; _main()"
+    child = [sys.executable, "-P", "-c", code, options.model_dump_json()]
+    if status := subprocess.run(child, env={"HOLOSCAN_LOG_LEVEL": "OFF", **os.environ}).returncode:
+        sys.exit(status if status > 0 else f"Error: the application was stopped by signal {-status}.")
+
+
+def _run(options: Options) -> None:
+    from fas_monai.deploy import ExportedModel, ScreeningApplication
+
+    application = ScreeningApplication(ExportedModel(options.bundle, options.threshold), options.input, options.out)
+    application.run()
+    rows = application.writer.rows
+    if len(rows) < application.writer.file_count:
+        raise InputError(f"It stopped after {len(rows):,} files. The same command goes on, and repeats no report.")
+    refused = sum(row[5] == "refused" for row in rows)
+    warned = sum("Warning:" in row[6] for row in rows)
+    print(f"Scored {len(rows) - refused:,} files, {warned:,} of them with a warning, and refused {refused:,}.")
+    print(f"The results are in {options.out / 'results.csv'}")
+
+
+def _main() -> None:
+    try:
+        _run(Options.model_validate_json(sys.argv[1]))
+    except (InputError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

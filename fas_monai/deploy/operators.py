@@ -1,0 +1,116 @@
+"""MONAI Deploy operators. They pass on lists of `Instance`, a few files at a time."""
+
+import io
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.deploy.instances import Instance, Reader
+from fas_monai.deploy.model import ExportedModel
+from fas_monai.deploy.report import make_report, report_uid
+from fas_monai.deploy.sdk import CountCondition, Operator
+from fas_monai.errors import InputError
+from fas_monai.files import replacing
+from fas_monai.tables.writing import write_csv
+
+FORMAT_VERSION = 1
+COLUMNS = ["file", "sop_instance_uid", "eye", "probability", "decision", "status", "note"]
+
+
+class OphthalmicReaderOperator(Operator):
+    """Emits every file under `folder`, each prepared for the model or with a refusal."""
+
+    def __init__(self, fragment: Any, *args: Any, folder: str | Path, model: ExportedModel, **kwargs: Any) -> None:
+        self.reader, self._done = Reader(Path(folder), model), 0
+        self.file_count, self._batch_size = len(self.reader.paths), 8 if model.spatial_dims == 2 else 2
+        batches = CountCondition(fragment, math.ceil(self.file_count / self._batch_size))
+        super().__init__(fragment, batches, *args, **kwargs)
+
+    def setup(self, spec: Any) -> None:
+        spec.output("instances")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        paths = self.reader.paths[self._done : self._done + self._batch_size]
+        self._done += len(paths)
+        op_output.emit([self.reader.read(path) for path in paths], "instances")
+
+
+class ClassifierOperator(Operator):
+    """Gives each instance that has an image its `probability`."""
+
+    def __init__(self, fragment: Any, *args: Any, model: ExportedModel, **kwargs: Any) -> None:
+        self.model = model
+        super().__init__(fragment, *args, **kwargs)
+
+    def setup(self, spec: Any) -> None:
+        spec.input("instances")
+        spec.output("scored")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        instances = op_input.receive("instances")
+        if ready := [instance for instance in instances if instance.image is not None]:
+            for instance, value in zip(ready, self.model.probabilities([i.image for i in ready]), strict=True):
+                instance.image = None
+                if np.isnan(value):
+                    instance.refusal = "its score is not finite"
+                else:
+                    instance.probability = float(value)
+        op_output.emit(instances, "scored")
+
+
+class ReportWriterOperator(Operator):
+    """Writes a report into `folder` for each scored instance, and `results.csv` once it has `file_count` rows."""
+
+    def __init__(
+        self, fragment: Any, *args: Any, folder: str | Path, model: ExportedModel, file_count: int, **kwargs: Any
+    ) -> None:
+        self.folder, self.model, self.file_count = Path(folder), model, file_count
+        self.rows: list[tuple] = []
+        self._claim_folder()
+        super().__init__(fragment, *args, **kwargs)
+
+    def _claim_folder(self) -> None:
+        """Reports of two models or thresholds in one folder would contradict each other and `results.csv`."""
+        model, path = self.model, self.folder / "deploy.json"
+        own = {"format_version": FORMAT_VERSION, "name": model.name, "version": model.version}
+        text = json.dumps(own | {"threshold": model.threshold}, indent=2).encode() + b"\n"
+        if path.exists():
+            if path.read_bytes() != text:
+                raise InputError(f"{self.folder} holds results of another model or threshold: pass another --out.")
+        elif (self.folder / "results.csv").exists():
+            raise InputError(f"{self.folder / 'results.csv'} is in the way: pass another --out.")
+        with replacing(path) as scratch:
+            scratch.write_bytes(text)
+
+    def setup(self, spec: Any) -> None:
+        spec.input("scored")
+
+    def _write_report(self, instance: Instance) -> None:
+        path, content = self.folder / f"{report_uid(instance, self.model)}.dcm", io.BytesIO()
+        if path.exists():
+            return
+        with instance.refusing("no report can be made from its header"):
+            make_report(instance, self.model).save_as(content, enforce_file_format=True)
+        if not instance.refusal:
+            with replacing(path) as scratch:
+                scratch.write_bytes(content.getvalue())
+
+    def _row(self, instance: Instance) -> tuple:
+        probability = instance.probability
+        decision = None if probability is None else int(probability >= self.model.threshold)
+        status, notes = ("refused", [instance.refusal]) if instance.refusal else ("ok", instance.notes)
+        separator = ". " if instance.refusal else " "
+        note = separator.join([*notes, *self.model.notes])
+        return instance.file, instance.sop_instance_uid, instance.eye, probability, decision, status, note
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        for instance in op_input.receive("scored"):
+            if instance.probability is not None:
+                self._write_report(instance)
+            self.rows.append(self._row(instance))
+        if len(self.rows) == self.file_count:
+            write_csv(pd.DataFrame(self.rows, columns=COLUMNS, dtype=object), self.folder / "results.csv")

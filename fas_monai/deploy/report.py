@@ -1,0 +1,118 @@
+"""One image's result as a DICOM Comprehensive 3D SR with the template TID 1500."""
+
+import hashlib
+import uuid
+from typing import Any
+
+import highdicom as hd
+from pydicom import Dataset
+from pydicom.sr.coding import Code
+from pydicom.valuerep import DA, TM
+
+from fas_monai import __version__
+from fas_monai.deploy.instances import Instance
+from fas_monai.deploy.model import ExportedModel
+
+LOCAL_SCHEME = "99FASMONAI"
+_PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
+_DEVICE = hd.sr.CodedConcept("121007", "DCM", "Device")
+_PROBABILITY = Code("122157", "DCM", "Probability")
+_THRESHOLD = Code("122411", "DCM", "Threshold Value")
+_COMMENT = Code("121106", "DCM", "Comment")
+_NO_UNITS = Code("1", "UCUM", "no units")
+_RETINA = Code("5665001", "SCT", "Retina")
+_LATERALITY = Code("272741003", "SCT", "Laterality")
+_UNKNOWN = Code("261665006", "SCT", "Unknown")
+_DECISIONS = Code("272519000", "SCT", "Absent"), Code("52101004", "SCT", "Present")
+_EYES = {
+    "left": Code("7771000", "SCT", "Left"),
+    "right": Code("24028007", "SCT", "Right"),
+    "both": Code("51440002", "SCT", "Bilateral"),
+}
+_RESEARCH = "Made by research software, which is not a medical device."
+_MAY_BE_EMPTY = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID")
+
+
+def _uid(*parts: Any) -> str:
+    """The same parts give the same UID, so an archive takes a report that is made again for the one it has."""
+    return f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, ascii(('fas_monai', parts))).int}"
+
+
+def report_uid(instance: Instance, model: ExportedModel) -> str:
+    return _uid(model.name, model.version, model.threshold, instance.identity)
+
+
+def _text(text: str) -> str:
+    """At most 64 bytes, without the backslash that would split a DICOM value in two."""
+    plain = "".join(letter if letter.isprintable() and letter != "\\" else " " for letter in text)
+    return plain.encode()[:64].decode(errors="ignore").strip()
+
+
+def finding_code(finding: dict[str, Any]) -> Code:
+    if finding["code"]:
+        return Code(_text(finding["code"]), _text(finding["scheme"])[:16], _text(finding["name"]))
+    local = hashlib.sha256(finding["name"].casefold().encode()).hexdigest()[:12].upper()
+    return Code(local, LOCAL_SCHEME, _text(finding["name"]))
+
+
+def _complete(header: Dataset) -> Dataset:
+    """Devices leave out or misspell what the standard lets be empty, and highdicom insists on it."""
+    header.decode()
+    for keyword in (*_MAY_BE_EMPTY, "StudyDate", "StudyTime"):
+        header.setdefault(keyword, "")
+    if header.PatientSex not in ("M", "F", "O"):
+        header.PatientSex = ""
+    for keyword, parse in (("PatientBirthDate", DA), ("StudyDate", DA), ("StudyTime", TM)):
+        try:
+            parse(header[keyword].value)
+        except ValueError:
+            header[keyword].value = ""
+    return header
+
+
+def _measurements(instance: Instance, header: Dataset, model: ExportedModel) -> Any:
+    assert instance.probability is not None
+    finding, positive = finding_code(model.finding), instance.probability >= model.threshold
+    evaluations = [hd.sr.QualitativeEvaluation(finding, _DECISIONS[positive])]
+    if instance.eye not in _EYES:
+        evaluations.append(hd.sr.QualitativeEvaluation(_LATERALITY, _UNKNOWN))
+    group = hd.sr.MeasurementsAndQualitativeEvaluations(
+        hd.sr.TrackingIdentifier(_uid(report_uid(instance, model), "finding"), finding.meaning),
+        # A viewer shows this as "Finding: ...", which would read as a diagnosis in a negative report.
+        finding_type=finding if positive else None,
+        algorithm_id=hd.sr.AlgorithmIdentification(model.name, model.version),
+        finding_sites=[hd.sr.FindingSite(_RETINA, _EYES.get(instance.eye))],
+        measurements=[
+            hd.sr.Measurement(_PROBABILITY, instance.probability, _NO_UNITS),
+            hd.sr.Measurement(_THRESHOLD, float(model.threshold), _NO_UNITS),
+        ],
+        qualitative_evaluations=evaluations,
+        source_images=[hd.sr.SourceImageForMeasurementGroup(header.SOPClassUID, header.SOPInstanceUID)],
+    )
+    for note in (*model.notes, *instance.notes, _RESEARCH):
+        group[0].ContentSequence.append(hd.sr.TextContentItem(_COMMENT, note, "CONTAINS"))
+    return group
+
+
+def make_report(instance: Instance, model: ExportedModel) -> Dataset:
+    assert instance.header
+    header, name = _complete(instance.header), _text(model.name)
+    device = hd.sr.DeviceObserverIdentifyingAttributes(_uid(model.name, model.version), name=name)
+    context = hd.sr.ObservationContext(observer_device_context=hd.sr.ObserverContext(_DEVICE, device))
+    is_local = finding_code(model.finding).scheme_designator == LOCAL_SCHEME
+    series = (header.get("PatientID"), header.StudyInstanceUID, header.SeriesInstanceUID)
+    return hd.sr.Comprehensive3DSR(
+        evidence=[header],
+        content=hd.sr.MeasurementReport(context, _PROCEDURE, [_measurements(instance, header, model)])[0],
+        series_instance_uid=_uid(model.name, model.version, model.threshold, *map(str, series)),
+        series_number=9000,
+        sop_instance_uid=report_uid(instance, model),
+        instance_number=max(number, 1) if isinstance(number := header.get("InstanceNumber"), int) else 1,
+        manufacturer="fas_monai",
+        manufacturer_model_name=name,
+        software_versions=[__version__, model.version],
+        series_description=_text(f"{'SYNTHETIC ' * bool(model.notes)}Research AI: {model.finding['name']}"),
+        specific_character_set="ISO_IR 192",
+        coding_schemes=[hd.coding_schemes.CodingSchemeIdentificationItem(LOCAL_SCHEME, "fas_monai")] * is_local or None,
+        is_complete=True,
+    )

@@ -1,0 +1,1 @@
+"""A finished run as a MONAI Bundle that stands alone."""

@@ -1,0 +1,93 @@
+"""The model card. It takes counts and figures from the run's tables, and never a row."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fas_monai import __version__
+from fas_monai.audit import audit_predictions, wording
+from fas_monai.data.manifest import Manifest
+from fas_monai.data.split import SHARES
+from fas_monai.runs import TrainedModel
+from fas_monai.stats.intervals import FEWEST_PATIENTS
+from fas_monai.tables.attributes import read_attribute
+
+FEWEST_TO_NAME = 5
+_OF_GROUPS = ("auc", "sensitivity", "specificity")
+_OF_ATTRIBUTES = ("es_auc", "es_auc_chance", "worst_group_auc")
+
+
+def _literal(value: Any) -> Any:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", " ".join(value.split())) if isinstance(value, str) else value
+
+
+def _groups(manifest: Manifest) -> Iterator[tuple[str, str, np.ndarray]]:
+    yield "", "", np.ones(len(manifest.rows), bool)
+    for spec in manifest.layout.attribute:
+        attribute = read_attribute(manifest.table, spec, manifest.layout.unknown, manifest.problems)
+        for code, name in [*enumerate(attribute.names), (-1, "unknown")]:
+            if (attribute.codes == code).any():
+                yield attribute.name, name, attribute.codes == code
+
+
+def _figure(metrics: pd.DataFrame, attribute: str, group: str, metric: str) -> str:
+    rows = metrics[(metrics["attribute"] == attribute) & (metrics["group"] == group) & (metrics["metric"] == metric)]
+    if rows.empty or np.isnan((row := rows.iloc[0])["value"]):
+        return "undefined"
+    interval = wording.ends(row["ci_low"], row["ci_high"])
+    return wording.number(row["value"]) + (f" ({interval})" if interval else "")
+
+
+def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequence[str]) -> str:
+    """`record` is the exported one. `attributes`, if any, take the place of the run's."""
+    manifest = trained.manifest(attributes)
+    layout, people = manifest.layout, manifest.people()
+    audit = audit_predictions(
+        trained.folder.predictions,
+        score="probability",
+        label=layout.label_column,
+        groups=layout.attribute,
+        patient=None if manifest.patients is None else str(manifest.patients.name),
+        threshold=record["threshold"],
+        positive=layout.positive,
+        unknown=layout.unknown,
+        cross=False,
+        replicates=trained.settings["replicates"],
+    )
+    metrics = audit.metrics.fillna({"attribute": "", "group": ""})
+    groups, unnamed = [], 0
+    for attribute, name, members in _groups(manifest):
+        if name and len(set(people[members])) < FEWEST_TO_NAME:
+            unnamed += 1
+            continue
+        splits = [members & (manifest.split == split) for split in SHARES]
+        counts = [(rows.sum(), manifest.labels[rows].sum(), len(set(people[rows]))) for rows in splits]
+        fewest = min(len(set(people[splits[-1] & (manifest.labels == label)])) for label in (0, 1))
+        figures = [_figure(metrics, attribute, name, metric) for metric in _OF_GROUPS]
+        row = {"attribute": attribute, "name": name or "everyone", "counts": counts, "figures": figures}
+        groups.append(row | {"small": fewest < FEWEST_PATIENTS})
+    attributes = [name for name in metrics["attribute"].unique() if name]
+    pages = Environment(
+        loader=PackageLoader("fas_monai.export", "."),
+        finalize=_literal,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return pages.get_template("card.md").render(
+        record=record,
+        settings=record["settings"],
+        model=record["export"],
+        groups=groups,
+        unnamed=unnamed,
+        equity={name: [_figure(metrics, name, "", metric) for metric in _OF_ATTRIBUTES] for name in attributes},
+        brier=_figure(metrics, "", "", "brier"),
+        has_patients=manifest.patients is not None,
+        limits={"name": FEWEST_TO_NAME, "judge": FEWEST_PATIENTS},
+        version=__version__,
+    )

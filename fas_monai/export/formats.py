@@ -1,0 +1,67 @@
+"""A network as TorchScript and as ONNX, each checked against it and cleared of this machine's paths."""
+
+import io
+import json
+import logging
+import warnings
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fas_monai.errors import InputError
+
+TOLERANCE = 1e-4
+
+
+def _images(count: int, shape: Sequence[int]) -> Tensor:
+    generator = torch.Generator().manual_seed(count)
+    coarse = torch.rand(count, shape[0], *[8] * (len(shape) - 1), generator=generator)
+    return F.interpolate(coarse, size=tuple(shape[1:])) * torch.rand(count, *shape, generator=generator)
+
+
+def _check(kind: str, exported: Callable[[Tensor], Tensor], network: torch.nn.Module, shape: Sequence[int]) -> float:
+    """The largest difference in probability, at batch sizes other than the one that was traced."""
+    with torch.no_grad():
+        batches = [_images(count, shape) for count in (1, 3)]
+        error = float(torch.cat([exported(x).sigmoid() - network(x).sigmoid() for x in batches]).abs().max())
+    if not error <= TOLERANCE:
+        raise InputError(f"The {kind} model differs from the trained one by {error:.2g}, so nothing was exported.")
+    return error
+
+
+def write_torchscript(network: torch.nn.Module, shape: Sequence[int], metadata: dict[str, Any], path: Path) -> float:
+    traced = io.BytesIO()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # Of sizes that become constants, and of TorchScript's retirement.
+        module = torch.jit.trace(network, _images(2, shape), check_trace=False)
+        torch.jit.save(module, traced, _extra_files={"metadata.json": json.dumps(metadata)})
+        with zipfile.ZipFile(traced) as source, zipfile.ZipFile(path, "w") as target:
+            for member in source.infolist():
+                if not member.filename.endswith(".debug_pkl"):  # These name the source files.
+                    target.writestr(member, source.read(member))
+        with path.open("rb") as file, torch.jit.optimized_execution(False):
+            return _check("TorchScript", torch.jit.load(file), network, shape)
+
+
+def write_onnx(network: torch.nn.Module, shape: Sequence[int], path: Path) -> float:
+    import onnxruntime
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        names: dict[str, Any] = {"input_names": ["image"], "output_names": ["pred"]}
+        program = torch.onnx.export(
+            network, (_images(2, shape),), dynamo=True, dynamic_shapes=({0: "batch"},), verbose=False, **names
+        )
+    assert program
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # They hold stack traces.
+    program.save(path, external_data=False)
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return _check("ONNX", lambda x: torch.from_numpy(session.run(None, {"image": x.numpy()})[0]), network, shape)

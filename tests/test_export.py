@@ -1,0 +1,106 @@
+import json
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from conftest import ROOT, bundle_command, run_config
+from monai.bundle import run, verify_metadata
+from sklearn.metrics import roc_auc_score
+
+from fas_monai.transforms import LoadImageFiled, Prepared
+
+
+def run_inputs(trained, pictures):
+    rows = pd.read_csv(trained / "predictions.csv")
+    load, prepare = LoadImageFiled("image", 2), Prepared("image", (32, 32))
+    images = [prepare(load({"image": pictures.parent / name}))["image"] for name in rows["image"]]
+    return torch.stack(images), rows["probability"].to_numpy()
+
+
+def contents(folder):
+    for path in folder.rglob("*"):
+        if path.suffix in (".ts", ".pt"):
+            with zipfile.ZipFile(path) as archive:
+                yield from (name.encode() + archive.read(name) for name in archive.namelist())
+        elif path.is_file():
+            yield path.read_bytes()
+
+
+def assert_private(folder, *secrets):
+    secrets = [str(secret).encode() for secret in (ROOT, Path(torch.__file__).parents[1], "synthetic_0", *secrets)]
+    assert not {secret for content in contents(folder) for secret in secrets if secret in content}
+
+
+def test_a_moved_bundle_scores_offline_from_any_folder(exported, trained, pictures, tmp_path):
+    moved = shutil.copytree(exported, tmp_path / "elsewhere" / "model")
+    flags = ["--manifest", pictures, "--predictions", "scores.csv"]
+    done = bundle_command("run", "--config_file", moved / "configs" / "inference.json", *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    both = pd.read_csv(trained / "predictions.csv").merge(pd.read_csv(tmp_path / "scores.csv"), on="image")
+    assert len(both) == 24 and both["probability_y"].to_numpy() == pytest.approx(both["probability_x"], abs=1e-4)
+
+
+def test_a_hospital_audits_the_exported_bundle(exported, trained, pictures, tmp_path):
+    run(config_file=str(exported / "configs" / "evaluate.json"), manifest=str(pictures), eval_dir=str(tmp_path))
+    scores = [pd.read_csv(folder / "predictions.csv")["probability"].to_numpy() for folder in (trained, tmp_path)]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-4) and (tmp_path / "report.html").exists()
+
+
+def test_torchscript_and_onnx_give_the_runs_probabilities(command, trained, pictures, tmp_path):
+    import onnxruntime
+
+    command("export", trained, "--out", tmp_path, "--onnx", "--groups", "sex")
+    assert "| sex | F |" in (tmp_path / "docs" / "README.md").read_text(encoding="utf-8")
+    images, expected = run_inputs(trained, pictures)
+    scripted = torch.jit.load(tmp_path / "models" / "model.ts")(images).detach()
+    session = onnxruntime.InferenceSession(tmp_path / "models" / "model.onnx", providers=["CPUExecutionProvider"])
+    for logits in (scripted, torch.from_numpy(session.run(None, {"image": images.numpy()})[0])):
+        assert logits.sigmoid()[:, 0].numpy() == pytest.approx(expected, abs=1e-4)
+    assert_private(tmp_path, tmp_path.parent, trained.parent.parent)
+
+
+def test_the_metadata_fits_monais_schema(exported, real_data):
+    verify_metadata(str(exported / "configs" / "metadata.json"), filepath=real_data / "meta_schema_20240725.json")
+    assert json.loads((exported / "configs" / "metadata.json").read_text())["version"] == "1.2.3"
+
+
+def test_the_card_is_filled_from_the_run(exported, trained):
+    card, rows = (exported / "docs" / "README.md").read_text(encoding="utf-8"), pd.read_csv(trained / "predictions.csv")
+    for group, own in rows.groupby("group"):
+        auc = f"{roc_auc_score(own['label'], own['probability']):.3f}"
+        assert re.search(rf"\| group \| {group} \| {auc} \(\d\.\d+ to \d\.\d+\)", card)
+        assert f"| group | {group} | 36 / 18 / 18 | 12 / 6 / 6 | 12 / 6 / 6 |" in card
+    assert {"Abstract", "Methods", "Open science", "Results", "Discussion"} <= set(re.findall(r"^## (.*)", card, re.M))
+
+
+def test_the_card_keeps_text_as_text_and_names_no_one(command, quick, pictures, tmp_path):
+    rows = pd.read_csv(pictures).assign(patient=lambda rows: "MRN" + rows["patient"].astype(str))
+    rows["site"] = np.where(rows["patient"] == "MRN0", "MRN0's home", np.where(rows["sex"] == "F", "<b>x</b>", "a|b"))
+    rows.to_csv(tmp_path / "m.csv", index=False)
+    flags = {"manifest": tmp_path / "m.csv", "dataset_dir": pictures.parent, "attribute": "site", "report": False}
+    run_config("train", output_dir=tmp_path / "run", **quick | flags | {"frozen": True, "hidden": 4})
+    command("export", tmp_path / "run", "--out", tmp_path / "out")
+    card = (tmp_path / "out" / "docs" / "README.md").read_text(encoding="utf-8")
+    assert r"\<b\>x\</b\>" in card and r"a\|b" in card
+    assert_private(tmp_path / "out", "MRN", tmp_path.parent)
+    images, expected = run_inputs(tmp_path / "run", pictures)
+    logits = torch.jit.load(tmp_path / "out" / "models" / "model.ts")(images).detach()
+    assert logits.sigmoid()[:, 0].numpy() == pytest.approx(expected, abs=1e-4)
+
+
+def test_what_cannot_be_exported_is_refused(command, quick, trained, exported, tmp_path):
+    run_config("train", output_dir=tmp_path / "run", **quick | {"method": "transfer", "frozen": True, "report": False})
+    for folder, out, message in (
+        (tmp_path / "run", tmp_path / "out", "needs each patient's group"),
+        (tmp_path / "none", tmp_path / "out", "no trained model"),
+        (exported, tmp_path / "out", "exported bundle already"),
+        (trained, exported, "not an empty folder"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            command("export", folder, "--out", out)
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
