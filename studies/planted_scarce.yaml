@@ -19,9 +19,9 @@ backbones:
 methods:
   - plain
   - {name: fas with defaults, method: fas, tuned: false}
-  - {method: fas, tune: {fas_tau: [0.5], fas_c: [0.5, 1]}}
+  - {method: fas, tune: {fas_tau: [1, 0.5, 0.25]}}
   - oversample
-  - group_dro
+  - {method: group_dro, tune: {dro_step: [0.01, 0.03, 0.1]}}
   - transfer
   - {name: ceiling, method: plain, manifest: planted/scarce_ceiling.csv}
 attributes: [planted_group]
