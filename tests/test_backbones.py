@@ -9,6 +9,7 @@ import timm
 import torch
 from conftest import config, run_config
 from monai.networks import nets
+from test_training import interrupt
 
 from fas_monai import FASLossWrapper, InputError
 from fas_monai.networks import Classifier, Design
@@ -133,19 +134,36 @@ def test_four_views_are_the_mean_logit_of_four_turns():
     torch.testing.assert_close(averaged, sum(network(images.rot90(k, [2, 3])) for k in range(4)) / 4)
 
 
+def to_format_1(run):
+    def renamed(weights):
+        return {key.replace("head.", "backbone.fc."): value for key, value in weights.items()}
+
+    record = json.loads((run / "run.json").read_text())
+    if record["finished"]:
+        save_tensors(renamed(load_tensors(run / "models/model.pt")), run / "models/model.pt")
+    else:
+        stored = {key: value for key, value in load_tensors(run / "checkpoint.pt").items() if key != "seconds"}
+        save_tensors(stored | {key: renamed(stored[key]) for key in ("network", "best")}, run / "checkpoint.pt")
+    record = {key: record[key] for key in set(record) - {"design", "costs", "appearance", "train_images"}}
+    names = list(record["settings"])
+    record["settings"] = {key: record["settings"][key] for key in names[: names.index("overwrite") + 1]}
+    record["config"]["network"] = "$@network_def.to(@device)"
+    (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
+
+
+def test_an_unfinished_run_of_format_1_continues(quick, trained, tmp_path, monkeypatch):
+    interrupt(monkeypatch, output_dir=tmp_path, **quick)
+    to_format_1(tmp_path)
+    with pytest.raises(InputError, match="differs in weight_decay"):
+        run_config("train", output_dir=tmp_path, weight_decay=1, **quick)
+    run_config("train", output_dir=tmp_path, report=False, **quick)
+    assert scores(tmp_path / "predictions.csv").equals(scores(trained / "predictions.csv"))
+
+
 def test_a_run_of_format_1_is_scored_and_exported(command, quick, pictures, tmp_path):
     run = tmp_path / "run"
     run_config("train", output_dir=run, **quick | {"views": 1, "epochs": 1, "report": False})
-    record, weights = json.loads((run / "run.json").read_text()), load_tensors(run / "models" / "model.pt")
-    save_tensors(
-        {key.replace("head.", "backbone.fc."): value for key, value in weights.items()}, run / "models/model.pt"
-    )
-    record = {
-        key: value for key, value in record.items() if key not in ("design", "costs", "appearance", "train_images")
-    }
-    names = list(record["settings"])
-    record["settings"] = {key: record["settings"][key] for key in names[: names.index("overwrite") + 1]}
-    (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
+    to_format_1(run)
     run_config("inference", output_dir=run, manifest=pictures, predictions=tmp_path / "scores.csv")
     expected = scores(run / "predictions.csv")
     assert scores(tmp_path / "scores.csv")[expected.index].to_numpy() == pytest.approx(expected, abs=1e-4)

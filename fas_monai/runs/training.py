@@ -103,7 +103,7 @@ class Training:
             # The shipped configs are wired differently now, and the newer flags had their defaults then.
             then = {"augment": then.get("augment")} | TrainSettings(**earlier["settings"]).model_dump(mode="json")
         if changed := [key for key in now if key not in _MAY_CHANGE and then.get(key, now[key]) != now[key]]:
-            named = [f"{key} (it was {then[key]!r})" for key in changed if key in earlier["settings"]]
+            named = [f"{key} (it was {then[key]!r})" for key in changed if key in self.record["settings"]]
             raise self._differs(listing(named or changed))
         return earlier
 
