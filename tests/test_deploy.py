@@ -157,6 +157,7 @@ def test_each_report_holds_its_own_images_result(hospital):
     assert set(found) == set(rows["sop_instance_uid"]) and len(list((hospital / "out").glob("*.dcm"))) == len(rows) - 1
     for name, row in rows.iterrows():
         source, (report, group) = pydicom.dcmread(hospital / "in" / name.lstrip("'")), found[row["sop_instance_uid"]]
+        assert report.get_evidence()[0][2] == source.SOPInstanceUID
         assert report.SOPClassUID == uid.Comprehensive3DSRStorage
         assert report.ContentTemplateSequence[0].TemplateIdentifier == "1500"
         assert all(report[key].value == source[key].value for key in ("PatientID", "PatientName", "StudyInstanceUID"))

@@ -47,7 +47,9 @@ def differences(image: np.ndarray, training: dict[str, Any], size: list[int]) ->
 
 def is_featureless(image: np.ndarray) -> bool:
     """Whether its coarse blocks differ no more than noise would make them."""
-    picture = image.mean(axis=0) if image.ndim == 3 else image[0, image.shape[1] // 2]
+    step = max(min(image.shape[-2:]) // 128, 1)
+    sample = image[..., ::step, ::step]
+    picture = sample.mean(axis=0) if image.ndim == 3 else sample[0, image.shape[1] // 2]
     tall, wide = (length // 8 for length in picture.shape)
     if tall * wide < 16:
         return False

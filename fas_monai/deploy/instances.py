@@ -1,8 +1,8 @@
 """Each file of an input folder, as an image for the network or a reason why not."""
 
-import hashlib
 import os
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,9 +77,7 @@ def _header(path: Path, *tags: str) -> pydicom.Dataset:
 
 def _identity(header: pydicom.Dataset, pixels: np.ndarray) -> str:
     who = [str(header.get(keyword)) for keyword in ("PatientID", "StudyInstanceUID", "SOPInstanceUID")]
-    digest = hashlib.sha256(ascii((who, read_eye(header))).encode())
-    digest.update(np.ascontiguousarray(pixels).data)
-    return digest.hexdigest()
+    return ascii((who, read_eye(header), zlib.crc32(np.ascontiguousarray(pixels).data)))
 
 
 class Reader:

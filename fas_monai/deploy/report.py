@@ -101,9 +101,14 @@ def make_report(instance: Instance, model: ExportedModel) -> Dataset:
     context = hd.sr.ObservationContext(observer_device_context=hd.sr.ObserverContext(_DEVICE, device))
     is_local = finding_code(model.finding).scheme_designator == LOCAL_SCHEME
     series = (header.get("PatientID"), header.StudyInstanceUID, header.SeriesInstanceUID)
-    return hd.sr.Comprehensive3DSR(
+    content = hd.sr.MeasurementReport(context, _PROCEDURE, [_measurements(instance, header, model)])[0]
+    # The constructor copies and searches its content three times, which is half of a report's cost.
+    # It needs only the root and the reference to the image, so the rest goes in afterwards.
+    root = hd.sr.ContainerContentItem(content.name, template_id="1500")
+    root.ContentSequence = [hd.sr.SourceImageForMeasurementGroup(header.SOPClassUID, header.SOPInstanceUID)]
+    report = hd.sr.Comprehensive3DSR(
         evidence=[header],
-        content=hd.sr.MeasurementReport(context, _PROCEDURE, [_measurements(instance, header, model)])[0],
+        content=root,
         series_instance_uid=_uid(model.name, model.version, model.threshold, *map(str, series)),
         series_number=9000,
         sop_instance_uid=report_uid(instance, model),
@@ -116,3 +121,5 @@ def make_report(instance: Instance, model: ExportedModel) -> Dataset:
         coding_schemes=[hd.coding_schemes.CodingSchemeIdentificationItem(LOCAL_SCHEME, "fas_monai")] * is_local or None,
         is_complete=True,
     )
+    report["ContentSequence"] = content["ContentSequence"]
+    return report
