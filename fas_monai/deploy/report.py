@@ -105,7 +105,8 @@ def make_report(instance: Instance, model: ExportedModel) -> Dataset:
     # The constructor copies and searches its content three times, which is half of a report's cost.
     # It needs only the root and the reference to the image, so the rest goes in afterwards.
     root = hd.sr.ContainerContentItem(content.name, template_id="1500")
-    root.ContentSequence = [hd.sr.SourceImageForMeasurementGroup(header.SOPClassUID, header.SOPInstanceUID)]
+    source = hd.sr.SourceImageForMeasurementGroup(header.SOPClassUID, header.SOPInstanceUID)
+    root.ContentSequence = hd.sr.ContentSequence([source])
     report = hd.sr.Comprehensive3DSR(
         evidence=[header],
         content=root,
