@@ -12,12 +12,12 @@ class ScreeningApplication(Application):
     """Scores every DICOM file under `source`, and writes the reports and `results.csv` into `out`."""
 
     def __init__(self, model: ExportedModel, source: str | Path, out: str | Path) -> None:
+        super().__init__(["fas-monai"])  # Holoscan would otherwise act on this process's own arguments.
         self.model, self.source, self.out = model, Path(source).resolve(), Path(out).resolve()
         if self.out.is_relative_to(self.source):
             raise InputError(f"--out {self.out} is inside --input, which is never changed: pass another --out.")
         if self.out.is_file():
             raise InputError(f"--out {self.out} is a file, not a folder.")
-        super().__init__(["fas-monai"])  # Holoscan would otherwise act on this process's own arguments.
 
     def compose(self) -> None:
         reader = OphthalmicReaderOperator(self, folder=self.source, model=self.model, name="reader")
