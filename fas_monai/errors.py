@@ -11,9 +11,15 @@ class InputError(ValueError):
 
 def refusal_in(error: BaseException | None) -> BaseException | None:
     """The error, or the one among its causes, that is to be shown as a message. MONAI wraps what a component raises."""
-    while error is not None and not isinstance(error, (InputError, PermissionError, KeyboardInterrupt)):
+    while error is not None and not isinstance(error, (InputError, OSError, KeyboardInterrupt)):
         error = error.__cause__
     return error
+
+
+def message_of(refusal: BaseException) -> str:
+    """Its text, less the traceback that a DataLoader puts before an error from a worker."""
+    text = str(refusal)
+    return text.rpartition(f"{type(refusal).__name__}: ")[2].strip() if text.startswith("Caught ") else text
 
 
 def listing(items: Iterable[object], most: int = 10) -> str:

@@ -1,25 +1,50 @@
 """Writing that never leaves half a file, and noticing that a file has changed."""
 
+import errno
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
+from filelock import FileLock, Timeout
+
 from fas_monai.errors import InputError
+
+_SCRATCH = ".partial-"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has ended without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid4().hex}{path.suffix}")
+    scratch = path.with_name(f"{_SCRATCH}{uuid4().hex}{path.suffix}")
     try:
         yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file)  # Or a machine that loses power could keep the new name without its content.
         scratch.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it behind its own.
+        if not isinstance(cause, OSError):
+            raise
+        # NumPy reports a short write with no reason.
+        raise OSError(cause.errno or errno.ENOSPC, cause.strerror or "No space left on device", str(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def remove_partial(folder: Path) -> None:
+    """Remove what a killed process was writing. No other process may be writing in this folder."""
+    for path in filter(Path.is_file, folder.glob(f"{_SCRATCH}*")):
+        path.unlink()
 
 
 @contextmanager
@@ -27,7 +52,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder whose content is in `path` once the block has ended without an error."""
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} is already there, and not an empty folder. Pass another --out.")
-    scratch = path.with_name(f".{uuid4().hex}")
+    scratch = path.with_name(f"{_SCRATCH}{uuid4().hex}")
     scratch.mkdir(parents=True)
     try:
         yield scratch
@@ -38,6 +63,23 @@ def new_folder(path: Path) -> Iterator[Path]:
             scratch.rename(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """Hold a folder against other processes. The system lets go of it if this one is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(refusal) from error
+    with lock:
+        remove_partial(folder)
+        yield
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(content if isinstance(content, bytes) else ascii(content).encode()).hexdigest()
 
 
 def sha256(path: Path) -> str:

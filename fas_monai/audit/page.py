@@ -11,7 +11,7 @@ from fas_monai import __version__
 from fas_monai.audit import wording
 from fas_monai.audit.subsets import WIDEST_INTERVAL
 from fas_monai.errors import InputError
-from fas_monai.files import replacing
+from fas_monai.files import write_text
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.writing import write_csv
 
@@ -48,6 +48,5 @@ def write_report(
         if text is None:
             (folder / name).unlink(missing_ok=True)
         else:
-            with replacing(folder / name) as scratch:
-                scratch.write_text(text, encoding="utf-8")
+            write_text(folder / name, text)
     return folder / REPORT

@@ -31,9 +31,10 @@ class Layout:
     positive: Sequence[str] = ()
     unknown: Sequence[str] = ()
 
-    def read(self, path: Path) -> Table:
+    def read(self, path: Path, encoding: str | None = None) -> Table:
         optional = [self.patient_column or "patient", self.split_column or "split"]
-        return read_table(path, [self.image_column, self.label_column, *optional, *columns_of(self.attribute)])
+        columns = [self.image_column, self.label_column, *optional, *columns_of(self.attribute)]
+        return read_table(path, columns, encoding=encoding)
 
 
 def _optional(table: Table, named: str | None, default: str) -> pd.Series | None:

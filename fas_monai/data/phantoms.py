@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import gaussian_filter
 
+from fas_monai.files import replacing
 from fas_monai.tables.writing import write_csv
 
 _MINORITY = 0.2
@@ -48,12 +49,12 @@ def write_phantoms(folder: Path, spatial_dims: int) -> Path:
     """Write the images and return their manifest. They never vary, so that any two runs can be compared."""
     rng = np.random.default_rng(0)
     rows: list[tuple] = []
-    folder.mkdir(parents=True, exist_ok=True)
     for split, size in _SPLITS[spatial_dims].items():
         for i in range(size):
             label, minority, name = i % 2, i < size * _MINORITY, f"synthetic_{len(rows):04d}"
             image = (_fundus if spatial_dims == 2 else _oct)(rng, label, minority)
-            np.save(folder / f"{name}.npy", (image.clip(0, 1) * 255).astype(np.uint8))
+            with replacing(folder / f"{name}.npy") as scratch:
+                np.save(scratch, (image.clip(0, 1) * 255).astype(np.uint8))
             rows.append((f"{name}.npy", label, name, split, "minority" if minority else "majority"))
     write_csv(pd.DataFrame(rows, columns=["image", "label", "patient", "split", "group"]), folder / "manifest.csv")
     return folder / "manifest.csv"

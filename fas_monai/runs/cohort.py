@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 from fas_monai.data.appearance import SAMPLE, describe
 from fas_monai.data.decode import decode
@@ -16,12 +16,16 @@ from fas_monai.data.manifest import Manifest
 from fas_monai.data.phantoms import write_phantoms
 from fas_monai.data.split import SHARES, share_of_patients, split_by_patient
 from fas_monai.errors import InputError, listing
+from fas_monai.runs import processes
+from fas_monai.runs.cache import Cachedd
 from fas_monai.runs.dataset import ImageDataset
 from fas_monai.runs.features import FrozenFeatures
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
+
+_WORTH_WORKERS = 200
 
 
 def _digest(item: dict[str, Any]) -> tuple[str, str]:
@@ -39,9 +43,12 @@ class Cohort:
     def __init__(self, settings: TrainSettings, folder: RunFolder, transform: Callable, shape: Sequence[int]) -> None:
         if not settings.manifest:
             logger.warning("No --manifest: training on SYNTHETIC phantoms. The results say nothing about patients.")
-        path = settings.manifest or write_phantoms(folder.phantoms, settings.spatial_dims)
+            if processes.leads():
+                write_phantoms(folder.phantoms, settings.spatial_dims)
+            processes.wait_for_all()
+        path = settings.manifest or folder.phantoms / "manifest.csv"
         layout = settings.layout()
-        table = layout.read(path)
+        table = layout.read(path, settings.encoding if settings.manifest else None)
         if not settings.attribute and (settings.method != "plain" or settings.select_by != "auc"):
             columns = listing(table.header, most=60)
             raise InputError(f"Name the column of the groups with --attribute. The manifest's columns are {columns}.")
@@ -55,8 +62,9 @@ class Cohort:
         self._check_classes(settings)
         manifest.problems.raise_any()
         self._warn_of_copies(digests)
-        content = (digests, self.split.tolist(), manifest.labels.tolist(), manifest.groups.codes.tolist())
-        self.fingerprint = hashlib.sha256(repr(content).encode()).hexdigest()
+        columns = {"split": self.split, "label": manifest.labels, "group": manifest.groups.codes}
+        self.content = {"image": digests} | {name: column.tolist() for name, column in columns.items()}
+        self.fingerprint = hashlib.sha256(repr(tuple(self.content.values())).encode()).hexdigest()
 
     def _new_split(self, seed: int) -> np.ndarray:
         return split_by_patient(self.manifest.people(), self.manifest.labels, self.manifest.groups.codes, seed)
@@ -73,14 +81,27 @@ class Cohort:
         return used
 
     def _read_images(self, transform: Callable, shape: Sequence[int], num_workers: int) -> list[str]:
-        dataset = ImageDataset([{"image": str(path)} for path in self.manifest.paths], transform, shape)
-        loader = DataLoader(dataset, batch_size=None, num_workers=num_workers, collate_fn=_digest)  # type: ignore[arg-type]
-        digests = []
-        for place, (problem, digest) in enumerate(tqdm(loader, desc="Checking images", mininterval=1)):
+        """Each image's digest. The processes and the cores share the decoding."""
+        paths, threads = self.manifest.paths, torch.get_num_threads()
+        if isinstance(transform, Cachedd) and transform.make_room(paths, shape) > _WORTH_WORKERS and threads > 1:
+            num_workers = max(num_workers, min(threads, 16))
+        dataset = ImageDataset([{"image": str(path)} for path in paths], transform, shape)
+        own = processes.share(paths)
+        loader = DataLoader(dataset, None, sampler=own, num_workers=num_workers, collate_fn=_digest)  # type: ignore[arg-type]
+        found = []
+        torch.set_num_threads(1)  # Rounding depends on the number of threads, and a digest must not.
+        try:
+            with processes.progress_bar("Checking images", len(own)) as bar:
+                for result in loader:
+                    found.append(result)
+                    bar.update()
+        finally:
+            torch.set_num_threads(threads)
+        found = processes.gathered(found)
+        for place, (problem, _) in enumerate(found):
             if problem:
                 self.manifest.add_image_problem(place, problem)
-            digests.append(digest)
-        return digests
+        return [digest for _, digest in found]
 
     def _check_classes(self, settings: TrainSettings) -> None:
         labels, codes, problems = self.manifest.labels, self.manifest.groups.codes, self.manifest.problems
@@ -88,6 +109,8 @@ class Cohort:
             for label, kind in enumerate(("negative", "positive")):
                 if not (labels[self.split == name] == label).any():
                     problems.add(-1, f"the {name} split has no {kind} rows")
+            if 0 < len(self.places(name)) < processes.count():
+                problems.add(-1, f"the {name} split has fewer rows than the {processes.count()} processes")
         if settings.method != "plain" and np.count_nonzero(self.counts()) < 2:
             problems.add(-1, f"--method {settings.method} needs two known groups or more in the train split")
         with_class = [set(codes[(self.split == "val") & (labels == label)]) - {-1} for label in (0, 1)]

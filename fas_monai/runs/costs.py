@@ -1,13 +1,12 @@
 """What a network costs to hold and to run, and the features that it gives its last layer."""
 
 import time
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from fas_monai.files import replacing
+from fas_monai.runs import processes
 
 
 def count_parameters(network: torch.nn.Module) -> tuple[int, int]:
@@ -47,7 +46,6 @@ class Probe:
     def _keep(self, head: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         self._features.append(inputs[0].detach().as_subclass(torch.Tensor).cpu().numpy())
 
-    def save_features(self, path: Path) -> None:
-        if self._features:
-            with replacing(path) as scratch:
-                np.save(scratch, np.concatenate(self._features))
+    def features(self) -> np.ndarray | None:
+        """A row for each image, from all processes."""
+        return np.stack(processes.gathered(np.concatenate(self._features))) if self._features else None

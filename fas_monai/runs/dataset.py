@@ -1,38 +1,13 @@
 """Images for the bundles' loaders."""
 
-import hashlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from monai.data import Dataset
-from monai.transforms import Compose, Transform
+from monai.transforms import Compose
 
-from fas_monai.errors import InputError
-from fas_monai.files import replacing, stamp
-
-
-class Cachedd(Transform):
-    """Runs the decoding and preprocessing once for each image, and keeps the result on disk in half precision.
-
-    MONAI's caches hold float32 in memory, or miss that a file has changed.
-    """
-
-    def __init__(self, transforms: Sequence[Callable], folder: Path, settings: Any) -> None:
-        self.transforms, self.folder, self.settings = transforms, folder, repr(settings)
-
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        stamps = stamp(Path(data["image"]))
-        stored = self.folder / f"{hashlib.sha256(ascii((self.settings, stamps)).encode()).hexdigest()}.npy"
-        if not stored.exists():
-            prepared = data
-            for transform in self.transforms:
-                prepared = transform(prepared)
-            with replacing(stored) as scratch:
-                np.save(scratch, prepared["image"].half().numpy())
-        return {**data, "image": torch.from_numpy(np.load(stored)).float()}
+from fas_monai.errors import InputError, refusal_in
 
 
 class ImageDataset(Dataset):
@@ -45,10 +20,31 @@ class ImageDataset(Dataset):
         self._steps = self.transform.flatten().transforms if isinstance(self.transform, Compose) else ()
 
     def _transform(self, index: int) -> dict[str, Any]:
-        item = self.data[index]
+        item = {**self.data[index], "path": self.data[index]["image"], "problem": ""}
         try:
             for transform in self._steps:
                 item = transform(item)
         except InputError as error:
             return {**item, "image": torch.zeros(self.shape), "problem": str(error)}
-        return {**item, "image": torch.as_tensor(item["image"]).as_subclass(torch.Tensor), "problem": ""}
+        return {**item, "image": torch.as_tensor(item["image"]).as_subclass(torch.Tensor)}
+
+
+def lost_image(path: str, problem: str) -> InputError:
+    return InputError(
+        f"{path} can no longer be read: {problem}. "
+        "Restore it, and repeat the command to continue from the last finished epoch."
+    )
+
+
+class TrainingDataset(Dataset):
+    """Names an image that can no longer be read. MONAI's own error would lose its cause on the way from a worker."""
+
+    def _transform(self, index: int) -> Any:
+        try:
+            return super()._transform(index)
+        except RuntimeError as error:
+            if isinstance(cause := refusal_in(error), InputError):
+                raise lost_image(self.data[index]["image"], str(cause)) from None
+            if cause:
+                raise cause from None
+            raise

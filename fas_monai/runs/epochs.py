@@ -1,8 +1,9 @@
-"""What happens around each epoch: the progress bar, the best weights, and the point to resume from."""
+"""What is kept of each epoch: the best weights, and the point to resume from."""
 
 import logging
 import math
 import time
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,43 +11,21 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.transforms import Randomizable
-from tqdm import tqdm
 
-from fas_monai.errors import InputError
+from fas_monai.runs import processes
+from fas_monai.runs.averaging import WeightAverage
 from fas_monai.runs.folder import FORMAT_VERSION, RunFolder, load_tensors, save_tensors
 from fas_monai.runs.history import write_history
+from fas_monai.runs.progress import check_validation
 
 logger = logging.getLogger(__name__)
-
-
-class Progress:
-    """Shows a bar for each epoch, puts its mean loss in the metrics, and stops a run that has diverged."""
-
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.EPOCH_STARTED, self._start)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self._end)
-
-    def _start(self, engine: Engine) -> None:
-        state = engine.state
-        self._bar = tqdm(total=state.epoch_length, desc=f"Epoch {state.epoch}/{state.max_epochs}", mininterval=1)
-        self._losses: list[torch.Tensor] = []
-
-    def _step(self, engine: SupervisedTrainer) -> None:
-        self._losses.append(engine.state.output["loss"].detach())
-        self._bar.update()
-
-    def _end(self, engine: SupervisedTrainer) -> None:
-        self._bar.close()
-        engine.state.metrics["train_loss"] = torch.stack(self._losses).mean().item()
-        if not all(tensor.isfinite().all() for tensor in engine.network.state_dict().values()):
-            raise InputError(f"Training diverged in epoch {engine.state.epoch}: lower --learning_rate.")
 
 
 class EpochKeeper:
     """Keeps all that a run needs to continue in one file, which is replaced whole after each epoch.
 
     MONAI's CheckpointSaver forgets the best metric on resuming, and can leave half a file.
+    With `average_epochs`, the weights that are validated and kept are a running mean over that many epochs.
     """
 
     def __init__(
@@ -59,42 +38,61 @@ class EpochKeeper:
         seed: int,
         first_kept_epoch: int = 1,
         curves: bool = True,
+        average_epochs: float = 0,
     ) -> None:
         self.folder, self.validator, self.scheduler = folder, validator, scheduler
         self.select_by, self.group_names, self.seed = select_by, group_names, seed
-        self.first_kept_epoch, self.curves, self.seconds = first_kept_epoch, curves, 0.0
+        self.first_kept_epoch, self.curves, self.average_epochs = first_kept_epoch, curves, average_epochs
         self.history: list[dict[str, float]] = []
-        self.best_epoch = 0
+        self.best_epoch, self.seconds = 0, 0.0
         self.best_weights: dict[str, torch.Tensor] = {}
         self._scaler_state: dict[str, Any] = {}
+        self._average: WeightAverage | None = None
+        self._while_training = ExitStack()
 
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.STARTED, self._restore_scaler)
-        engine.add_event_handler(Events.EPOCH_STARTED, self._seed_epoch)
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self._keep)
+    def attach(self, trainer: Any) -> None:
+        if self.average_epochs:
+            self._average = WeightAverage(self.validator.network, self.average_epochs * trainer.state.epoch_length)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._average.update)
+        trainer.add_event_handler(Events.STARTED, self._start)
+        trainer.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._keep)
+        trainer.add_event_handler(Events.COMPLETED, self._while_training.close)
 
     def _parts(self, trainer: SupervisedTrainer) -> dict[str, Any]:
         parts = {"network": trainer.network, "optimizer": trainer.optimizer, "loss": trainer.loss_function}
-        return parts | {"scheduler": self.scheduler}
+        return parts | {"scheduler": self.scheduler} | ({"average": self._average} if self._average else {})
 
     def restore(self, trainer: SupervisedTrainer) -> None:
-        stored = load_tensors(self.folder.checkpoint)
-        for name, part in self._parts(trainer).items():
-            part.load_state_dict(stored[name])
+        stored, parts, state = load_tensors(self.folder.checkpoint), self._parts(trainer), trainer.state
         self.history, self.best_epoch, self.best_weights = stored["history"], stored["best_epoch"], stored["best"]
         self._scaler_state, self.seconds = stored["scaler"], stored.get("seconds", math.nan)
-        trainer.state.epoch = len(self.history)
-        trainer.state.iteration = trainer.state.epoch * trainer.state.epoch_length
-        logger.info("Continuing after epoch %d.", trainer.state.epoch)
+        state.epoch, state.iteration = len(self.history), len(self.history) * state.epoch_length
+        if stored.get("epoch_length", state.epoch_length) != state.epoch_length:
+            # Another number of processes takes other steps, so go to the same share of their schedule.
+            for _ in range(state.iteration):
+                self.scheduler.step()
+            stored["scheduler"] = self.scheduler.state_dict()
+            stored["optimizer"]["param_groups"] = trainer.optimizer.state_dict()["param_groups"]
+        for name in parts.keys() & stored.keys():
+            parts[name].load_state_dict(stored[name])
+        if processes.leads():
+            write_history(self.history, self.folder, self.curves)  # The run may have stopped before it did.
+        logger.info("Continuing after epoch %d.", state.epoch)
 
-    def _restore_scaler(self, trainer: SupervisedTrainer) -> None:
+    def _start(self, trainer: SupervisedTrainer) -> None:
         # The trainer makes its scaler only when it starts to run.
         if trainer.scaler is not None and self._scaler_state:
             trainer.scaler.load_state_dict(self._scaler_state)
+        for event, handler in (
+            (Events.STARTED, self._before_validation),
+            (Events.ITERATION_COMPLETED, check_validation),
+        ):
+            self._while_training.enter_context(self.validator.add_event_handler(event, handler))
 
-    def _seed_epoch(self, trainer: Any) -> None:
-        """An epoch's randomness depends on the seed and its number alone, so resuming changes nothing."""
-        seed = int(np.random.SeedSequence([self.seed, trainer.state.epoch]).generate_state(1)[0])
+    def _start_epoch(self, trainer: Any) -> None:
+        """An epoch's randomness depends on the seed, its number and the process alone, so resuming changes nothing."""
+        seed = int(np.random.SeedSequence([self.seed, trainer.state.epoch, processes.rank()]).generate_state(1)[0])
         torch.manual_seed(seed)
         self._started = time.perf_counter()
         loader = trainer.data_loader
@@ -103,6 +101,14 @@ class EpochKeeper:
         for sampler in (loader.sampler, loader.batch_sampler):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(trainer.state.epoch)
+        if self._average and trainer.state.epoch == self.first_kept_epoch:
+            self._average.steps = 0  # The groups' copies of `transfer` were idle until now.
+
+    def _before_validation(self, validator: Engine) -> None:
+        if self._average:
+            self._average.swap()
+        # Each process has batch statistics of its own. All must score with those that will be saved.
+        processes.copy_from_leader(self.validator.network.buffers())
 
     def _keep(self, trainer: SupervisedTrainer) -> None:
         details = self.validator.state.metric_details["val_auc"]
@@ -114,11 +120,18 @@ class EpochKeeper:
         if self.best_epoch < self.first_kept_epoch or row[key] > self.history[self.best_epoch - 1][key]:
             self.best_epoch = trainer.state.epoch
             self.best_weights = {name: t.to("cpu", copy=True) for name, t in trainer.network.state_dict().items()}
-        stored = {name: part.state_dict() for name, part in self._parts(trainer).items()}
-        stored |= {"history": self.history, "best_epoch": self.best_epoch, "best": self.best_weights}
-        stored |= {"scaler": trainer.scaler.state_dict() if trainer.scaler else {}, "format_version": FORMAT_VERSION}
+        if self._average:
+            self._average.swap()
         self.seconds += time.perf_counter() - self._started
-        save_tensors(stored | {"seconds": self.seconds}, self.folder.checkpoint)
-        write_history(self.history, self.folder, self.curves)
+        if processes.leads():
+            self._save(trainer)
         figures = f"loss {row['train_loss']:.4f}, validation AUC {row['val_auc']:.4f}, ES-AUC {row['val_es_auc']:.4f}"
         logger.info("Epoch %d: %s. The best epoch is %d.", row["epoch"], figures, self.best_epoch)
+
+    def _save(self, trainer: SupervisedTrainer) -> None:
+        stored = {name: part.state_dict() for name, part in self._parts(trainer).items()}
+        stored |= {"history": self.history, "best_epoch": self.best_epoch, "best": self.best_weights}
+        stored |= {"scaler": trainer.scaler.state_dict() if trainer.scaler else {}, "seconds": self.seconds}
+        stored |= {"epoch_length": trainer.state.epoch_length, "format_version": FORMAT_VERSION}
+        save_tensors(stored, self.folder.checkpoint)
+        write_history(self.history, self.folder, self.curves)

@@ -40,7 +40,8 @@ class Evaluation:
         flags, stored = self.settings.model_dump(), self.trained.settings
         columns = [key for key in Layout.__annotations__ if key.endswith("_column")]
         names = [name for key in columns for name in (flags[key], stored[key], key.removesuffix("_column")) if name]
-        table = read_table(self.settings.manifest or self.trained.folder.split, names)
+        encoding = self.settings.encoding if self.settings.manifest else None
+        table = read_table(self.settings.manifest or self.trained.folder.split, names, encoding=encoding)
         inherited = {key: stored[key] for key in columns if stored[key] and table.find(stored[key])}
         inherited |= {key: stored[key] for key in ("attribute", "unknown")}
         if table.find(stored["label_column"] or "label") and flags["label_column"] in (None, stored["label_column"]):

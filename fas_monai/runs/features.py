@@ -1,6 +1,5 @@
 """A frozen backbone's features, computed once for all the runs that share a cache."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -19,10 +18,11 @@ from monai.transforms import Compose, Transform
 from tqdm import tqdm
 
 from fas_monai.errors import InputError
-from fas_monai.files import replacing, stamp
+from fas_monai.files import digest, replacing, stamp, write_text
 from fas_monai.networks.classifier import ENCODER_KEYS, Classifier
 from fas_monai.runs.dataset import ImageDataset
 from fas_monai.runs.folder import load_tensors, save_tensors
+from fas_monai.runs.processes import progress_bar
 from fas_monai.runs.settings import TrainSettings
 
 FORMAT_VERSION = 1
@@ -30,7 +30,7 @@ _SHARD = 256
 
 
 def _short(content: Any) -> str:
-    return hashlib.sha256(content if isinstance(content, bytes) else ascii(content).encode()).hexdigest()[:32]
+    return digest(content)[:32]
 
 
 class FrozenFeatures(Transform):
@@ -78,9 +78,8 @@ class FrozenFeatures(Transform):
             )
         save_tensors({k: v for k, v in network.state_dict().items() if k.startswith(ENCODER_KEYS)}, self.weights)
         parameters = sum(parameter.numel() for parameter in network.backbone.parameters())
-        with replacing(about) as scratch:
-            facts = {"width": network.width, "parameters": parameters, "config": network.design.config}
-            scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **facts}), encoding="utf-8")
+        facts = {"width": network.width, "parameters": parameters, "config": network.design.config}
+        write_text(about, json.dumps({"format_version": FORMAT_VERSION, **facts}))
 
     @cached_property
     def _network(self) -> Classifier:
@@ -101,7 +100,7 @@ class FrozenFeatures(Transform):
 
     def _compute(self, stamps: dict[str, str], bar: tqdm) -> None:
         """Add a shard for these paths. A copy of a known picture costs no forward pass."""
-        dataset = ImageDataset([{"image": p, "path": p} for p in stamps], Compose(list(self.transforms)), self.shape)
+        dataset = ImageDataset([{"image": path} for path in stamps], Compose(list(self.transforms)), self.shape)
         rows, seconds, timed = [], 0.0, 0
         for batch in DataLoader(dataset, batch_size=16, num_workers=self.settings.num_workers):
             images = batch["image"].as_subclass(torch.Tensor)
@@ -133,7 +132,7 @@ class FrozenFeatures(Transform):
 
         self._read_new_shards()
         if total := len(lacking(names)):
-            with tqdm(total=total, desc="Computing features", mininterval=1) as bar:
+            with progress_bar("Computing features", total) as bar:
                 # The first pass leaves what another run is working on, and the second waits for it.
                 for timeout, chunk in ((timeout, chunk) for timeout in (0, -1) for chunk in chunks if lacking(chunk)):
                     try:

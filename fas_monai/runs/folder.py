@@ -3,18 +3,18 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.errors import InputError
-from fas_monai.files import replacing
+from fas_monai.files import locked, remove_partial, replacing, write_text
+from fas_monai.runs import processes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def save_tensors(content: dict[str, Any], path: Path) -> None:
@@ -39,6 +39,7 @@ class RunFolder:
         self.backbone = path / "models" / "backbone.pt"
         self.features = path / "features.npy"
         self.checkpoint = path / "checkpoint.pt"
+        self.rows = path / "checkpoint_rows.pt"
         self.split = path / "split.csv"
         self.predictions = path / "predictions.csv"
         self.validation = path / "val_predictions.csv"
@@ -51,7 +52,7 @@ class RunFolder:
     def outputs(self) -> list[Path]:
         """What a run leaves, and so all that an overwrite removes."""
         files = [self.model, self.checkpoint, self.split, self.predictions, self.validation, self.history, self.curves]
-        files += [self.backbone, self.features]
+        files += [self.backbone, self.features, self.rows]
         return [*files, self.tensorboard, *(self.path / name for name in AUDIT_FILES), self.record]
 
     def clear(self) -> None:
@@ -59,11 +60,14 @@ class RunFolder:
         for path in self.outputs():
             path.unlink(missing_ok=True)
 
-    def remove_scratch(self) -> None:
-        self.checkpoint.unlink(missing_ok=True)
+    def finish(self, record: dict[str, Any]) -> None:
+        """Mark the run as finished, and remove what only an unfinished one needs."""
         shutil.rmtree(self.cache, ignore_errors=True)
         if self.cache.parent.is_dir() and not any(self.cache.parent.iterdir()):
             self.cache.parent.rmdir()
+        self.write_record(record | {"finished": True})
+        self.checkpoint.unlink(missing_ok=True)
+        self.rows.unlink(missing_ok=True)
 
     def read_record(self) -> dict[str, Any] | None:
         if not self.record.is_file():
@@ -79,17 +83,17 @@ class RunFolder:
 
     def write_record(self, record: dict[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False)
-        with replacing(self.record) as scratch:
-            scratch.write_text(text + "\n", encoding="utf-8")
+        write_text(self.record, text + "\n")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Of several processes, the one that writes holds the lock for all."""
         if self.path.is_file():
             raise InputError(f"--output_dir {self.path} is a file, not a folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout as error:
-            raise InputError(f"Another run is training in {self.path}. Wait, or pass another --output_dir.") from error
-        with lock:
+        refusal = f"Another run is training in {self.path}. Wait, or pass another --output_dir."
+        with locked(self.path, refusal) if processes.leads() else nullcontext():
+            if processes.leads():
+                for folder in (self.model.parent, self.tensorboard, self.phantoms):
+                    remove_partial(folder)
+            processes.wait_for_all()
             yield

@@ -1,10 +1,14 @@
 """A run's figures for each epoch: as a table, as curves and for TensorBoard."""
 
+import time
+
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fas_monai.drawing import line_style, new_figure, plot_style, to_svg
+from fas_monai.files import replacing, write_text
 from fas_monai.runs.folder import RunFolder
 from fas_monai.tables.writing import write_csv
 
@@ -12,12 +16,18 @@ from fas_monai.tables.writing import write_csv
 def write_history(history: list[dict[str, float]], folder: RunFolder, curves: bool) -> None:
     table = pd.DataFrame(history)
     write_csv(table, folder.history)
-    with SummaryWriter(str(folder.tensorboard)) as writer:
-        for name, value in history[-1].items():
-            if name != "epoch":
-                writer.add_scalar(name, value, history[-1]["epoch"])
+    _log_epoch(history[-1], folder)
     if curves:
         _draw(table, folder)
+
+
+def _log_epoch(row: dict[str, float], folder: RunFolder) -> None:
+    """A whole file for each epoch. `SummaryWriter` appends from a thread, and would log a repeated epoch twice."""
+    values = [{"tag": name, "simple_value": value} for name, value in row.items() if name != "epoch"]
+    event = Event(wall_time=time.time(), step=row["epoch"], summary={"value": values})
+    path = folder.tensorboard / f"events.out.tfevents.epoch{row['epoch']:06d}.fas_monai"
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        RecordWriter(file).write(event.SerializeToString())
 
 
 def _draw(table: pd.DataFrame, folder: RunFolder) -> None:
@@ -35,4 +45,4 @@ def _draw(table: pd.DataFrame, folder: RunFolder) -> None:
             axes.set(title=title, xlabel="Epoch")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.legend()
-        folder.curves.write_text(to_svg(figure), encoding="utf-8")
+        write_text(folder.curves, to_svg(figure))

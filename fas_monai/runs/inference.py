@@ -30,7 +30,7 @@ class Inference:
         self.items: list[dict[str, Any]] = []  # `run` refuses if there is no model or no source of images.
         if trained.finished and settings.manifest:
             name = settings.image_column or trained.settings["image_column"] or "image"
-            table = read_table(settings.manifest, [name, "image"])
+            table = read_table(settings.manifest, [name, "image"], encoding=settings.encoding)
             column = table.column(name if settings.image_column or table.find(name) else "image")
             self.names, paths = column.tolist(), image_paths(column, settings.dataset_dir or settings.manifest.parent)
             self.items = trained.items(paths, table)

@@ -8,10 +8,10 @@ import torch
 from ignite.engine import Events
 from monai.engines import SupervisedEvaluator
 from scipy.special import expit
-from tqdm import tqdm
 
 from fas_monai.audit import audit_predictions
 from fas_monai.data.manifest import Manifest
+from fas_monai.runs import processes
 from fas_monai.tables.writing import write_csv
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 def score(evaluator: SupervisedEvaluator, title: str) -> tuple[np.ndarray, list[str]]:
     """Each image's logit in float64, and what kept it from being scored or an empty string."""
-    logits, problems = [], []
+    logits: list[np.ndarray] = []
+    problems: list[str] = []
 
     def collect() -> None:
         output = evaluator.state.output["pred"].detach().as_subclass(torch.Tensor)
@@ -27,10 +28,10 @@ def score(evaluator: SupervisedEvaluator, title: str) -> tuple[np.ndarray, list[
         problems.extend(evaluator.state.batch["problem"])
         bar.update()
 
-    bar = tqdm(total=evaluator.state.epoch_length, desc=title, mininterval=1)
+    bar = processes.progress_bar(title, evaluator.state.epoch_length)
     with bar, evaluator.add_event_handler(Events.ITERATION_COMPLETED, collect):
         evaluator.run()
-    result = np.concatenate(logits)
+    result, problems = np.array(processes.gathered(np.concatenate(logits))), processes.gathered(problems)
     finite = np.isfinite(result)
     return result, [p or ("" if ok else "its score is not finite") for p, ok in zip(problems, finite, strict=True)]
 

@@ -1,14 +1,18 @@
 """The flags of the bundles' configs."""
 
+import math
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fas_monai.data.manifest import Layout
-from fas_monai.flags import Flags, Place, Replicates, Seed, Values
+from fas_monai.flags import Encoding, Flags, Place, Replicates, Seed, Values
 from fas_monai.networks.classifier import Design
 from fas_monai.networks.names import resolve
 from fas_monai.tables.columns import split_option
+
+MAX_INPUT_VOXELS = 512**3
 
 
 def _finding(value: Any) -> Any:
@@ -36,6 +40,7 @@ class _Settings(Flags):
     dataset_dir: Place | None
     batch_size: Count
     num_workers: Annotated[int, Field(ge=0)]
+    encoding: Encoding = None
 
 
 class _LabelledSettings(_Settings):
@@ -91,6 +96,10 @@ class TrainSettings(_LabelledSettings):
     hidden: Annotated[int, Field(ge=0, le=65536)] = 0
     preprocess: Literal["contrast", "colour"] | None = None
     views: Literal[1, 2, 4] = 1
+    average_epochs: Annotated[float, Field(ge=0)] = 0
+    accumulate: Count = 1
+    compile: bool = False
+    cache: bool = True
     cache_dir: Place | None = None
     train_fraction: Share = 1.0
     fraction_group: str | None = None
@@ -99,6 +108,12 @@ class TrainSettings(_LabelledSettings):
 
     def design(self) -> Design:
         return Design(self.image_size, self.preprocess or "contrast", self.frozen, self.hidden, views=self.views)
+
+    def image_cache(self, own: Path) -> Path | None:
+        """Phantoms are written anew for each run, so no other run could use theirs."""
+        if not self.cache:
+            return None
+        return self.cache_dir / own.name if self.cache_dir and self.manifest else own
 
     @property
     def first_kept_epoch(self) -> int:
@@ -142,6 +157,10 @@ class TrainSettings(_LabelledSettings):
             self.image_size *= self.spatial_dims
         if len(self.image_size) != self.spatial_dims or (self.spatial_dims == 2 and len(set(self.image_size)) > 1):
             raise ValueError("--image_size takes one number for a fundus picture, and one or three for a volume.")
+        if math.prod(self.image_size) > MAX_INPUT_VOXELS:
+            raise ValueError(f"--image_size {self.image_size} is over the limit of {MAX_INPUT_VOXELS:,} voxels.")
+        if self.frozen and not self.cache:
+            raise ValueError("A --frozen backbone trains on cached features: leave out --cache false.")
         if self.batch_size == 1 and max(self.image_size) < 64:
             raise ValueError("Batch normalisation needs --batch_size 2 or more at an --image_size under 64.")
         if self.specificity and self.sensitivity:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from monai.bundle import ConfigComponent, ConfigWorkflow
 
-from fas_monai.errors import InputError, nearest, refusal_in
+from fas_monai.errors import InputError, message_of, nearest, refusal_in
 
 _MONAI_KEYS = {"_meta_", "initialize", "run", "finalize", "imports", "save_execute_config"}
 
@@ -76,7 +76,8 @@ def _show_refusals() -> None:
         if cause is None:
             previous(kind, error, traceback)
         else:
-            print("Interrupted." if isinstance(cause, KeyboardInterrupt) else f"Error: {cause}", file=sys.stderr)
+            text = "Interrupted." if isinstance(cause, KeyboardInterrupt) else f"Error: {message_of(cause)}"
+            print(text, file=sys.stderr)
 
     sys.excepthook = hook
 

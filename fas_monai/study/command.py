@@ -4,11 +4,11 @@ import logging
 from typing import Annotated
 
 import pandas as pd
-from filelock import FileLock, Timeout
 from pydantic import Field
 
 from fas_monai.audit.page import check_folder
 from fas_monai.errors import InputError, require_extra
+from fas_monai.files import locked
 from fas_monai.flags import Flags, Place
 from fas_monai.runs import RunFolder
 from fas_monai.study.grid import Grid
@@ -52,12 +52,7 @@ def run_study(options: Options) -> None:
     print(f"The study has {len(grid.runs):,} runs, and {len(waiting):,} are still to do.", flush=True)
     if options.dry_run:
         return
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout as error:
-        raise InputError(f"Another study is running in {out}. Wait, or pass another --out.") from error
-    with lock:
+    with locked(out, f"Another study is running in {out}. Wait, or pass another --out."):
         for data in grid.data.values():
             data.save_split()
         failures = launch(grid.config_file, waiting, devices_for(waiting, options.workers), out / "logs")

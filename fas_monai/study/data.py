@@ -1,27 +1,24 @@
 """The manifest of some of a study's runs: checked, stamped, and split once for all of them."""
 
-import hashlib
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
 from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.data.split import split_by_patient
-from fas_monai.files import stamp
+from fas_monai.files import digest, stamp
 from fas_monai.stats.groups import fold
 from fas_monai.tables.attributes import cross, read_attribute
 from fas_monai.tables.writing import write_csv
 
 
-def digest(content: object) -> str:
-    return hashlib.sha256(ascii(content).encode()).hexdigest()[:12]
-
-
 class StudyData:
     """`path` is the manifest for the runs. `stamp` changes with the table or with any image."""
 
-    def __init__(self, path: Path, root: Path | None, layout: Layout, split_seed: int, out: Path) -> None:
-        table, self.root = layout.read(path), root or path.parent
+    def __init__(
+        self, path: Path, root: Path | None, layout: Layout, split_seed: int, encoding: str | None, out: Path
+    ) -> None:
+        table, self.root = layout.read(path, encoding), root or path.parent
         manifest = Manifest(table, replace(layout, attribute=()), self.root)
         attributes = [read_attribute(table, spec, layout.unknown, manifest.problems) for spec in layout.attribute]
         self.groups = {spec: attribute.names for spec, attribute in zip(layout.attribute, attributes, strict=True)}
@@ -38,8 +35,9 @@ class StudyData:
             self._rows = table.frame.assign(
                 split=split_by_patient(manifest.people(), manifest.labels, strata, split_seed)
             )
-        self.stamp = digest((self._rows.to_csv(), stamps))
+        self.stamp = digest((self._rows.to_csv(), stamps))[:12]
         self.path = out / "splits" / f"{self.stamp}.csv" if self._is_new else path
+        self.encoding = None if self._is_new else encoding
 
     def has_group(self, attribute: str, group: str) -> bool:
         return fold(group) in map(fold, self.groups[attribute])

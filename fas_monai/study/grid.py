@@ -13,18 +13,18 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 
 from fas_monai.data.manifest import Layout
 from fas_monai.errors import InputError, listing, nearest, refusal_in
-from fas_monai.files import stamp
+from fas_monai.files import digest, stamp
 from fas_monai.networks import Classifier
 from fas_monai.runs import RunFolder, TrainSettings
 from fas_monai.shipped import shipped_bundle
-from fas_monai.study.data import StudyData, digest
+from fas_monai.study.data import StudyData
 from fas_monai.study.spec import Entry, Study
 
 MAX_RUNS = 20_000
 _OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
 _PATHS = ("manifest", "dataset_dir", "weights", "cache_dir")
-_NO_EFFECT = {*_PATHS, "output_dir", "num_workers", "report", "replicates", "overwrite", "device"}
-_NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", *Layout.__annotations__}
+_NO_EFFECT = {*_PATHS, "output_dir", "num_workers", "report", "replicates", "overwrite", "device", "cache"}
+_NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", "encoding", *Layout.__annotations__}
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ class Grid:
     def _data(self, settings: TrainSettings) -> StudyData:
         assert settings.manifest
         layout = replace(settings.layout(), attribute=self.study.attributes)
-        source = (settings.manifest, settings.dataset_dir, layout, settings.split_seed)
+        source = (settings.manifest, settings.dataset_dir, layout, settings.split_seed, settings.encoding)
         if (key := repr(source)) not in self.data and key not in self._refused_data:
             try:
                 self.data[key] = StudyData(*source, self.out)
@@ -201,6 +201,7 @@ class Grid:
                 )
             data_stamp = data.stamp
             changes |= {"manifest": str(data.path), "dataset_dir": str(data.root)}
+            changes |= {"encoding": data.encoding} if settings.encoding else {}
             if settings.method == "plain" and settings.select_by == "auc" and not settings.fraction_group:
                 changes["attribute"] = None  # The attribute then changes nothing, so one run serves them all.
         elif self.study.attributes != ["group"]:
@@ -208,7 +209,7 @@ class Grid:
         resolved = flags | settings.model_dump(mode="json") | changes
         identity = {k: v for k, v in resolved.items() if k not in _NO_EFFECT and _applies(k, settings.method)}
         weights = [stamp(path) for path in (settings.weights, Path(settings.backbone)) if path and path.is_absolute()]
-        name = f"{settings.method}_{digest((sorted(identity.items()), self._config, data_stamp, weights))}"
+        name = f"{settings.method}_{digest((sorted(identity.items()), self._config, data_stamp, weights))[:12]}"
         folder = RunFolder(self.out / "runs" / name)
         overrides = self._overrides(flags | changes | {"output_dir": str(folder.path)})
         return self.runs.setdefault(name, Run(name, overrides, settings, folder))

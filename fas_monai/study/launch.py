@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from fas_monai.errors import refusal_in
+from fas_monai.errors import message_of, refusal_in
 from fas_monai.study.grid import Run
 
 
@@ -41,7 +41,7 @@ def _train(config_file: Path, overrides: dict[str, Any], log: Path) -> str:
         run(config_file=str(config_file), **overrides)
     except Exception as error:
         traceback.print_exc()
-        return str(refusal_in(error) or f"{type(error).__name__}: {error}")
+        return message_of(cause) if (cause := refusal_in(error)) else f"{type(error).__name__}: {error}"
     finally:
         sys.stdout.flush()
         sys.stderr.flush()

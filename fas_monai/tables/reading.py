@@ -1,5 +1,6 @@
 """A CSV file, a workbook or a DataFrame as a table of text with the user's own row numbers."""
 
+import codecs
 import csv
 import re
 import zipfile
@@ -16,6 +17,7 @@ from fas_monai.errors import InputError, listing, nearest
 from fas_monai.stats.groups import fold
 
 HEADER_WITHIN = 50
+MAX_ROWS = 10_000_000
 SEPARATORS = ",;\t|"
 
 
@@ -69,11 +71,23 @@ def _best_header(rows: Iterable[Sequence[str]], wanted: set[str]) -> tuple[tuple
     return max(fits, key=lambda fit: fit[0], default=((0, 0), 0))
 
 
-def _csv_rows(path: Path, wanted: set[str]) -> Iterator[list[str]]:
+def _check_length(path: Path) -> None:
+    """Counts line ends without keeping them. A workbook's format has a lower limit of its own."""
+    lines = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            if (lines := lines + max(block.count(b"\n"), block.count(b"\r"))) > MAX_ROWS + HEADER_WITHIN:
+                raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Split it, or use a sample.")
+
+
+def _csv_rows(path: Path, wanted: set[str], encoding: str) -> Iterator[list[str]]:
     """The rows, split at the separator that gives the best header."""
+    _check_length(path)
     number = 0
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with path.open(
+            encoding="utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding, newline=""
+        ) as file:
             head = list(islice(file, HEADER_WITHIN))
             separator = max(SEPARATORS, key=lambda s: _best_header(csv.reader(head, delimiter=s), wanted)[0])
             file.seek(0)
@@ -83,8 +97,11 @@ def _csv_rows(path: Path, wanted: set[str]) -> Iterator[list[str]]:
                 if any("\n" in cell and cell.count(separator) >= max(len(row) - 1, 2) for cell in row):
                     raise csv.Error("a quotation mark is not closed, so later rows are inside this cell")
                 yield row
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from error
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {encoding} text. Name its encoding, such as --encoding cp1252 or --encoding utf-16, "
+            "or save it as 'CSV UTF-8' or as .xlsx."
+        ) from error
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as CSV near row {max(number, 1)}: {error}.") from error
 
@@ -121,7 +138,9 @@ def _workbook_rows(path: Path, wanted: set[str]) -> Iterator[list[str]]:
         raise InputError(f"{path} is not a readable .xlsx workbook: {error}.") from error
 
 
-def read_table(path: str | Path, columns: Iterable[str], *, keep_others: bool = True) -> Table:
+def read_table(
+    path: str | Path, columns: Iterable[str], *, keep_others: bool = True, encoding: str | None = None
+) -> Table:
     """Read every cell as typed. The header is the row that names most of `columns`; empty rows are skipped."""
     path = Path(path).expanduser()
     if not path.is_file():
@@ -129,8 +148,8 @@ def read_table(path: str | Path, columns: Iterable[str], *, keep_others: bool = 
     if path.suffix.lower() in (".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a {path.suffix} file. Save it as .xlsx or as 'CSV UTF-8'.")
     wanted = {_key(name) for name in columns} - {""}
-    read = _workbook_rows if path.suffix.lower() in (".xlsx", ".xlsm") else _csv_rows
-    rows = enumerate(read(path, wanted), start=1)
+    is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
+    rows = enumerate(_workbook_rows(path, wanted) if is_workbook else _csv_rows(path, wanted, encoding or "UTF-8"), 1)
     head = list(islice(rows, HEADER_WITHIN))
     fit, place = _best_header((row for _, row in head), wanted)
     if fit == (0, 0):

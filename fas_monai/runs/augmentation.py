@@ -1,0 +1,36 @@
+"""Divides the training transforms between the loader and the training device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from monai.transforms import Compose
+
+from fas_monai.runs.cache import Cachedd
+from fas_monai.transforms.batches import batched
+
+
+class BatchAugmentation:
+    """The trainer's `prepare_batch`. It runs the last transforms on whole batches, as far back as they allow.
+
+    Attributes:
+        per_sample: the others, for the data set.
+    """
+
+    def __init__(self, transform: Callable, prepare_batch: Callable) -> None:
+        self.prepare_batch = prepare_batch
+        steps = list(transform.transforms) if type(transform) is Compose else [transform]
+        self._steps: list[Callable[[torch.Tensor], torch.Tensor]] = []
+        while steps and (step := batched(steps[-1])):
+            self._steps.insert(0, step)
+            steps.pop()
+        if len(steps) == 1 and isinstance(steps[0], Cachedd):
+            steps = [steps[0].in_half_precision]  # Half as much to collate, pin and copy to the device.
+        self.per_sample = Compose(steps)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple:
+        images, *others = self.prepare_batch(*args, **kwargs)
+        images = images.as_subclass(torch.Tensor)
+        for step in self._steps:
+            images = step(images)
+        return images.float(), *others

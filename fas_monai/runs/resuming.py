@@ -1,0 +1,64 @@
+"""Whether a command starts a run, continues one, or is refused."""
+
+from typing import Any
+
+from fas_monai.errors import InputError, listing
+from fas_monai.runs.cohort import Cohort
+from fas_monai.runs.folder import FORMAT_VERSION, RunFolder, load_tensors
+from fas_monai.runs.settings import TrainSettings
+
+# These may differ when a run continues. The data are compared by content, wherever they lie.
+_MAY_CHANGE = {"output_dir", "manifest", "dataset_dir", "encoding", "weights", "overwrite", "replicates", "views"}
+_MAY_CHANGE |= {"device", "bundle_root", "cache", "cache_dir", "num_workers", "compile", "report", "save_features"}
+_MAY_CHANGE |= {"initialize", "finalize"}
+
+
+def _differs(folder: RunFolder, what: str) -> InputError:
+    return InputError(
+        f"{folder.path} holds an unfinished run that differs in {what}. "
+        "Repeat its command to continue it, pass another --output_dir, or pass --overwrite true to start again."
+    )
+
+
+def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str, Any]) -> dict[str, Any] | None:
+    """The record of the unfinished run that `record` continues, or None if it starts anew."""
+    if settings.manifest in folder.outputs():
+        raise InputError(f"The run would replace its own manifest, {settings.manifest}: move or copy it.")
+    if settings.overwrite:
+        return None
+    advice = "Pass another --output_dir, or --overwrite true to replace it."
+    earlier = folder.read_record()
+    if earlier is None:
+        if taken := [path for path in folder.outputs() if path.exists()]:
+            raise InputError(f"{taken[0]} is in the way. {advice}")
+        return None
+    if earlier["finished"]:
+        raise InputError(f"{folder.path} holds a finished run. {advice}")
+    if not folder.checkpoint.exists():
+        return None
+    then, now = (run["config"] | run["settings"] for run in (earlier, record))
+    if earlier["format_version"] < FORMAT_VERSION:
+        # The shipped configs are wired differently now. The newer flags had their defaults, and a mean can start late.
+        flags = TrainSettings(**earlier["settings"]).model_dump(mode="json", exclude={"average_epochs"})
+        then = {"augment": then.get("augment")} | flags
+    if changed := [key for key in now if key not in _MAY_CHANGE and then.get(key, now[key]) != now[key]]:
+        named = [f"{key} (it was {then[key]!r})" for key in changed if key in record["settings"]]
+        raise _differs(folder, listing(named or changed))
+    return earlier
+
+
+def check_same_data(folder: RunFolder, earlier: dict[str, Any], cohort: Cohort) -> None:
+    if earlier["groups"] != cohort.manifest.groups.names:
+        raise _differs(folder, f"its groups (they were {listing(earlier['groups'])})")
+    if earlier["data_fingerprint"] == cohort.fingerprint:
+        return
+    if not folder.rows.exists():
+        raise _differs(folder, "the images, labels, groups or split")
+    then, rows = load_tensors(folder.rows), cohort.manifest.rows
+    if len(then["label"]) != len(rows):
+        raise _differs(folder, f"its number of rows (it was {len(then['label']):,}, and is {len(rows):,})")
+    changes = {
+        name: [row for row, old, new in zip(rows, then[name], column, strict=True) if old != new]
+        for name, column in cohort.content.items()
+    }
+    raise _differs(folder, "; ".join(f"the {name} of rows {listing(at)}" for name, at in changes.items() if at))

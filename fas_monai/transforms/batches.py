@@ -1,0 +1,73 @@
+"""MONAI's random transforms on a whole batch at once, wherever it lies.
+
+Each sample gets its own draw, from the transform's own distribution. The draws are made on the host, from PyTorch's
+generator, so a GPU is never waited for.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from monai.transforms import RandFlipd, RandRotate90d, RandScaleIntensityd, RandSpatialCropd
+from monai.transforms.utils import map_spatial_axes
+from monai.utils import fall_back_tuple
+from torch import Tensor
+
+
+def _beside(values: Tensor, images: Tensor) -> Tensor:
+    return values.to(images.device, non_blocking=images.is_cuda)
+
+
+def _change(images: Tensor, chosen: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    rows = _beside(chosen.nonzero()[:, 0], images)
+    return images.index_copy_(0, rows, change(images.index_select(0, rows)))
+
+
+def _axes(images: Tensor, spatial: Any) -> list[int]:
+    return [axis + 1 for axis in map_spatial_axes(images.ndim - 1, spatial)]
+
+
+def _crop(transform: Any, images: Tensor) -> Tensor:
+    windows, starts = images, []
+    for axis, size in enumerate(fall_back_tuple(transform.cropper.roi_size, images.shape[2:]), start=2):
+        windows = windows.unfold(axis, min(size, images.shape[axis]), 1)
+        starts.append(_beside(torch.randint(windows.shape[axis], (len(images),)), images))
+    return windows[(torch.arange(len(images), device=images.device), slice(None), *starts)]
+
+
+def _flip(transform: RandFlipd, images: Tensor) -> Tensor:
+    axes = _axes(images, transform.flipper.spatial_axis)
+    return _change(images, torch.rand(len(images)) < transform.prob, partial(torch.flip, dims=axes))
+
+
+def _rotate90(transform: RandRotate90d, images: Tensor) -> Tensor:
+    turns = (torch.randint(transform.max_k, (len(images),)) + 1) * (torch.rand(len(images)) < transform.prob) % 4
+    for k in (1, 2, 3):
+        images = _change(images, turns == k, partial(torch.rot90, k=k, dims=_axes(images, transform.spatial_axes)))
+    return images
+
+
+def _scale(transform: RandScaleIntensityd, images: Tensor) -> Tensor:
+    factors = torch.empty(len(images)).uniform_(*transform.scaler.factors) * (torch.rand(len(images)) < transform.prob)
+    return images.float().mul_(_beside(1 + factors, images).view(-1, *[1] * (images.ndim - 1)))
+
+
+_BATCHED: dict[type, Callable[[Any, Tensor], Tensor]] = {
+    RandSpatialCropd: _crop,
+    RandFlipd: _flip,
+    RandRotate90d: _rotate90,
+    RandScaleIntensityd: _scale,
+}
+
+
+def batched(transform: Any) -> Callable[[Tensor], Tensor] | None:
+    """The transform as a function of a batch, which it may change in place, or None if it has no such form."""
+    kind = type(transform)
+    if kind not in _BATCHED or transform.keys != ("image",):
+        return None
+    if kind is RandSpatialCropd and (transform.cropper.random_size or not transform.cropper.random_center):
+        return None
+    if kind is RandScaleIntensityd and transform.scaler.channel_wise:
+        return None
+    return partial(_BATCHED[kind], transform)
