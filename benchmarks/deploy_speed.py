@@ -1,10 +1,6 @@
 """`fas-monai deploy` against `inference.json`, as whole commands on the same synthetic DICOM files."""
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import fire
@@ -12,21 +8,10 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from benchmarks.harness import BUNDLE_RUN, measure
 from fas_monai.data.phantoms import write_phantoms
 from fas_monai.shipped import shipped_bundle
 from tests.dicom_files import ophthalmic, save
-
-BUNDLE_RUN = ("monai.bundle", "run", "--config_file")
-
-
-def measure(*arguments):
-    start = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-m", *map(str, arguments)], **quiet).pid, 0)
-    if status:
-        raise SystemExit(f"This failed: python -m {' '.join(map(str, arguments))}")
-    seconds = time.perf_counter() - start
-    return {"seconds": seconds, "cpu_seconds": usage.ru_utime + usage.ru_stime, "peak_gb": usage.ru_maxrss / 1e6}
 
 
 def main(images=1000):

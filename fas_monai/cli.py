@@ -17,7 +17,15 @@ import fire
 from fas_monai.errors import InputError
 
 
-def manifest(dataset: str, folder: str, *, out: str, modality: str | None = None, overwrite: bool = False) -> None:
+def manifest(
+    dataset: str,
+    folder: str,
+    *,
+    out: str,
+    modality: str | None = None,
+    overwrite: bool = False,
+    encoding: str | None = None,
+) -> None:
     """Write the manifest of a public data set.
 
     Args:
@@ -26,6 +34,7 @@ def manifest(dataset: str, folder: str, *, out: str, modality: str | None = None
         out: the CSV file to write. The images' paths are relative to it.
         modality: slo (the default) or oct, for FairVision.
         overwrite: replace the file if it is there.
+        encoding: of the data set's table, if it was saved again in another than UTF-8.
     """
     from fas_monai.data import public
     from fas_monai.tables.writing import write_csv
@@ -36,13 +45,13 @@ def manifest(dataset: str, folder: str, *, out: str, modality: str | None = None
     if path.exists() and str(overwrite).lower() != "true":
         raise InputError(f"{path} is already there. Pass another --out, or --overwrite to replace it.")
     if dataset.lower() == "fairvision":
-        rows = public.fairvision(root, (modality or "slo").lower())
+        rows = public.fairvision(root, (modality or "slo").lower(), encoding)
     elif dataset.lower() != "odir":
         raise InputError(f"The data set must be odir or fairvision, got {dataset!r}.")
     elif modality:
         raise InputError("--modality is for fairvision: ODIR-5K has colour photographs only.")
     else:
-        rows = public.odir(root)
+        rows = public.odir(root, encoding)
     write_csv(
         rows.assign(image=[Path(os.path.relpath(image, path.parent)).as_posix() for image in rows["image"]]), path
     )
@@ -70,6 +79,7 @@ def audit(
     replicates: int = 2000,
     seed: int = 0,
     title: str | None = None,
+    encoding: str | None = None,
 ) -> None:
     """Report whether a model is worse for some group.
 
@@ -88,6 +98,7 @@ def audit(
         replicates: of the bootstrap and of the permutations.
         seed: of both.
         title: the report's.
+        encoding: of a CSV file that is not UTF-8, such as cp1252.
     """
     flags = {name: value for name, value in locals().items() if name not in ("file", "out")}
     from fas_monai.audit.page import check_folder
@@ -116,16 +127,29 @@ def compare(
     replicates: int = 2000,
     seed: int = 0,
     title: str | None = None,
+    encoding: str | None = None,
 ) -> None:
-    """Report whether model B differs from model A on the same cases. The other flags are those of audit.
+    """Report whether model B differs from model A on the same cases.
 
     Args:
         file_a: the first model's predictions.
         file_b: the second's, in any order.
         id: the column that names each row in both files.
+        score: the column of scores.
+        label: the column of true labels.
+        groups: attributes with commas between, such as sex,age:40:60,race+sex.
         out: the folder for report.html, comparison.csv and the plot.
+        patient: the column of patient ids.
+        threshold: a score at or above it is a positive decision.
         score_b: B's column of scores, if it has another name.
         threshold_b: B's threshold, if it has its own.
+        positive: the labels that count as positive, such as 2,3,4.
+        unknown: more values that mean an unknown group.
+        worse_eye: score each patient once, by their highest score and label.
+        replicates: of the bootstrap.
+        seed: of the bootstrap.
+        title: the report's.
+        encoding: of CSV files that are not UTF-8, such as cp1252.
     """
     flags = {name: value for name, value in locals().items() if name not in ("file_a", "file_b", "out")}
     from fas_monai.audit.comparison import COMPARISON_FILES, compare_predictions
@@ -139,7 +163,7 @@ def study(file: str, *, out: str, data: str | None = None, workers: int | None =
     """Train a grid of models from one YAML file, and report on them. Repeat the command to continue.
 
     Args:
-        file: the study.
+        file: a YAML file with settings (such as the manifest), methods, attributes and seeds.
         out: the folder for report.html, the tables and the runs.
         data: where the study's relative paths start. By default that is the file's folder.
         workers: runs side by side. By default one for each GPU, or for each core if every backbone is frozen.

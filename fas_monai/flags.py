@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fas_monai.errors import InputError
 from fas_monai.tables.columns import split_option
@@ -15,15 +15,6 @@ def _path(value: Any) -> Path:
     return Path(str(value)).expanduser().resolve()
 
 
-def _encoding(name: str | None) -> str | None:
-    try:
-        "".encode(name or "utf-8")
-    except LookupError:
-        raise ValueError("Python knows no such text encoding. Excel on Windows often writes cp1252") from None
-    return name
-
-
-Encoding = Annotated[str | None, AfterValidator(_encoding)]
 Place = Annotated[Path, BeforeValidator(_path)]
 Values = Annotated[list[str], BeforeValidator(split_option)]
 Replicates = Annotated[int, Field(ge=20, le=100_000)]

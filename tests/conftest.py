@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -7,17 +8,28 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import settings
 from scipy.special import expit
 
-from fas_monai import InputError
 from fas_monai.cli import main
 from fas_monai.data.phantoms import write_phantoms
+from fas_monai.errors import refusal_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+# Processes that start at once, from one that has imported everything and trained nothing.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["fas_monai.study.command", "monai.handlers", "timm", "hypothesis", "pytest"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("There is no CUDA device.")
 
 
 @pytest.fixture(scope="session")
@@ -85,10 +97,7 @@ def run_config(name, bundle="fundus_resnet_fas", **flags):
     try:
         run(config_file=files if len(files) > 1 else files[0], **{"device": "cpu"} | flags)
     except RuntimeError as error:
-        cause = error
-        while cause is not None and not isinstance(cause, InputError):
-            cause = cause.__cause__
-        raise cause or error from None
+        raise refusal_in(error) or error from None
 
 
 def bundle_command(verb, *arguments, cwd=None):
@@ -115,6 +124,12 @@ def quick(pictures):
     """The flags of a run that takes seconds."""
     flags = {"manifest": pictures, "attribute": "group", "pretrained": False, "backbone": "resnet10t"}
     return flags | {"image_size": 32, "epochs": 2, "replicates": 50, "amp": False}
+
+
+@pytest.fixture(scope="session")
+def tiny(quick):
+    """The flags of a run that takes about a second."""
+    return quick | {"backbone": "test_resnet", "report": False, "views": 1}
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ from monai.bundle import ConfigWorkflow, ckpt_export, verify_metadata, verify_ne
 from sklearn.metrics import roc_auc_score
 
 from fas_monai.networks import Classifier
-from fas_monai.runs import TrainingInferer
 
 BUNDLES = ["fundus_densenet_fas", "fundus_resnet_fas", "oct_densenet_fas", "oct_resnet_fas"]
 OWN_KEYS = {
@@ -22,6 +21,7 @@ OWN_KEYS = {
     "batch_size",
     "learning_rate",
     "views",
+    "average_epochs",
     "augment",
 }
 
@@ -30,7 +30,7 @@ def read(bundle, name):
     return json.loads(Path(config(bundle, name)).read_text())
 
 
-@pytest.mark.parametrize("name", ["train", "evaluate", "inference"])
+@pytest.mark.parametrize("name", ["train", "multi_gpu_train", "evaluate", "inference"])
 def test_the_bundles_differ_only_in_their_top_keys(name):
     shared = [{key: value for key, value in read(bundle, name).items() if key not in OWN_KEYS} for bundle in BUNDLES]
     assert all(other == shared[0] for other in shared)
@@ -118,22 +118,7 @@ def test_a_local_file_of_weights_is_loaded(tmp_path):
     assert torch.equal(network.backbone.conv1.weight, stored["conv1.weight"])
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "densenet121"])
-@pytest.mark.parametrize("size", [32, 64])
-def test_bfloat16_gradients_follow_those_of_float32(backbone, size):
-    torch.manual_seed(0)
-    network, images = Classifier(backbone, 2).eval(), torch.randn(4, 3, size, size)
-    for parameter in network.parameters():
-        parameter.data += 0.01 * torch.randn_like(parameter)
-
-    def gradient(amp):
-        loss = TrainingInferer("cpu", amp, 2)(images, network).sum()
-        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(network.parameters()))])
-
-    assert torch.cosine_similarity(gradient(True), gradient(False), dim=0) > 0.98
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
+@pytest.mark.cuda
 @pytest.mark.parametrize("bundle", BUNDLES)
 def test_a_model_trained_on_cuda_scores_the_same_on_a_cpu(bundle, tmp_path):
     run_config("train", bundle, output_dir=tmp_path / "run", device="cuda:0", replicates=50)

@@ -1,12 +1,21 @@
 import json
 import re
+import runpy
+import shlex
+import shutil
+from itertools import pairwise
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
+import yaml
 from conftest import ROOT, config
+from monai.bundle import run
 
 import fas_monai
+from fas_monai.study.grid import Grid
+from fas_monai.study.spec import Study
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,6 +30,64 @@ def test_the_examples_of_the_api_page_run_and_use_every_public_name(tmp_path, mo
     assert names["metric"].aggregate() > 0.9
     assert (tmp_path / "audit" / "report.html").exists() and (tmp_path / "comparison" / "report.html").exists()
     assert set(fas_monai.__all__) - set(names) == {"InputError"}
+
+
+def test_the_reference_is_that_of_todays_docstrings():
+    script = runpy.run_path(str(ROOT / "docs" / "reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["build"]()
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_readmes_lines_add_fas_to_a_script():
+    torch.manual_seed(0)
+    x, network = torch.randn(64, 2), torch.nn.Linear(2, 1)
+    items = [{"image": row, "label": (row[:1] > 0).float(), "sex": "FM"[i % 2]} for i, row in enumerate(x)]
+    script = {"torch": torch, "items": items, "network": network, "optimizer": torch.optim.SGD(network.parameters(), 1)}
+    exec(blocks(ROOT / "README.md", "python")[0], script)
+    assert script["fas"].visited.all()
+    assert fas_monai.compute_es_auc(network(x), x[:, 0] > 0, [item["sex"] for item in items]) > 0.9
+
+
+def test_the_study_of_the_guide_makes_a_grid(pictures, tmp_path):
+    pd.read_csv(pictures).assign(age=range(120)).to_csv(tmp_path / "data.csv", index=False)
+    study = yaml.safe_load(blocks(ROOT / "docs" / "study.md", "yaml")[0]) | {"seeds": [0]}
+    study["settings"]["dataset_dir"] = str(pictures.parent)
+    assert len(Grid(Study.model_validate(study), tmp_path, tmp_path).trials) == 2 * 4 * 2 * 2 * 3
+
+
+# These need a network, another program or much time. The other tests of the suite run ours.
+ELSEWHERE = ("pip ", "make ", "storescu ", "monai-deploy ", "torchrun ", "fas-monai deploy", "fas-monai study")
+ELSEWHERE += ("fas-monai manifest", "python -m monai.bundle run --config_file bundles/oct_densenet_fas")
+
+
+def test_the_commands_of_the_guides_run_in_an_empty_folder(tiny, predictions, command, tmp_path, monkeypatch):
+    """As typed, but with a tiny network, and each once."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "bundles", "bundles")
+    rows, images = pd.read_csv(tiny["manifest"], dtype=str), Path("images")
+    images.mkdir()
+    for name in rows["image"]:
+        shutil.copy(tiny["manifest"].parent / name, images)
+    for name in ("data.csv", "site.csv"):
+        rows.assign(image="images/" + rows["image"]).to_csv(name, index=False)
+    for name in ("predictions.csv", "plain.csv", "fas.csv"):
+        predictions[:200].rename(columns={"id": "image", "score": "probability"}).to_csv(name, index=False)
+    pages = [ROOT / "README.md", *(ROOT / "docs" / f"{n}.md" for n in ("data", "bundles", "audit", "study", "deploy"))]
+    text = re.sub(r"(?s)```.*?```| \\\n +", " ", "".join(page.read_text(encoding="utf-8") for page in pages))
+    lines = [line for line in re.findall(r"(?m)^    ([a-z-]+\d? .*)", text) if not line.startswith(ELSEWHERE)]
+    small = {key: value for key, value in tiny.items() if key not in ("manifest", "attribute")}
+    for words in dict.fromkeys(tuple(shlex.split(line)) for line in lines):
+        flags = {key[2:]: value for key, value in pairwise(words) if key.startswith("--")}
+        if words[0] == "fas-monai":
+            shutil.rmtree(flags["out"], ignore_errors=True)
+            command(*words[1:])
+        else:
+            run(**flags | (small if flags["config_file"].endswith("train.json") else {}))
+    made = ["audit/report.html", "comparison/report.html", "site/report.html", "scores.csv", "model/models/model.ts"]
+    assert [name for name in made if not Path(name).exists()] == []
 
 
 def test_every_flag_on_the_bundles_page_is_a_key_of_a_config():

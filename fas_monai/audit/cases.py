@@ -36,6 +36,7 @@ class Options(Flags):
     replicates: Replicates
     seed: Seed
     title: str | None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def open_table(data: Predictions, name: str, options: Options, *columns: str) ->
     if isinstance(data, pd.DataFrame):
         return Table.from_frame(data, name)
     wanted = [*columns, options.label, options.patient or "", *columns_of(options.groups)]
-    return read_table(data, wanted, keep_others=False)
+    return read_table(data, wanted, keep_others=False, encoding=options.encoding)
 
 
 def read_cases(table: Table, score: str, options: Options, problems: Problems) -> Cases:

@@ -98,6 +98,7 @@ def compare_predictions(
     replicates: int = 2000,
     seed: int = 0,
     title: str | None = None,
+    encoding: str | None = None,
 ) -> Comparison:
     """Test whether model B differs from model A. The other arguments are those of `audit_predictions`.
 

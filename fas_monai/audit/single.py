@@ -125,6 +125,7 @@ def audit_predictions(
     replicates: int = 2000,
     seed: int = 0,
     title: str | None = None,
+    encoding: str | None = None,
 ) -> Audit:
     """Measure one model for everyone and for each group, with 95% intervals.
 
@@ -142,6 +143,7 @@ def audit_predictions(
         replicates: of the bootstrap, and of the permutations for the chance range.
         seed: of both.
         title: the report's.
+        encoding: of a CSV file that is not UTF-8, such as cp1252.
     """
     options = _AuditOptions(**{name: value for name, value in locals().items() if name != "data"})
     table = open_table(data, "The table", options, options.score)

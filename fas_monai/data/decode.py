@@ -88,7 +88,7 @@ def _stack(frames: list[np.ndarray]) -> np.ndarray:
 def _dicom(path: Path) -> np.ndarray:
     import pydicom
 
-    data = pydicom.dcmread(path)
+    data = pydicom.dcmread(path, defer_size="1 MB")  # The pixels wait until their size has been checked.
     if "PixelData" not in data:
         raise InputError("the DICOM file holds no image, or is cut short")
     device = f"{data.get('Manufacturer', '')} {data.get('ManufacturerModelName', '')}".casefold()

@@ -1,6 +1,7 @@
 """Finds the images under a folder."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from fas_monai.data.decode import ARRAYS, NIFTI, PICTURES, has_suffix, is_dicom, natural_order
@@ -29,16 +30,25 @@ def _is_one_frame(path: Path) -> bool:
         return False
 
 
-def find_images(root: Path, spatial_dims: int) -> list[Path]:
-    """Every image file. For a 3D model, a folder that holds only single pictures is one volume."""
+def walk(root: Path, *, hidden: bool) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder once, through links too, with its files. One that cannot be opened stands as its own only file."""
     if not root.is_dir():
         raise InputError(f"There is no folder {root}.")
-    found, walked = [], set()
-    for name, folders, files in os.walk(root, followlinks=True):
-        folder = Path(name)
-        walked.add(folder.resolve())
-        folders[:] = [f for f in folders if f[0] != "." and (folder / f).resolve() not in walked]
-        images = [folder / file for file in files if file[0] != "." and _is_image(folder / file)]
+    walked = {root.resolve()}
+    errors: list[OSError] = []
+    for name, folders, files in os.walk(root, onerror=errors.append, followlinks=True):
+        targets = {Path(name, f).resolve(): f for f in sorted(folders, reverse=True) if hidden or f[0] != "."}
+        folders[:] = [folder for target, folder in targets.items() if target not in walked]
+        walked |= set(targets)
+        yield Path(name), [Path(name, file) for file in files if hidden or file[0] != "."]
+    yield from ((Path(error.filename), [Path(error.filename)]) for error in errors)
+
+
+def find_images(root: Path, spatial_dims: int) -> list[Path]:
+    """Every image file. For a 3D model, a folder that holds only single pictures is one volume."""
+    found = []
+    for folder, files in walk(root, hidden=False):
+        images = list(filter(_is_image, files))
         is_volume = spatial_dims == 3 and len(images) > 1 and all(map(_is_one_frame, images))
         found += [folder] if is_volume else images
     if not found:

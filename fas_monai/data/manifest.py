@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import pandas as pd
 from fas_monai.data.split import read_split
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.stats.groups import fold
-from fas_monai.tables.attributes import Attribute, columns_of, cross, read_attribute
+from fas_monai.tables.attributes import Attribute, columns_of, read_crossed
 from fas_monai.tables.columns import read_ids, read_labels
 from fas_monai.tables.reading import Table, read_table
 
@@ -66,8 +65,9 @@ class Manifest:
             logger.warning("%s has no patient column, so each image counts as a patient of its own.", table.source)
         split = _optional(table, layout.split_column, "split")
         self.split = None if split is None else read_split(split, self.patients, problems)
-        attributes = [read_attribute(table, spec, layout.unknown, problems) for spec in layout.attribute]
-        self.groups = reduce(cross, attributes) if attributes else Attribute(np.full(len(self.rows), -1), [], "")
+        self.groups = Attribute(np.full(len(self.rows), -1), [], "")
+        if layout.attribute:
+            self.groups = read_crossed(table, layout.attribute, layout.unknown, problems)
 
     def people(self) -> np.ndarray:
         """Each row's patient, or its image where no column names patients."""

@@ -41,9 +41,11 @@ def _without_missing(rows: pd.DataFrame, present: list[bool], folder: Path) -> p
     return rows[present]
 
 
-def odir(folder: Path) -> pd.DataFrame:
+def odir(folder: Path, encoding: str | None = None) -> pd.DataFrame:
     """ODIR-5K in Kaggle's layout. The label is the patient's `D`, as in the paper; `eye_label` is the eye's own."""
-    table = read_table(folder / "full_df.csv", ["ID", "Patient Age", "Patient Sex", "D", "labels", "filename"])
+    table = read_table(
+        folder / "full_df.csv", ["ID", "Patient Age", "Patient Sex", "D", "labels", "filename"], encoding=encoding
+    )
     problems = Problems(table.source)
     names, age = table.column("filename"), table.column("Patient Age")
     placeholder = age.index[age != ""][read_numbers(age[age != ""], problems) == 1]
@@ -99,7 +101,7 @@ def _fairvision_row(path: Path, modality: str) -> tuple[dict[str, object], bool]
     return row | {"image": path}, has_pixels
 
 
-def fairvision(folder: Path, modality: str) -> pd.DataFrame:
+def fairvision(folder: Path, modality: str, encoding: str | None = None) -> pd.DataFrame:
     """The DR part of Harvard-FairVision. Vision-threatening DR is positive."""
     if modality not in ("slo", "oct"):
         raise InputError(f"--modality must be slo or oct, got {modality!r}.")
@@ -109,7 +111,7 @@ def fairvision(folder: Path, modality: str) -> pd.DataFrame:
         raise InputError(f"{root} has no Training, Validation or Test folder with files such as data_00001.npz.")
     ages = {}
     for summary in root.glob("**/data_summary_dr.csv"):
-        table = read_table(summary, ["filename", "age"])
+        table = read_table(summary, ["filename", "age"], encoding=encoding)
         ages = dict(zip(table.column("filename"), table.column("age"), strict=True))
     problems, rows, present = Problems(str(root)), [], []
     for path in files:

@@ -1,6 +1,5 @@
 """Each file of an input folder, as an image for the network or a reason why not."""
 
-import os
 import warnings
 import zlib
 from collections import defaultdict
@@ -15,6 +14,7 @@ import torch
 
 from fas_monai.data.appearance import differences, is_featureless
 from fas_monai.data.decode import decode, is_dicom, natural_order
+from fas_monai.data.discovery import walk
 from fas_monai.deploy.headers import check_kind, is_angiogram, read_eye
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.errors import InputError
@@ -51,17 +51,7 @@ class Instance:
 
 def list_files(root: Path) -> list[Path]:
     """Every file, and every folder that cannot be opened."""
-    if not root.is_dir():
-        raise InputError(f"There is no folder {root}.")
-    found: list[Path] = []
-    walked = {root.resolve()}
-    errors: list[OSError] = []
-    for name, folders, files in os.walk(root, onerror=errors.append, followlinks=True):
-        targets = {Path(name, folder).resolve(): folder for folder in sorted(folders, reverse=True)}
-        folders[:] = [folder for target, folder in targets.items() if target not in walked]
-        walked |= set(targets)
-        found += [Path(name, file) for file in files]
-    found += [Path(error.filename) for error in errors]
+    found = [file for _, files in walk(root, hidden=True) for file in files]
     if not found:
         raise InputError(f"There are no files under {root}.")
     return sorted(found, key=natural_order)

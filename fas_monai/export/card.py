@@ -9,10 +9,11 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fas_monai import __version__
-from fas_monai.audit import audit_predictions, wording
+from fas_monai.audit import wording
 from fas_monai.data.manifest import Manifest
 from fas_monai.data.split import SHARES
 from fas_monai.runs import TrainedModel
+from fas_monai.runs.scoring import audit_of
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.attributes import read_attribute
 
@@ -46,18 +47,9 @@ def _figure(metrics: pd.DataFrame, attribute: str, group: str, metric: str) -> s
 def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequence[str]) -> str:
     """`record` is the exported one. `attributes`, if any, take the place of the run's."""
     manifest = trained.manifest(attributes)
-    layout, people = manifest.layout, manifest.people()
-    audit = audit_predictions(
-        trained.folder.predictions,
-        score="probability",
-        label=layout.label_column,
-        groups=layout.attribute,
-        patient=None if manifest.patients is None else str(manifest.patients.name),
-        threshold=record["threshold"],
-        positive=layout.positive,
-        unknown=layout.unknown,
-        cross=False,
-        replicates=trained.settings["replicates"],
+    people, replicates = manifest.people(), trained.settings["replicates"]
+    audit = audit_of(
+        manifest, trained.folder.predictions, threshold=record["threshold"], cross=False, replicates=replicates
     )
     metrics = audit.metrics.fillna({"attribute": "", "group": ""})
     groups, unnamed = [], 0

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field
 
 from fas_monai.errors import InputError, require_extra
@@ -45,8 +46,9 @@ def _record(trained: TrainedModel) -> dict[str, Any]:
     if record["appearance"] is None:  # Format 1 did not record it.
         try:
             manifest = trained.manifest()
-            paths = [path for path, split in zip(manifest.paths, manifest.split, strict=True) if split == "train"]  # type: ignore[arg-type]
-            record["appearance"] = appearance(paths, settings["spatial_dims"])
+            record["appearance"] = appearance(
+                manifest, np.flatnonzero(manifest.split == "train"), settings["spatial_dims"]
+            )
         except InputError:
             logger.warning("The training images are not where they were, so deploy cannot warn of unlike images.")
     return record

@@ -9,7 +9,7 @@ from ignite.engine import Engine, Events
 
 from fas_monai.handlers.batches import field
 from fas_monai.losses import FASLossWrapper
-from fas_monai.losses.record import over_processes
+from fas_monai.losses.collectives import over_processes
 
 
 class FASHandler:

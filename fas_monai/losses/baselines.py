@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fas_monai.losses.collectives import averaging_gradient, over_processes
 from fas_monai.losses.inputs import LossFunction, plain, unreduced_losses
-from fas_monai.losses.record import over_processes
 
 
 class GroupLoss(nn.Module):
@@ -72,6 +72,8 @@ class AdversarialLoss(GroupLoss):
         super().__init__(loss, len(counts))
         self.weight = weight
         self.adversary = nn.Sequential(nn.Linear(head.in_features, 64), nn.ReLU(), nn.Linear(64, len(counts)))
+        for parameter in self.adversary.parameters():
+            averaging_gradient(parameter)
         self.register_buffer("balance", counts.sum() / (counts > 0).sum() / counts.clamp(min=1))
         head.register_forward_pre_hook(self._keep_features)
 

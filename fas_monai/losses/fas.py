@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fas_monai.losses.collectives import averaging_gradient, from_all, over_processes, several_processes
 from fas_monai.losses.inputs import LossFunction, check_unreduced, checked_codes, class_cells, plain, unreduced_losses
-from fas_monai.losses.record import GroupRecord, over_processes, several_processes
+from fas_monai.losses.record import GroupRecord
 
 _MEAN_WINDOW = 500
 _STEP_SAMPLES = 32
@@ -133,16 +134,19 @@ class FASLossWrapper(nn.Module):
                 return losses.mean()
             group, index = self._codes(group, index, len(losses))
             with torch.no_grad():
-                samples, fade = self._count(losses.float())
+                samples, fade, combined = self._count(losses.float())
                 cell_losses, cells, classes = class_cells(values.float(), y_pred, y)
                 self.record.update(cell_losses, cells, classes, group, samples)
             if self.mode == "released":
-                weights = self._released_weights(losses, group)
+                weights = self._released_weights(losses, group, combined)
             else:
                 with torch.no_grad():
                     self._move_beta(samples)
                     weights = self._running_weights(losses.float(), group, index, fade)
             self.last_step = Step(losses.detach(), weights.detach(), group)
+            if several_processes():
+                # The processes' gradients are averaged, so a larger share of the combined batch must count for more.
+                return (weights * losses).sum() * dist.get_world_size() / combined
             return (weights * losses).mean()
 
     def _codes(self, group: Any, index: Any, samples: int) -> tuple[Tensor, Tensor | None]:
@@ -168,13 +172,16 @@ class FASLossWrapper(nn.Module):
             index = index.to(device, non_blocking=queued)
         return group.to(device, non_blocking=queued), index
 
-    def _count(self, losses: Tensor) -> tuple[Tensor, Tensor]:
-        """Add the batch to `recent`. Returns its size over all processes, and the log of the older totals' share."""
+    def _count(self, losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Add the batch to `recent`.
+
+        Returns its finite losses over all processes, the log of the older totals' share, and its whole size over all.
+        """
         finite = losses.isfinite()
-        batch = over_processes(torch.stack([finite.sum().float(), losses.where(finite, 0).sum()]))
+        batch = over_processes(torch.stack([finite.float(), losses.where(finite, 0), torch.ones_like(losses)]).sum(1))
         fade = -batch[0] / _MEAN_WINDOW
-        self.recent.mul_(fade.exp()).add_(batch)
-        return batch[0], fade
+        self.recent.mul_(fade.exp()).add_(batch[:2])
+        return batch[0], fade, batch[2]
 
     def _move_beta(self, samples: Tensor) -> None:
         if self.mode == "error":
@@ -188,13 +195,14 @@ class FASLossWrapper(nn.Module):
         group_term = torch.where(group >= 0, beta[group.clamp(min=0)], neutral)
         return ((1 - self.c) * individual + self.c * group_term) / self.tau
 
-    def _released_weights(self, losses: Tensor, group: Tensor) -> Tensor:
-        beta = self.beta.clone()
-        if beta.requires_grad and several_processes():
-            # DistributedDataParallel averages the network's gradients alone.
-            beta.register_hook(lambda gradient: over_processes(gradient.clone()) / dist.get_world_size())
-        individual = losses if self.individual == "loss" else (losses - losses.mean()).abs()
-        return len(losses) * self._exponent(individual, beta, group, beta.detach().mean()).softmax(dim=0)
+    def _released_weights(self, losses: Tensor, group: Tensor, combined: Tensor) -> Tensor:
+        beta = averaging_gradient(self.beta.clone())
+        individual = losses
+        if self.individual == "deviation":
+            individual = (losses - from_all(losses.sum()).sum() / combined).abs()
+        z = self._exponent(individual, beta, group, beta.detach().mean())
+        own = z.logsumexp(dim=0)
+        return combined * z.softmax(dim=0) * (own - from_all(own).logsumexp(dim=0)).exp()
 
     def _running_weights(self, losses: Tensor, group: Tensor, index: Tensor | None, fade: Tensor) -> Tensor:
         finite = losses.isfinite()
@@ -207,12 +215,8 @@ class FASLossWrapper(nn.Module):
             individual = (individual - self.recent[1] / count).abs()
         z = self._exponent(individual.clamp(-self.loss_cap, self.loss_cap), self.beta, group, 0.0)
         # The mean of exp(z) is kept as a logarithm, which no temperature can overflow.
-        total = z.where(finite, -1e30).logsumexp(dim=0, keepdim=True)
-        if several_processes():
-            totals = [torch.empty_like(total) for _ in range(dist.get_world_size())]
-            dist.all_gather(totals, total)
-            total = torch.cat(totals)
-        self.log_total.copy_(torch.logaddexp(self.log_total + fade, total.logsumexp(dim=0)))
+        total = from_all(z.where(finite, -1e30).logsumexp(dim=0)).logsumexp(dim=0)
+        self.log_total.copy_(torch.logaddexp(self.log_total + fade, total))
         return (z - self.log_total + count.log()).exp().clamp(max=self.max_weight)
 
     def _remember(self, losses: Tensor, finite: Tensor, index: Tensor) -> None:
@@ -223,6 +227,9 @@ class FASLossWrapper(nn.Module):
             self.past_loss.copy_(torch.where(count > 0, total / count, self.past_loss))
             self.visited.logical_or_(count > 0)
         else:
-            losses = losses.where(finite, self.past_loss[index])
-            self.past_loss.scatter_reduce_(0, index, losses, "mean", include_self=False)
+            past = self.past_loss
+            losses = losses.where(finite, past[index])
+            # The samples' own places count the repeats. scatter_reduce would fill a tensor as long as the history.
+            repeats = past.index_fill_(0, index, 0).index_add_(0, index, torch.ones_like(losses))[index]
+            past.index_fill_(0, index, 0).index_add_(0, index, losses / repeats)
             self.visited[index] |= finite

@@ -4,23 +4,13 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+
+from fas_monai.losses.collectives import over_processes
 
 WINDOW = 2000
 BINS = 256
 TOP_LOSS = 1000.0
-
-
-def several_processes() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def over_processes(tensor: Tensor) -> Tensor:
-    """The sum over all processes, in place."""
-    if several_processes():
-        dist.all_reduce(tensor)
-    return tensor
 
 
 class GroupRecord(nn.Module):

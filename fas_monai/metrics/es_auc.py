@@ -58,6 +58,7 @@ class ESAUCMetric(Metric):
             self._batches.append((scores, labels, groups))
 
     def aggregate(self) -> float:
+        """The ES-AUC of all the batches since `reset`."""
         return self.details()["es_auc"]
 
     def details(self) -> dict[str, Any]:

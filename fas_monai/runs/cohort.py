@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,9 +31,10 @@ def _digest(item: dict[str, Any]) -> tuple[str, str]:
     return item["problem"], hashlib.sha256(item["image"].numpy().tobytes()).hexdigest()
 
 
-def appearance(paths: Sequence[Path], spatial_dims: int) -> dict[str, Any]:
-    """What a sample of these images looks like."""
-    return describe(decode(paths[i], spatial_dims) for i in np.random.default_rng(0).permutation(len(paths))[:SAMPLE])
+def appearance(manifest: Manifest, places: np.ndarray, spatial_dims: int) -> dict[str, Any]:
+    """What a sample of these rows' images looks like."""
+    sample = np.random.default_rng(0).permutation(places)[:SAMPLE]
+    return describe(decode(manifest.paths[place], spatial_dims) for place in sample)
 
 
 class Cohort:

@@ -105,10 +105,11 @@ class EpochKeeper:
             self._average.steps = 0  # The groups' copies of `transfer` were idle until now.
 
     def _before_validation(self, validator: Engine) -> None:
-        if self._average:
-            self._average.swap()
-        # Each process has batch statistics of its own. All must score with those that will be saved.
+        # Each process has batch statistics of its own. All must score, and go on, with those that will be saved.
         processes.copy_from_leader(self.validator.network.buffers())
+        if self._average:
+            processes.copy_from_leader(self._average.mean)
+            self._average.swap()
 
     def _keep(self, trainer: SupervisedTrainer) -> None:
         details = self.validator.state.metric_details["val_auc"]

@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler
 from tqdm import tqdm
 
 from fas_monai.errors import InputError
-from fas_monai.losses.record import several_processes
+from fas_monai.losses.collectives import several_processes
 
 T = TypeVar("T")
 
@@ -85,7 +85,8 @@ def gathered(own: Iterable[T]) -> list[T]:
 def copy_from_leader(tensors: Iterable[torch.Tensor]) -> None:
     if several_processes():
         for tensor in tensors:
-            dist.broadcast(tensor, 0)
+            dist.broadcast(dense := tensor.contiguous(), 0)
+            tensor.copy_(dense)
 
 
 def progress_bar(title: str, total: int) -> tqdm:

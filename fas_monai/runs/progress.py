@@ -6,7 +6,7 @@ import torch
 from ignite.engine import Engine, Events
 
 from fas_monai.errors import InputError
-from fas_monai.losses.record import over_processes
+from fas_monai.losses.collectives import over_processes
 from fas_monai.runs import processes
 from fas_monai.runs.dataset import lost_image
 

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from ignite.engine import Events
 from monai.engines import SupervisedEvaluator
 from scipy.special import expit
 
-from fas_monai.audit import audit_predictions
+from fas_monai.audit.single import Audit, audit_predictions
 from fas_monai.data.manifest import Manifest
 from fas_monai.runs import processes
 from fas_monai.tables.writing import write_csv
@@ -52,20 +53,15 @@ def write_predictions(manifest: Manifest, places: np.ndarray, logits: np.ndarray
     write_csv(rows.drop(columns=[old] if old else []).assign(probability=expit(logits)), path)
 
 
+def audit_of(manifest: Manifest, predictions: Path, **options: Any) -> Audit:
+    """The audit of a file that `write_predictions` made from this manifest."""
+    layout, patient = manifest.layout, None if manifest.patients is None else str(manifest.patients.name)
+    columns = {"score": "probability", "label": layout.label_column, "groups": layout.attribute, "patient": patient}
+    return audit_predictions(predictions, positive=layout.positive, unknown=layout.unknown, **columns | options)
+
+
 def report(manifest: Manifest, predictions: Path, threshold: float, replicates: int, title: str) -> None:
     """Audit a file of predictions, write the report beside it, and print the AUC of each group."""
-    layout = manifest.layout
-    audit = audit_predictions(
-        predictions,
-        score="probability",
-        label=layout.label_column,
-        groups=layout.attribute,
-        patient=None if manifest.patients is None else str(manifest.patients.name),
-        threshold=threshold,
-        positive=layout.positive,
-        unknown=layout.unknown,
-        replicates=replicates,
-        title=title,
-    )
+    audit = audit_of(manifest, predictions, threshold=threshold, replicates=replicates, title=title)
     logger.info("The report is %s", audit.save(predictions.parent))
     print(f"\n{audit}")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fas_monai.data.manifest import Layout
-from fas_monai.flags import Encoding, Flags, Place, Replicates, Seed, Values
+from fas_monai.flags import Flags, Place, Replicates, Seed, Values
 from fas_monai.networks.classifier import Design
 from fas_monai.networks.names import resolve
 from fas_monai.tables.columns import split_option
@@ -40,7 +40,7 @@ class _Settings(Flags):
     dataset_dir: Place | None
     batch_size: Count
     num_workers: Annotated[int, Field(ge=0)]
-    encoding: Encoding = None
+    encoding: str | None = None
 
 
 class _LabelledSettings(_Settings):

@@ -97,8 +97,7 @@ class Training:
         self.record |= {"device": str(trainer.state.device), "processes": processes.count()}
         self.record["design"] = asdict(getattr(trainer.network, "design", self.settings.design()))
         self.record["train_images"] = {"all": len(cohort.places("train")), "groups": cohort.counts()}
-        paths = [manifest.paths[place] for place in cohort.places("train")]
-        self.record["appearance"] = appearance(paths, self.settings.spatial_dims)
+        self.record["appearance"] = appearance(manifest, cohort.places("train"), self.settings.spatial_dims)
         folder.write_record(self.record)
         save_tensors(cohort.content, folder.rows)
         rows = manifest.table.frame

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -66,9 +67,18 @@ def read_attribute(table: Table, spec: str, unknown: Sequence[str], problems: Pr
     else:
         groups = encode_groups(table.column(spec), ["unknown", *unknown])
         attribute = Attribute(groups.codes, groups.names, spec)
+    return _within_limit(attribute)
+
+
+def _within_limit(attribute: Attribute) -> Attribute:
     if len(attribute.names) > MAX_GROUPS:
         raise InputError(
-            f"'{spec}' has {len(attribute.names):,} groups and the limit is {MAX_GROUPS}. "
-            "Merge some, or cut a number into bands, as in age:40:60."
+            f"'{attribute.name}' has {len(attribute.names):,} groups and the limit is {MAX_GROUPS}. If it holds ids, "
+            "name another column. Otherwise merge some groups, or cut a number into bands, as in age:40:60."
         )
     return attribute
+
+
+def read_crossed(table: Table, specs: Sequence[str], unknown: Sequence[str], problems: Problems) -> Attribute:
+    """The groups of a training run: each combination of these attributes."""
+    return _within_limit(reduce(cross, [read_attribute(table, spec, unknown, problems) for spec in specs]))

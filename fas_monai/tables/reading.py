@@ -97,6 +97,8 @@ def _csv_rows(path: Path, wanted: set[str], encoding: str) -> Iterator[list[str]
                 if any("\n" in cell and cell.count(separator) >= max(len(row) - 1, 2) for cell in row):
                     raise csv.Error("a quotation mark is not closed, so later rows are inside this cell")
                 yield row
+    except LookupError as error:
+        raise InputError(f"--encoding is {encoding!r}, which names no text encoding. Try cp1252 or utf-16.") from error
     except UnicodeError as error:
         raise InputError(
             f"{path} is not {encoding} text. Name its encoding, such as --encoding cp1252 or --encoding utf-16, "

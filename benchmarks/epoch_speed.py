@@ -1,0 +1,106 @@
+"""A whole epoch of each bundle, with its validation and its checkpoint, against the bare network and stock MONAI."""
+
+import tempfile
+from copy import deepcopy
+from pathlib import Path
+
+import fire
+import pandas as pd
+import timm
+import torch
+from ignite.engine import Events
+from ignite.handlers import Timer
+from monai import data
+from monai.engines import SupervisedEvaluator, SupervisedTrainer
+from monai.handlers import ValidationHandler
+
+from benchmarks.harness import components, seconds, write_images
+from benchmarks.input_speed import stock_transforms
+
+# Training images: an epoch then takes about half a minute on one core.
+ON_CPU = {"fundus_resnet_fas": 320, "fundus_densenet_fas": 128, "oct_resnet_fas": 128, "oct_densenet_fas": 80}
+ON_GPU = {"fundus_resnet_fas": 2048, "fundus_densenet_fas": 2048, "oct_resnet_fas": 48, "oct_densenet_fas": 48}
+VALIDATION = 0.15  # As many for each training image as in ODIR-5K.
+
+
+def bare(part, device):
+    """The same steps and forward passes, with the same precision and optimiser, on tensors that are in place."""
+    network, inferer, loader = deepcopy(part("network")), part("train#inferer"), part("train#dataloader")
+    images, labels = part("train#augmentation")(next(iter(loader)), device)
+    held_out = [batch["image"].to(device) for batch in part("validate#dataloader")]
+    optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+    scaler = torch.amp.GradScaler(enabled=inferer.cuda_amp)
+
+    def run(steps, batches):
+        network.train()
+        for _ in range(steps):
+            optimizer.zero_grad()
+            with torch.autocast(images.device.type, enabled=inferer.cuda_amp or inferer.cpu_amp):
+                loss = torch.nn.functional.binary_cross_entropy_with_logits(network(images), labels)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        network.eval()
+        with torch.no_grad():
+            for batch in batches:
+                network(batch)
+
+    run(2, held_out[:1])
+    return seconds(lambda: run(len(loader), held_out), device)
+
+
+def stock(part, device):
+    """What a stock bundle builds: float32, MONAI's default layout and optimiser, and its fastest data set."""
+    network, settings = deepcopy(part("network")).to(memory_format=torch.contiguous_format), part("settings")
+    network.is_2d = False  # It would turn its input to channels-last.
+
+    def loader(split, augment):
+        transform = stock_transforms(settings.image_size, augment)
+        dataset = data.CacheDataset(part(f"{split}#dataset#data"), transform, progress=False)
+        return data.DataLoader(dataset, batch_size=settings.batch_size, num_workers=settings.num_workers)
+
+    validation = ValidationHandler(1, SupervisedEvaluator(device, loader("validate", []), network))
+    optimizer, loss = torch.optim.AdamW(network.parameters()), torch.nn.BCEWithLogitsLoss()
+    trainer = SupervisedTrainer(
+        device, 1, loader("train", part("augment")), network, optimizer, loss, train_handlers=[validation]
+    )
+    return seconds(trainer.run, device)
+
+
+def compare(bundle, folder, images, device):
+    on_gpu, kind, backbone = device != "cpu", *bundle.split("_")[:2]
+    shape = {"fundus": (224, 224) if on_gpu else (320, 320), "oct": (128, 200, 200) if on_gpu else (32, 64, 64)}[kind]
+    manifest = write_images(folder, shape, images, max(round(VALIDATION * images), 4))
+    flags = {"image_size": list(shape), "epochs": 1, "device": device}
+    if kind == "fundus":  # Random weights in place of ImageNet's, so that the same early layers are fixed, offline.
+        torch.save(
+            timm.create_model({"resnet": "resnet18", "densenet": "densenet121"}[backbone]).state_dict(), folder / "w.pt"
+        )
+        flags["weights"] = str(folder / "w.pt")
+    elif on_gpu:
+        flags["batch_size"] = 2
+    part = components(bundle, manifest, **flags)
+    trainer, alone, waiting = part("train#trainer"), bare(part, device), Timer()
+    waiting.pause()
+    trainer.add_event_handler(Events.GET_BATCH_STARTED, waiting.resume)
+    trainer.add_event_handler(Events.GET_BATCH_COMPLETED, waiting.pause)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    ours = seconds(trainer.run, device)
+    row = {"bundle": bundle, "images": images, "images_a_second": images / ours, "share_of_bare_speed": alone / ours}
+    row["waiting_for_input"] = waiting.value() / ours
+    if on_gpu:
+        row["peak_gb"] = torch.cuda.max_memory_allocated(device) / 1e9
+    return row | ({"times_stock": stock(part, device) / ours} if bundle == "fundus_resnet_fas" else {})
+
+
+def main(device="cpu"):
+    """On a CPU the synthetic images have the bundles' sizes, and on CUDA the paper's: 224 x 224 and 128 x 200 x 200."""
+    with tempfile.TemporaryDirectory() as root:
+        counts = ON_CPU if device == "cpu" else ON_GPU
+        rows = [compare(bundle, Path(root, bundle), images, device) for bundle, images in counts.items()]
+    print(pd.DataFrame(rows).round(3).to_string(index=False))
+
+
+if __name__ == "__main__":
+    fire.Fire(main)

@@ -1,0 +1,64 @@
+"""What the speed benchmarks share: synthetic files, a bundle's own components, and clocks."""
+
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import torch
+from monai.bundle import ConfigWorkflow
+from PIL import Image
+
+from fas_monai.shipped import shipped_bundle
+
+BUNDLE_RUN = ("monai.bundle", "run", "--config_file")
+
+
+def train_config(bundle):
+    return shipped_bundle(bundle) / "configs" / "train.json"
+
+
+def write_images(folder, shape, train, held_out=4):
+    """The manifest of synthetic JPEG pictures, or of .npz volumes if the shape has three numbers."""
+    folder.mkdir(parents=True)
+    rng, rows = np.random.default_rng(0), []
+    retina = np.hypot(*np.mgrid[-1 : 1 : shape[0] * 1j, -1 : 1 : shape[1] * 1j])[..., None] < 0.97
+    for i, split in enumerate(["train"] * train + ["val", "test"] * held_out):
+        if len(shape) == 3:
+            np.savez(folder / (name := f"{i}.npz"), oct_bscans=rng.integers(0, 255, shape, np.uint8))
+        else:
+            texture = Image.fromarray(rng.integers(60, 220, (128, 128, 3), np.uint8)).resize(shape)
+            Image.fromarray(np.asarray(texture) * retina).save(folder / (name := f"{i}.jpg"), quality=90)
+        rows.append((name, i // 2 % 2, i, split, "ab"[i // 4 % 2]))
+    pd.DataFrame(rows, columns=["image", "label", "patient", "split", "group"]).to_csv(folder / "m.csv", index=False)
+    return folder / "m.csv"
+
+
+def components(bundle, manifest, **flags):
+    """A function from a key of the bundle's train.json to the object that it builds."""
+    flags |= {"manifest": str(manifest), "attribute": "group", "output_dir": str(manifest.parent / bundle)}
+    workflow = ConfigWorkflow(str(train_config(bundle)), logging_file=False, workflow_type="train", **flags)
+    workflow.initialize()
+    return workflow.parser.get_parsed_content
+
+
+def seconds(work, device="cpu"):
+    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def measure(*arguments):
+    """The time and memory of `python -m` with these arguments."""
+    start = time.perf_counter()
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-m", *map(str, arguments)], **quiet).pid, 0)
+    if status:
+        raise SystemExit(f"This failed: python -m {' '.join(map(str, arguments))}")
+    elapsed = time.perf_counter() - start
+    return {"seconds": elapsed, "cpu_seconds": usage.ru_utime + usage.ru_stime, "peak_gb": usage.ru_maxrss / 1e6}

@@ -1,0 +1,182 @@
+"""The cache, the batched augmentation and the fast kernels, each against its plain counterpart."""
+
+import os
+import shutil
+from collections import Counter
+from copy import deepcopy
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from conftest import DEVICES, run_config
+from monai import transforms as T
+from monai.engines import PrepareBatchDefault
+from scipy.stats import chi2_contingency, ks_2samp
+
+from fas_monai import FASLossWrapper, InputError
+from fas_monai.networks import Classifier
+from fas_monai.runs import BatchAugmentation, Cachedd, TrainingInferer
+from fas_monai.runs.averaging import WeightAverage
+from fas_monai.transforms import LoadImageFiled, Prepared
+from fas_monai.transforms.batches import batched
+
+
+def test_the_cache_decodes_once_and_notices_a_change(pictures, tmp_path):
+    image, decoded = shutil.copy(pictures.with_name("synthetic_0000.npy"), tmp_path), []
+    item = {"image": image}
+
+    def steps(size):
+        return [lambda data: decoded.append(size) or data, LoadImageFiled("image", 2), Prepared("image", size)]
+
+    def read(size=(32, 32)):
+        return Cachedd(steps(size), tmp_path / "cache", size)(item)["image"]
+
+    first = read()
+    assert torch.equal(read(), first) and len(decoded) == 1
+    assert torch.equal(first, T.Compose(steps((32, 32))[1:])(item)["image"])
+    (entry,) = (tmp_path / "cache").iterdir()
+    os.truncate(entry, 500)
+    assert torch.equal(read(), first) and len(decoded) == 2
+    assert read((48, 48)).shape == (3, 48, 48)
+    shutil.copy(pictures.with_name("synthetic_0001.npy"), image)
+    assert not torch.equal(read(), first)
+
+
+def test_runs_share_a_cache_and_need_none(tiny, tmp_path, capsys):
+    for name, flags in {
+        "a": {"cache_dir": tmp_path / "c"},
+        "b": {"cache_dir": tmp_path / "c"},
+        "off": {"cache": False},
+    }.items():
+        run_config("train", output_dir=tmp_path / name, **tiny | flags)
+        assert (tmp_path / name / "predictions.csv").read_text() == (tmp_path / "a" / "predictions.csv").read_text()
+    sizes = [
+        line.rpartition("of which ")[2] for line in capsys.readouterr().out.splitlines() if "The cache takes" in line
+    ]
+    assert sizes == ["1 MB are new.", "0 MB are new."]
+
+
+def test_a_cache_that_cannot_fit_is_refused_before_it_is_built(tiny, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(InputError, match=r"The cache needs 1 MB.*--cache false"):
+        run_config("train", output_dir=tmp_path, **tiny)
+    assert not list(tmp_path.rglob("*.npy"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("transform", "shape"),
+    [
+        (T.RandSpatialCropd("image", 3), (2, 5, 4)),
+        (T.RandSpatialCropd("image", [2, -1, 9]), (1, 4, 3, 3)),
+        (T.RandFlipd("image", 0.3, 1), (2, 3, 4)),
+        (T.RandFlipd("image", 0.5, [0, -1]), (1, 2, 3, 4)),
+        (T.RandRotate90d("image", 0.6, 2), (2, 3, 3)),
+        (T.RandRotate90d("image", 0.75, spatial_axes=(1, 2)), (1, 2, 3, 3)),
+        (T.RandScaleIntensityd("image", (-0.1, 0.3), 0.7), (2, 3, 3)),
+    ],
+)
+def test_a_batched_transform_draws_as_monais_does(transform, shape, device):
+    image = torch.arange(1.0, np.prod(shape) + 1).view(shape)
+    torch.manual_seed(0)
+    transform.set_random_state(0)
+    theirs = torch.stack([transform({"image": image.clone()})["image"].as_tensor() for _ in range(300)])
+    ours = batched(transform)(image.repeat(3000, *[1] * len(shape)).view(-1, *shape).to(device)).cpu()
+    if isinstance(transform, T.RandScaleIntensityd):
+        assert ks_2samp(ours[:, 0, 0, 0], theirs[:, 0, 0, 0]).pvalue > 0.001
+        torch.testing.assert_close(ours / ours[:, :1, :1, :1], image.expand_as(ours))
+    else:
+        counts = pd.DataFrame([Counter(repr(one.tolist()) for one in batch) for batch in (ours, theirs)])
+        assert counts.notna().all(axis=None) and chi2_contingency(counts).pvalue > 0.001
+
+
+def test_a_transform_with_no_batched_form_keeps_its_place():
+    steps = [T.RandFlipd("image", 1, 0), T.ShiftIntensityd("image", 1), T.RandScaleIntensityd("image", (1, 1), 1)]
+    augmentation = BatchAugmentation(T.Compose(steps), PrepareBatchDefault())
+    image = augmentation.per_sample({"image": torch.tensor([[[1.0], [2.0]]])})["image"]
+    assert augmentation({"image": image[None], "label": torch.zeros(1)})[0].flatten().tolist() == [6, 4]
+
+
+def gradient(network, images, forward):
+    with torch.autocast("cuda", enabled=getattr(forward, "cuda_amp", False)):
+        loss = forward(images, network).square().mean()
+    return torch.cat([part.flatten() for part in torch.autograd.grad(1024 * loss, list(network.parameters()))]).cpu()
+
+
+def shaken(backbone, dims=2):
+    """A new head has weights of zero, and would pass no gradient on."""
+    torch.manual_seed(0)
+    network = Classifier(backbone, dims).eval()
+    for parameter in network.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    return network
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backbone", ["resnet18", "densenet121"])
+@pytest.mark.parametrize("shape", [(3, 32, 32), (3, 64, 64), (1, 32, 32, 32)], ids=str)
+def test_mixed_precision_and_channels_last_follow_plain_float32(backbone, shape, device):
+    if device == "cpu" and len(shape) == 4:
+        with pytest.raises(InputError, match="NaN gradients"):
+            TrainingInferer(device, True, 3)
+        return
+    network, images = shaken(backbone, len(shape) - 1), torch.randn(4, *shape)
+    plain = deepcopy(network).to(memory_format=torch.contiguous_format)
+    plain.is_2d = False
+    expected = gradient(plain, images, lambda images, network: network(images))
+    for amp, least in ((False, 0.9999), (True, 0.98)):
+        found = gradient(network.to(device), images.to(device), TrainingInferer(device, amp, len(shape) - 1))
+        assert torch.cosine_similarity(found.double(), expected.double(), dim=0) > least
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_gradients_are_those_of_the_network(device):
+    network, images = shaken("test_resnet").train().to(device), torch.randn(4, 3, 64, 64, device=device)
+    found, expected = (gradient(network, images, TrainingInferer(device, False, 2, on)) for on in (True, False))
+    assert torch.cosine_similarity(found, expected, dim=0) > 0.999
+
+
+def test_the_fused_optimiser_and_accumulation_train_the_same_model(tiny, tmp_path):
+    """On frozen features, which have no batch statistics. The rate is constant, since it moves with each batch."""
+    flags = tiny | {"frozen": True, "method": "plain", "hidden": 4, "epochs": 1, "train#handlers#0#epoch_level": True}
+    runs = {"plain": {"batch_size": 24, "optimizer#fused": False}, "fast": {"batch_size": 8, "accumulate": 3}}
+    flags["lr_scheduler#total_steps"] = 1000
+    for name, own in runs.items():
+        run_config("train", output_dir=tmp_path / name, learning_rate=0.5, **flags | own)
+    plain, fast = (torch.load(tmp_path / name / "models" / "model.pt")["head.weight"] for name in runs)
+    assert plain.abs().max() > 0.01
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-3)
+
+
+def test_the_running_mean_of_the_weights_is_pytorchs():
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    ours = WeightAverage(network, 4)
+    theirs = torch.optim.swa_utils.AveragedModel(
+        network, avg_fn=lambda mean, new, n: mean + (new - mean) / min(n + 1, 4), use_buffers=True
+    )
+    for _ in range(9):
+        network[0].weight.data += network(torch.randn(5, 3)).detach()[0, 0]
+        ours.update()
+        theirs.update_parameters(network)
+    own, x = deepcopy(network.eval()), torch.randn(5, 3)
+    ours.swap()
+    torch.testing.assert_close(network(x), theirs.eval()(x))
+    ours.swap()
+    assert torch.equal(network(x), own(x))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["error", "divergence", "released"])
+def test_a_fas_step_never_waits_for_the_gpu(mode):
+    fas = FASLossWrapper(torch.nn.BCEWithLogitsLoss(reduction="none"), 2, 100, mode=mode).cuda()
+    logits, labels = torch.randn(8, device="cuda", requires_grad=True), torch.ones(8, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fas(logits, labels, torch.arange(8) % 2, torch.arange(8)).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logits.grad.isfinite().all()
