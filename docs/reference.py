@@ -21,7 +21,12 @@ def entry(name, value, level):
     )
     text, _, example = inspect.getdoc(value).partition("\nExample:\n")
     text, _, arguments = text.partition("\nArgs:\n")
-    parts = [f"{'#' * level} {name}", call and f"`{name}{call}`", text, re.sub(r"(?m)^    (\w+):", r"- `\1`:", arguments)]
+    parts = [
+        f"{'#' * level} {name}",
+        call and f"`{name}{call}`",
+        text,
+        re.sub(r"(?m)^    (\w+):", r"- `\1`:", arguments),
+    ]
     return [part.strip() for part in parts if part] + [f"```pycon\n{inspect.cleandoc(example)}\n```"] * bool(example)
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from conftest import DEVICES, run_config
 from monai import transforms as T
+from monai.data import list_data_collate
 from monai.engines import PrepareBatchDefault
 from scipy.stats import chi2_contingency, ks_2samp
 
@@ -95,8 +96,9 @@ def test_a_batched_transform_draws_as_monais_does(transform, shape, device):
 def test_a_transform_with_no_batched_form_keeps_its_place():
     steps = [T.RandFlipd("image", 1, 0), T.ShiftIntensityd("image", 1), T.RandScaleIntensityd("image", (1, 1), 1)]
     augmentation = BatchAugmentation(T.Compose(steps), PrepareBatchDefault())
-    image = augmentation.per_sample({"image": torch.tensor([[[1.0], [2.0]]])})["image"]
-    assert augmentation({"image": image[None], "label": torch.zeros(1)})[0].flatten().tolist() == [6, 4]
+    item = {"image": torch.tensor([[[1.0], [2.0]]]), "label": 0}
+    assert augmentation(list_data_collate([augmentation.per_sample(item)]))[0].flatten().tolist() == [6, 4]
+    assert augmentation(list_data_collate([item]))[0].flatten().tolist() == [1, 2]
 
 
 def gradient(network, images, forward):

@@ -9,6 +9,13 @@ from monai.transforms import Compose
 from fas_monai.runs.cache import Cachedd
 from fas_monai.transforms.batches import batched
 
+_UNFINISHED = "awaits_augmentation"
+
+
+def _mark(item: dict[str, Any]) -> dict[str, Any]:
+    """A config may give the data set another transform. Its items lack this mark, and are left as they are."""
+    return {**item, _UNFINISHED: True}
+
 
 class BatchAugmentation:
     """The trainer's `prepare_batch`. It runs the last transforms on whole batches, as far back as they allow.
@@ -26,11 +33,11 @@ class BatchAugmentation:
             steps.pop()
         if len(steps) == 1 and isinstance(steps[0], Cachedd):
             steps = [steps[0].in_half_precision]  # Half as much to collate, pin and copy to the device.
-        self.per_sample = Compose(steps)
+        self.per_sample = Compose([*steps, _mark] if self._steps else steps)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple:
-        images, *others = self.prepare_batch(*args, **kwargs)
+    def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> tuple:
+        images, *others = self.prepare_batch(batch, *args, **kwargs)
         images = images.as_subclass(torch.Tensor)
-        for step in self._steps:
+        for step in self._steps if _UNFINISHED in batch else ():
             images = step(images)
         return images.float(), *others

@@ -53,7 +53,8 @@ class Cachedd(Transform):
     def in_half_precision(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         if entry := self._entry(Path(data["image"])):
             try:
-                return {**data, "image": torch.from_numpy(np.lib.format.open_memmap(entry, mode="c"))}
+                # The copy closes the file at once, or a large batch would run out of file handles.
+                return {**data, "image": torch.from_numpy(np.array(np.lib.format.open_memmap(entry, mode="r")))}
             except (FileNotFoundError, ValueError):  # It is new, or something has damaged it.
                 pass
         prepared = data

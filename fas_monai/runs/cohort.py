@@ -62,8 +62,8 @@ class Cohort:
         self._check_classes(settings)
         manifest.problems.raise_any()
         self._warn_of_copies(digests)
-        columns = {"split": self.split, "label": manifest.labels, "group": manifest.groups.codes}
-        self.content = {"image": digests} | {name: column.tolist() for name, column in columns.items()}
+        facts = {"split": self.split, "label": manifest.labels, "group": manifest.groups.codes}
+        self.content = {"image": digests} | {name: column.tolist() for name, column in facts.items()}
         self.fingerprint = hashlib.sha256(repr(tuple(self.content.values())).encode()).hexdigest()
 
     def _new_split(self, seed: int) -> np.ndarray:

@@ -19,7 +19,7 @@ class Probe:
     """Times a network's forward passes while it is entered, without the reading of images."""
 
     def __init__(self, network: torch.nn.Module, keep_features: bool) -> None:
-        self.network, self.seconds = network, 0.0
+        self.network, self.seconds, self.images = network, 0.0, 0
         self._head = getattr(network, "head", None) if keep_features else None
         self._features: list[np.ndarray] = []
 
@@ -42,6 +42,7 @@ class Probe:
     def _stop(self, network: Any, inputs: Any, logits: torch.Tensor) -> None:
         logits.cpu()  # A GPU is still working when the call returns.
         self.seconds += time.perf_counter() - self._started
+        self.images += len(logits)
 
     def _keep(self, head: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         self._features.append(inputs[0].detach().as_subclass(torch.Tensor).cpu().numpy())

@@ -144,7 +144,7 @@ class Training:
             "parameters": trained + fixed + (self.features.parameters if self.features else 0),
             "trained_parameters": trained,
             "training_seconds": None if math.isnan(keeper.seconds) else keeper.seconds,
-            "seconds_per_image": probe.seconds / len(tester.data_loader.sampler)  # type: ignore[attr-defined]
+            "seconds_per_image": probe.seconds / probe.images
             + (self.features.seconds_per_image if self.features else 0),
         }
         figures = keeper.best_epoch, record["val_auc"], record["threshold"]

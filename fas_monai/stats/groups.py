@@ -45,6 +45,9 @@ def as_list(values: Any) -> list[Any]:
         values = values.tolist()
     if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
         return [values]
+    values = list(values)
+    if set(map(type, values)) <= {int, str}:
+        return values
     flat = []
     for value in values:
         if hasattr(value, "tolist"):

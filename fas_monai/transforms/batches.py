@@ -20,6 +20,8 @@ def _beside(values: Tensor, images: Tensor) -> Tensor:
 
 
 def _change(images: Tensor, chosen: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    if chosen.all() or not chosen.any():
+        return change(images) if chosen.all() else images
     rows = _beside(chosen.nonzero()[:, 0], images)
     return images.index_copy_(0, rows, change(images.index_select(0, rows)))
 
@@ -33,7 +35,8 @@ def _crop(transform: Any, images: Tensor) -> Tensor:
     for axis, size in enumerate(fall_back_tuple(transform.cropper.roi_size, images.shape[2:]), start=2):
         windows = windows.unfold(axis, min(size, images.shape[axis]), 1)
         starts.append(_beside(torch.randint(windows.shape[axis], (len(images),)), images))
-    return windows[(torch.arange(len(images), device=images.device), slice(None), *starts)]
+    index: Any = (torch.arange(len(images), device=images.device), slice(None), *starts)
+    return windows[index]
 
 
 def _flip(transform: RandFlipd, images: Tensor) -> Tensor:
