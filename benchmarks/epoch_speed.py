@@ -2,6 +2,7 @@
 
 import tempfile
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import fire
@@ -17,14 +18,14 @@ from monai.handlers import ValidationHandler
 from benchmarks.harness import components, seconds, write_images
 from benchmarks.input_speed import stock_transforms
 
-# Training images: an epoch then takes about half a minute on one core.
-ON_CPU = {"fundus_resnet_fas": 320, "fundus_densenet_fas": 128, "oct_resnet_fas": 128, "oct_densenet_fas": 80}
+# Training images: an epoch then takes up to a minute on one core.
+ON_CPU = {"fundus_resnet_fas": 640, "fundus_densenet_fas": 256, "oct_resnet_fas": 128, "oct_densenet_fas": 80}
 ON_GPU = {"fundus_resnet_fas": 2048, "fundus_densenet_fas": 2048, "oct_resnet_fas": 48, "oct_densenet_fas": 48}
 VALIDATION = 0.15  # As many for each training image as in ODIR-5K.
 
 
 def bare(part, device):
-    """The same steps and forward passes, with the same precision and optimiser, on tensors that are in place."""
+    """Yields the time of each half of the same steps and forward passes, on tensors that are in place."""
     network, inferer, loader = deepcopy(part("network")), part("train#inferer"), part("train#dataloader")
     images, labels = part("train#augmentation")(next(iter(loader)), device)
     held_out = [batch["image"].to(device) for batch in part("validate#dataloader")]
@@ -46,7 +47,8 @@ def bare(part, device):
                 network(batch)
 
     run(2, held_out[:1])
-    return seconds(lambda: run(len(loader), held_out), device)
+    for half in (0, 1):
+        yield seconds(partial(run, len(range(half, len(loader), 2)), held_out[half::2]), device)
 
 
 def stock(part, device):
@@ -80,17 +82,20 @@ def compare(bundle, folder, images, device):
     elif on_gpu:
         flags["batch_size"] = 2
     part = components(bundle, manifest, **flags)
-    trainer, alone, waiting = part("train#trainer"), bare(part, device), Timer()
+    trainer, halves, waiting = part("train#trainer"), bare(part, device), Timer()
     waiting.pause()
     trainer.add_event_handler(Events.GET_BATCH_STARTED, waiting.resume)
     trainer.add_event_handler(Events.GET_BATCH_COMPLETED, waiting.pause)
+    alone = next(halves)  # One half before the epoch and one after it, so that a drift in speed cancels.
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     ours = seconds(trainer.run, device)
+    peak = torch.cuda.max_memory_allocated(device) if on_gpu else None  # With the bare network and its inputs.
+    alone += next(halves)
     row = {"bundle": bundle, "images": images, "images_a_second": images / ours, "share_of_bare_speed": alone / ours}
     row["waiting_for_input"] = waiting.value() / ours
     if on_gpu:
-        row["peak_gb"] = torch.cuda.max_memory_allocated(device) / 1e9
+        row["peak_gb"] = peak / 1e9
     return row | ({"times_stock": stock(part, device) / ours} if bundle == "fundus_resnet_fas" else {})
 
 

@@ -56,8 +56,8 @@ def write_predictions(manifest: Manifest, places: np.ndarray, logits: np.ndarray
 def audit_of(manifest: Manifest, predictions: Path, **options: Any) -> Audit:
     """The audit of a file that `write_predictions` made from this manifest."""
     layout, patient = manifest.layout, None if manifest.patients is None else str(manifest.patients.name)
-    columns = {"score": "probability", "label": layout.label_column, "groups": layout.attribute, "patient": patient}
-    return audit_predictions(predictions, positive=layout.positive, unknown=layout.unknown, **columns | options)
+    options |= {"score": "probability", "label": layout.label_column, "groups": layout.attribute, "patient": patient}
+    return audit_predictions(predictions, positive=layout.positive, unknown=layout.unknown, **options)
 
 
 def report(manifest: Manifest, predictions: Path, threshold: float, replicates: int, title: str) -> None:
