@@ -76,7 +76,8 @@ class GroupRecord(nn.Module):
         """The 1-D Wasserstein distance from each group's losses to everyone's, over everyone's mean loss."""
         groups, everyone = self._means()
         widths = torch.linspace(0, math.log1p(TOP_LOSS), BINS, device=groups.device).expm1().diff()
-        distance = ((groups - everyone)[..., 1:-1].cumsum(dim=-1).abs() * widths).sum(dim=-1)
+        # Summed from the top: the wide, empty bins there would multiply the rounding of a sum from the bottom.
+        distance = ((groups - everyone)[..., 2:].flip(-1).cumsum(dim=-1).abs() * widths.flip(0)).sum(dim=-1)
         return self._over_classes(distance) / self._over_classes(everyone[:, 0]).abs().clamp(min=1e-6)
 
     def centred(self, figure: Tensor) -> Tensor:
