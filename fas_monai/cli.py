@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import fire
 
-from fas_monai.errors import InputError
+from fas_monai.errors import InputError, print_any_text
 
 
 def manifest(
@@ -249,6 +249,7 @@ def _parse(arguments: list[str]) -> list[Callable[[], None]]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    print_any_text()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("fas_monai").setLevel(logging.INFO)
     try:

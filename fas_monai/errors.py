@@ -1,5 +1,7 @@
 """The error for input that the user can correct, and the pieces of its messages."""
 
+import io
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -20,6 +22,12 @@ def message_of(refusal: BaseException) -> str:
     """Its text, less the traceback that a DataLoader puts before an error from a worker."""
     text = str(refusal)
     return text.rpartition(f"{type(refusal).__name__}: ")[2].strip() if text.startswith("Caught ") else text
+
+
+def print_any_text() -> None:
+    """A group's name or a path must not end a finished job because a pipe's encoding lacks one of its letters."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def listing(items: Iterable[object], most: int = 10) -> str:

@@ -1,6 +1,7 @@
 """Tables and images as people save them, and input past the limits, through the commands."""
 
 import inspect
+import io
 import re
 
 import numpy as np
@@ -70,6 +71,27 @@ def test_an_encoding_is_named_and_never_guessed(flags, message, rows, command, t
     FORMS["cp1252"](rows, tmp_path / "p.csv")
     with pytest.raises(SystemExit, match=message):
         command("audit", tmp_path / "p.csv", *AUDIT, *flags, "--out", tmp_path / "o")
+
+
+@pytest.mark.parametrize("damage", [lambda text: text.encode("utf-16-le"), lambda text: text.encode()[:-1] + b"\0"])
+def test_nul_characters_are_refused_and_make_no_group(damage, predictions, command, tmp_path):
+    (tmp_path / "p.csv").write_bytes(damage(predictions[["score", "label", "patient", "race"]].to_csv(index=False)))
+    with pytest.raises(SystemExit, match="NUL characters"):
+        command("audit", tmp_path / "p.csv", *AUDIT, "--out", tmp_path / "o")
+
+
+@pytest.mark.parametrize("job", ["audit", "train"])
+def test_a_pipe_that_lacks_a_letter_stops_nothing(job, predictions, tiny, command, tmp_path, monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr("sys.stdout", pipe)
+    if job == "audit":
+        predictions.replace("b", "Māori").to_csv(tmp_path / "p.csv", index=False)
+        command("audit", tmp_path / "p.csv", *AUDIT, "--out", tmp_path / "o")
+    else:
+        pd.read_csv(tiny["manifest"], dtype=str).replace("minority", "Māori").to_csv(tmp_path / "m.csv", index=False)
+        table = {"manifest": tmp_path / "m.csv", "dataset_dir": tiny["manifest"].parent, "report": True}
+        run_config("train", output_dir=tmp_path / "o", **tiny | table)
+    assert rb"M\u0101ori" in pipe.buffer.getvalue()
 
 
 def test_a_manifest_from_windows_serves_training_scoring_and_a_study(tiny, command, tmp_path):

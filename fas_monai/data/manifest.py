@@ -42,7 +42,7 @@ def _optional(table: Table, named: str | None, default: str) -> pd.Series | None
 
 def image_paths(column: pd.Series, root: Path) -> list[Path]:
     """A path typed on Windows works elsewhere too."""
-    return [(root / cell.replace("\\", "/").replace("\0", "")).resolve() for cell in column]
+    return [(root / cell.replace("\\", "/")).resolve() for cell in column]
 
 
 class Manifest:

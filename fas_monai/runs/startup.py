@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from monai.bundle import ConfigComponent, ConfigWorkflow
 
-from fas_monai.errors import InputError, message_of, nearest, refusal_in
+from fas_monai.errors import InputError, message_of, nearest, print_any_text, refusal_in
 
 _MONAI_KEYS = {"_meta_", "initialize", "run", "finalize", "imports", "save_execute_config"}
 
@@ -85,6 +85,7 @@ def _show_refusals() -> None:
 def start() -> dict[str, Any]:
     """Check the overrides, and return the config as it was merged."""
     _show_refusals()
+    print_any_text()
     # CUDA would otherwise round float32 convolutions to 10 bits, and a score would depend on its batch.
     torch.backends.cudnn.allow_tf32 = False
     workflow = _workflow()

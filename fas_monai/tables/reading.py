@@ -96,6 +96,8 @@ def _csv_rows(path: Path, wanted: set[str], encoding: str) -> Iterator[list[str]
                 # An unclosed quote silently takes in the rows after it, separators and all.
                 if any("\n" in cell and cell.count(separator) >= max(len(row) - 1, 2) for cell in row):
                     raise csv.Error("a quotation mark is not closed, so later rows are inside this cell")
+                if "\0" in "".join(row):
+                    raise csv.Error("it holds NUL characters, so it is damaged or needs --encoding utf-16-le")
                 yield row
     except LookupError as error:
         raise InputError(f"--encoding is {encoding!r}, which names no text encoding. Try cp1252 or utf-16.") from error
