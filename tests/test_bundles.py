@@ -21,7 +21,6 @@ OWN_KEYS = {
     "batch_size",
     "learning_rate",
     "views",
-    "average_epochs",
     "augment",
 }
 

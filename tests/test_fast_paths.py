@@ -18,7 +18,6 @@ from scipy.stats import chi2_contingency, ks_2samp
 from fas_monai import FASLossWrapper, InputError
 from fas_monai.networks import Classifier
 from fas_monai.runs import BatchAugmentation, Cachedd, TrainingInferer
-from fas_monai.runs.averaging import WeightAverage
 from fas_monai.transforms import LoadImageFiled, Prepared
 from fas_monai.transforms.batches import batched
 
@@ -151,24 +150,6 @@ def test_the_fused_optimiser_and_accumulation_train_the_same_model(tiny, tmp_pat
     plain, fast = (torch.load(tmp_path / name / "models" / "model.pt")["head.weight"] for name in runs)
     assert plain.abs().max() > 0.01
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-3)
-
-
-def test_the_running_mean_of_the_weights_is_pytorchs():
-    torch.manual_seed(0)
-    network = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
-    ours = WeightAverage(network, 4)
-    theirs = torch.optim.swa_utils.AveragedModel(
-        network, avg_fn=lambda mean, new, n: mean + (new - mean) / min(n + 1, 4), use_buffers=True
-    )
-    for _ in range(9):
-        network[0].weight.data += network(torch.randn(5, 3)).detach()[0, 0]
-        ours.update()
-        theirs.update_parameters(network)
-    own, x = deepcopy(network.eval()), torch.randn(5, 3)
-    ours.swap()
-    torch.testing.assert_close(network(x), theirs.eval()(x))
-    ours.swap()
-    assert torch.equal(network(x), own(x))
 
 
 @pytest.mark.cuda

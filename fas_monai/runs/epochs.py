@@ -13,7 +13,6 @@ from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.transforms import Randomizable
 
 from fas_monai.runs import processes
-from fas_monai.runs.averaging import WeightAverage
 from fas_monai.runs.folder import FORMAT_VERSION, RunFolder, load_tensors, save_tensors
 from fas_monai.runs.history import write_history
 from fas_monai.runs.progress import check_validation
@@ -25,7 +24,6 @@ class EpochKeeper:
     """Keeps all that a run needs to continue in one file, which is replaced whole after each epoch.
 
     MONAI's CheckpointSaver forgets the best metric on resuming, and can leave half a file.
-    With `average_epochs`, the weights that are validated and kept are a running mean over that many epochs.
     """
 
     def __init__(
@@ -38,22 +36,17 @@ class EpochKeeper:
         seed: int,
         first_kept_epoch: int = 1,
         curves: bool = True,
-        average_epochs: float = 0,
     ) -> None:
         self.folder, self.validator, self.scheduler = folder, validator, scheduler
         self.select_by, self.group_names, self.seed = select_by, group_names, seed
-        self.first_kept_epoch, self.curves, self.average_epochs = first_kept_epoch, curves, average_epochs
+        self.first_kept_epoch, self.curves = first_kept_epoch, curves
         self.history: list[dict[str, float]] = []
         self.best_epoch, self.seconds = 0, 0.0
         self.best_weights: dict[str, torch.Tensor] = {}
         self._scaler_state: dict[str, Any] = {}
-        self._average: WeightAverage | None = None
         self._while_training = ExitStack()
 
     def attach(self, trainer: Any) -> None:
-        if self.average_epochs:
-            self._average = WeightAverage(self.validator.network, self.average_epochs * trainer.state.epoch_length)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._average.update)
         trainer.add_event_handler(Events.STARTED, self._start)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._keep)
@@ -61,7 +54,7 @@ class EpochKeeper:
 
     def _parts(self, trainer: SupervisedTrainer) -> dict[str, Any]:
         parts = {"network": trainer.network, "optimizer": trainer.optimizer, "loss": trainer.loss_function}
-        return parts | {"scheduler": self.scheduler} | ({"average": self._average} if self._average else {})
+        return parts | {"scheduler": self.scheduler}
 
     def restore(self, trainer: SupervisedTrainer) -> None:
         stored, parts, state = load_tensors(self.folder.checkpoint), self._parts(trainer), trainer.state
@@ -101,15 +94,10 @@ class EpochKeeper:
         for sampler in (loader.sampler, loader.batch_sampler):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(trainer.state.epoch)
-        if self._average and trainer.state.epoch == self.first_kept_epoch:
-            self._average.steps = 0  # The groups' copies of `transfer` were idle until now.
 
     def _before_validation(self, validator: Engine) -> None:
         # Each process has batch statistics of its own. All must score, and go on, with those that will be saved.
         processes.copy_from_leader(self.validator.network.buffers())
-        if self._average:
-            processes.copy_from_leader(self._average.mean)
-            self._average.swap()
 
     def _keep(self, trainer: SupervisedTrainer) -> None:
         details = self.validator.state.metric_details["val_auc"]
@@ -121,8 +109,6 @@ class EpochKeeper:
         if self.best_epoch < self.first_kept_epoch or row[key] > self.history[self.best_epoch - 1][key]:
             self.best_epoch = trainer.state.epoch
             self.best_weights = {name: t.to("cpu", copy=True) for name, t in trainer.network.state_dict().items()}
-        if self._average:
-            self._average.swap()
         self.seconds += time.perf_counter() - self._started
         if processes.leads():
             self._save(trainer)

@@ -38,8 +38,8 @@ def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str
         return None
     then, now = (run["config"] | run["settings"] for run in (earlier, record))
     if earlier["format_version"] < FORMAT_VERSION:
-        # The shipped configs are wired differently now. The newer flags had their defaults, and a mean can start late.
-        flags = TrainSettings(**earlier["settings"]).model_dump(mode="json", exclude={"average_epochs"})
+        # The shipped configs are wired differently now. The newer flags had their defaults.
+        flags = TrainSettings(**earlier["settings"]).model_dump(mode="json")
         then = {"augment": then.get("augment")} | flags
     if changed := [key for key in now if key not in _MAY_CHANGE and then.get(key, now[key]) != now[key]]:
         named = [f"{key} (it was {then[key]!r})" for key in changed if key in record["settings"]]

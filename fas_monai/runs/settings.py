@@ -96,7 +96,6 @@ class TrainSettings(_LabelledSettings):
     hidden: Annotated[int, Field(ge=0, le=65536)] = 0
     preprocess: Literal["contrast", "colour"] | None = None
     views: Literal[1, 2, 4] = 1
-    average_epochs: Annotated[float, Field(ge=0)] = 0
     accumulate: Count = 1
     compile: bool = False
     cache: bool = True
