@@ -42,7 +42,7 @@ def write_release(root):
     rows = pd.read_csv(write_phantoms(root / "all", 2)).groupby(["split", "group", "label"]).head(10)
     for row in rows.itertuples():
         pixels = np.load(root / "all" / row.image)
-        pixels[::8] >>= row.label  # So thin a network needs a plain sign: stripes.
+        pixels[::4] >>= 3 * row.label  # So thin a network needs a plain sign: stripes.
         np.save(root / row.image, pixels)
     rows.to_csv(root / "manifest.csv", index=False)
     thin_weights(root / "start.pt")
