@@ -77,7 +77,7 @@ def test_only_the_released_mode_has_parameters(mode):
 
 def test_beta_follows_the_error_and_stays_bounded():
     feed(fas := wrapper(beta_step=0.2), [3.0, -1.0])
-    assert fas.beta.tolist() == [-2.5, 2.5]
+    assert fas.beta.tolist() == [-3, 3]
     feed(fas, [-1.0, 3.0], steps=200)
     assert fas.beta[0] > 0 > fas.beta[1]
 

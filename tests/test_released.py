@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import config
-from monai.bundle import run
+from monai.bundle import create_workflow, run
 
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.folder import FORMAT_VERSION
@@ -57,7 +57,13 @@ def test_an_unfinished_run_continues(bundle, stored, tmp_path, monkeypatch):
     first_epoch = torch.load(tmp_path / "checkpoint.pt")["history"][0]
     file = stored / "bundle" / "configs" / "train.json" if bundle == "stored" else config("fundus_resnet_fas", "train")
     paths = {"manifest": stored / "manifest.csv", "weights": stored / "start.pt", "output_dir": tmp_path}
-    run(config_file=str(file), report=False, **FLAGS, **{key: str(path) for key, path in paths.items()})
+    began = json.loads((tmp_path / "run.json").read_text())["settings"]
+    flags = FLAGS | {key: str(path) for key, path in paths.items()}
+    workflow = create_workflow(config_file=str(file), report=False, **flags)
+    workflow.run()
+    fas, ended = workflow.parser.get_parsed_content("fas"), json.loads((tmp_path / "run.json").read_text())["settings"]
+    assert fas.beta_step == ended["fas_beta_step"] == began.get("fas_beta_step", 0.02)
+    assert fas.beta_bound == ended["fas_beta_bound"] == began.get("fas_beta_bound", 2.5)
     history = pd.read_csv(tmp_path / "history.csv")
     assert len(history) == 2 and history.iloc[0].to_dict() == pytest.approx(first_epoch)
     assert TrainedModel(tmp_path).finished

@@ -66,8 +66,8 @@ class FASLossWrapper(nn.Module):
         tau: float = 1.0,
         mode: Literal["error", "divergence", "released"] = "error",
         individual: Literal["loss", "deviation"] = "loss",
-        beta_step: float = 0.02,
-        beta_bound: float = 2.5,
+        beta_step: float = 0.05,
+        beta_bound: float = 3.0,
         loss_cap: float = 3.0,
         max_weight: float = 10.0,
     ) -> None:

@@ -11,6 +11,7 @@ from fas_monai.runs.settings import TrainSettings
 _MAY_CHANGE = {"output_dir", "manifest", "dataset_dir", "encoding", "weights", "overwrite", "replicates", "views"}
 _MAY_CHANGE |= {"device", "bundle_root", "cache", "cache_dir", "num_workers", "compile", "report", "save_features"}
 _MAY_CHANGE |= {"initialize", "finalize"}
+_DEFAULTS_OF_FORMAT_2 = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5}
 
 
 def _differs(folder: RunFolder, what: str) -> InputError:
@@ -21,7 +22,10 @@ def _differs(folder: RunFolder, what: str) -> InputError:
 
 
 def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str, Any]) -> dict[str, Any] | None:
-    """The record of the unfinished run that `record` continues, or None if it starts anew."""
+    """The record of the unfinished run that `record` continues, or None if it starts anew.
+
+    A run that began with the defaults of an earlier release keeps them: they are put into `settings` and `record`.
+    """
     if settings.manifest in folder.outputs():
         raise InputError(f"The run would replace its own manifest, {settings.manifest}: move or copy it.")
     if settings.overwrite:
@@ -36,10 +40,15 @@ def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str
         raise InputError(f"{folder.path} holds a finished run. {advice}")
     if not folder.checkpoint.exists():
         return None
+    stored = _DEFAULTS_OF_FORMAT_2 | earlier["settings"]
+    for key, value in _DEFAULTS_OF_FORMAT_2.items():
+        if stored[key] == value and getattr(settings, key) == TrainSettings.model_fields[key].default:
+            setattr(settings, key, value)
+            record["settings"][key] = value
     then, now = (run["config"] | run["settings"] for run in (earlier, record))
     if earlier["format_version"] < FORMAT_VERSION:
         # The shipped configs are wired differently now. The newer flags had their defaults.
-        flags = TrainSettings(**earlier["settings"]).model_dump(mode="json")
+        flags = TrainSettings(**stored).model_dump(mode="json")
         then = {"augment": then.get("augment")} | flags
     if changed := [key for key in now if key not in _MAY_CHANGE and then.get(key, now[key]) != now[key]]:
         named = [f"{key} (it was {then[key]!r})" for key in changed if key in record["settings"]]

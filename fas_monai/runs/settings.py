@@ -86,8 +86,8 @@ class TrainSettings(_LabelledSettings):
     sensitivity: Share | None
     overwrite: bool
     # A copy of a bundle may predate these keys, so each has a default.
-    fas_beta_step: Annotated[float, Field(ge=0)] = 0.02
-    fas_beta_bound: Annotated[float, Field(ge=0)] = 2.5
+    fas_beta_step: Annotated[float, Field(ge=0)] = 0.05
+    fas_beta_bound: Annotated[float, Field(ge=0)] = 3.0
     adversary_weight: Annotated[float, Field(ge=0)] = 1.0
     dro_step: Annotated[float, Field(ge=0)] = 0.01
     transfer_epochs: Count | None = None

@@ -16,6 +16,7 @@ from scipy.special import expit
 
 from fas_monai import __version__
 from fas_monai.files import replacing
+from fas_monai.losses import FASLossWrapper
 from fas_monai.networks import Classifier, GroupClassifier
 from fas_monai.runs import processes
 from fas_monai.runs.calibration import choose_threshold, fit_platt
@@ -57,9 +58,11 @@ class Training:
             "config": config,
         }
         keep_freed_memory()
+        asked = settings.model_copy()
         with folder.locked():
             earlier = run_to_continue(folder, settings, self.record)
             self.cohort = Cohort(settings, folder, transform, shape)
+        self._keeps_old_defaults = settings != asked
         self.resumes, self.group_names = earlier is not None, self.cohort.manifest.groups.names
         self.record |= {"groups": self.group_names, "data_fingerprint": self.cohort.fingerprint}
         if earlier:
@@ -84,6 +87,8 @@ class Training:
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
             if self.resumes:
                 keeper.restore(trainer)
+                if isinstance(fas := trainer.loss_function, FASLossWrapper) and self._keeps_old_defaults:
+                    fas.beta_step, fas.beta_bound = self.settings.fas_beta_step, self.settings.fas_beta_bound
             if processes.leads():
                 self._begin(trainer)
             if trainer.state.epoch < trainer.state.max_epochs:
