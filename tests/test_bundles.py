@@ -60,7 +60,8 @@ def test_metadata_fits_monais_schema(bundle, real_data, tmp_path):
 
 
 @pytest.mark.parametrize("bundle", BUNDLES)
-def test_monai_verifies_and_exports_the_network(bundle, tmp_path):
+def test_monai_verifies_and_exports_the_network(bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The config takes its design from a run in the working folder, if there is one.
     files = {"meta_file": config(bundle, "metadata"), "config_file": config(bundle, "inference")}
     verify_net_in_out("network_def", device="cpu", **files)
     inference = read(bundle, "inference")
