@@ -74,11 +74,11 @@ def compare(bundle, folder, images, device):
     shape = {"fundus": (224, 224) if on_gpu else (320, 320), "oct": (128, 200, 200) if on_gpu else (32, 64, 64)}[kind]
     manifest = write_images(folder, shape, images, max(round(VALIDATION * images), 4))
     flags = {"image_size": list(shape), "epochs": 1, "device": device}
-    if kind == "fundus":  # Random weights in place of ImageNet's, so that the same early layers are fixed, offline.
+    if kind == "fundus":  # Random weights in place of ImageNet's, so that the early layers can be fixed, offline.
         torch.save(
             timm.create_model({"resnet": "resnet18", "densenet": "densenet121"}[backbone]).state_dict(), folder / "w.pt"
         )
-        flags["weights"] = str(folder / "w.pt")
+        flags |= {"weights": str(folder / "w.pt"), "freeze_early": True}
     elif on_gpu:
         flags["batch_size"] = 2
     part = components(bundle, manifest, **flags)

@@ -21,6 +21,7 @@ OWN_KEYS = {
     "batch_size",
     "learning_rate",
     "views",
+    "freeze_early",
     "augment",
 }
 

@@ -3,16 +3,18 @@
 import json
 import tarfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
 import torch
-from conftest import config
-from monai.bundle import create_workflow, run
+from conftest import config, run_config
+from monai.bundle import ConfigParser, create_workflow, run
 
+from fas_monai import InputError
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.folder import FORMAT_VERSION
-from tests.released.make import FLAGS, ROOT
+from tests.released.make import FLAGS, ROOT, thin_weights
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
 
@@ -67,3 +69,36 @@ def test_an_unfinished_run_continues(bundle, stored, tmp_path, monkeypatch):
     history = pd.read_csv(tmp_path / "history.csv")
     assert len(history) == 2 and history.iloc[0].to_dict() == pytest.approx(first_epoch)
     assert TrainedModel(tmp_path).finished
+
+
+def test_a_run_of_eight_epochs_with_fixed_early_layers_ends_as_it_would_have(quick, tmp_path):
+    thin_weights(tmp_path / "start.pt")
+    flags = {key: quick[key] for key in ("manifest", "attribute", "image_size", "amp")}
+    flags |= {"weights": tmp_path / "start.pt", "report": False, "views": 1, "batch_size": 36}
+    old = {"epochs": 8, "freeze_early": True}
+    run_config("train", output_dir=tmp_path / "whole", **flags | old)
+    with patch("fas_monai.runs.epochs.write_history", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        run_config("train", output_dir=tmp_path / "cut", **flags | old)
+    with pytest.raises(InputError, match=r"epochs \(it was 8\)"):
+        run_config("train", output_dir=tmp_path / "cut", epochs=7, **flags)
+    run_config("train", output_dir=tmp_path / "cut", **flags)
+    for name in ("history.csv", "predictions.csv"):
+        assert (tmp_path / "cut" / name).read_text() == (tmp_path / "whole" / name).read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "epochs", "freeze_early"),
+    [
+        ({}, 7, False),
+        ({"method": "transfer", "transfer_epochs": 7}, 8, False),
+        ({"backbone": "resnet50"}, 8, True),
+        ({"frozen": True}, 8, True),
+        ({"manifest": None}, 8, True),
+    ],
+)
+def test_only_a_fine_tuned_resnet18_trains_every_layer(flags, epochs, freeze_early, pictures):
+    parser = ConfigParser()
+    parser.read_config(config("fundus_resnet_fas", "train"))
+    parser.update({"manifest": str(pictures), "attribute": "group"} | flags)
+    settings = parser.get_parsed_content("settings")
+    assert (settings.epochs, settings.freeze_early) == (epochs, freeze_early)

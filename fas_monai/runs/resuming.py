@@ -12,6 +12,8 @@ _MAY_CHANGE = {"output_dir", "manifest", "dataset_dir", "encoding", "weights", "
 _MAY_CHANGE |= {"device", "bundle_root", "cache", "cache_dir", "num_workers", "compile", "report", "save_features"}
 _MAY_CHANGE |= {"initialize", "finalize"}
 _DEFAULTS_OF_FORMAT_2 = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5}
+# fundus_resnet_fas: the default of earlier releases, and today's.
+_RESNET_DEFAULTS = {"epochs": (8, 7), "freeze_early": (True, False)}
 
 
 def _differs(folder: RunFolder, what: str) -> InputError:
@@ -19,6 +21,15 @@ def _differs(folder: RunFolder, what: str) -> InputError:
         f"{folder.path} holds an unfinished run that differs in {what}. "
         "Repeat its command to continue it, pass another --output_dir, or pass --overwrite true to start again."
     )
+
+
+def _earlier_defaults(stored: dict[str, Any], settings: TrainSettings, config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that were at their default when the run began, and are at another default now."""
+    changes = {key: (old, TrainSettings.model_fields[key].default) for key, old in _DEFAULTS_OF_FORMAT_2.items()}
+    if settings.bundle == "fundus_resnet_fas":
+        # These defaults are expressions, which a flag would have replaced.
+        changes |= {key: pair for key, pair in _RESNET_DEFAULTS.items() if str(config.get(key)).startswith("$")}
+    return {key: old for key, (old, new) in changes.items() if (stored[key], getattr(settings, key)) == (old, new)}
 
 
 def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str, Any]) -> dict[str, Any] | None:
@@ -41,10 +52,9 @@ def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str
     if not folder.checkpoint.exists():
         return None
     stored = _DEFAULTS_OF_FORMAT_2 | earlier["settings"]
-    for key, value in _DEFAULTS_OF_FORMAT_2.items():
-        if stored[key] == value and getattr(settings, key) == TrainSettings.model_fields[key].default:
-            setattr(settings, key, value)
-            record["settings"][key] = value
+    for key, value in _earlier_defaults(stored, settings, record["config"]).items():
+        setattr(settings, key, value)
+        record["settings"][key] = value
     then, now = (run["config"] | run["settings"] for run in (earlier, record))
     if earlier["format_version"] < FORMAT_VERSION:
         # The shipped configs are wired differently now. The newer flags had their defaults.
