@@ -182,6 +182,7 @@ def test_the_synthetic_study_runs_and_says_that_it_is_synthetic(command, tmp_pat
     study = yaml.safe_load((ROOT / "studies" / "synthetic.yaml").read_text()) | {"umap": False, "seeds": [0]}
     command("study", write(tmp_path / "s.yaml", study), "--out", tmp_path)
     assert "SYNTHETIC" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert all(pd.read_csv(path)["note"].str.contains("SYNTHETIC").all() for path in tmp_path.glob("*.csv"))
     assert table(tmp_path, "results").query("metric == 'auc' and group == ''")["mean"].min() > 0.6
     assert set(table(tmp_path, "comparisons")["verdict"]) == {"needs more seeds"}
 

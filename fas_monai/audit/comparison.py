@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from fas_monai.audit.cases import Options, Predictions, by_worse_eye, open_table, patient_caution
+from fas_monai.audit.cases import Options, Predictions, counted_cases, open_table, patient_caution
 from fas_monai.audit.differences import COLUMNS, comparison_findings, difference_table
-from fas_monai.audit.findings import cautions
+from fas_monai.audit.findings import about_the_rows, cautions
 from fas_monai.audit.page import REPORT, check_folder, write_report
 from fas_monai.audit.pairing import pair
 from fas_monai.audit.plots import Line, forest
@@ -20,6 +20,7 @@ from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number
 from fas_monai.drawing import plot_style
 from fas_monai.errors import InputError
 from fas_monai.stats.intervals import Estimate
+from fas_monai.tables.status import marked_synthetic
 
 COMPARISON_FILES = (REPORT, "comparison.csv", "differences.svg")
 
@@ -120,16 +121,22 @@ def compare_predictions(
     cases = pair(tables, options.id, scores, options)
     notes, sources = patient_caution(tables[0], options, options.id), [table.source for table in tables]
     del tables
-    cases = by_worse_eye(cases) if options.worse_eye else cases
+    cases, uncounted = counted_cases(cases, options.worse_eye)
     thresholds = options.threshold, options.threshold if options.threshold_b is None else options.threshold_b
     with tqdm(total=options.replicates, desc="Resampling", mininterval=0.5) as bar:
         measured = measure(cases, thresholds, options, bar.update)
     table = difference_table(*measured)
     for own, whose in zip(measured, ("A's", "B's"), strict=True):
         notes += cautions(own, options.replicates, whose)
-    if np.array_equal(cases.scores[0], cases.scores[1]):
+    if not np.array_equal(*np.isnan(cases.scores)):
+        notes.append(
+            "A and B find different images ungradable. Ranking and calibration are compared on those that both graded, "
+            "and each model refers its own ungradable images."
+        )
+    if np.array_equal(cases.scores[0], cases.scores[1], equal_nan=True):
         notes.append("A and B have the same scores.")
     findings = [Finding("caution", "Caution:", note) for note in dict.fromkeys(notes)]
-    findings += comparison_findings(table, measured[0])
+    findings += [*about_the_rows(measured[0], uncounted, cases.synthetic), *comparison_findings(table, measured[0])]
     options.title = options.title or "Comparison of two models"
-    return Comparison(table[COLUMNS], table, findings, measured, options, sources)
+    differences = marked_synthetic(table[COLUMNS]) if cases.synthetic else table[COLUMNS]
+    return Comparison(differences, table, findings, measured, options, sources)

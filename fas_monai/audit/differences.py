@@ -10,15 +10,16 @@ from fas_monai.audit.findings import cohort_sentence
 from fas_monai.audit.subsets import WIDEST_INTERVAL, Breakdown, Measured, Subset
 from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number, p_is
 from fas_monai.errors import listing
+from fas_monai.stats.bootstrap import GRADABLE
 from fas_monai.stats.equity import equity_scaled, spread
 from fas_monai.stats.intervals import Draws, Estimate
 from fas_monai.stats.paired import holm, paired_difference, paired_replicates
 from fas_monai.stats.roc import SPECIFICITIES
 
 COLUMNS = ["attribute", "group", "metric", "difference", "ci_low", "ci_high", "p", "p_holm"]
-_OF_GROUPS = ("auc", "sensitivity", "specificity")
+_OF_GROUPS = ("auc", "sensitivity", "specificity", GRADABLE)
 _OF_EVERYONE = (*_OF_GROUPS, *SPECIFICITIES, "brier")
-_SHARES = ("sensitivity", "specificity", *SPECIFICITIES)
+_SHARES = ("sensitivity", "specificity", GRADABLE, *SPECIFICITIES)
 
 Row = tuple[str, str, str, float, float, Estimate]
 

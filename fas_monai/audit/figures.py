@@ -9,6 +9,7 @@ import pandas as pd
 from fas_monai.audit.cases import Cases
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.stats import intervals
+from fas_monai.stats.bootstrap import GRADABLE
 from fas_monai.stats.chance import chance_range, varies_within
 from fas_monai.stats.equity import DISPARITIES, spread
 from fas_monai.stats.intervals import Estimate
@@ -16,13 +17,14 @@ from fas_monai.stats.power import positives_needed
 from fas_monai.stats.roc import SPECIFICITIES
 
 COLUMNS = ["attribute", "group", "metric", "value", "se", "ci_low", "ci_high", "p", "n", "positives", "note"]
-_WITH_GAP = ("auc", *SPECIFICITIES, "sensitivity", "specificity")
+_WITH_GAP = ("auc", *SPECIFICITIES, "sensitivity", "specificity", GRADABLE)
 _SCALED = (*SPECIFICITIES, "accuracy")
 _RANGES = {
     "auc_range": ["auc"],
     "demographic_parity": ["positive_rate"],
     "equal_opportunity": ["sensitivity"],
     "equalised_odds": ["sensitivity", "specificity"],
+    "gradable_share_range": [GRADABLE],
 }
 _NO_PAIR = "fewer than two groups have this figure"
 
@@ -51,7 +53,8 @@ def chance_of(
         progress(replicates)
         return Chance(Estimate(), why_not)
     rng = np.random.default_rng([seed, 2])
-    return Chance(chance_range(cases.scores[0], cases.label, codes, patient, defined, replicates, rng, progress))
+    score, label, codes, patient = (column[cases.ranked] for column in (cases.scores[0], cases.label, codes, patient))
+    return Chance(chance_range(score, label, codes, patient, defined, replicates, rng, progress))
 
 
 def cases_needed(group: Subset, everyone: Subset) -> int:
@@ -126,7 +129,7 @@ def metrics_table(measured: Measured, chances: list[Chance]) -> pd.DataFrame:
         for group in breakdown.groups + breakdown.unknown:
             parts.append((breakdown.name, group, list(_of_subset(group, everyone))))
     rows = [
-        (attribute, subset.name, metric, *astuple(estimate), subset.n, subset.positives, note)
+        (attribute, subset.name, metric, *astuple(estimate), *subset.counts(metric), note)
         for attribute, subset, figures in parts
         for metric, estimate, note in figures
     ]

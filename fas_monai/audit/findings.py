@@ -7,11 +7,13 @@ import numpy as np
 
 from fas_monai.audit.figures import Chance, cases_needed
 from fas_monai.audit.subsets import WIDEST_INTERVAL, Breakdown, Measured, Subset
-from fas_monai.audit.wording import LEVEL, Finding, count, ends, number, p_is, with_interval
+from fas_monai.audit.wording import LEVEL, NAMES, Finding, count, ends, number, p_is, with_interval
 from fas_monai.errors import listing
+from fas_monai.stats.bootstrap import GRADABLE
 from fas_monai.stats.equity import spread
 from fas_monai.stats.intervals import Estimate, between, equity
 from fas_monai.stats.paired import holm
+from fas_monai.tables.status import SYNTHETIC
 
 _STEADY_REPLICATES = 500
 
@@ -90,7 +92,7 @@ def _too_small(breakdown: Breakdown, everyone: Subset) -> Iterator[Finding]:
 
 def cautions(measured: Measured, replicates: int, whose: str = "The") -> Iterator[str]:
     """Signs that the table or the flags are not what the user meant."""
-    score, threshold = measured.model.score, measured.model.threshold
+    score, threshold = measured.model.score[measured.everyone.ranked], measured.model.threshold
     low, high = score.min(), score.max()
     if measured.everyone.figures["auc"].estimate.high < 0.5:
         yield f"{whose} AUC is below 0.5. A higher score must mean the positive class: check the score and the label."
@@ -102,6 +104,22 @@ def cautions(measured: Measured, replicates: int, whose: str = "The") -> Iterato
         yield f"With {replicates} replicates the intervals and p-values are rough. Use 2,000 for a publication."
 
 
+def about_the_rows(measured: Measured, left_out: list[str], synthetic: bool) -> Iterator[Finding]:
+    everyone = measured.everyone
+    if synthetic:
+        yield Finding("caution", "Caution:", f"{SYNTHETIC}.")
+    if left_out:
+        yield Finding("fact", "Left out of every metric:", f"{'; '.join(left_out)}.")
+    if ungradable := everyone.n - len(everyone.ranked):
+        text = (
+            f"{ungradable:,} of {count(everyone.n, 'row')}. The AUC and the other metrics of ranking and calibration "
+        )
+        text += f"use the other {len(everyone.ranked):,}."
+        if measured.model.threshold is not None:
+            text += " Sensitivity, specificity and the other metrics of a decision count ungradable as referred."
+        yield Finding("fact", "Ungradable:", text)
+
+
 def cohort_sentence(everyone: Subset) -> str:
     patients = f" of {count(everyone.patients, 'patient')}" if everyone.patients < everyone.n else ""
     return f"{count(everyone.n, 'row')}{patients}, {everyone.positives:,} of them positive"
@@ -110,7 +128,8 @@ def cohort_sentence(everyone: Subset) -> str:
 def audit_findings(measured: Measured, chances: list[Chance]) -> Iterator[Finding]:
     everyone, threshold = measured.everyone, measured.model.threshold
     figures = {name: with_interval(draws.estimate) for name, draws in everyone.figures.items() if draws.defined}
-    text = f"The AUC is {figures['auc']} on {cohort_sentence(everyone)}."
+    among = "on" if len(everyone.ranked) == everyone.n else f"on the {len(everyone.ranked):,} gradable of"
+    text = f"The AUC is {figures['auc']} {among} {cohort_sentence(everyone)}."
     if threshold is not None:
         text += f" At threshold {threshold:.4g}, sensitivity is {figures['sensitivity']}"
         text += f" and specificity is {figures['specificity']}."
@@ -120,8 +139,9 @@ def audit_findings(measured: Measured, chances: list[Chance]) -> Iterator[Findin
         more = _against_chance(breakdown, everyone, chance, p_holm)
         yield _verdict(breakdown, "auc", "AUC", chance.estimate.p < LEVEL, more)
         yield from _too_small(breakdown, everyone)
-        if threshold is not None:
-            yield from (_verdict(breakdown, name, name.title(), False, "") for name in ("sensitivity", "specificity"))
+        for name in ("sensitivity", "specificity", GRADABLE):
+            if name in everyone.figures:
+                yield _verdict(breakdown, name, NAMES[name], False, "")
         for rows in breakdown.unknown:
             text = f"{count(rows.n, 'row')}, counted in the overall figures and in no comparison of groups."
             yield Finding("fact", f"Unknown {breakdown.name}:", text)

@@ -1,5 +1,7 @@
 """Two tables of predictions as one set of cases."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -41,4 +43,10 @@ def pair(tables: tuple[Table, Table], id_column: str, scores: tuple[str, str], o
         f"  '{name}' for the ids {listing(map(repr, ids[rows]))}" for name, rows in differs.items() if rows.any()
     ]:
         raise InputError("\n".join([f"{tables[0].source} and {tables[1].source} disagree on:", *lines]))
-    return Cases(a.scores + b.scores, a.label, a.patients, a.attributes)
+    return replace(
+        a,
+        scores=a.scores + b.scores,
+        left_out=a.left_out | {why: rows | a.left_out.get(why, False) for why, rows in b.left_out.items()},
+        has_status=a.has_status or b.has_status,
+        synthetic=a.synthetic or b.synthetic,
+    )

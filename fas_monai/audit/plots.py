@@ -80,14 +80,14 @@ def _panels(
 
 def roc_curves(breakdowns: Sequence[Breakdown], everyone: Subset, score: np.ndarray, label: np.ndarray) -> str:
     def draw(axes: Axes, group: Subset, style: dict) -> None:
-        axes.plot(*roc_points(score[group.rows], label[group.rows]), **style)
+        axes.plot(*roc_points(score[group.ranked], label[group.ranked]), **style)
 
     return _panels(breakdowns, everyone, draw, ("1 \N{MINUS SIGN} specificity", "Sensitivity"))
 
 
 def calibration_curves(breakdowns: Sequence[Breakdown], everyone: Subset, score: np.ndarray, label: np.ndarray) -> str:
     def draw(axes: Axes, group: Subset, style: dict) -> None:
-        predicted, observed, rows = calibration_curve(score[group.rows], label[group.rows])
+        predicted, observed, rows = calibration_curve(score[group.ranked], label[group.ranked])
         axes.plot(predicted, observed, linewidth=1, **style)
         axes.scatter(predicted, observed, 4 + 90 * np.sqrt(rows / group.n), color=style["color"], linewidths=0)
 

@@ -14,14 +14,14 @@ from fas_monai.audit.cases import (
     Cases,
     Options,
     Predictions,
-    by_worse_eye,
+    counted_cases,
     crossed_pairs,
     open_table,
     patient_caution,
     read_cases,
 )
 from fas_monai.audit.figures import chance_of, metrics_table
-from fas_monai.audit.findings import audit_findings, cautions
+from fas_monai.audit.findings import about_the_rows, audit_findings, cautions
 from fas_monai.audit.page import REPORT, check_folder, write_report
 from fas_monai.audit.plots import Line
 from fas_monai.audit.subsets import Breakdown, Measured, Subset, measure
@@ -29,6 +29,7 @@ from fas_monai.audit.wording import Finding, ends, number, p_is
 from fas_monai.drawing import plot_style
 from fas_monai.errors import Problems
 from fas_monai.stats.intervals import Estimate
+from fas_monai.tables.status import marked_synthetic
 
 _PLOTS = ("group_auc.svg", "crossed_auc.svg", "es_auc.svg", "roc.svg", "calibration.svg")
 AUDIT_FILES = (REPORT, "metrics.csv", *_PLOTS)
@@ -150,7 +151,7 @@ def audit_predictions(
     cases = read_cases(table, options.score, options, Problems(table.source, most=20))
     notes = patient_caution(table, options)
     del table  # Its text takes more memory than all that follows.
-    cases = by_worse_eye(cases) if options.worse_eye else cases
+    cases, uncounted = counted_cases(cases, options.worse_eye)
     # One order for any order of the file, so that the same seed gives the same draws.
     cases = cases.take(np.lexsort([cases.patient, *(a.codes for a in cases.attributes), cases.label, *cases.scores]))
     asked = len(cases.attributes)
@@ -163,7 +164,11 @@ def audit_predictions(
             chance_of(cases, *pair, replicates, options.seed, bar.update) for pair in enumerate(measured.breakdowns)
         ]
     notes += [*left_out, *cautions(measured, replicates)]
-    findings = [*(Finding("caution", "Caution:", note) for note in notes), *audit_findings(measured, chances)]
+    findings = [Finding("caution", "Caution:", note) for note in notes]
+    findings += [*about_the_rows(measured, uncounted, cases.synthetic), *audit_findings(measured, chances)]
+    metrics = metrics_table(measured, chances)
     source = None if isinstance(data, pd.DataFrame) else Path(data)
     options.title = options.title or (f"Fairness audit of {source.name}" if source else "Fairness audit")
-    return Audit(metrics_table(measured, chances), findings, measured, cases, options, asked, source)
+    return Audit(
+        marked_synthetic(metrics) if cases.synthetic else metrics, findings, measured, cases, options, asked, source
+    )

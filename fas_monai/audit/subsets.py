@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fas_monai.audit.cases import Cases, Options
-from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.bootstrap import DECISIONS, GRADABLE, Model, bootstrap
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.stats.intervals import Draws
 
@@ -15,10 +15,14 @@ WIDEST_INTERVAL = 0.2
 
 @dataclass(frozen=True)
 class Subset:
+    """`ranked` are those of `rows` that have a score, which the ranking and calibration metrics need."""
+
     name: str
     rows: np.ndarray
     positives: int
     patients: int
+    ranked: np.ndarray
+    ranked_positives: int
     figures: dict[str, Draws]
 
     @property
@@ -27,8 +31,18 @@ class Subset:
 
     @property
     def lacks(self) -> str:
-        """The class that it has no row of, if any."""
-        return "positive" if not self.positives else "negative" if self.positives == self.n else ""
+        """The kind of row that it has none of and that an AUC needs, if any."""
+        if self.positives in (0, self.n):
+            return "negative" if self.positives else "positive"
+        if self.ranked_positives in (0, len(self.ranked)):
+            return "gradable negative" if self.ranked_positives else "gradable positive"
+        return ""
+
+    def counts(self, metric: str) -> tuple[int, int]:
+        """How many rows the metric rests on, and how many of them are positive."""
+        own = metric.removeprefix("es_").removesuffix("_gap").removesuffix("_range")
+        of_all = own in (*DECISIONS, GRADABLE, "demographic_parity", "equal_opportunity", "equalised_odds")
+        return (self.n, self.positives) if of_all else (len(self.ranked), self.ranked_positives)
 
     def judged(self, metric: str = "auc") -> bool:
         """Whether it has enough cases for this figure to say something."""
@@ -64,8 +78,9 @@ class Measured:
 def measure(
     cases: Cases, thresholds: Sequence[float | None], options: Options, progress: Callable[[int], object]
 ) -> list[Measured]:
+    ranked = cases.ranked
     models = [
-        Model(score, threshold, probabilities=bool(score.min() >= 0 and score.max() <= 1))
+        Model(score, threshold, np.nanmin(score) >= 0 and np.nanmax(score) <= 1, ranked if cases.has_status else None)
         for score, threshold in zip(cases.scores, thresholds, strict=True)
     ]
     keys = [(i, code) for i, attribute in enumerate(cases.attributes) for code in np.unique(attribute.codes).tolist()]
@@ -73,7 +88,8 @@ def measure(
     patient = cases.patient
 
     def subset(name: str, rows: np.ndarray, figures: dict[str, Draws]) -> Subset:
-        return Subset(name, rows, int(cases.label[rows].sum()), len(np.unique(patient[rows])), figures)
+        own, people = rows[ranked[rows]], len(np.unique(patient[rows]))
+        return Subset(name, rows, int(cases.label[rows].sum()), people, own, int(cases.label[own].sum()), figures)
 
     results = []
     tallied = bootstrap(models, cases.label, patient, members, options.replicates, options.seed, progress)

@@ -35,6 +35,9 @@ NAMES = {
     "demographic_parity": "Demographic parity difference",
     "equal_opportunity": "Equal opportunity difference",
     "equalised_odds": "Equalised odds difference",
+    "gradable_share": "Gradable share",
+    "gradable_share_gap": "Gradable share gap",
+    "gradable_share_range": "Highest minus lowest gradable share",
     "brier": "Brier score",
     "calibration_error": "Calibration error",
 }

@@ -34,14 +34,14 @@ class Embeddings:
         cells = [Cell(backbone, attribute, 1.0, method) for method in self.methods]
         trials = {cell.method: self.results.chosen[cell][0] for cell in cells if cell in self.results.chosen}
         tests = [self.results.test[trial.cell][trial.seed] for trial in trials.values()]
-        if not tests or len(tests[0].images) < 5 or tests[0].images != tests[-1].images:
+        if not tests or tests[0].counted.sum() < 5 or tests[0].images != tests[-1].images:
             return None
         if not all(trial.run.folder.features.exists() for trial in trials.values()):
             return None
         groups = tests[0].cases.attributes[0]
         rows = np.random.default_rng(0).permutation(len(groups.codes))[:_MOST_POINTS]
-        points = {
-            f"{backbone}, {method}": self._embed(np.load(trial.run.folder.features, allow_pickle=False)[rows])
-            for method, trial in trials.items()
-        }
+        points = {}
+        for (method, trial), test in zip(trials.items(), tests, strict=True):
+            features = np.load(trial.run.folder.features, allow_pickle=False)  # A row for each image with a score.
+            points[f"{backbone}, {method}"] = self._embed(features[test.counted[test.table.ranked]][rows])
         return plots.embeddings(points, replace(groups, codes=groups.codes[rows]))

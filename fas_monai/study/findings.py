@@ -24,7 +24,7 @@ def _figure(row: Any) -> str:
 
 def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) -> Iterator[str]:
     grid = results.grid
-    if any(run.settings.manifest is None for run in grid.runs.values()):
+    if results.synthetic:
         yield "The images are SYNTHETIC phantoms. The results say nothing about patients."
     if results.failures:
         yield f"{count(len(results.failures), 'run')} of {len(grid.runs):,} failed. The figures are from the others."
@@ -39,6 +39,24 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
         yield f"Not compared, for want of a plain run with the same seed and test rows: {listing(sorted(alone))}."
     if any(run.settings.method == "transfer" for run in grid.runs.values()):
         yield "A transfer model needs each patient's group when it is used. The other methods do not."
+
+
+def withheld_findings(results: Results) -> Iterator[Finding]:
+    """For each test set and attribute, the images that have no result and each group's gradable share."""
+    for cell, seeds in results.test.items():
+        scored = seeds[min(seeds)]
+        if scored.counted.all():
+            continue
+        usable, (groups,) = scored.table.usable, scored.table.attributes
+        members = {name: usable & (groups.codes == code) for code, name in enumerate(groups.names)}
+        shares = [f"{number(scored.counted[rows].mean())} for {name}" for name, rows in members.items() if rows.any()]
+        yield Finding(
+            "fact",
+            f"Images without a result, by {cell.attribute}:",
+            f"of {count(len(usable), 'test image')}, {(usable & ~scored.counted).sum():,} were ungradable and "
+            f"{(~usable).sum():,} refused. Every AUC uses the {scored.counted.sum():,} that all runs scored. "
+            f"The gradable share is {listing(shares, most=50)}.",
+        )
 
 
 def method_findings(comparisons: pd.DataFrame) -> Iterator[Finding]:

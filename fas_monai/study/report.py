@@ -11,8 +11,9 @@ from fas_monai.drawing import plot_style
 from fas_monai.study import plots
 from fas_monai.study.contrasts import Contrasts
 from fas_monai.study.embedding import Embeddings
-from fas_monai.study.findings import cautions, data_findings, method_findings
+from fas_monai.study.findings import cautions, data_findings, method_findings, withheld_findings
 from fas_monai.study.results import Results
+from fas_monai.tables.status import marked_synthetic
 
 TABLES = ("results.csv", "comparisons.csv", "sample_size.csv", "costs.csv", "runs.csv")
 STUDY_FILES = (REPORT, *TABLES)
@@ -52,7 +53,7 @@ def write_study(results: Results, out: Path) -> str:
     costs, runs = results.costs_table(), results.runs_table()
     notes = [grid.study.note, *cautions(results, contrasts.baseline, comparisons)]
     findings = [Finding("caution", "Note:", note) for note in notes if note]
-    findings += method_findings(comparisons)
+    findings += [*dict.fromkeys(withheld_findings(results)), *method_findings(comparisons)]
     findings += data_findings(results, contrasts.baseline, figures, comparisons, more_data)
     embeddings = Embeddings(results, contrasts.baseline) if grid.study.umap else None
     with plot_style():
@@ -61,10 +62,11 @@ def write_study(results: Results, out: Path) -> str:
     settings = [run.settings for run in grid.runs.values()]
     has_patients = all(seeds[min(seeds)].cases.patients is not None for seeds in results.test.values())
     options = {"title": grid.study.title, "replicates": grid.study.replicates, "seed": 0, "worse_eye": False}
+    tables = (figures, comparisons, more_data, costs, runs)
     write_report(
         out,
         "study/study.html",
-        dict(zip(TABLES, (figures, comparisons, more_data, costs, runs), strict=True)),
+        dict(zip(TABLES, map(marked_synthetic, tables) if results.synthetic else tables, strict=True)),
         {},
         options=options | {"positive": settings[0].positive, "patient": has_patients},
         findings=findings,
@@ -77,5 +79,5 @@ def write_study(results: Results, out: Path) -> str:
         untuned=[entry.name for entry in grid.study.methods if not entry.tuned],
         select_by=sorted({NAMES[own.select_by] for own in settings}),
     )
-    tables = [f"\nTest split, by {s['attribute']}\n{s['test'].to_string(index=False)}" for s in sections]
-    return "\n".join([grid.study.title, *tables, "", *map(str, findings)])
+    shown = [f"\nTest split, by {s['attribute']}\n{s['test'].to_string(index=False)}" for s in sections]
+    return "\n".join([grid.study.title, *shown, "", *map(str, findings)])

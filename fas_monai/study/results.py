@@ -3,7 +3,8 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,25 @@ Figures = dict[tuple[str, str], float]
 
 @dataclass(frozen=True)
 class Scored:
-    """One run's predictions for one split. `figures` are by metric and group."""
+    """One run's predictions for one split. The metrics use the rows of `table` that `counted` marks."""
 
-    cases: Cases
+    table: Cases
     images: list[str]
-    figures: Figures
+    counted: np.ndarray
+
+    @cached_property
+    def cases(self) -> Cases:
+        return self.table.take(self.counted)
+
+    @cached_property
+    def figures(self) -> Figures:
+        """By metric and group."""
+        cases = self.cases
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The report shows a group without both classes as undefined.
+            summary = summarise(cases.scores[0], cases.label, cases.attributes[0])
+        groups = {name: summary["groups"].get(name, {"auc": np.nan}) for name in self.table.attributes[0].names}
+        return {(metric, ""): summary[metric] for metric in OVERALL} | {("auc", n): g["auc"] for n, g in groups.items()}
 
 
 def read_scored(run: Run, attribute: str, split: str) -> Scored:
@@ -37,12 +52,19 @@ def read_scored(run: Run, attribute: str, split: str) -> Scored:
     flags: dict[str, Any] = {"label": layout.label_column, "groups": [attribute], "patient": table.find(patient)}
     options = Options.model_construct(positive=list(layout.positive), unknown=list(layout.unknown), **flags)
     cases = read_cases(table, "probability", options, Problems(table.source))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The report shows a group without both classes as undefined.
-        summary = summarise(cases.scores[0], cases.label, cases.attributes[0])
-    figures = {(metric, ""): summary[metric] for metric in OVERALL}
-    figures |= {("auc", name): group["auc"] for name, group in summary["groups"].items()}
-    return Scored(cases, table.column(layout.image_column).tolist(), figures)
+    return Scored(cases, table.column(layout.image_column).tolist(), cases.ranked & cases.usable)
+
+
+def on_common_rows(test: dict[Cell, dict[int, Scored]]) -> dict[Cell, dict[int, Scored]]:
+    """The runs of one test set count the images that all of them scored, or withholding hard ones would pay."""
+    common: dict[tuple[str, ...], np.ndarray] = {}
+    for scored in (scored for seeds in test.values() for scored in seeds.values()):
+        images = tuple(scored.images)
+        common[images] = scored.counted & common.get(images, True)
+    return {
+        cell: {seed: replace(scored, counted=common[tuple(scored.images)]) for seed, scored in seeds.items()}
+        for cell, seeds in test.items()
+    }
 
 
 class Results:
@@ -58,10 +80,14 @@ class Results:
             self.validation[key] = read_scored(trial.run, trial.cell.attribute, "val").figures
             candidates[trial.cell][trial.candidate].append(trial)
         self.chosen = {cell: max(own.values(), key=self._merit) for cell, own in candidates.items()}
-        self.test = {
+        test = {
             cell: {trial.seed: read_scored(trial.run, cell.attribute, "test") for trial in trials}
             for cell, trials in self.chosen.items()
         }
+        self.test = on_common_rows(test)
+        self.synthetic = any(run.settings.manifest is None for run in grid.runs.values()) or any(
+            scored.table.synthetic for seeds in test.values() for scored in seeds.values()
+        )
 
     def of_validation(self, trial: Trial) -> Figures:
         return self.validation.get((trial.run.name, trial.cell.attribute), {})

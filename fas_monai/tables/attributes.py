@@ -27,7 +27,7 @@ def columns_of(specs: Sequence[str]) -> list[str]:
     return [*parts, *(part.partition(":")[0] for part in parts)]
 
 
-def _compact(codes: np.ndarray, names: Sequence[str], name: str) -> Attribute:
+def compact(codes: np.ndarray, names: Sequence[str], name: str) -> Attribute:
     """Drop the groups that have no rows."""
     used = np.unique(codes[codes != UNKNOWN])
     codes = np.where(codes == UNKNOWN, UNKNOWN, np.searchsorted(used, codes))
@@ -38,7 +38,7 @@ def cross(first: Attribute, second: Attribute) -> Attribute:
     """A row's crossed group is unknown if either of its groups is."""
     unknown = (first.codes == UNKNOWN) | (second.codes == UNKNOWN)
     codes = np.where(unknown, UNKNOWN, first.codes * len(second.names) + second.codes)
-    return _compact(codes, [a + CROSS + b for a in first.names for b in second.names], first.name + CROSS + second.name)
+    return compact(codes, [a + CROSS + b for a in first.names for b in second.names], first.name + CROSS + second.name)
 
 
 def _bands(table: Table, spec: str, unknown: Sequence[str], problems: Problems) -> Attribute:
@@ -54,7 +54,7 @@ def _bands(table: Table, spec: str, unknown: Sequence[str], problems: Problems) 
     codes = np.full(len(column), UNKNOWN)
     codes[known] = np.searchsorted(edges, read_numbers(column[known], problems), side="right")
     names = [f"under {cuts[0]}", *(f"{low} to under {high}" for low, high in pairwise(cuts)), f"{cuts[-1]} and over"]
-    return _compact(codes, names, name)
+    return compact(codes, names, name)
 
 
 def read_attribute(table: Table, spec: str, unknown: Sequence[str], problems: Problems) -> Attribute:
