@@ -33,11 +33,11 @@ def manifest(
         folder: the data set, as it is distributed.
         out: the CSV file to write. The images' paths are relative to it.
         modality: slo (the default) or oct, for FairVision.
-        overwrite: replace the file if it is there.
-        encoding: of the data set's table, if it was saved again in another than UTF-8.
+        overwrite: replace a manifest that this command wrote.
+        encoding: of the data set's table, if it was saved again in another than UTF-8, UTF-16 or Windows-1252.
     """
     from fas_monai.data import public
-    from fas_monai.tables.writing import write_csv
+    from fas_monai.tables.writing import has_header, write_csv
 
     root, path = Path(folder).expanduser().resolve(), Path(out).expanduser().resolve()
     if path.suffix.lower() != ".csv":
@@ -52,6 +52,9 @@ def manifest(
         raise InputError("--modality is for fairvision: ODIR-5K has colour photographs only.")
     else:
         rows = public.odir(root, encoding)
+    forms = list(rows), [name for name in rows if name != "age"]  # FairVision's ages are in a file of their own.
+    if path.exists() and not any(has_header(path, columns) for columns in forms):
+        raise InputError(f"{path} is not a manifest that this command wrote, so it stays. Pass another --out.")
     write_csv(
         rows.assign(image=[Path(os.path.relpath(image, path.parent)).as_posix() for image in rows["image"]]), path
     )
@@ -80,6 +83,12 @@ def audit(
     seed: int = 0,
     title: str | None = None,
     encoding: str | None = None,
+    negative: str | None = None,
+    ungradable: str | None = None,
+    known: str | None = None,
+    split: str | None = None,
+    split_column: str | None = None,
+    margin: float = 0.05,
 ) -> None:
     """Report whether a model is worse for some group.
 
@@ -89,7 +98,7 @@ def audit(
         label: the column of true labels.
         groups: attributes with commas between, such as sex,age:40:60,race+sex.
         out: the folder for report.html, metrics.csv and the plots.
-        patient: the column of patient ids.
+        patient: the column of patient ids, if its name does not say so. With none, each row is a patient.
         threshold: a score at or above it is a positive decision.
         positive: the labels that count as positive, such as 2,3,4.
         unknown: more values that mean an unknown group.
@@ -98,10 +107,16 @@ def audit(
         replicates: of the bootstrap and of the permutations.
         seed: of both.
         title: the report's.
-        encoding: of a CSV file that is not UTF-8, such as cp1252.
+        encoding: of a CSV file that is not UTF-8, UTF-16 or Windows-1252.
+        negative: the labels that count as negative, if --positive leaves several.
+        ungradable: more labels that mean ungradable. Their rows are left out and counted.
+        known: values that are groups though they look unknown, such as NA.
+        split: train, val, test or all. By default the test rows, if a column gives the split.
+        split_column: that column, if several could be it.
+        margin: the smallest gap that matters. An all-clear needs an interval that excludes it.
     """
     flags = {name: value for name, value in locals().items() if name not in ("file", "out")}
-    from fas_monai.audit.page import check_folder
+    from fas_monai.audit.folder import check_folder
     from fas_monai.audit.single import AUDIT_FILES, audit_predictions
 
     check_folder(Path(out).expanduser(), AUDIT_FILES, [file])
@@ -112,11 +127,11 @@ def compare(
     file_a: str,
     file_b: str,
     *,
-    id: str,
-    score: str,
-    label: str,
-    groups: str,
     out: str,
+    id: str | None = None,
+    score: str | None = None,
+    label: str | None = None,
+    groups: str | None = None,
     patient: str | None = None,
     threshold: float | None = None,
     score_b: str | None = None,
@@ -128,18 +143,24 @@ def compare(
     seed: int = 0,
     title: str | None = None,
     encoding: str | None = None,
+    negative: str | None = None,
+    ungradable: str | None = None,
+    known: str | None = None,
+    split: str | None = None,
+    split_column: str | None = None,
+    margin: float = 0.05,
 ) -> None:
     """Report whether model B differs from model A on the same cases.
 
     Args:
-        file_a: the first model's predictions.
+        file_a: the first model's predictions, or its run's folder. Two runs need no flag but --out.
         file_b: the second's, in any order.
+        out: the folder for report.html, comparison.csv and the plot.
         id: the column that names each row in both files.
         score: the column of scores.
         label: the column of true labels.
         groups: attributes with commas between, such as sex,age:40:60,race+sex.
-        out: the folder for report.html, comparison.csv and the plot.
-        patient: the column of patient ids.
+        patient: the column of patient ids, if its name does not say so. With none, each row is a patient.
         threshold: a score at or above it is a positive decision.
         score_b: B's column of scores, if it has another name.
         threshold_b: B's threshold, if it has its own.
@@ -149,11 +170,17 @@ def compare(
         replicates: of the bootstrap.
         seed: of the bootstrap.
         title: the report's.
-        encoding: of CSV files that are not UTF-8, such as cp1252.
+        encoding: of CSV files that are not UTF-8, UTF-16 or Windows-1252.
+        negative: the labels that count as negative, if --positive leaves several.
+        ungradable: more labels that mean ungradable. Their rows are left out and counted.
+        known: values that are groups though they look unknown, such as NA.
+        split: train, val, test or all. By default the test rows, if a column gives the split.
+        split_column: that column, if several could be it.
+        margin: the smallest gap that matters. An all-clear needs an interval that excludes it.
     """
     flags = {name: value for name, value in locals().items() if name not in ("file_a", "file_b", "out")}
     from fas_monai.audit.comparison import COMPARISON_FILES, compare_predictions
-    from fas_monai.audit.page import check_folder
+    from fas_monai.audit.folder import check_folder
 
     check_folder(Path(out).expanduser(), COMPARISON_FILES, [file_a, file_b])
     _show(compare_predictions(file_a, file_b, **flags), out)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The dashes do that job on a grey printer.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+SIGNATURE = "<!-- Drawn by fas_monai -->"
 _DASHES = ("-", "--", "-.", ":")
 
 
@@ -42,4 +43,4 @@ def to_svg(figure: Figure) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The viewer's fonts draw the text.
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return "<svg" + text.getvalue().partition("<svg")[2]
+    return "<svg" + text.getvalue().partition("<svg")[2].replace("</svg>", f"{SIGNATURE}</svg>")

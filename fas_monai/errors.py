@@ -1,10 +1,13 @@
 """The error for input that the user can correct, and the pieces of its messages."""
 
 import io
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
+from typing import NamedTuple
 
 
 class InputError(ValueError):
@@ -47,25 +50,48 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean '{match[0]}'?" if match else ""
 
 
-class Problems:
-    """Collects the faults of a table's rows, so that one run reports them all."""
+class _Problem(NamedTuple):
+    row: int
+    message: str
+    cause: str
+    subject: str
 
-    def __init__(self, source: str, most: int | None = None) -> None:
+
+def _line(problems: list[_Problem]) -> str:
+    first, *others = problems
+    text = f"  row {first.row}: {first.message}" if first.row >= 0 else f"  {first.message}"
+    if not others:
+        return text
+    rows = listing((f"{own.row} ({own.subject})" if own.subject else own.row for own in others), most=4)
+    return f"{text}. Likewise {'row' if len(others) == 1 else 'rows'} {rows}: {len(problems):,} in all"
+
+
+class Problems:
+    """Collects the faults of a table's rows, so that one run reports them all, with a line for each cause."""
+
+    def __init__(self, source: str, most: int = 30) -> None:
         self.source = source
         self.most = most
-        self.found: list[tuple[int, str]] = []
+        self.found: list[_Problem] = []
 
-    def add(self, row: int, message: str) -> None:
-        """Record a fault of one row, or of the whole table if `row` is -1."""
-        self.found.append((row, message))
+    def add(self, row: int, message: str, cause: str | None = None, subject: str = "") -> None:
+        """Record a fault of one row, or of the whole table if `row` is -1.
+
+        Rows share a line if their `cause`, or else their message, differs in numbers alone. That line has the first
+        one's message, and the `subject` of the next few.
+        """
+        cause = message if row < 0 else re.sub(r"\d+", "", message if cause is None else cause)
+        self.found.append(_Problem(row, message, cause, subject))
 
     def raise_any(self) -> None:
         if not self.found:
             return
-        found = sorted(self.found)
-        lines = [f"  row {row}: {text}" if row >= 0 else f"  {text}" for row, text in found[: self.most]]
-        if len(lines) < len(found):
-            lines.append(f"  and {len(found) - len(lines):,} more")
+        found, causes = sorted(set(self.found)), defaultdict(list)
+        for problem in found:
+            causes[problem.cause].append(problem)
+        lines = [_line(problems) for problems in list(causes.values())[: self.most]]
+        if len(lines) < len(causes):
+            lines.append(f"  and {len(causes) - len(lines):,} more")
         count = "1 problem" if len(found) == 1 else f"{len(found):,} problems"
         raise InputError("\n".join([f"{self.source} has {count}:", *lines]))
 

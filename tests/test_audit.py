@@ -113,15 +113,14 @@ def test_permutations_swap_whole_patients_with_the_same_counts():
         assert (shuffled != group).any()
 
 
-def test_a_copied_eye_adds_no_certainty_once_patients_are_named(predictions):
+def test_a_copied_eye_adds_no_certainty_unless_it_is_called_another_patient(predictions):
     once = predictions.query("eye == 'left'")
     twice = pd.concat([once, once])
     alone, by_patient, by_row = (
-        figures(*a, **k).se["", "", "auc"] for a, k in [([once], {}), ([twice], {"patient": "patient"}), ([twice], {})]
+        figures(*a, **k).se["", "", "auc"] for a, k in [([once], {}), ([twice], {}), ([twice], {"patient": "none"})]
     )
     assert by_patient == pytest.approx(alone, rel=0.12)
     assert by_row == pytest.approx(alone / 2**0.5, rel=0.12)
-    assert "--patient" in audit(twice).findings[0]
 
 
 def test_the_seed_fixes_the_result_whatever_the_row_order(predictions):
@@ -132,12 +131,12 @@ def test_the_seed_fixes_the_result_whatever_the_row_order(predictions):
 
 def test_findings_keep_the_three_verdicts_apart(predictions):
     rows = predictions.assign(site=np.where(predictions.index < 24, "small", "large"))
-    result = audit(rows, groups="race,sex,site", patient="patient", cross=False)
+    result = audit(rows, groups="race,sex,site", patient="patient", cross=False, margin=0.15)
     text = "\n".join(result.findings)
     for part in ("AUC by race: a gap.", "AUC by sex: no gap larger than 0.", "AUC by site: too few cases to tell."):
         assert part in text
     note = result.metrics.query("group == 'small' and metric == 'auc'").note.item()
-    assert note.startswith("too small to judge; a gap of 0.05 would take about")
+    assert note.startswith("too small to judge; a gap of 0.15 would take about")
 
 
 def test_the_cases_needed_give_about_the_stated_power():
@@ -190,7 +189,7 @@ def test_the_worse_eye(predictions):
     with pytest.raises(InputError, match="needs one 'eye' for each patient"):
         audit(predictions, groups="eye", patient="patient", worse_eye=True)
     with pytest.raises(InputError, match="needs --patient"):
-        audit(predictions, worse_eye=True)
+        audit(predictions, patient="none", worse_eye=True)
 
 
 def test_logits_get_no_calibration_and_suspect_scores_a_caution(predictions):

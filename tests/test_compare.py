@@ -1,3 +1,9 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,3 +111,33 @@ def test_says_when_es_auc_rose_only_because_the_best_group_fell(predictions):
 def test_tables_that_do_not_pair_are_refused_by_name(predictions, change, message):
     with pytest.raises(InputError, match=message):
         compare(predictions, change(predictions), patient="patient")
+
+
+def test_two_run_folders_need_no_flag(trained, command, tmp_path):
+    other = Path(shutil.copytree(trained, tmp_path / "other"))
+    record, rows = (
+        json.loads((other / "run.json").read_text("utf-8")),
+        pd.read_csv(other / "predictions.csv", dtype=str),
+    )
+    rows.assign(probability=rows.probability.astype(float) ** 2).to_csv(other / "predictions.csv", index=False)
+    (other / "run.json").write_text(json.dumps(record | {"threshold": 0.0}))
+    typed = [sys.executable, "-X", "importtime", "-m", "fas_monai", "compare", trained, other, "--out", tmp_path / "o"]
+    assert "| torch" not in " ".join(subprocess.run(typed, capture_output=True, text=True, check=True).stderr.split())
+    flags = {
+        "id": "image",
+        "score": "probability",
+        "groups": "group",
+        "threshold": record["threshold"],
+        "threshold_b": 0,
+    }
+    expected = compare(trained / "predictions.csv", other / "predictions.csv", **flags).differences
+    assert pd.read_csv(tmp_path / "o" / "comparison.csv").difference.tolist() == pytest.approx(
+        expected.difference.tolist()
+    )
+    record["settings"]["positive"] = ["0"]
+    (other / "run.json").write_text(json.dumps(record))
+    for b, message in ((other, "different labels"), (tmp_path / "o", "not the folder of a training run")):
+        with pytest.raises(SystemExit, match=message):
+            command("compare", trained, b, "--out", tmp_path / "o")
+    with pytest.raises(SystemExit, match="pass --id, --score, --label, --groups"):
+        command("compare", trained / "predictions.csv", other / "predictions.csv", "--out", tmp_path / "o")

@@ -10,7 +10,9 @@ from fas_monai.data.decode import decode
 from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.data.split import split_by_patient
 
-CLEAN = "image,label,patient,split,sex,age\na/1.png,1,007,train,Female,39.5\nb.png,0,7,val,NA,40\nc.png,0,8,test,,61\n"
+CLEAN = (
+    "image,label,patient,split,sex,age\na/1.png,1,007,train,Female,39.5\nb.png,0,7,val,None,40\nc.png,0,8,test,,61\n"
+)
 
 
 def read(path, text=None, **layout):
@@ -50,7 +52,7 @@ def content(manifest):
 )
 def test_files_as_people_save_them(tmp_path, change):
     manifest = read(tmp_path / "m.csv", change(CLEAN), attribute=["sex", "age:40:60"])
-    groups = ["female \N{MULTIPLICATION SIGN} under 40", "na \N{MULTIPLICATION SIGN} 40 to under 60", None]
+    groups = ["female \N{MULTIPLICATION SIGN} under 40", "none \N{MULTIPLICATION SIGN} 40 to under 60", None]
     assert content(manifest) == (
         ["1.png", "b.png", "c.png"],
         [1, 0, 0],
@@ -76,8 +78,8 @@ def test_flags_map_columns_grades_and_unknown_groups(tmp_path):
     manifest = read(tmp_path / "m.csv", text, positive=["2", "3", "4"], **layout)
     assert list(manifest.labels) == [0, 1, 1, 0]
     assert (list(manifest.groups.codes), manifest.groups.names) == ([0, 0, -1, 1], ["Asian", "None"])
-    with pytest.raises(InputError, match="row 6: grade is 'ungradable'"):
-        read(tmp_path / "m.csv", text + "e,ungradable,Asian\n", positive=["2"], **layout)
+    with pytest.raises(InputError, match="row 6: grade is 'pending'"):
+        read(tmp_path / "m.csv", text + "e,pending,Asian\n", positive=["2", "3", "4"], **layout)
 
 
 def test_every_problem_is_listed_with_its_row(tmp_path):
@@ -104,7 +106,7 @@ def test_every_problem_is_listed_with_its_row(tmp_path):
         (b"image,lable\na,1\n", "Did you mean 'lable'.*'image', 'lable'"),
         (b"image,label,Label \na,1,0,0\n", "more cells than its header in rows 2"),
         (b"image,label,label\na,1,0\n", "2 columns named"),
-        ("image,label\né,1\n".encode("cp1252"), "not UTF-8"),
+        ("image,label\n眼\u3000底,1\n".encode("shift_jis"), "not UTF-8, UTF-16 or Windows-1252"),
         (b'image,label\n"a,1\nb,0\nc,1\n', "quotation mark"),
     ],
 )

@@ -32,7 +32,7 @@ def test_in_a_browser_names_stay_text_and_nothing_is_fetched(report, browser):
         assert f">{html.escape(name)}</th>" in page
         assert f"{html.escape(name)}</text>" in page
     headings = re.findall("<h2>(.*)</h2>", page)
-    assert (headings[:2], headings[-1]) == (["Findings", "Cohort"], "Methods")
+    assert (headings[:2], headings[-1]) == (["Verdict", "What was counted"], "Methods")
     assert not re.search(r"\b(nan|None)\b", re.sub("<[^>]*>", " ", page))
 
 

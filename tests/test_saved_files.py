@@ -13,7 +13,7 @@ from dicom_files import ophthalmic, save
 from PIL import Image
 
 from fas_monai import InputError, cli
-from fas_monai.tables.reading import MAX_ROWS
+from fas_monai.tables.text import MAX_ROWS
 
 AUDIT = ["--score", "score", "--label", "label", "--groups", "race", "--patient", "patient", "--replicates", 20]
 
@@ -46,12 +46,9 @@ def rows(predictions):
 def test_a_table_in_any_form_gives_the_clean_result(form, rows, command, tmp_path):
     """`compare` refuses two tables whose ids, labels, groups or patients differ."""
     saved = tmp_path / ("saved.xlsx" if form == "xlsx" else "saved.csv")
-    encoding = form if form in ("cp1252", "utf-16") else "utf-8"
     FORMS[form](rows, saved)
     rows.to_excel(tmp_path / "clean.xlsx", index=False)
-    command(
-        "compare", tmp_path / "clean.xlsx", saved, "--id", "id", *AUDIT, "--encoding", encoding, "--out", tmp_path / "o"
-    )
+    command("compare", tmp_path / "clean.xlsx", saved, "--id", "id", *AUDIT, "--known", "NA", "--out", tmp_path / "o")
     found = pd.read_csv(tmp_path / "o" / "comparison.csv", keep_default_na=False)
     assert set(found["group"]) == {"", "NA", "None", "métis"} and not found["difference"].any()
     assert "A and B have the same scores" in (tmp_path / "o" / "report.html").read_text(encoding="utf-8")
@@ -65,12 +62,18 @@ def test_ids_007_and_7_are_two_patients(rows, command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [([], "not UTF-8 text.*--encoding cp1252"), (["--encoding", "ansii"], "names no")]
+    ("flags", "message"), [(["--encoding", "utf-8"], "not utf-8 text"), (["--encoding", "ansii"], "names no")]
 )
-def test_an_encoding_is_named_and_never_guessed(flags, message, rows, command, tmp_path):
+def test_an_encoding_that_is_named_has_no_fallback(flags, message, rows, command, tmp_path):
     FORMS["cp1252"](rows, tmp_path / "p.csv")
     with pytest.raises(SystemExit, match=message):
         command("audit", tmp_path / "p.csv", *AUDIT, *flags, "--out", tmp_path / "o")
+
+
+def test_another_encoding_is_read_when_it_is_named(rows, command, tmp_path, capsys):
+    text(encoding="cp1251")(rows.replace("métis", "Другая"), tmp_path / "p.csv")
+    command("audit", tmp_path / "p.csv", *AUDIT, "--encoding", "cp1251", "--out", tmp_path / "o")
+    assert "Другая" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("damage", [lambda text: text.encode("utf-16-le"), lambda text: text.encode()[:-1] + b"\0"])

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -99,6 +100,33 @@ def test_the_page_has_every_plot_and_keeps_text_as_text(finished, browser):
     assert "'=1+1" in (finished / "results.csv").read_text()
     assert (table(finished, "costs").iloc[:, 2:] > 0).all().all()
     assert set(table(finished, "sample_size")["fraction"]) == {0.5}
+
+
+def test_the_first_line_says_which_runs_do_not_beat_chance(finished, command, capsys, tmp_path):
+    copy = Path(shutil.copytree(finished, tmp_path / "out"))
+    study = yaml.safe_load((finished.parent / "s.yaml").read_text(encoding="utf-8"))
+    study |= {"umap": False, "attributes": ["group"], "fractions": [], "replicates": 20}
+    file = write(finished.parent / "again.yaml", study)
+    for path in copy.glob("runs/*/val_predictions.csv"):
+        rows = pd.read_csv(path, dtype=str)
+        rows.assign(probability=rows["label"] if path.parent.name.startswith("plain") else 0.5).to_csv(
+            path, index=False
+        )
+    command("study", file, "--out", copy)
+    first = (copy / "report.html").read_text(encoding="utf-8").partition("<li")[2].partition("</li>")[0]
+    assert "2 of 4 chosen runs do not beat chance on validation" in first and "with plain" not in first
+    assert "do not beat chance" in capsys.readouterr().out.splitlines()[2]
+
+
+def test_a_studys_own_split_keeps_copies_together(pictures, tmp_path):
+    rows = pd.read_csv(pictures, dtype=str).drop(columns="split")
+    for place in rows.index:
+        shutil.copy(pictures.parent / rows["image"][place % 60], tmp_path / rows["image"][place])
+    rows.to_csv(tmp_path / "m.csv", index=False)
+    (data,) = grid(small("m.csv"), tmp_path).data.values()
+    data.save_split()
+    split = pd.read_csv(data.path)["split"]
+    assert list(split[:60]) == list(split[60:]) and split.nunique() == 3
 
 
 def test_only_what_changed_runs_again(finished, command, capsys):

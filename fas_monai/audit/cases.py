@@ -4,24 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
-from typing import TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
-from fas_monai.audit.wording import count
+from fas_monai.audit.wording import MARGIN, count
+from fas_monai.data.split import default_split, find_split, names_a_split, read_split
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.flags import Flags, Replicates, Seed, Values
 from fas_monai.stats.chance import varies_within
-from fas_monai.stats.groups import UNKNOWN, fold
+from fas_monai.stats.groups import UNKNOWN
 from fas_monai.tables.attributes import CROSS, MAX_GROUPS, Attribute, columns_of, compact, cross, read_attribute
-from fas_monai.tables.columns import read_ids, read_labels, read_numbers
-from fas_monai.tables.reading import Table, read_table
+from fas_monai.tables.columns import read_numbers
+from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels
+from fas_monai.tables.patients import describe_patients, find_patients, may_name_patients, read_patients
+from fas_monai.tables.reading import Table, column_key, read_table
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
 
 Predictions: TypeAlias = pd.DataFrame | str | Path
-
-_PATIENT_WORDS = ("patient", "subject", "participant", "person", "mrn")
 
 
 class Options(Flags):
@@ -39,13 +41,19 @@ class Options(Flags):
     seed: Seed
     title: str | None
     encoding: str | None = None
+    negative: Values
+    ungradable: Values
+    known: Values
+    split: Literal["train", "val", "test", "all"] | None
+    split_column: str | None = None
+    margin: Annotated[float, Field(gt=0, lt=1)] = MARGIN
 
 
 @dataclass(frozen=True)
 class Cases:
     """`scores` has an array for each model, with NaN where it gave no result. Without `patients`, each row is one.
 
-    `left_out` marks the rows that belong in no metric, under the reason.
+    `left_out` marks the rows that belong in no metric, under the reason. `notes` say how the table was read.
     """
 
     scores: list[np.ndarray]
@@ -55,6 +63,7 @@ class Cases:
     left_out: dict[str, np.ndarray] = field(default_factory=dict)
     has_status: bool = False
     synthetic: bool = False
+    notes: tuple[str, ...] = ()
 
     @property
     def ranked(self) -> np.ndarray:
@@ -75,7 +84,7 @@ class Cases:
             scores=[score[rows] for score in self.scores],
             label=self.label[rows],
             patients=None if self.patients is None else self.patients[rows].remove_unused_categories(),
-            attributes=[compact(own.codes[rows], own.names, own.name) for own in self.attributes],
+            attributes=[compact(own.codes[rows], own.names, own.name, own.remarks) for own in self.attributes],
             left_out={reason: marked[rows] for reason, marked in self.left_out.items()},
         )
 
@@ -86,41 +95,81 @@ class Cases:
 def open_table(data: Predictions, name: str, options: Options, *columns: str) -> Table:
     if isinstance(data, pd.DataFrame):
         return Table.from_frame(data, name)
-    wanted = [*columns, options.label, options.patient or "", *columns_of(options.groups)]
-    wanted += [*STATUS_COLUMNS, *NOTE_COLUMNS]
-    return read_table(data, wanted, keep_others=False, encoding=options.encoding)
+    wanted = [*columns, options.label, options.patient or "", options.split_column or "", *columns_of(options.groups)]
+
+    def may_be_needed(column: str, cells: list[str]) -> bool:
+        is_ours = column_key(column) in map(column_key, (*STATUS_COLUMNS, *NOTE_COLUMNS))
+        return is_ours or may_name_patients(column) or names_a_split(cells)
+
+    return read_table(data, wanted, keep=may_be_needed, encoding=options.encoding)
+
+
+def _patient_column(table: Table, score: str, options: Options) -> str | None:
+    return find_patients(table, options.patient, "patient", [score, options.label, *columns_of(options.groups)])
+
+
+def rows_of_split(table: Table, score: str, options: Options) -> tuple[Table, list[str]]:
+    """The rows that a report is about, and a note on them. A model's own training rows would flatter it."""
+    name = None if options.split == "all" else find_split(table, options.split_column)
+    if name is None and options.split not in (None, "all"):
+        raise InputError(f"--split {options.split} needs a column of train, val and test, and {table.source} has none.")
+    if name is None or (not options.split and name in map(table.find, columns_of(options.groups))):
+        return table, []
+    problems, patient = Problems(table.source), _patient_column(table, score, options)
+    patients = read_patients(table.column(patient), Problems(table.source)) if patient else None
+    split = read_split(table.column(name), patients, problems)
+    if problems.found:
+        problems.add(-1, f"'{name}' was taken for the split: --split all reports on every row instead")
+    problems.raise_any()
+    chosen = options.split or default_split(split)
+    rows = np.full(len(split), chosen == "all") | (split == chosen)
+    if not rows.any():
+        raise InputError(f"{table.source} has no rows in the {chosen} split.")
+    if rows.all():
+        return table, [f"By the column '{name}', every row is in the {split[0]} split."]
+    others = f"The other {(~rows).sum():,} were left out: --split all takes them too."
+    return table.select(rows), [f"By the column '{name}', {rows.sum():,} rows are in the {chosen} split. {others}"]
 
 
 def read_cases(table: Table, score: str, options: Options, problems: Problems) -> Cases:
     """Raises one error with every bad cell, and with what `problems` already holds."""
     status = read_status(table, table.column(score))
-    scored = np.ones(len(table.frame), bool) if status is None else status == "ok"
+    label = Classes(options.positive, options.negative, options.ungradable).read(table.column(options.label), problems)
+    left_out = {"whose label is ungradable": label == UNGRADABLE}
+    if status is not None:
+        left_out["whose image was refused"] = status == "refused"
+    scored = label != UNGRADABLE if status is None else status == "ok"
     scores = np.full(len(scored), np.nan)
     scores[scored] = read_numbers(table.column(score)[scored], problems)
-    label = read_labels(table.column(options.label), options.positive, problems)
-    patients = read_ids(table.column(options.patient), problems) if options.patient else None
+    patient = _patient_column(table, score, options)
+    patients = read_patients(table.column(patient), problems) if patient else None
     specs = list({table.find(spec) or spec: spec for spec in options.groups}.values())
-    attributes = [read_attribute(table, spec, options.unknown, problems) for spec in specs]
+    attributes = [read_attribute(table, spec, options.unknown, problems, options.known) for spec in specs]
     problems.raise_any()
-    if label.min() == label.max():
-        kind = "positive" if label[0] else "negative"
+    if not {0, 1} <= set(np.unique(label)):
+        kind = "positive" if 1 in label else "negative" if 0 in label else "ungradable"
         raise InputError(f"Every row of {table.source} is {kind} in '{options.label}'. An AUC needs both classes.")
     names = [attribute.name for attribute in attributes]
     attributes = [replace(a, name=s) if names.count(a.name) > 1 else a for a, s in zip(attributes, specs, strict=True)]
+    notes = [describe_patients(patient), describe_labels(table.column(options.label), label)]
     return Cases(
         [scores],
         label,
         None if patients is None else pd.Categorical(patients),
         attributes,
-        left_out={} if status is None else {"whose image was refused": status == "refused"},
+        left_out,
         has_status=status is not None,
         synthetic=is_synthetic(table),
+        notes=tuple(dict.fromkeys([*notes, *(remark for own in attributes for remark in own.remarks)])),
     )
 
 
 def counted_cases(cases: Cases, worse_eye: bool) -> tuple[Cases, list[str]]:
     """The cases that the metrics count, and a phrase for each kind of row that is left out."""
-    phrases = [f"{count(int(rows.sum()), 'row')} {reason}" for reason, rows in cases.left_out.items() if rows.any()]
+    phrases, gone = [], np.zeros(len(cases.label), bool)
+    for reason, rows in cases.left_out.items():
+        phrases += [f"{count(amount, 'row')} {reason}"] if (amount := int((rows & ~gone).sum())) else []
+        gone |= rows
     total, cases = len(cases.label), replace(cases.take(cases.usable), left_out={})
     cases = by_worse_eye(cases) if worse_eye and len(cases.label) else cases
     for label, kind in enumerate(("negative", "positive")):
@@ -130,18 +179,6 @@ def counted_cases(cases: Cases, worse_eye: bool) -> tuple[Cases, list[str]]:
                 "An AUC needs both classes."
             )
     return cases, phrases
-
-
-def patient_caution(table: Table, options: Options, *used: str) -> list[str]:
-    """A warning if the table seems to name patients and the options do not."""
-    taken = {fold(name) for name in (*used, options.score, options.label, *columns_of(options.groups))}
-    likely = [c for c in table.header if fold(c) not in taken and any(word in fold(c) for word in _PATIENT_WORDS)]
-    if options.patient or not likely:
-        return []
-    return [
-        f"Each row counts as a patient, but the table has the column '{likely[0]}'. "
-        "If a patient has several rows, the intervals are too narrow: name the column with --patient."
-    ]
 
 
 def by_worse_eye(cases: Cases) -> Cases:

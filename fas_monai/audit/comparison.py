@@ -9,20 +9,23 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from fas_monai.audit.cases import Options, Predictions, counted_cases, open_table, patient_caution
-from fas_monai.audit.differences import COLUMNS, comparison_findings, difference_table
+from fas_monai.audit.account import Account
+from fas_monai.audit.cases import Options, Predictions, counted_cases, open_table, rows_of_split
+from fas_monai.audit.differences import COLUMNS, comparison_findings, comparison_verdict, difference_table
 from fas_monai.audit.findings import about_the_rows, cautions
-from fas_monai.audit.page import REPORT, check_folder, write_report
+from fas_monai.audit.folder import REPORT, Files, check_folder
+from fas_monai.audit.page import write_report
 from fas_monai.audit.pairing import pair
 from fas_monai.audit.plots import Line, forest
+from fas_monai.audit.runs import options_of, read_run
 from fas_monai.audit.subsets import Measured, measure
-from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number
+from fas_monai.audit.wording import LEVEL, MARGIN, NAMES, ends, number
 from fas_monai.drawing import plot_style
 from fas_monai.errors import InputError
 from fas_monai.stats.intervals import Estimate
-from fas_monai.tables.status import marked_synthetic
+from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
-COMPARISON_FILES = (REPORT, "comparison.csv", "differences.svg")
+COMPARISON_FILES: Files = {REPORT: (), "comparison.csv": COLUMNS, "differences.svg": ()}
 
 
 class _CompareOptions(Options):
@@ -37,17 +40,22 @@ class Comparison:
 
     differences: pd.DataFrame
     _table: pd.DataFrame = field(repr=False)
-    _findings: list[Finding] = field(repr=False)
+    _account: Account = field(repr=False)
     _measured: list[Measured] = field(repr=False)
     _options: _CompareOptions = field(repr=False)
     _sources: list[str] = field(repr=False)
 
     @property
+    def verdict(self) -> list[str]:
+        return [str(line) for line in self._account.verdict]
+
+    @property
     def findings(self) -> list[str]:
-        return [str(finding) for finding in self._findings]
+        return self._account.details
 
     def __str__(self) -> str:
-        return "\n".join([self._options.title or "", *self.findings])
+        parts = (self._account.opening, map(str, self._account.findings), self._account.notes)
+        return "\n\n".join([self._options.title or "", *map("\n".join, parts)])
 
     def _plot(self) -> str:
         lines = []
@@ -72,11 +80,12 @@ class Comparison:
             "audit/comparison.html",
             {"comparison.csv": self.differences},
             {"differences.svg": self._plot()},
-            findings=self._findings,
+            account=self._account,
             measured=self._measured[0],
             thresholds=[own.model.threshold for own in self._measured],
             options=self._options,
             sources=self._sources,
+            by_patient=self._measured[0].everyone.patients < self._measured[0].everyone.n or self._options.worse_eye,
             rows=list(self._table.itertuples()),
         )
 
@@ -85,10 +94,10 @@ def compare_predictions(
     a: Predictions,
     b: Predictions,
     *,
-    id: str,
-    score: str,
-    label: str,
-    groups: str | Sequence[str],
+    id: str | None = None,
+    score: str | None = None,
+    label: str | None = None,
+    groups: str | Sequence[str] | None = None,
     patient: str | None = None,
     threshold: float | None = None,
     score_b: str | None = None,
@@ -100,43 +109,54 @@ def compare_predictions(
     seed: int = 0,
     title: str | None = None,
     encoding: str | None = None,
+    negative: Any = None,
+    ungradable: Any = None,
+    known: Any = None,
+    split: str | None = None,
+    split_column: str | None = None,
+    margin: float = MARGIN,
 ) -> Comparison:
     """Test whether model B differs from model A. The other arguments are those of `audit_predictions`.
 
     Args:
-        a: the first model's predictions.
+        a: the first model's predictions, or its run's folder, which knows its own columns, groups and threshold.
         b: the second's, for the same cases in any order.
         id: the column that names each row in both tables.
         score_b: B's column of scores, if it has another name.
         threshold_b: B's threshold, if it has its own.
     """
-    options = _CompareOptions(**{name: value for name, value in locals().items() if name not in ("a", "b")})
+    given = {name: value for name, value in locals().items() if name not in ("a", "b")}
+    runs = read_run(a), read_run(b)
+    options = _CompareOptions(**options_of(*runs, given))
     if options.threshold is None and options.threshold_b is not None:
         raise InputError("--threshold_b needs --threshold, which is A's.")
     scores = options.score, options.score_b or options.score
-    tables = (
-        open_table(a, "Table A", options, options.id, scores[0]),
-        open_table(b, "Table B", options, options.id, scores[1]),
+    (first, notes), (second, _) = (
+        rows_of_split(open_table(run.predictions if run else data, name, options, options.id, column), column, options)
+        for run, data, name, column in zip(runs, (a, b), ("Table A", "Table B"), scores, strict=True)
     )
-    cases = pair(tables, options.id, scores, options)
-    notes, sources = patient_caution(tables[0], options, options.id), [table.source for table in tables]
-    del tables
+    cases, sources = pair((first, second), options.id, scores, options), [first.source, second.source]
+    del first, second
     cases, uncounted = counted_cases(cases, options.worse_eye)
     thresholds = options.threshold, options.threshold if options.threshold_b is None else options.threshold_b
     with tqdm(total=options.replicates, desc="Resampling", mininterval=0.5) as bar:
         measured = measure(cases, thresholds, options, bar.update)
     table = difference_table(*measured)
+    synthetic = cases.synthetic or any(run.synthetic for run in runs if run)
+    doubts = [*[f"{SYNTHETIC}."] * synthetic, *(caution for run in runs if run for caution in run.cautions)]
     for own, whose in zip(measured, ("A's", "B's"), strict=True):
-        notes += cautions(own, options.replicates, whose)
+        doubts += cautions(own, options.replicates, whose)
+    if np.array_equal(cases.scores[0], cases.scores[1], equal_nan=True):
+        doubts.append("A and B have the same scores.")
+    notes += [*cases.notes, *about_the_rows(measured[0], uncounted)]
     if not np.array_equal(*np.isnan(cases.scores)):
         notes.append(
             "A and B find different images ungradable. Ranking and calibration are compared on those that both graded, "
             "and each model refers its own ungradable images."
         )
-    if np.array_equal(cases.scores[0], cases.scores[1], equal_nan=True):
-        notes.append("A and B have the same scores.")
-    findings = [Finding("caution", "Caution:", note) for note in dict.fromkeys(notes)]
-    findings += [*about_the_rows(measured[0], uncounted, cases.synthetic), *comparison_findings(table, measured[0])]
-    options.title = options.title or "Comparison of two models"
-    differences = marked_synthetic(table[COLUMNS]) if cases.synthetic else table[COLUMNS]
-    return Comparison(differences, table, findings, measured, options, sources)
+    findings = list(comparison_findings(table, measured[0], options.margin))
+    account = Account(list(comparison_verdict(findings)), list(dict.fromkeys(doubts)), notes, findings)
+    of_runs = f"{runs[0].name} as A against {runs[1].name} as B" if runs[0] and runs[1] else ""
+    options.title = options.title or of_runs or "Comparison of two models"
+    differences = marked_synthetic(table[COLUMNS]) if synthetic else table[COLUMNS]
+    return Comparison(differences, table, account, measured, options, sources)

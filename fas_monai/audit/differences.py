@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.audit.findings import cohort_sentence
-from fas_monai.audit.subsets import WIDEST_INTERVAL, Breakdown, Measured, Subset
-from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number, p_is
+from fas_monai.audit.subsets import Breakdown, Measured, Subset
+from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number, p_is, rounded_up
 from fas_monai.errors import listing
 from fas_monai.stats.bootstrap import GRADABLE
 from fas_monai.stats.equity import equity_scaled, spread
@@ -20,6 +20,7 @@ COLUMNS = ["attribute", "group", "metric", "difference", "ci_low", "ci_high", "p
 _OF_GROUPS = ("auc", "sensitivity", "specificity", GRADABLE)
 _OF_EVERYONE = (*_OF_GROUPS, *SPECIFICITIES, "brier")
 _SHARES = ("sensitivity", "specificity", GRADABLE, *SPECIFICITIES)
+_MOST_NAMED = 3
 
 Row = tuple[str, str, str, float, float, Estimate]
 
@@ -61,7 +62,7 @@ def difference_table(a: Measured, b: Measured) -> pd.DataFrame:
     return table.assign(p_holm=holm(table["p"].to_numpy()))
 
 
-def _verdict(what: str, row: Any, judged: bool) -> Finding:
+def _verdict(what: str, row: Any, judged: bool, margin: float) -> Finding:
     if np.isnan(row.difference):
         return Finding("open", f"{what}: too few cases to tell.", "It needs both classes.")
     text = (
@@ -73,9 +74,9 @@ def _verdict(what: str, row: Any, judged: bool) -> Finding:
         return Finding("shown", f"{what}: B is {side}.", text)
     if row.p < LEVEL:
         return Finding("open", f"{what}: B may be {side}, but among this many tests that could be chance.", text)
-    if not judged or row.ci_high - row.ci_low > WIDEST_INTERVAL:
+    if not judged or (bound := max(-row.ci_low, row.ci_high)) > margin:
         return Finding("open", f"{what}: too few cases to tell.", text)
-    return Finding("bounded", f"{what}: no difference larger than {number(max(-row.ci_low, row.ci_high))}.", text)
+    return Finding("bounded", f"{what}: no difference larger than {rounded_up(bound)}.", text)
 
 
 def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterator[Finding]:
@@ -97,24 +98,36 @@ def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterat
         )
 
 
-def comparison_findings(table: pd.DataFrame, a: Measured) -> Iterator[Finding]:
+def comparison_findings(table: pd.DataFrame, a: Measured, margin: float) -> Iterator[Finding]:
     def rows_of(attribute: str) -> dict[tuple[str, str], Any]:
         return {(row.group, row.metric): row for row in table[table["attribute"] == attribute].itertuples()}
 
     yield Finding("fact", "Both models", f"were scored on the same {cohort_sentence(a.everyone)}.")
     for (_, metric), row in rows_of("").items():
         if metric in _OF_GROUPS or row.p_holm < LEVEL:
-            yield _verdict(f"{NAMES[metric]} overall", row, a.everyone.figures[metric].enough)
+            yield _verdict(f"{NAMES[metric]} overall", row, a.everyone.figures[metric].enough, margin)
     for breakdown in a.breakdowns:
         rows, aucs = rows_of(breakdown.name), breakdown.draws("auc")
-        judged = sum(auc.enough for auc in aucs) > 1
-        yield _verdict(f"ES-AUC by {breakdown.name}", rows["", "es_auc"], judged)
+        judged = len(aucs) == len(breakdown.groups) > 1 and all(auc.enough for auc in aucs)
+        yield _verdict(f"ES-AUC by {breakdown.name}", rows["", "es_auc"], judged, margin)
         yield from _levelling(breakdown, rows)
-        yield _verdict(f"Worst group's AUC by {breakdown.name}", rows["", "worst_group_auc"], judged)
+        yield _verdict(f"Worst group's AUC by {breakdown.name}", rows["", "worst_group_auc"], judged, margin)
         for (group, metric), row in rows.items():
             if group and row.p < LEVEL and (metric == "auc" or row.p_holm < LEVEL):
-                yield _verdict(f"{NAMES[metric]} for {group} ({breakdown.name})", row, True)
+                yield _verdict(f"{NAMES[metric]} for {group} ({breakdown.name})", row, True, margin)
         if small := [
             g.name + (" (no AUC)" if g.lacks else "") for g in breakdown.groups if not g.figures["auc"].enough
         ]:
             yield Finding("open", f"Too small to judge, by {breakdown.name}:", f"{listing(small)}.")
+
+
+def comparison_verdict(findings: list[Finding]) -> Iterator[Finding]:
+    """The overall AUC, and then a line for each kind of answer. `findings` start with the cohort and that AUC."""
+    yield findings[1]
+    leads = {"shown": "Differences:", "caution": "Mind:", "bounded": "No difference that matters:"}
+    for kind, lead in (leads | {"open": "Could not be judged:"}).items():
+        own = [finding for finding in findings[2:] if finding.kind == kind and not finding.lead.endswith(":")]
+        names = [f.lead.removesuffix(".") if kind in ("shown", "caution") else f.lead.rpartition(": ")[0] for f in own]
+        if names:
+            more = f"; and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+            yield Finding(own[0].kind, lead, f"{'; '.join(names[:_MOST_NAMED])}{more}.")

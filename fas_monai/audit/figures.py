@@ -11,8 +11,9 @@ from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.stats import intervals
 from fas_monai.stats.bootstrap import GRADABLE
 from fas_monai.stats.chance import chance_range, varies_within
-from fas_monai.stats.equity import DISPARITIES, spread
+from fas_monai.stats.equity import DISPARITIES
 from fas_monai.stats.intervals import Estimate
+from fas_monai.stats.pairwise import widest_range
 from fas_monai.stats.power import positives_needed
 from fas_monai.stats.roc import SPECIFICITIES
 
@@ -23,10 +24,11 @@ _RANGES = {
     "auc_range": ["auc"],
     "demographic_parity": ["positive_rate"],
     "equal_opportunity": ["sensitivity"],
+    "specificity_range": ["specificity"],
     "equalised_odds": ["sensitivity", "specificity"],
     "gradable_share_range": [GRADABLE],
 }
-_NO_PAIR = "fewer than two groups have this figure"
+_NO_PAIR = "fewer than two groups have this metric"
 
 Figure = tuple[str, Estimate, str]
 
@@ -57,10 +59,10 @@ def chance_of(
     return Chance(chance_range(score, label, codes, patient, defined, replicates, rng, progress))
 
 
-def cases_needed(group: Subset, everyone: Subset) -> int:
-    """Roughly how many positive cases would show this group to be 0.05 below the overall AUC."""
+def cases_needed(group: Subset, everyone: Subset, margin: float) -> int:
+    """Roughly how many positive cases would show this group to be `margin` below the overall AUC."""
     pattern = everyone if group.lacks else group
-    return positives_needed(everyone.figures["auc"].estimate.value, pattern.positives / pattern.n)
+    return positives_needed(everyone.figures["auc"].estimate.value, pattern.positives / pattern.n, margin)
 
 
 def _why_undefined(subset: Subset, metric: str) -> str:
@@ -69,13 +71,14 @@ def _why_undefined(subset: Subset, metric: str) -> str:
     return f"undefined: no {subset.lacks} cases"
 
 
-def _of_subset(subset: Subset, everyone: Subset) -> Iterator[Figure]:
+def _of_subset(subset: Subset, everyone: Subset, margin: float) -> Iterator[Figure]:
     for metric, draws in subset.figures.items():
         note = "" if draws.defined else _why_undefined(subset, metric)
         if draws.defined and not subset.judged(metric):
             note = "too small to judge"
         if metric == "auc" and note:
-            note += f"; a gap of 0.05 would take about {cases_needed(subset, everyone):,} positive cases to see"
+            needed = cases_needed(subset, everyone, margin)
+            note += f"; a gap of {margin:g} would take about {needed:,} positive cases to see"
         yield metric, draws.estimate, note
         if metric in _WITH_GAP and subset is not everyone:
             gap = intervals.gap(draws, everyone.figures[metric]) if draws.defined else Estimate()
@@ -89,7 +92,7 @@ def _left_out(breakdown: Breakdown, *metrics: str) -> str:
 
 def _scaled(breakdown: Breakdown, everyone: Subset, metric: str) -> Figure:
     if not (groups := breakdown.draws(metric)):
-        return f"es_{metric}", Estimate(), "undefined: no known group has this figure"
+        return f"es_{metric}", Estimate(), "undefined: no known group has this metric"
     return f"es_{metric}", intervals.equity(everyone.figures[metric], groups), _left_out(breakdown, metric)
 
 
@@ -115,19 +118,19 @@ def _of_attribute(breakdown: Breakdown, everyone: Subset, chance: Chance) -> Ite
             if min(map(len, figures)) < 2:
                 yield name, Estimate(), f"undefined: {_NO_PAIR}"
             else:
-                yield name, intervals.between(spread, *figures), _left_out(breakdown, *metrics)
+                yield name, widest_range(*figures), _left_out(breakdown, *metrics)
 
 
-def metrics_table(measured: Measured, chances: list[Chance]) -> pd.DataFrame:
+def metrics_table(measured: Measured, chances: list[Chance], margin: float) -> pd.DataFrame:
     everyone = measured.everyone
-    parts = [("", everyone, list(_of_subset(everyone, everyone)))]
+    parts = [("", everyone, list(_of_subset(everyone, everyone, margin)))]
     if not measured.model.probabilities:
         why = "undefined: the scores are not all from 0 to 1"
         parts.append(("", everyone, [(metric, Estimate(), why) for metric in ("brier", "calibration_error")]))
     for breakdown, chance in zip(measured.breakdowns, chances, strict=True):
         parts.append((breakdown.name, everyone, list(_of_attribute(breakdown, everyone, chance))))
         for group in breakdown.groups + breakdown.unknown:
-            parts.append((breakdown.name, group, list(_of_subset(group, everyone))))
+            parts.append((breakdown.name, group, list(_of_subset(group, everyone, margin))))
     rows = [
         (attribute, subset.name, metric, *astuple(estimate), *subset.counts(metric), note)
         for attribute, subset, figures in parts

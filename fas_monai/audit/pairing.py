@@ -7,25 +7,24 @@ import pandas as pd
 
 from fas_monai.audit.cases import Cases, Options, read_cases
 from fas_monai.errors import InputError, Problems, listing
-from fas_monai.stats.groups import fold
-from fas_monai.tables.attributes import Attribute
+from fas_monai.tables.attributes import Attribute, group_key
 from fas_monai.tables.columns import read_ids
 from fas_monai.tables.reading import Table
 
 
 def _sorted_by_id(table: Table, id_column: str, score: str, options: Options) -> tuple[pd.Index, Cases]:
-    problems = Problems(table.source, most=20)
+    problems = Problems(table.source)
     ids = read_ids(table.column(id_column), problems)
     repeated = ids[ids.duplicated(keep=False) & (ids != "")]
     for name, rows in repeated.groupby(repeated).groups.items():
-        problems.add(rows[0], f"the id {name!r} repeats, in rows {listing(rows)}")
+        problems.add(rows[0], f"the id {name!r} repeats, in rows {listing(rows)}", "repeats", repr(name))
     cases = read_cases(table, score, options, problems)
     order = np.argsort(ids.to_numpy(), kind="stable")
     return pd.Index(ids.iloc[order]), cases.take(order)
 
 
 def _group_names(attribute: Attribute) -> np.ndarray:
-    return np.array([*map(fold, attribute.names), ""], object)[attribute.codes]
+    return np.array([*(repr(group_key(name)) for name in attribute.names), ""], object)[attribute.codes]
 
 
 def pair(tables: tuple[Table, Table], id_column: str, scores: tuple[str, str], options: Options) -> Cases:
@@ -37,8 +36,9 @@ def pair(tables: tuple[Table, Table], id_column: str, scores: tuple[str, str], o
         raise InputError("\n".join([f"The values of '{id_column}' do not match:", *lines]))
     differs = {options.label: a.label != b.label}
     differs |= {x.name: _group_names(x) != _group_names(y) for x, y in zip(a.attributes, b.attributes, strict=True)}
-    if options.patient:
-        differs[options.patient] = np.asarray(a.patients) != np.asarray(b.patients)
+    if a.patients is not None and b.patients is not None:
+        differs[options.patient or "patient"] = np.asarray(a.patients) != np.asarray(b.patients)
+    named = b if a.patients is None else a
     if lines := [
         f"  '{name}' for the ids {listing(map(repr, ids[rows]))}" for name, rows in differs.items() if rows.any()
     ]:
@@ -46,6 +46,8 @@ def pair(tables: tuple[Table, Table], id_column: str, scores: tuple[str, str], o
     return replace(
         a,
         scores=a.scores + b.scores,
+        patients=named.patients,
+        notes=named.notes,
         left_out=a.left_out | {why: rows | a.left_out.get(why, False) for why, rows in b.left_out.items()},
         has_status=a.has_status or b.has_status,
         synthetic=a.synthetic or b.synthetic,

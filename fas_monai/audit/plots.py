@@ -1,5 +1,6 @@
 """The reports' plots, as SVG text. Call them inside `plot_style`."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -79,8 +80,14 @@ def _panels(
 
 
 def roc_curves(breakdowns: Sequence[Breakdown], everyone: Subset, score: np.ndarray, label: np.ndarray) -> str:
+    points = itertools.count()
+
     def draw(axes: Axes, group: Subset, style: dict) -> None:
         axes.plot(*roc_points(score[group.ranked], label[group.ranked]), **style)
+        if "sensitivity" in group.figures:
+            sensitivity, specificity = (group.figures[name].estimate.value for name in ("sensitivity", "specificity"))
+            look: dict[str, Any] = {"color": style["color"], "edgecolors": "white", "zorder": 3}
+            axes.scatter(1 - specificity, sensitivity, 55, gid=f"operating_point_{next(points)}", **look)
 
     return _panels(breakdowns, everyone, draw, ("1 \N{MINUS SIGN} specificity", "Sensitivity"))
 

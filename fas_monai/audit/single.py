@@ -10,6 +10,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from fas_monai.audit import plots
+from fas_monai.audit.account import Account
 from fas_monai.audit.cases import (
     Cases,
     Options,
@@ -17,22 +18,25 @@ from fas_monai.audit.cases import (
     counted_cases,
     crossed_pairs,
     open_table,
-    patient_caution,
     read_cases,
+    rows_of_split,
 )
-from fas_monai.audit.figures import chance_of, metrics_table
+from fas_monai.audit.figures import COLUMNS, chance_of, metrics_table
 from fas_monai.audit.findings import about_the_rows, audit_findings, cautions
-from fas_monai.audit.page import REPORT, check_folder, write_report
+from fas_monai.audit.folder import REPORT, Files, check_folder
+from fas_monai.audit.gaps import Gap, find_gaps
+from fas_monai.audit.page import write_report
 from fas_monai.audit.plots import Line
 from fas_monai.audit.subsets import Breakdown, Measured, Subset, measure
-from fas_monai.audit.wording import Finding, ends, number, p_is
+from fas_monai.audit.verdict import verdict
+from fas_monai.audit.wording import MARGIN, ends, number, p_is
 from fas_monai.drawing import plot_style
 from fas_monai.errors import Problems
 from fas_monai.stats.intervals import Estimate
-from fas_monai.tables.status import marked_synthetic
+from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
 _PLOTS = ("group_auc.svg", "crossed_auc.svg", "es_auc.svg", "roc.svg", "calibration.svg")
-AUDIT_FILES = (REPORT, "metrics.csv", *_PLOTS)
+AUDIT_FILES: Files = {REPORT: (), "metrics.csv": COLUMNS} | dict.fromkeys(_PLOTS, ())
 
 
 class _AuditOptions(Options):
@@ -47,10 +51,11 @@ def _auc_line(subset: Subset) -> Line:
 
 @dataclass(frozen=True)
 class Audit:
-    """`metrics` has the rows of `metrics.csv`. Printing an audit gives the AUC of each group and the findings."""
+    """`metrics` has the rows of `metrics.csv`. Printing an audit gives its verdict and the AUC of each group."""
 
     metrics: pd.DataFrame
-    _findings: list[Finding] = field(repr=False)
+    _account: Account = field(repr=False)
+    _gaps: list[list[Gap]] = field(repr=False)
     _measured: Measured = field(repr=False)
     _cases: Cases = field(repr=False)
     _options: Options = field(repr=False)
@@ -58,15 +63,30 @@ class Audit:
     _source: Path | None = field(repr=False)
 
     @property
+    def verdict(self) -> list[str]:
+        return [str(line) for line in self._account.verdict]
+
+    @property
     def findings(self) -> list[str]:
-        return [str(finding) for finding in self._findings]
+        return self._account.details
+
+    def with_notes(self, notes: Sequence[str] = (), cautions: Sequence[str] = ()) -> "Audit":
+        """The audit with sentences of the caller's, such as a run's account of the rows that it left out.
+
+        Args:
+            notes: facts, which stand under "What was counted".
+            cautions: reasons to doubt the metrics, which stand under the verdict.
+        """
+        own = self._account
+        return replace(self, _account=replace(own, notes=[*own.notes, *notes], cautions=[*own.cautions, *cautions]))
 
     def __str__(self) -> str:
         rows = self.metrics[self.metrics["metric"] == "auc"]
         table = rows[["attribute", "group", "n", "positives"]].replace({"group": {"": "everyone"}})
         table["AUC"] = rows["value"].map(number)
         table["95% CI"] = [ends(*pair) for pair in zip(rows["ci_low"], rows["ci_high"], strict=True)]
-        return "\n".join([self._options.title or "", table.to_string(index=False), "", *self.findings])
+        parts = (self._account.opening, [table.to_string(index=False)], self._account.notes)
+        return "\n\n".join([self._options.title or "", *map("\n".join, parts)])
 
     def _forest(self, breakdowns: Sequence[Breakdown]) -> str:
         everyone = self._measured.everyone
@@ -103,7 +123,9 @@ class Audit:
             "audit/audit.html",
             {"metrics.csv": self.metrics},
             dict(zip(_PLOTS, drawn, strict=True)),
-            findings=self._findings,
+            account=self._account,
+            gaps=self._gaps,
+            by_patient=self._cases.patients is not None,
             measured=measured,
             options=self._options,
             figures={(row.attribute, row.group, row.metric): row for row in self.metrics.itertuples()},
@@ -127,6 +149,12 @@ def audit_predictions(
     seed: int = 0,
     title: str | None = None,
     encoding: str | None = None,
+    negative: Any = None,
+    ungradable: Any = None,
+    known: Any = None,
+    split: str | None = None,
+    split_column: str | None = None,
+    margin: float = MARGIN,
 ) -> Audit:
     """Measure one model for everyone and for each group, with 95% intervals.
 
@@ -135,21 +163,27 @@ def audit_predictions(
         score: the column of scores. A higher one means the positive class.
         label: the column of true labels.
         groups: the attributes: columns (sex), columns cut into bands (age:40:60) or crosses (race+sex).
-        patient: the column of patient ids. Without it, each row is a patient.
+        patient: the column of patient ids, if its name does not say so. With "none", each row is a patient.
         threshold: a score at or above it is a positive decision.
         positive: the labels that count as positive, if the labels are not 0 and 1.
-        unknown: the values that mean an unknown group, beside an empty cell and "unknown".
+        unknown: more values that mean an unknown group, beside an empty cell, NA, -1 and the like.
         worse_eye: score each patient once, by their highest score and label.
         cross: also cross each pair of attributes.
         replicates: of the bootstrap, and of the permutations for the chance range.
         seed: of both.
         title: the report's.
-        encoding: of a CSV file that is not UTF-8, such as cp1252.
+        encoding: of a CSV file that is not UTF-8, UTF-16 or Windows-1252.
+        negative: the labels that count as negative, if `positive` leaves several.
+        ungradable: more labels that mean ungradable. Their rows are left out and counted.
+        known: values that are groups though they look unknown, such as NA.
+        split: train, val, test or all. By default the test rows, if a column gives the split.
+        split_column: that column, if several could be it.
+        margin: the smallest gap that matters. An all-clear needs an interval that excludes it.
     """
     options = _AuditOptions(**{name: value for name, value in locals().items() if name != "data"})
     table = open_table(data, "The table", options, options.score)
-    cases = read_cases(table, options.score, options, Problems(table.source, most=20))
-    notes = patient_caution(table, options)
+    table, notes = rows_of_split(table, options.score, options)
+    cases = read_cases(table, options.score, options, Problems(table.source))
     del table  # Its text takes more memory than all that follows.
     cases, uncounted = counted_cases(cases, options.worse_eye)
     # One order for any order of the file, so that the same seed gives the same draws.
@@ -163,12 +197,23 @@ def audit_predictions(
         chances = [
             chance_of(cases, *pair, replicates, options.seed, bar.update) for pair in enumerate(measured.breakdowns)
         ]
-    notes += [*left_out, *cautions(measured, replicates)]
-    findings = [Finding("caution", "Caution:", note) for note in notes]
-    findings += [*about_the_rows(measured, uncounted, cases.synthetic), *audit_findings(measured, chances)]
-    metrics = metrics_table(measured, chances)
+    gaps = find_gaps(measured, options.margin)
+    account = Account(
+        list(verdict(measured, gaps, options.margin, cases.synthetic)),
+        [*[f"{SYNTHETIC}."] * cases.synthetic, *cautions(measured, replicates)],
+        [*notes, *cases.notes, *about_the_rows(measured, uncounted), *left_out],
+        list(audit_findings(measured, gaps, chances, options.margin)),
+    )
+    metrics = metrics_table(measured, chances, options.margin)
     source = None if isinstance(data, pd.DataFrame) else Path(data)
     options.title = options.title or (f"Fairness audit of {source.name}" if source else "Fairness audit")
     return Audit(
-        marked_synthetic(metrics) if cases.synthetic else metrics, findings, measured, cases, options, asked, source
+        marked_synthetic(metrics) if cases.synthetic else metrics,
+        account,
+        gaps,
+        measured,
+        cases,
+        options,
+        asked,
+        source,
     )

@@ -1,4 +1,4 @@
-"""How the reports name figures and print numbers."""
+"""How the reports name metrics and print numbers."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Literal
 from fas_monai.stats.intervals import Estimate
 
 LEVEL = 0.05
+MARGIN = 0.05  # The smallest gap that matters, unless the user says otherwise.
 
 NAMES = {
     "auc": "AUC",
@@ -14,7 +15,7 @@ NAMES = {
     "es_auc": "ES-AUC",
     "es_auc_chance": "ES-AUC by chance",
     "worst_group_auc": "Worst group's AUC",
-    "auc_range": "Best less worst AUC",
+    "auc_range": "Highest minus lowest AUC",
     "mean_disparity": "Mean disparity",
     "max_disparity": "Max disparity",
     "sensitivity_at_spec90": "Sensitivity at specificity 0.90",
@@ -27,6 +28,7 @@ NAMES = {
     "specificity": "Specificity",
     "sensitivity_gap": "Sensitivity gap",
     "specificity_gap": "Specificity gap",
+    "specificity_range": "Highest minus lowest specificity",
     "ppv": "Positive predictive value",
     "npv": "Negative predictive value",
     "accuracy": "Accuracy",
@@ -57,6 +59,15 @@ class Finding:
 
 def number(value: float, sign: str = "") -> str:
     return "undefined" if math.isnan(value) else f"{value:{sign}z.3f}"
+
+
+def rounded_up(bound: float) -> str:
+    return number(math.ceil(bound * 1000) / 1000)
+
+
+def in_a_sentence(metric: str) -> str:
+    name = NAMES[metric]
+    return name if name[1].isupper() else name[0].lower() + name[1:]
 
 
 def ends(low: float, high: float, sign: str = "") -> str:

@@ -1,26 +1,46 @@
 """The manifest: a table with a row for each image."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from fas_monai.data.split import read_split
+from fas_monai.data.eyes import columns_for_eyes, image_rows
+from fas_monai.data.paths import image_paths, matching_files, one_of
+from fas_monai.data.split import find_split, read_split
 from fas_monai.errors import InputError, Problems, listing
-from fas_monai.stats.groups import fold
-from fas_monai.tables.attributes import Attribute, columns_of, read_crossed
-from fas_monai.tables.columns import read_ids, read_labels
+from fas_monai.tables.attributes import Attribute, columns_of, group_key, read_crossed
+from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels
+from fas_monai.tables.patients import (
+    NONE,
+    describe_patients,
+    find_patients,
+    patient_columns,
+    read_patients,
+    sign_of_patients,
+)
 from fas_monai.tables.reading import Table, read_table
+
+__all__ = ["Layout", "Manifest", "image_paths"]
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Exceptions:
+    """Values that are not to be read as they seem."""
+
+    negative: Sequence[str] = ()
+    ungradable: Sequence[str] = ()
+    known: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
-class Layout:
-    """How a manifest is to be read. The patient and split columns are optional unless they are named."""
+class Layout(_Exceptions):
+    """How a manifest is to be read. The patient and split columns are found unless they are named, or are `none`."""
 
     image_column: str = "image"
     label_column: str = "label"
@@ -30,55 +50,136 @@ class Layout:
     positive: Sequence[str] = ()
     unknown: Sequence[str] = ()
 
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Layout":
+        return cls(**{field.name: settings[field.name] for field in fields(cls) if settings.get(field.name)})
+
+    @property
+    def classes(self) -> Classes:
+        return Classes(self.positive, self.negative, self.ungradable)
+
+    @property
+    def _used(self) -> list[str]:
+        return [self.image_column, self.label_column, *columns_of(self.attribute)]
+
     def read(self, path: Path, encoding: str | None = None) -> Table:
         optional = [self.patient_column or "patient", self.split_column or "split"]
-        columns = [self.image_column, self.label_column, *optional, *columns_of(self.attribute)]
-        return read_table(path, columns, encoding=encoding)
+        return read_table(path, [*self._used, *optional], encoding=encoding)
 
+    def fitted(self, table: Table, *, stored: bool = False) -> tuple[Table, "Layout", list[str]]:
+        """The table with a row for each image, the layout with that table's own column names, and any cautions.
 
-def _optional(table: Table, named: str | None, default: str) -> pd.Series | None:
-    return table.column(named or default) if named or table.find(default) else None
+        A `stored` table is one that a run wrote. It is read as the run was trained, with a caution where a new
+        manifest would be refused.
+        """
+        table, layout = self._by_image(table)
+        images, cautions = str(table.column(layout.image_column).name), []
+        if stored and not layout.patient_column:
+            patient = next(iter(patient_columns(table, layout._used)), None)
+            if not patient and (sign := sign_of_patients(table, layout._used, images)):
+                cautions.append(f"The run took each image for a patient, but {sign[1]}, which flatters the model.")
+        else:
+            patient = find_patients(table, layout.patient_column, "patient_column", layout._used, images)
+        named = layout.split_column
+        if stored and (named is None or named.casefold() == NONE):
+            split = table.find("split") or find_split(table, None)
+        else:
+            split = find_split(table, named) if named or not table.find("split") else table.find("split")
+        layout = replace(layout, image_column=images, patient_column=patient or NONE, split_column=split or NONE)
+        if stored and (remaining := layout.classes.remaining(table.column(layout.label_column))):
+            if not layout.classes.surely_negative(remaining):
+                cautions.append(f"The run counted all these labels as negative: {listing(remaining)}.")
+            layout = replace(layout, negative=remaining)
+        return table, layout, cautions
 
+    def _by_image(self, table: Table) -> tuple[Table, "Layout"]:
+        if not (eyes := columns_for_eyes(table, self.image_column)):
+            return table, self
+        patient = self.patient_column
+        if any(map(table.find, eyes)) and not find_patients(table, patient, "patient_column", [*self._used, *eyes]):
+            rows = table.frame.drop(columns=table.find("patient") or [])
+            table = Table(rows.assign(patient=[f"row {row}" for row in rows.index]), table.source, table.header)
+        label = "label" if columns_for_eyes(table, self.label_column) else self.label_column
+        table, images = image_rows(table, self.image_column, self.label_column)
+        patient = "patient" if patient and patient.casefold() == NONE else patient
+        return table, replace(self, image_column=images, label_column=label, patient_column=patient)
 
-def image_paths(column: pd.Series, root: Path) -> list[Path]:
-    """A path typed on Windows works elsewhere too."""
-    return [(root / cell.replace("\\", "/")).resolve() for cell in column]
+    def audit_options(self) -> dict[str, Any]:
+        """Of a fitted layout: the keywords with which an audit reads all the rows of its table in the same way."""
+        same = {name: list(getattr(self, name)) for name in ("positive", "negative", "ungradable", "unknown", "known")}
+        columns = {"label": self.label_column, "groups": list(self.attribute), "patient": self.patient_column}
+        return same | columns | {"split": "all"}
 
 
 class Manifest:
-    """A table read as labelled images. The faults of its rows are in `problems`, for the caller to add to and raise."""
+    """A table read as labelled images. The faults of its rows are in `problems`, for the caller to add to and raise.
 
-    def __init__(self, table: Table, layout: Layout, root: Path) -> None:
-        self.table, self.layout, self.root = table, layout, root
-        self.rows: list[int] = table.frame.index.tolist()
+    `table` and `layout` are the fitted ones, less the rows whose label is ungradable. `notes` and `cautions` are
+    sentences for the report. So is `reading`, which an audit would say by itself.
+    """
+
+    def __init__(self, table: Table, layout: Layout, root: Path, *, stored: bool = False) -> None:
+        table, layout, self.cautions = layout.fitted(table, stored=stored)
         self.problems = problems = Problems(table.source)
-        images = table.column(layout.image_column)
-        self.paths = image_paths(images, root)
-        first_row: dict[Path, int] = {}
-        for row, cell, path in zip(self.rows, images, self.paths, strict=True):
-            if cell and first_row.setdefault(path, row) != row:
-                problems.add(row, f"{cell} is also in row {first_row[path]}")
-        self.labels = read_labels(table.column(layout.label_column), layout.positive, problems)
-        patients = _optional(table, layout.patient_column, "patient")
-        self.patients = None if patients is None else read_ids(patients, problems)
-        if patients is None:
-            logger.warning("%s has no patient column, so each image counts as a patient of its own.", table.source)
-        split = _optional(table, layout.split_column, "split")
-        self.split = None if split is None else read_split(split, self.patients, problems)
+        self.notes: list[str] = []
+        labels = layout.classes.read(table.column(layout.label_column), problems)
+        read_as = describe_labels(table.column(layout.label_column), labels)
+        if left_out := np.count_nonzero(labels == UNGRADABLE):
+            if left_out == len(labels):
+                raise InputError(f"Every label in {table.source} is ungradable.")
+            self.notes.append(f"Rows of the manifest that were left out, as their label is ungradable: {left_out:,}.")
+            table, labels = table.select(labels != UNGRADABLE), labels[labels != UNGRADABLE]
+        self.table, self.layout, self.root, self.labels = table, layout, root, labels
+        self.rows: list[int] = table.frame.index.tolist()
+        self.paths = self._read_paths()
+        patient, split = (None if name == NONE else name for name in (layout.patient_column, layout.split_column))
+        self.patients = read_patients(table.column(patient), problems) if patient else None
+        self.split = None
+        if split:
+            leaks = Problems(table.source) if stored else problems
+            self.split = read_split(table.column(split), self.patients, leaks)
+            if stored and leaks.found:
+                self.cautions.append(
+                    f"Patients that are in more than one of the run's splits, which flatters it: {len(leaks.found):,}."
+                )
+            self.notes += [] if stored else [f"The column '{split}' gave the split."]
         self.groups = Attribute(np.full(len(self.rows), -1), [], "")
         if layout.attribute:
-            self.groups = read_crossed(table, layout.attribute, layout.unknown, problems)
+            self.groups = read_crossed(table, layout.attribute, layout.unknown, problems, layout.known)
+        self.reading = [describe_patients(patient), read_as]
+        if not stored:
+            logger.info(" ".join([*self.reading, *self.notes, *self.groups.remarks]))
+
+    def _read_paths(self) -> list[Path]:
+        images = self.table.column(self.layout.image_column)
+        matches, first = matching_files(images, self.root), dict[Path, int]()
+        for place, (cell, found) in enumerate(zip(images, matches, strict=True)):
+            if len(found) > 1:
+                kinds = listing(path.suffix for path in found)
+                self.add_image_problem(place, f"several files have this name ({kinds}): add the extension")
+            elif cell and first.setdefault(found[0], place) != place:
+                earlier = self.rows[first[found[0]]]
+                self.problems.add(self.rows[place], f"{cell} is also in row {earlier}", "named twice", cell)
+        return [one_of(found) for found in matches]
+
+    def audit_options(self) -> dict[str, Any]:
+        return self.layout.audit_options()
 
     def people(self) -> np.ndarray:
         """Each row's patient, or its image where no column names patients."""
         return (self.table.column(self.layout.image_column) if self.patients is None else self.patients).to_numpy()
 
     def group_code(self, name: str) -> int:
-        names = [fold(known) for known in self.groups.names]
-        if fold(name) not in names:
+        names = [group_key(known) for known in self.groups.names]
+        if group_key(name) not in names:
             raise InputError(f"There is no group {name!r}. The groups are {listing(self.groups.names) or 'not named'}.")
-        return names.index(fold(name))
+        return names.index(group_key(name))
 
     def add_image_problem(self, place: int, problem: str) -> None:
         cell = self.table.column(self.layout.image_column).iloc[place]
-        self.problems.add(self.rows[place], f"{cell}: {problem}" if cell else f"{self.layout.image_column} is empty")
+        if not cell:
+            self.problems.add(self.rows[place], f"{self.layout.image_column} is empty")
+            return
+        # A decoder's message may quote the path, which must not make a cause of each row.
+        cause = problem.replace(str(self.root), "").replace(Path(cell.replace("\\", "/")).name, "")
+        self.problems.add(self.rows[place], f"{cell}: {problem}", cause, cell)

@@ -1,32 +1,84 @@
 """Training, validation and test sets that share no patient."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 import pandas as pd
 
-from fas_monai.errors import Problems, listing
-from fas_monai.tables.columns import folded
+from fas_monai.errors import InputError, Problems, listing
+from fas_monai.stats.groups import fold
+from fas_monai.tables.cells import folded, report_cells
+from fas_monai.tables.patients import NONE
+from fas_monai.tables.reading import Table
 
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
 _SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+_SPELLINGS |= {"validate": "val", "dev": "val", "tune": "val", "tuning": "val", "holdout": "test"}
+
+
+def names_a_split(cells: Iterable[object]) -> bool:
+    return any(_SPELLINGS.get(key := fold(cell), key) in SHARES for cell in cells)
+
+
+def find_split(table: Table, named: str | None) -> str | None:
+    """The column that says train, val or test, under any name. One that is called `split` has no rival."""
+    if named:
+        return None if named.casefold() == NONE else str(table.column(named).name)
+    found = {}
+    for name, column in table.frame.items():
+        if names_a_split(column.head(1000).unique()):
+            split = folded(column).replace(_SPELLINGS)
+            is_named = name == table.find("split")
+            # A column that says "test" in every row, or in a few, may be about something else.
+            if is_named or (split.isin(SHARES).mean() > 0.5 and split[split.isin(SHARES)].nunique() > 1):
+                found[name] = tuple(split)
+            if is_named:
+                return name
+    if len(set(found.values())) > 1:
+        names = listing(f"'{name}'" for name in found)
+        raise InputError(f"{table.source} has several splits, in {names}. Name one with --split_column.")
+    return next(iter(found), None)
+
+
+def default_split(split: np.ndarray | None) -> str:
+    """The rows to report on, if the user does not say."""
+    return next((name for name in ("test", "val") if split is not None and name in split), "all")
 
 
 def read_split(column: pd.Series, patients: pd.Series | None, problems: Problems) -> np.ndarray:
     split = folded(column).replace(_SPELLINGS)
-    for row, cell in column[~split.isin(SHARES)].items():
-        problems.add(row, f"{column.name} is {cell!r}, not train, val or test")
+    report_cells(column[~split.isin(SHARES)], problems, "not train, val or test")
     if patients is not None:
         rows = pd.DataFrame({"patient": patients, "split": split})[split.isin(SHARES) & (patients != "")]
         for patient, own in rows[rows.groupby("patient")["split"].transform("nunique") > 1].groupby("patient"):
             places = listing(f"{name} in row {row}" for row, name in own["split"].items())
-            problems.add(own.index[0], f"patient {patient!r} is in more than one split: {places}")
+            problems.add(
+                own.index[0], f"patient {patient!r} is in more than one split: {places}", "leak", repr(patient)
+            )
     return split.to_numpy(str)
 
 
-def split_by_patient(patients: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
+def _joined(patients: np.ndarray, copies: Sequence[str]) -> np.ndarray:
+    """Each row's patient, where patients who share an image go by the first of their ids."""
+    rows = pd.DataFrame({"patient": patients, "content": copies})
+    shared = rows["content"] != ""
+    while True:
+        first = rows.groupby("content")["patient"].transform("min").where(shared, rows["patient"])
+        first = first.groupby(rows["patient"]).transform("min")
+        if (first == rows["patient"]).all():
+            return first.to_numpy()
+        rows["patient"] = first
+
+
+def split_by_patient(
+    patients: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int, copies: Sequence[str] | None = None
+) -> np.ndarray:
     """Each row's split, stratified by the patient's highest label and group. The order of the rows does not matter.
 
     Dealing patients out in turn works for a stratum of any size, where scikit-learn's splitters refuse small ones.
+    `copies` has a key for each row's content, or an empty string. Rows with one key stay together, with their patients.
     """
+    patients = patients if copies is None else _joined(patients, copies)
     rows = pd.DataFrame({"patient": patients, "label": labels, "group": groups})
     people = rows.groupby("patient").max().sample(frac=1, random_state=seed)
     people = people.sort_values(["label", "group"], kind="stable")

@@ -10,6 +10,20 @@ from typing import Any
 import numpy as np
 
 UNKNOWN = -1
+# What people, pandas, R, databases and spreadsheets write for a value that is not there. "None" is often an answer.
+MISSING = frozenset(
+    {"", "-1", "-", "--", "?", "unknown", "not known", "not recorded", "missing", "na", "n/a", "n.a", "nan", "null"}
+    | {"<na>", "#n/a", "#na", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"}
+)
+_SPELLINGS = {
+    "female": ("f", "woman", "women"),
+    "male": ("m", "man", "men"),
+    "left": ("l", "os"),
+    "right": ("r", "od"),
+    "yes": ("y",),
+    "no": ("n",),
+}
+_MEANING = {spelling: word for word, spellings in _SPELLINGS.items() for spelling in spellings}
 _WHOLE_NUMBER = re.compile(r"-?\d+\.0+")
 _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")
 
@@ -39,6 +53,16 @@ def fold(value: Any) -> str:
     return unicodedata.normalize("NFKC", as_text(value)).casefold().removesuffix(".")
 
 
+def meaning(value: Any) -> str:
+    """As `fold`, and F is Female too."""
+    return _MEANING.get(key := fold(value), key)
+
+
+def missing_values(unknown: Iterable[Any] = (), known: Iterable[Any] = ()) -> set[str]:
+    """The meanings that stand for an unknown group, with more of them in `unknown` and exceptions in `known`."""
+    return {*MISSING, *map(meaning, unknown)} - ({*map(meaning, known)} - {""})
+
+
 def as_list(values: Any) -> list[Any]:
     """Flatten a list, array, tensor or Series with one value for each row, keeping each value's type."""
     if hasattr(values, "tolist"):
@@ -64,7 +88,7 @@ def _natural(key: str) -> list[Any]:
     return [(int(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", key))]
 
 
-def encode_groups(values: Any, unknown: Iterable[Any] = ("unknown", UNKNOWN)) -> Groups:
+def encode_groups(values: Any, unknown: Iterable[Any] = (), known: Iterable[Any] = ()) -> Groups:
     """Merge the spellings of each group, name it by its commonest one, and number the groups in sorted order.
 
     >>> groups = encode_groups(["b", " B", "a", None, "b"])
@@ -72,14 +96,14 @@ def encode_groups(values: Any, unknown: Iterable[Any] = ("unknown", UNKNOWN)) ->
     ([1, 1, 0, -1, 1], ['a', 'b'])
     """
     values = as_list(values)
-    missing = {"", *(fold(value) for value in unknown)}
+    missing = missing_values(unknown, known)
     counts = Counter(values)
-    keys = {value: fold(value) for value in counts}
+    keys = {value: meaning(value) for value in counts}
     spelling: dict[str, str] = {}
     for value in sorted(counts, key=lambda value: (-counts[value], as_text(value))):
         if keys[value] not in missing:
             spelling.setdefault(keys[value], as_text(value))
-    order = {key: code for code, key in enumerate(sorted(spelling, key=_natural))}
+    order = {key: code for code, key in enumerate(sorted(spelling, key=lambda key: _natural(fold(spelling[key]))))}
     code_of = {value: order.get(key, UNKNOWN) for value, key in keys.items()}
     codes = np.fromiter((code_of[value] for value in values), np.int64, len(values))
     return Groups(codes, [spelling[key] for key in order])

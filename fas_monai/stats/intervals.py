@@ -37,6 +37,11 @@ class Draws:
     plain: np.ndarray
     widened: np.ndarray
     cases: int
+    variance: Variance
+
+    @property
+    def few(self) -> bool:
+        return self.widened is not self.plain
 
     @property
     def defined(self) -> bool:
@@ -64,15 +69,15 @@ def make_draws(values: np.ndarray, cases: int, variance: Variance, rng: np.rando
     """`values` are the observed figure, from 0 to 1, and its replicates: NaN where one drew no case."""
     value, missing = values[0], np.isnan(values)
     if missing[0]:
-        return Draws(Estimate(), values, values, cases)
+        return Draws(Estimate(), values, values, cases, variance)
     plain = np.where(missing, value, values)
     if min(value, 1 - value) * cases >= FEW:
-        return Draws(_estimate(plain), plain, plain, cases)
+        return Draws(_estimate(plain), plain, plain, cases, variance)
     low, high = score_interval(value, variance)
     lacking = max((max(value - low, high - value) / Z95) ** 2 - plain[1:].var(), 0)
     widened = plain + np.sqrt(lacking) * np.r_[0, rng.standard_normal(len(plain) - 1)]
     ends = percentile_interval(values[~missing])
-    return Draws(_estimate(widened, min(low, ends[0]), max(high, ends[1])), plain, widened, cases)
+    return Draws(_estimate(widened, min(low, ends[0]), max(high, ends[1])), plain, widened, cases, variance)
 
 
 def less_noise(estimate: Estimate, noise: np.ndarray) -> Estimate:
@@ -101,19 +106,14 @@ def equity(overall: Draws, groups: Sequence[Draws]) -> Estimate:
     return _estimate(equity_scaled(overall.widened, values), high=float(scaled(overall.estimate.high, least_gap)))
 
 
-def between(measure: Callable[[np.ndarray], np.ndarray], *figures: Sequence[Draws]) -> Estimate:
-    """The range or standard deviation of the groups' values. Of several figures, it is the largest."""
-    tables = [_side_by_side(groups) for groups in figures]
-    lows = [less_noise(Estimate(float(measure(table[0]))), measure(table[1:] - table[0])).low for table in tables]
-    return _estimate(np.max([measure(table) for table in tables], axis=0), low=max(lows))
-
-
 def relative(measure: Callable[[np.ndarray], np.ndarray], auc: Draws, groups: Sequence[Draws]) -> Estimate:
     """A disparity. It has no standard error or upper end if the model may be no better than chance."""
-    draws = disparity(measure(_side_by_side(groups)), auc.plain)
+    table = _side_by_side(groups)
+    draws = disparity(measure(table), auc.plain)
     if np.isnan(draws[0]):
         return Estimate()
-    low = float(disparity(between(measure, groups).low, auc.plain[0]))
+    least = less_noise(Estimate(float(measure(table[0]))), measure(table[1:] - table[0])).low
+    low = float(disparity(least, auc.plain[0]))
     high = np.quantile(np.where(np.isnan(draws), np.inf, draws)[1:], 0.975, method="higher")
     if np.isinf(high):
         return Estimate(float(draws[0]), low=low)

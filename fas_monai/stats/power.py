@@ -23,13 +23,13 @@ def auc_variance(positives: int, negatives: int) -> Variance:
     return lambda a: a * (1 - a) * (1 + others * ((1 - a) / (2 - a) + a / (1 + a))) / (positives * negatives)
 
 
-def score_interval(value: float, variance: Variance) -> tuple[float, float]:
-    """The true values that lie within 1.96 of their own standard errors of `value`. For a share it is Wilson's.
+def score_interval(value: float, variance: Variance, z: float = Z95) -> tuple[float, float]:
+    """The true values that lie within `z` of their own standard errors of `value`. For a share it is Wilson's.
 
     >>> [round(end, 2) for end in score_interval(1.0, share_variance(10))]
     [0.72, 1.0]
     """
-    inside = _GRID[(_GRID - value) ** 2 <= Z95**2 * variance(_GRID)]
+    inside = _GRID[(_GRID - value) ** 2 <= z**2 * variance(_GRID)]
     return float(inside.min(initial=value)), float(inside.max(initial=value))
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import pandas as pd
 from pydantic import Field
 
-from fas_monai.audit.page import check_folder
+from fas_monai.audit.folder import REPORT, check_folder
 from fas_monai.errors import InputError, require_extra
 from fas_monai.files import locked
 from fas_monai.flags import Flags, Place
@@ -42,7 +42,7 @@ def run_study(options: Options) -> None:
     if study.umap:
         require_extra("study", "The UMAP plot, unless the study says 'umap: false',", "umap")
     grid = Grid(study, options.data or options.file.parent, out)
-    check_folder(out, STUDY_FILES, [run.settings.manifest for run in grid.runs.values()])
+    check_folder(out, STUDY_FILES, [options.file, *(run.settings.manifest for run in grid.runs.values())])
     if RunFolder(out).record.exists():
         raise InputError(f"{out} holds a training run: pass another --out.")
     grid.check_backbones()
@@ -60,7 +60,7 @@ def run_study(options: Options) -> None:
         if not any(cell.fraction == 1 for cell in results.chosen):
             raise InputError(f"No run on the whole training set finished. The logs are in {out / 'logs'}.")
         logger.info("Writing the report.")
-        print(f"{write_study(results, out)}\n\nThe report is {out / STUDY_FILES[0]}")
+        print(f"{write_study(results, out)}\n\nThe report is {out / REPORT}")
     if failures:
         raise InputError(
             f"{len(failures):,} of the runs failed: see {out / 'logs'}. The same command tries them again."

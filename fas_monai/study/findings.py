@@ -8,8 +8,8 @@ import pandas as pd
 
 from fas_monai.audit.wording import NAMES, Finding, count, ends, number
 from fas_monai.errors import listing
-from fas_monai.stats.groups import fold
 from fas_monai.study.results import Results
+from fas_monai.tables.attributes import group_key
 
 _GAINS = ("higher", "may be higher")
 
@@ -27,7 +27,7 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
     if results.synthetic:
         yield "The images are SYNTHETIC phantoms. The results say nothing about patients."
     if results.failures:
-        yield f"{count(len(results.failures), 'run')} of {len(grid.runs):,} failed. The figures are from the others."
+        yield f"{count(len(results.failures), 'run')} of {len(grid.runs):,} failed. The metrics are from the others."
     if len(grid.study.seeds) < 2:
         yield "One seed cannot show the noise of training, so no method is called better."
     if baseline is None:
@@ -39,6 +39,24 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
         yield f"Not compared, for want of a plain run with the same seed and test rows: {listing(sorted(alone))}."
     if any(run.settings.method == "transfer" for run in grid.runs.values()):
         yield "A transfer model needs each patient's group when it is used. The other methods do not."
+
+
+def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Finding]:
+    """Opens with the runs that have learnt nothing that validation can show, since no comparison of them counts."""
+    chosen = {t.run.name: cell for cell, trials in results.chosen.items() for t in trials if cell.fraction == 1}
+    if weak := [cell for name, cell in chosen.items() if not results.beats_chance[name]]:
+        which = listing(dict.fromkeys(f"{cell.backbone} with {cell.method}" for cell in weak), most=4)
+        lead = (
+            "No run beats" if len(weak) == len(chosen) else f"{len(weak):,} of {len(chosen):,} chosen runs do not beat"
+        )
+        text = f"The 95% interval of the AUC reaches 0.5 for {which}. Their differences may be noise alone."
+        yield Finding("caution", f"{lead} chance on validation.", text)
+    for side in ("higher", "lower"):
+        rows = comparisons[comparisons["verdict"] == side].itertuples()
+        if shown := [f"{row.method} in {_figure(row)} ({row.backbone}, by {row.attribute})" for row in rows]:
+            yield Finding("shown", f"{side.title()} than plain training:", f"{listing(shown, most=3)}.")
+    if not comparisons["verdict"].isin(["higher", "lower"]).any():
+        yield Finding("open", "No method is shown to differ from plain training,", "which is no proof that none does.")
 
 
 def withheld_findings(results: Results) -> Iterator[Finding]:
@@ -83,7 +101,9 @@ def data_findings(
 
         def target(table: pd.DataFrame, key: tuple = (backbone, attribute), group: str | None = group) -> pd.DataFrame:
             table = table[(table["backbone"] == key[0]) & (table["attribute"] == key[1])]
-            return table[table["group"].map(fold) == fold(group) if group else table["metric"] == "worst_group_auc"]
+            if not group:
+                return table[table["metric"] == "worst_group_auc"]
+            return table.loc[[group_key(name) == group_key(group) for name in table["group"]]]
 
         if (rows := target(rows)).empty:
             continue

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ MAX_RUNS = 20_000
 _OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
 _PATHS = ("manifest", "dataset_dir", "weights", "cache_dir")
 _NO_EFFECT = {*_PATHS, "output_dir", "num_workers", "report", "replicates", "overwrite", "device", "cache"}
-_NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", "encoding", *Layout.__annotations__}
+_NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", "encoding", *asdict(Layout())}
 
 
 @dataclass(frozen=True)
@@ -200,8 +200,7 @@ class Grid:
                     f"'{attribute}' has no group {settings.fraction_group!r}, only {listing(data.groups[attribute])}."
                 )
             data_stamp = data.stamp
-            changes |= {"manifest": str(data.path), "dataset_dir": str(data.root)}
-            changes |= {"encoding": data.encoding} if settings.encoding else {}
+            changes |= data.changes
             if settings.method == "plain" and settings.select_by == "auc" and not settings.fraction_group:
                 changes["attribute"] = None  # The attribute then changes nothing, so one run serves them all.
         elif self.study.attributes != ["group"]:

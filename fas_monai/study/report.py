@@ -5,18 +5,28 @@ from typing import Any
 
 import pandas as pd
 
-from fas_monai.audit.page import REPORT, write_report
-from fas_monai.audit.wording import NAMES, Finding, number
+from fas_monai.audit.account import Account
+from fas_monai.audit.folder import REPORT, Files
+from fas_monai.audit.page import write_report
+from fas_monai.audit.wording import NAMES, number
 from fas_monai.drawing import plot_style
 from fas_monai.study import plots
-from fas_monai.study.contrasts import Contrasts
+from fas_monai.study.contrasts import COLUMNS, Contrasts
 from fas_monai.study.embedding import Embeddings
-from fas_monai.study.findings import cautions, data_findings, method_findings, withheld_findings
-from fas_monai.study.results import Results
+from fas_monai.study.findings import cautions, data_findings, method_findings, study_verdict, withheld_findings
+from fas_monai.study.grid import Cell
+from fas_monai.study.results import OVERALL, Results
 from fas_monai.tables.status import marked_synthetic
 
-TABLES = ("results.csv", "comparisons.csv", "sample_size.csv", "costs.csv", "runs.csv")
-STUDY_FILES = (REPORT, *TABLES)
+_COSTS = ["parameters", "trained_parameters", "training_seconds", "seconds_per_image"]
+TABLES: Files = {
+    "results.csv": [*Cell._fields, "split", "group", "metric", "mean", "sd", "seeds", "settings"],
+    "comparisons.csv": [*(name for name in COLUMNS if name != "fraction"), "p_holm", "verdict"],
+    "sample_size.csv": [*COLUMNS, "p_holm", "verdict"],
+    "costs.csv": ["backbone", "method", *_COSTS],
+    "runs.csv": [*Cell._fields, "settings", "seed", "run", "status", "chosen", *(f"val_{name}" for name in OVERALL)],
+}
+STUDY_FILES: Files = {REPORT: (), **TABLES}
 
 
 def wide(figures: pd.DataFrame) -> pd.DataFrame:
@@ -51,10 +61,14 @@ def write_study(results: Results, out: Path) -> str:
     grid, contrasts = results.grid, Contrasts(results)
     figures, comparisons, more_data = results.figures_table(), contrasts.against_plain(), contrasts.more_data()
     costs, runs = results.costs_table(), results.runs_table()
-    notes = [grid.study.note, *cautions(results, contrasts.baseline, comparisons)]
-    findings = [Finding("caution", "Note:", note) for note in notes if note]
-    findings += [*dict.fromkeys(withheld_findings(results)), *method_findings(comparisons)]
+    findings = [*dict.fromkeys(withheld_findings(results)), *method_findings(comparisons)]
     findings += data_findings(results, contrasts.baseline, figures, comparisons, more_data)
+    account = Account(
+        list(study_verdict(results, comparisons)),
+        list(filter(None, [grid.study.note, *cautions(results, contrasts.baseline, comparisons)])),
+        list(dict.fromkeys(note for data in grid.data.values() for note in data.notes)),
+        findings,
+    )
     embeddings = Embeddings(results, contrasts.baseline) if grid.study.umap else None
     with plot_style():
         attributes = figures.loc[figures["fraction"] == 1, "attribute"].unique()
@@ -62,14 +76,16 @@ def write_study(results: Results, out: Path) -> str:
     settings = [run.settings for run in grid.runs.values()]
     has_patients = all(seeds[min(seeds)].cases.patients is not None for seeds in results.test.values())
     options = {"title": grid.study.title, "replicates": grid.study.replicates, "seed": 0, "worse_eye": False}
-    tables = (figures, comparisons, more_data, costs, runs)
+    made = zip(TABLES.items(), (figures, comparisons, more_data, costs, runs), strict=True)
+    tables = {name: rows[list(columns)] for (name, columns), rows in made}
     write_report(
         out,
         "study/study.html",
-        dict(zip(TABLES, map(marked_synthetic, tables) if results.synthetic else tables, strict=True)),
+        {name: marked_synthetic(rows) if results.synthetic else rows for name, rows in tables.items()},
         {},
-        options=options | {"positive": settings[0].positive, "patient": has_patients},
-        findings=findings,
+        options=options,
+        by_patient=has_patients,
+        account=account,
         sections=sections,
         comparisons=comparisons,
         costs=costs,
@@ -80,4 +96,4 @@ def write_study(results: Results, out: Path) -> str:
         select_by=sorted({NAMES[own.select_by] for own in settings}),
     )
     shown = [f"\nTest split, by {s['attribute']}\n{s['test'].to_string(index=False)}" for s in sections]
-    return "\n".join([grid.study.title, *shown, "", *map(str, findings)])
+    return "\n".join([grid.study.title, *account.opening, *shown, "", *map(str, findings)])

@@ -12,10 +12,9 @@ import pandas as pd
 
 from fas_monai.audit.cases import Cases, Options, read_cases
 from fas_monai.errors import Problems
+from fas_monai.stats.power import auc_variance, score_interval
 from fas_monai.stats.summary import summarise
 from fas_monai.study.grid import Cell, Grid, Run, Trial
-from fas_monai.tables.attributes import columns_of
-from fas_monai.tables.reading import read_table
 
 OVERALL = ("auc", "es_auc", "worst_group_auc")
 Figures = dict[tuple[str, str], float]
@@ -43,14 +42,18 @@ class Scored:
         groups = {name: summary["groups"].get(name, {"auc": np.nan}) for name in self.table.attributes[0].names}
         return {(metric, ""): summary[metric] for metric in OVERALL} | {("auc", n): g["auc"] for n, g in groups.items()}
 
+    @property
+    def beats_chance(self) -> bool:
+        """Whether the AUC's 95% score interval, by patients, lies above 0.5."""
+        patients = [len(np.unique(self.cases.patient[self.cases.label == label])) for label in (1, 0)]
+        return all(patients) and score_interval(self.figures["auc", ""], auc_variance(*patients))[0] > 0.5
+
 
 def read_scored(run: Run, attribute: str, split: str) -> Scored:
-    layout = run.settings.layout()
-    patient = layout.patient_column or "patient"
-    columns = [layout.image_column, layout.label_column, "probability", patient, *columns_of([attribute])]
-    table = read_table(run.folder.validation if split == "val" else run.folder.predictions, columns)
-    flags: dict[str, Any] = {"label": layout.label_column, "groups": [attribute], "patient": table.find(patient)}
-    options = Options.model_construct(positive=list(layout.positive), unknown=list(layout.unknown), **flags)
+    layout = replace(run.settings.layout(), attribute=[attribute])
+    table = layout.read(run.folder.validation if split == "val" else run.folder.predictions)
+    table, layout, _ = layout.fitted(table, stored=True)
+    options = Options.model_construct(**layout.audit_options())
     cases = read_cases(table, "probability", options, Problems(table.source))
     return Scored(cases, table.column(layout.image_column).tolist(), cases.ranked & cases.usable)
 
@@ -74,10 +77,12 @@ class Results:
         self.grid, self.failures = grid, failures
         done = {name for name, run in grid.runs.items() if run.finished}
         self.validation: dict[tuple[str, str], Figures] = {}
+        self.beats_chance: dict[str, bool] = {}
         candidates: dict[Cell, dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
         for trial in (trial for trial in grid.trials if trial.run.name in done):
             key = trial.run.name, trial.cell.attribute
-            self.validation[key] = read_scored(trial.run, trial.cell.attribute, "val").figures
+            scored = read_scored(trial.run, trial.cell.attribute, "val")
+            self.validation[key], self.beats_chance[trial.run.name] = scored.figures, scored.beats_chance
             candidates[trial.cell][trial.candidate].append(trial)
         self.chosen = {cell: max(own.values(), key=self._merit) for cell, own in candidates.items()}
         test = {

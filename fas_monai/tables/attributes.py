@@ -1,15 +1,15 @@
 """Attributes as users name them: a column (`sex`), a column cut into bands (`age:40:60`), or a cross (`race+sex`)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
-from fas_monai.errors import InputError, Problems
-from fas_monai.stats.groups import UNKNOWN, Groups, encode_groups, fold
-from fas_monai.tables.columns import folded, read_numbers
+from fas_monai.errors import InputError, Problems, listing
+from fas_monai.stats.groups import UNKNOWN, Groups, as_text, encode_groups, fold, meaning
+from fas_monai.tables.bands import read_bands
 from fas_monai.tables.reading import Table
 
 MAX_GROUPS = 50
@@ -18,7 +18,15 @@ CROSS = " \N{MULTIPLICATION SIGN} "
 
 @dataclass(frozen=True)
 class Attribute(Groups):
+    """`remarks` tell the user how its cells were read."""
+
     name: str
+    remarks: tuple[str, ...] = ()
+
+
+def group_key(name: str) -> tuple[str, ...]:
+    """The form in which two tables' names for one group are equal."""
+    return tuple(map(meaning, name.split(CROSS.strip())))
 
 
 def columns_of(specs: Sequence[str]) -> list[str]:
@@ -27,46 +35,49 @@ def columns_of(specs: Sequence[str]) -> list[str]:
     return [*parts, *(part.partition(":")[0] for part in parts)]
 
 
-def compact(codes: np.ndarray, names: Sequence[str], name: str) -> Attribute:
+def compact(codes: np.ndarray, names: Sequence[str], name: str, remarks: tuple[str, ...] = ()) -> Attribute:
     """Drop the groups that have no rows."""
     used = np.unique(codes[codes != UNKNOWN])
     codes = np.where(codes == UNKNOWN, UNKNOWN, np.searchsorted(used, codes))
-    return Attribute(codes, [names[code] for code in used], name)
+    return Attribute(codes, [names[code] for code in used], name, remarks)
 
 
 def cross(first: Attribute, second: Attribute) -> Attribute:
     """A row's crossed group is unknown if either of its groups is."""
     unknown = (first.codes == UNKNOWN) | (second.codes == UNKNOWN)
     codes = np.where(unknown, UNKNOWN, first.codes * len(second.names) + second.codes)
-    return compact(codes, [a + CROSS + b for a in first.names for b in second.names], first.name + CROSS + second.name)
+    names = [a + CROSS + b for a in first.names for b in second.names]
+    return compact(codes, names, first.name + CROSS + second.name, first.remarks + second.remarks)
 
 
-def _bands(table: Table, spec: str, unknown: Sequence[str], problems: Problems) -> Attribute:
-    name, *cuts = (part.strip() for part in spec.split(":"))
-    column = table.column(name)
-    try:
-        edges = np.array(cuts, float)
-    except ValueError:
-        edges = np.array([np.nan])
-    if not np.isfinite(edges).all() or (np.diff(edges) <= 0).any():
-        raise InputError(f"The cuts in '{spec}' must be rising numbers, as in {name}:40:60.")
-    known = ~folded(column).isin({"", *(fold(value) for value in unknown)}).to_numpy()
-    codes = np.full(len(column), UNKNOWN)
-    codes[known] = np.searchsorted(edges, read_numbers(column[known], problems), side="right")
-    names = [f"under {cuts[0]}", *(f"{low} to under {high}" for low, high in pairwise(cuts)), f"{cuts[-1]} and over"]
-    return compact(codes, names, name)
+def _remarks(column: pd.Series, codes: np.ndarray, *, merged: bool) -> tuple[str, ...]:
+    """Which values were read as unknown, and which as one group."""
+    cells = pd.DataFrame({"code": codes, "text": column.to_numpy()}).drop_duplicates()
+    spellings = {code: {fold(t): as_text(t) for t in own["text"]} for code, own in cells.groupby("code")}
+    remarks = []
+    if unknown := sorted(repr(text) for text in spellings.pop(UNKNOWN, {}).values() if text):
+        remarks.append(f"In '{column.name}', {listing(unknown)} counted as unknown. --known keeps such a value.")
+    if merged and (same := [" = ".join(sorted(own.values())) for own in spellings.values() if len(own) > 1]):
+        remarks.append(f"In '{column.name}', these counted as one group: {listing(same)}.")
+    return tuple(remarks)
 
 
-def read_attribute(table: Table, spec: str, unknown: Sequence[str], problems: Problems) -> Attribute:
-    """An empty cell, 'unknown' and the values in `unknown` mean that the group is not known."""
+def read_attribute(
+    table: Table, spec: str, unknown: Sequence[str], problems: Problems, known: Sequence[str] = ()
+) -> Attribute:
+    """`unknown` has more values that mean an unknown group, and `known` those that only seem to."""
     if table.find(spec) is None and "+" in spec:
         first, _, second = spec.rpartition("+")
-        attribute = cross(*(read_attribute(table, part.strip(), unknown, problems) for part in (first, second)))
+        attribute = cross(*(read_attribute(table, part.strip(), unknown, problems, known) for part in (first, second)))
     elif table.find(spec) is None and ":" in spec:
-        attribute = _bands(table, spec, ["unknown", *unknown], problems)
+        name, *cuts = (part.strip() for part in spec.split(":"))
+        column = table.column(name)
+        bands = read_bands(column, cuts, unknown, known, problems)
+        attribute = compact(bands.codes, bands.names, name, _remarks(column, bands.codes, merged=False))
     else:
-        groups = encode_groups(table.column(spec), ["unknown", *unknown])
+        groups = encode_groups(table.column(spec), unknown, known)
         attribute = Attribute(groups.codes, groups.names, spec)
+        attribute = replace(_within_limit(attribute), remarks=_remarks(table.column(spec), groups.codes, merged=True))
     return _within_limit(attribute)
 
 
@@ -79,6 +90,8 @@ def _within_limit(attribute: Attribute) -> Attribute:
     return attribute
 
 
-def read_crossed(table: Table, specs: Sequence[str], unknown: Sequence[str], problems: Problems) -> Attribute:
+def read_crossed(
+    table: Table, specs: Sequence[str], unknown: Sequence[str], problems: Problems, known: Sequence[str] = ()
+) -> Attribute:
     """The groups of a training run: each combination of these attributes."""
-    return _within_limit(reduce(cross, [read_attribute(table, spec, unknown, problems) for spec in specs]))
+    return _within_limit(reduce(cross, [read_attribute(table, spec, unknown, problems, known) for spec in specs]))

@@ -1,10 +1,9 @@
 """A CSV file, a workbook or a DataFrame as a table of text with the user's own row numbers."""
 
-import codecs
 import csv
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,13 +14,12 @@ import pandas as pd
 
 from fas_monai.errors import InputError, listing, nearest
 from fas_monai.stats.groups import fold
+from fas_monai.tables.text import HEADER_WITHIN, lines_of, read_text
 
-HEADER_WITHIN = 50
-MAX_ROWS = 10_000_000
 SEPARATORS = ",;\t|"
 
 
-def _key(name: object) -> str:
+def column_key(name: object) -> str:
     return re.sub(r"[\s_-]+", "", fold(name))
 
 
@@ -43,7 +41,7 @@ class Table:
     def find(self, name: str) -> str | None:
         """The column's name as the table spells it. Letter case, spaces, - and _ may differ."""
         columns = list(self.frame.columns)
-        matches = [c for c in columns if c == name] or [c for c in columns if _key(c) == _key(name)]
+        matches = [c for c in columns if c == name] or [c for c in columns if column_key(c) == column_key(name)]
         if len(matches) > 1:
             raise InputError(f"{self.source} has {len(matches)} columns named '{name}'. Rename all but one.")
         return matches[0] if matches else None
@@ -62,7 +60,7 @@ class Table:
 
 def _header_fit(row: Sequence[str], wanted: set[str]) -> tuple[int, int]:
     """How well a row serves as the header. If it names no wanted column, the widest row is the best guess."""
-    named = len(wanted & {_key(cell) for cell in row})
+    named = len(wanted & {column_key(cell) for cell in row})
     return named, 0 if named else sum(bool(cell.strip()) for cell in row)
 
 
@@ -71,41 +69,20 @@ def _best_header(rows: Iterable[Sequence[str]], wanted: set[str]) -> tuple[tuple
     return max(fits, key=lambda fit: fit[0], default=((0, 0), 0))
 
 
-def _check_length(path: Path) -> None:
-    """Counts line ends without keeping them. A workbook's format has a lower limit of its own."""
-    lines = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            if (lines := lines + max(block.count(b"\n"), block.count(b"\r"))) > MAX_ROWS + HEADER_WITHIN:
-                raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Split it, or use a sample.")
-
-
-def _csv_rows(path: Path, wanted: set[str], encoding: str) -> Iterator[list[str]]:
+def _csv_rows(path: Path, wanted: set[str], encoding: str | None) -> Iterator[list[str]]:
     """The rows, split at the separator that gives the best header."""
-    _check_length(path)
-    number = 0
+    text, number = read_text(path, encoding), 0
     try:
-        with path.open(
-            encoding="utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding, newline=""
-        ) as file:
-            head = list(islice(file, HEADER_WITHIN))
-            separator = max(SEPARATORS, key=lambda s: _best_header(csv.reader(head, delimiter=s), wanted)[0])
-            file.seek(0)
-            for row in csv.reader(file, delimiter=separator, skipinitialspace=True):
-                number += 1
-                # An unclosed quote silently takes in the rows after it, separators and all.
-                if any("\n" in cell and cell.count(separator) >= max(len(row) - 1, 2) for cell in row):
-                    raise csv.Error("a quotation mark is not closed, so later rows are inside this cell")
-                if "\0" in "".join(row):
-                    raise csv.Error("it holds NUL characters, so it is damaged or needs --encoding utf-16-le")
-                yield row
-    except LookupError as error:
-        raise InputError(f"--encoding is {encoding!r}, which names no text encoding. Try cp1252 or utf-16.") from error
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {encoding} text. Name its encoding, such as --encoding cp1252 or --encoding utf-16, "
-            "or save it as 'CSV UTF-8' or as .xlsx."
-        ) from error
+        head = list(islice(lines_of(text), HEADER_WITHIN))
+        separator = max(SEPARATORS, key=lambda s: _best_header(csv.reader(head, delimiter=s), wanted)[0])
+        for row in csv.reader(lines_of(text), delimiter=separator, skipinitialspace=True):
+            number += 1
+            # An unclosed quote silently takes in the rows after it, separators and all.
+            if any("\n" in cell and cell.count(separator) >= max(len(row) - 1, 2) for cell in row):
+                raise csv.Error("a quotation mark is not closed, so later rows are inside this cell")
+            if "\0" in "".join(row):
+                raise csv.Error("it holds NUL characters, so it is damaged or needs --encoding utf-16-le")
+            yield row
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as CSV near row {max(number, 1)}: {error}.") from error
 
@@ -143,17 +120,24 @@ def _workbook_rows(path: Path, wanted: set[str]) -> Iterator[list[str]]:
 
 
 def read_table(
-    path: str | Path, columns: Iterable[str], *, keep_others: bool = True, encoding: str | None = None
+    path: str | Path,
+    columns: Iterable[str],
+    *,
+    keep: Callable[[str, list[str]], bool] | None = None,
+    encoding: str | None = None,
 ) -> Table:
-    """Read every cell as typed. The header is the row that names most of `columns`; empty rows are skipped."""
+    """Read every cell as typed. The header is the row that names most of `columns`; empty rows are skipped.
+
+    `keep` saves memory: given another column's name and first cells, it says whether to read that one too.
+    """
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     if path.suffix.lower() in (".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a {path.suffix} file. Save it as .xlsx or as 'CSV UTF-8'.")
-    wanted = {_key(name) for name in columns} - {""}
+    wanted = {column_key(part) for name in columns for part in (name, *name.split(","))} - {""}
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
-    rows = enumerate(_workbook_rows(path, wanted) if is_workbook else _csv_rows(path, wanted, encoding or "UTF-8"), 1)
+    rows = enumerate(_workbook_rows(path, wanted) if is_workbook else _csv_rows(path, wanted, encoding), 1)
     head = list(islice(rows, HEADER_WITHIN))
     fit, place = _best_header((row for _, row in head), wanted)
     if fit == (0, 0):
@@ -162,7 +146,11 @@ def read_table(
     while not header[-1]:
         header.pop()
     width = len(header)
-    kept = [i for i, name in enumerate(header) if keep_others or _key(name) in wanted]
+    kept = [
+        i
+        for i, name in enumerate(header)
+        if not keep or column_key(name) in wanted or keep(name, [c for _, r in head[place + 1 :] for c in r[i : i + 1]])
+    ]
     numbers, overlong = [], []
     cells: list[list[str]] = [[] for _ in kept]
     for part in (head[place + 1 :], rows):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fas_monai.tables.columns import folded
+from fas_monai.tables.cells import folded
 from fas_monai.tables.reading import Table
 
 # A run writes the first name of each pair if the user's manifest has taken the second.

@@ -1,6 +1,7 @@
 """CSV files whose text stays text in a spreadsheet."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,13 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 def _guarded(cell: object) -> object:
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
+
+
+def has_header(path: Path, columns: Sequence[str]) -> bool:
+    """Whether the file starts as `write_csv` starts one with these columns."""
+    header = f"{','.join(columns)}\n".encode()
+    with path.open("rb") as file:
+        return file.read(len(header)) == header
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:

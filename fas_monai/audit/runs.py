@@ -1,0 +1,62 @@
+"""A training run's folder, as the table and the flags of a comparison."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fas_monai.data.manifest import Layout
+from fas_monai.errors import InputError
+from fas_monai.stats.groups import fold
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    predictions: Path
+    options: dict[str, Any]
+    name: str
+    synthetic: bool
+    cautions: list[str]
+
+
+def read_run(source: Any) -> StoredRun | None:
+    """None unless `source` is a folder."""
+    if not isinstance(source, (str, Path)) or not (folder := Path(source).expanduser()).is_dir():
+        return None
+    try:
+        record = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+        settings, finished = record["settings"], record["finished"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder} is not the folder of a training run. Name a file of predictions instead."
+        ) from error
+    if not finished:
+        raise InputError(f"The run in {folder} has not finished: repeat its command to continue it.")
+    if "export" in record:
+        raise InputError(f"{folder} is an exported bundle, which holds no predictions. Name its run's folder.")
+    predictions, layout = folder / "predictions.csv", Layout.of(settings)
+    _, layout, cautions = layout.fitted(layout.read(predictions), stored=True)
+    options = {"id": layout.image_column, "score": "probability", "threshold": record["threshold"]}
+    name = f"{folder.resolve().name} ({settings['method']})"
+    return StoredRun(predictions, layout.audit_options() | options, name, record["synthetic"], cautions)
+
+
+def options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, and the runs' own for the others."""
+    runs = [run.options for run in (a, b) if run]
+    own = {name: value for options in reversed(runs) for name, value in options.items() if name != "threshold"}
+    if a and b:
+        meanings = {(fold(run["label"]), *sorted(map(fold, run["positive"]))) for run in runs}
+        if len(meanings) > 1 and not given["label"]:
+            raise InputError("The two runs were trained on different labels. Name one with --label and --positive.")
+        for name in ("groups", "negative", "ungradable"):
+            own[name] = list(dict.fromkeys(runs[0][name] + runs[1][name]))
+        if given["threshold"] is None:
+            own |= {"threshold": runs[0]["threshold"], "threshold_b": runs[1]["threshold"]}
+    if given["label"] or given["positive"]:  # The runs' values belong to the runs' label.
+        is_same = not given["positive"] and fold(given["label"]) == fold(own.get("label"))
+        own |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
+    options = given | {name: value for name, value in own.items() if given[name] is None}
+    if missing := [f"--{name}" for name in ("id", "score", "label", "groups") if options[name] is None]:
+        raise InputError(f"To compare two tables, pass {', '.join(missing)}. Two run folders need no flag.")
+    return options

@@ -1,0 +1,76 @@
+"""The lines, at most five, with which an audit opens."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fas_monai.audit.gaps import Gap
+from fas_monai.audit.subsets import Measured, Subset
+from fas_monai.audit.wording import Finding, count, in_a_sentence, number
+from fas_monai.errors import listing
+
+_MOST_NAMED = 2
+
+
+def _overall(measured: Measured, synthetic: bool) -> Finding:
+    everyone = measured.everyone
+    metrics = [name for name in ("auc", "sensitivity", "specificity") if name in everyone.figures]
+    values = ", ".join(f"{in_a_sentence(name)} {number(everyone.figures[name].estimate.value)}" for name in metrics)
+    patients = count(everyone.patients, "SYNTHETIC patient" if synthetic else "patient")
+    ungradable = 1 - len(everyone.ranked) / everyone.n
+    return Finding("fact", "Overall:", f"{values} in {patients}{f', {ungradable:.1%} ungradable' * bool(ungradable)}.")
+
+
+def _by_metric(gaps: list[Gap], attributes: int) -> str:
+    """Such as "AUC and sensitivity by race, sex; specificity by sex"."""
+    names, metrics = defaultdict(list), defaultdict(list)
+    for gap in gaps:
+        names[gap.metric].append(gap.breakdown.name)
+    for metric, own in names.items():
+        where = "every attribute" if len(own) == attributes > 1 else listing(own, most=3)
+        metrics[where].append(in_a_sentence(metric))
+    return "; ".join(f"{' and '.join(own)} by {where}" for where, own in metrics.items())
+
+
+def _found(gaps: list[Gap], attributes: int) -> Finding:
+    clearest = max(gaps, key=lambda gap: gap.pair.difference.low)
+    values = f"{clearest.value_of(clearest.pair.lower)} against {clearest.value_of(clearest.pair.higher)}"
+    which = f"The clearest is {in_a_sentence(clearest.metric)}," if len(gaps) > 1 else "It is"
+    return Finding("shown", "Gaps found:", f"{_by_metric(gaps, attributes)}. {which} {values}.")
+
+
+def _missed_in(group: Subset) -> str:
+    share = 1 - group.figures["sensitivity"].estimate.value
+    return f"{round(share * group.positives):,} of {group.positives:,} ({share:.0%})"
+
+
+def _missed(measured: Measured, gaps: list[Gap]) -> Finding:
+    """Names the groups with a gap in sensitivity. If there is none, it names the worst that is not too small."""
+    text = f"{_missed_in(measured.everyone)} in all"
+    shown = [gap for gap in gaps if gap.metric == "sensitivity" and gap.kind == "shown"]
+    groups = [gap.pair.lower for gap in sorted(shown, key=lambda gap: -gap.pair.difference.low)[:_MOST_NAMED]]
+    having = [group for breakdown in measured.breakdowns for group in breakdown.having("sensitivity")]
+    if having and not groups:
+        groups = [min(having, key=lambda g: (not g.judged("sensitivity"), g.figures["sensitivity"].estimate.value))]
+    attribute = {id(group): breakdown.name for breakdown in measured.breakdowns for group in breakdown.groups}
+    text += "".join(f"; {_missed_in(group)} where {attribute[id(group)]} is {group.name}" for group in groups)
+    return Finding("fact", "Missed cases:", f"{text}{'' if shown or not groups else ', which may be chance'}.")
+
+
+def verdict(measured: Measured, table: list[list[Gap]], margin: float, synthetic: bool) -> Iterator[Finding]:
+    gaps = [gap for row in table for gap in row]
+    shown, bounded, open_ = ([gap for gap in gaps if gap.kind == kind] for kind in ("shown", "bounded", "open"))
+    yield _overall(measured, synthetic)
+    if shown:
+        yield _found(shown, len(table))
+    elif open_:
+        yield Finding("open", "No gap was found,", "which is no proof that there is none.")
+    has_threshold = measured.model.threshold is not None
+    if has_threshold:
+        yield _missed(measured, gaps)
+    if bounded:
+        yield Finding("bounded", f"No gap over {margin:g}:", f"{_by_metric(bounded, len(table))}.")
+    unjudged = [f"too few cases for {_by_metric(open_, len(table))}"] if open_ else []
+    unjudged += [] if table else ["no --groups to compare"]
+    unjudged += [] if has_threshold else ["no --threshold to count missed cases at"]
+    if unjudged:
+        yield Finding("open", "Could not be judged:", f"{'; and '.join(unjudged)}.")

@@ -1,0 +1,94 @@
+"""A column of labels as positive, negative and ungradable. No value counts as healthy for want of another meaning."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.errors import InputError, Problems, listing
+from fas_monai.stats.groups import MISSING, fold
+from fas_monai.tables.cells import NUMBER, folded, report_cells
+
+FAULTY, UNGRADABLE = -1, -2
+_NEGATIVE = {"0", "false", "f", "no", "n", "negative", "neg", "absent"}
+_POSITIVE = {"1", "true", "t", "yes", "y", "positive", "pos", "present"}
+_UNGRADABLE = re.compile(
+    r"(un|non|not)[ _-]?(grade?able|readable|assessable)|inadequate|(poor|insufficient)[ _-](image[ _-])?quality"
+)
+
+
+def _keys(column: pd.Series) -> pd.Series:
+    return folded(column).str.replace(r",0+$", "", regex=True)
+
+
+def _is_word(key: str) -> bool:
+    return not NUMBER.fullmatch(key)
+
+
+@dataclass(frozen=True)
+class Classes:
+    """What the flags say of the labels. Without `positive`, they are 0 and 1 or words such as no and yes."""
+
+    positive: Sequence[str] = ()
+    negative: Sequence[str] = ()
+    ungradable: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        named = [key for values in (self.positive, self.negative, self.ungradable) for key in set(map(fold, values))]
+        if twice := [key for key in named if named.count(key) > 1]:
+            raise InputError(f"The label {twice[0]!r} is in more than one of --positive, --negative and --ungradable.")
+
+    def _named(self, present: set[str]) -> dict[str, int]:
+        codes = {key: UNGRADABLE for key in present if _UNGRADABLE.fullmatch(key)}
+        if not self.positive:
+            codes |= dict.fromkeys(_NEGATIVE, 0) | dict.fromkeys(_POSITIVE, 1)
+        for code, values in ((1, self.positive), (0, self.negative), (UNGRADABLE, self.ungradable)):
+            codes |= dict.fromkeys(map(fold, values), code)
+        return codes
+
+    def remaining(self, column: pd.Series) -> list[str]:
+        """The values that could be a class, and that `positive` leaves over."""
+        if not self.positive or self.negative:
+            return []
+        present = set(_keys(column))
+        rest = {key for key in present - set(self._named(present)) if key not in MISSING - {"-1"}}
+        if not any(_is_word(fold(value)) for value in self.positive):
+            # Beside grades from 0 up, a word or a negative number marks a missing grade, not a healthy eye.
+            rest = {key for key in rest if not _is_word(key) and not (key.startswith("-") and "0" in present)}
+        return sorted(rest)
+
+    def surely_negative(self, remaining: list[str]) -> bool:
+        """Whether these are one value, or spellings of no, or the grades below the lowest positive one."""
+        if len(remaining) < 2 or set(remaining) <= _NEGATIVE:
+            return True
+        keys = [*remaining, *map(fold, self.positive)]
+        if any(map(_is_word, keys)):
+            return False
+        grades = [float(key.replace(",", ".")) for key in keys]
+        return all(0 <= grade < min(grades[len(remaining) :]) for grade in grades[: len(remaining)])
+
+    def read(self, column: pd.Series, problems: Problems) -> np.ndarray:
+        """1, 0 and `UNGRADABLE`, and `FAULTY` in the rows that were recorded as problems."""
+        keys, remaining = _keys(column), self.remaining(column)
+        codes = self._named(set(keys)) | dict.fromkeys(remaining, 0)
+        if not self.surely_negative(remaining):
+            found = (f"{str(column[keys == key].iloc[0])[:40]!r} ({(keys == key).sum():,})" for key in remaining[:20])
+            problems.add(
+                -1,
+                f"beside the positive values, {column.name} holds {listing(found, most=20)}. Name the negative ones "
+                "with --negative, and add any other to --positive or --ungradable",
+            )
+        labels = keys.map(codes)
+        fault = "which is no class: correct the row, or add its value to --positive, --negative or --ungradable"
+        if not self.positive:
+            fault = "not 0 or 1: correct it, or name the positive values with --positive"
+        report_cells(column[labels.isna()], problems, fault)
+        return labels.fillna(FAULTY).to_numpy(np.int8)
+
+
+def describe_labels(column: pd.Series, labels: np.ndarray) -> str:
+    """Which values were read as which class."""
+    positive, negative = (listing(sorted(set(_keys(column[labels == code])))) or "nothing" for code in (1, 0))
+    return f"In '{column.name}', {positive} counted as positive and {negative} as negative."

@@ -1,0 +1,90 @@
+"""The verdict on gaps between groups."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import binomtest, norm, studentized_range
+
+from benchmarks.gap_simulations import simulate
+from fas_monai import audit_predictions, compare_predictions
+
+
+def with_errors(false_alarms, missed=(20, 100)):
+    """A table with these (errors, cases) among each group's negative cases, and among the positive ones of each."""
+    rows = []
+    for group, counts in false_alarms.items():
+        for label, (errors, cases) in enumerate((counts, missed)):
+            rows += [(group, label, 0.2 + 0.6 * (label ^ (i < errors)) + i / 1e6) for i in range(cases)]
+    return pd.DataFrame(rows, columns=["group", "label", "score"])
+
+
+def audit(rows, **options):
+    return audit_predictions(
+        rows, **{"score": "score", "label": "label", "groups": "group", "threshold": 0.5} | options
+    )
+
+
+def says(result, start):
+    return any(finding.startswith(start) for finding in result.findings)
+
+
+@pytest.mark.parametrize("groups", [2, 5])
+def test_the_interval_is_newcombes_at_tukeys_critical_value(groups):
+    rows = with_errors({"worst": (100, 400)} | {f"other {i}": (52, 400) for i in range(1, groups)})
+    row = audit(rows, replicates=4000).metrics.query("metric == 'specificity_range'").iloc[0]
+    level = 2 * norm.cdf(studentized_range.ppf(0.95, groups, np.inf) / 2**0.5) - 1
+    worst, other = (binomtest(errors, 400).proportion_ci(level, "wilson") for errors in (100, 52))
+    assert row.value == pytest.approx(0.12)
+    assert row.ci_low == pytest.approx(0.12 - np.hypot(0.25 - worst.low, other.high - 0.13), abs=0.004)
+    assert row.ci_high == pytest.approx(0.12 + np.hypot(worst.high - 0.25, 0.13 - other.low), abs=0.004)
+
+
+def test_a_small_group_hides_no_gap_between_large_ones():
+    result = audit(with_errors({"a": (57, 230), "b": (146, 1202), "small": (2, 12)}), replicates=500)
+    assert says(result, "Specificity by group: a gap. It is 0.752 for a and 0.879 for b")
+
+
+def test_fairvisions_gap_in_false_positives(real_data, command, tmp_path, capsys):
+    flags = ["--score", "prob", "--label", "y_true", "--groups", "race,gender", "--threshold", 0.5]
+    command("audit", real_data / "fairvision" / "dr_test_predictions.csv", *flags, "--out", tmp_path)
+    pair = f"{1 - 57 / 230:.3f} for black \N{MULTIPLICATION SIGN} female against {1 - 146 / 1202:.3f} for white"
+    assert pair in capsys.readouterr().out
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert '"shown"><strong>Specificity by race \N{MULTIPLICATION SIGN} gender: a gap.' in page
+
+
+def test_an_all_clear_needs_an_interval_within_the_margin():
+    few, many = (with_errors(dict.fromkeys("ab", (cases // 10, cases))) for cases in (100, 1000))
+    assert says(audit(few, replicates=200), "Specificity by group: too few cases to tell.")
+    assert says(audit(few, replicates=200, margin=0.15), "Specificity by group: no gap larger than 0.0")
+    assert "No gap over 0.05: specificity by group." in audit(many, replicates=200).verdict
+    many.loc[len(many)] = ["never healthy", 1, 0.9]
+    assert says(audit(many, replicates=200), "Specificity by group: too few cases to tell.")
+
+
+def test_a_comparison_gives_no_all_clear_beyond_the_margin(predictions):
+    b = predictions.assign(score=predictions.score + np.random.default_rng(0).normal(size=1200) / 50)
+    options = {"id": "id", "score": "score", "label": "label", "groups": "race", "replicates": 200}
+    assert compare_predictions(predictions, b, **options).verdict[0].startswith("AUC overall: no difference larger")
+    assert "too few cases" in compare_predictions(predictions, b, margin=0.001, **options).verdict[0]
+
+
+def test_the_page_opens_with_a_short_verdict_and_one_table(predictions, tmp_path):
+    result = audit(predictions, groups="race,sex,age:50", threshold=0.4, replicates=200)
+    page = result.with_notes(["<A note>"], ["<A doubt>"]).save(tmp_path).read_text(encoding="utf-8")
+    sick = predictions.query("race == 'b' and label == 1")
+    assert len(result.verdict) == page.partition("</ul>")[0].count("<li ") <= 5
+    assert re.match("Gaps found: AUC by race, .*; sensitivity by race", result.verdict[1])
+    assert f"{(sick.score < 0.4).sum()} of {len(sick)} " in result.verdict[2] and "where race is b" in result.verdict[2]
+    assert result.verdict[-1].startswith("Could not be judged:")
+    before, table, after = re.split("<table|</table>", page, maxsplit=2)
+    assert table.count("<tr>") == 7 and "&lt;A doubt&gt;" in before and "&lt;A note&gt;" in after
+    assert (tmp_path / "roc.svg").read_text(encoding="utf-8").count('id="operating_point') == 7
+
+
+def test_quick_simulations_of_six_crossed_groups():
+    """The margins are 2.5 binomial standard errors from 5% and from 90%."""
+    assert simulate("fair", 2, runs=80, replicates=200)[["auc", "sensitivity", "specificity"]].max() <= 0.11
+    assert simulate("unfair", 1, runs=50, replicates=200)["specificity"] >= 0.79
