@@ -4,9 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from monai.metrics import DiceMetric, MAEMetric
+from scipy.special import softmax
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from fas_monai import ESAUCMetric, compute_es_auc
+from fas_monai import EquityScaledMetric, ESAUCMetric, compute_es_auc
 from fas_monai.stats.equity import equity_scaled
 
 
@@ -133,3 +135,83 @@ def test_a_group_without_both_classes_is_left_out_by_name():
 def test_bad_input_is_named(score, y, message):
     with pytest.raises(ValueError, match=message):
         compute_es_auc(score, y, [0, 0, 0])
+
+
+@given(st.integers(0, 10_000), st.integers(2, 4))
+def test_logits_of_several_classes_give_the_auc_of_their_softmax(seed, classes):
+    rng = np.random.default_rng(seed)
+    y, group = np.arange(120) % classes, np.arange(120) // 60
+    logits = np.eye(classes)[y] + rng.normal(size=(120, classes)) + 5 * rng.normal(size=(120, 1))
+    logits[:20] = rng.random((20, classes))  # A batch of these alone would pass for probabilities.
+    expected, metric = reference(softmax(logits, axis=1), np.eye(classes)[y], group), ESAUCMetric()
+    for start in range(0, 120, 10):
+        metric(*(array[start : start + 10] for array in (logits, y, group)))
+    assert metric.aggregate() == pytest.approx(expected, abs=1e-9)
+    assert compute_es_auc(logits, np.eye(classes)[y], group) == pytest.approx(expected, abs=1e-9)
+    assert compute_es_auc(logits, y, group, softmax=False) == pytest.approx(
+        reference(logits, np.eye(classes)[y], group)
+    )
+
+
+def test_two_logits_rank_as_their_difference_however_large_or_small():
+    score, y, group = sample()
+    logits, expected = np.c_[score[::-1], score].round(), reference(score.round(), y, group)
+    logits[:, 1] = logits[:, 0] + score.round()
+    assert compute_es_auc(128 * logits, y, group) == pytest.approx(expected, abs=1e-9)
+    assert compute_es_auc(0.5 + logits / 64, y, group, softmax=True) == pytest.approx(expected, abs=1e-9)
+
+
+def test_hard_decisions_are_an_error_unless_all_are_right():
+    score, y, group = sample()
+    decided = (score > 0.5) * 1
+    for y_pred, labels in (
+        (decided, y),
+        (np.eye(2)[decided], y),
+        (np.eye(2)[decided], np.eye(2)[y]),
+        (y, np.eye(2)[y]),
+    ):
+        with pytest.raises(ValueError, match="hard decisions"):
+            compute_es_auc(y_pred, labels, group)
+    assert compute_es_auc(y, y, group) == 1
+
+
+def test_several_labels_keep_their_scores_and_each_skips_its_missing_rows():
+    (first, a, group), (second, b, _) = sample(0), sample(1)
+    known = np.arange(300) % 3 > 0
+    result = details(np.c_[first, second], np.c_[a, np.where(known, b, np.nan)], group)
+    assert result["auc"] == pytest.approx((roc_auc_score(a, first) + roc_auc_score(b[known], second[known])) / 2)
+    expected = [reference(first, a, group), reference(second[known], b[known], group[known])]
+    assert [own["es_auc"] for own in result["classes"]] == pytest.approx(expected)
+    assert result["classes"][1]["groups"]["0"]["n"] == (known & (group == 0)).sum()
+    for scores, labels in ((first, np.where(known, a, np.nan)), (np.c_[first, second], np.where(known, a, np.nan))):
+        with pytest.raises(ValueError, match="rows 0, 3"):
+            compute_es_auc(scores, labels, group)
+
+
+def test_dice_by_group_is_monais_dice_of_each_group():
+    torch.manual_seed(0)
+    group, y = torch.arange(12) % 3 - 1, torch.rand(12, 2, 8, 8) < 0.4
+    y[0], y[1, 0] = False, False  # MONAI gives an empty target no Dice.
+    y_pred = y ^ (torch.rand(y.shape) < 0.1 * (group + 2).view(-1, 1, 1, 1))
+
+    def dice(rows, reduction="mean"):
+        (metric := DiceMetric(reduction=reduction))(y_pred[rows], y[rows])
+        return metric.aggregate().numpy()
+
+    metric = EquityScaledMetric(DiceMetric())
+    metric(y_pred[:5], y[:5], group[:5])
+    metric(list(y_pred[5:]), list(y[5:]), group[5:])
+    result, mean, own = metric.details(), dice(group < 2).item(), [dice(group == code).item() for code in (0, 1)]
+    assert [result["groups"][name]["mean"] for name in "01"] == pytest.approx(own)
+    assert metric.aggregate() == pytest.approx(mean / (1 + sum(abs(mean - value) for value in own)))
+    assert [part["groups"]["0"]["mean"] for part in result["classes"]] == pytest.approx(dice(group == 0, "mean_batch"))
+
+
+def test_a_gap_makes_an_error_larger():
+    metric = EquityScaledMetric(MAEMetric())
+    metric(torch.tensor([[1.0], [3.0]]), torch.zeros(2, 1), ["a", "b"])
+    assert (metric.aggregate(), metric.details()["worst_group_mean"]) == (4, 3)
+    with pytest.raises(ValueError, match="higher_is_better"):
+        EquityScaledMetric(lambda y_pred, y: y_pred - y)
+    with pytest.raises(ValueError, match="a row for each sample"):
+        EquityScaledMetric(torch.dist, higher_is_better=False)(torch.ones(2), torch.ones(2), [0, 1])

@@ -1,51 +1,34 @@
-"""The figures of one set of predictions, without intervals: what a training loop needs."""
+"""The metrics of one set of predictions, without intervals: what a training loop needs."""
 
 import warnings
 from typing import Any
 
 import numpy as np
 
-from fas_monai.stats.equity import DISPARITIES, disparity, equity_scaled
+from fas_monai.stats.equity import DISPARITIES, disparity, equity_scaled, summed_gaps
 from fas_monai.stats.groups import UNKNOWN, Groups
-from fas_monai.stats.roc import SPECIFICITIES, observed
+from fas_monai.stats.roc import SPECIFICITIES, observed, ratio
 
 
-def _rows(mask: np.ndarray | np.bool_) -> str:
-    rows = np.flatnonzero(mask)
-    return ", ".join(map(str, rows[:10])) + (f" and {len(rows) - 10} more" if len(rows) > 10 else "")
+def _members(groups: Groups, samples: int) -> list[np.ndarray]:
+    """The rows of each group, and last those of the unknown one."""
+    if len(groups.codes) != samples:
+        raise ValueError(f"There are {samples} scores and {len(groups.codes)} groups: give one group a sample.")
+    return [np.flatnonzero(groups.codes == code) for code in (*range(len(groups.names)), UNKNOWN)]
 
 
-def one_against_rest(y_pred: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Check scores and labels, and give both the shape (N, classes). Binary input has one column."""
-    if y_pred.ndim not in (1, 2) or y.ndim not in (1, 2) or len(y) != len(y_pred):
-        raise ValueError(f"y_pred and y must have shape (N,) or (N, C), got {y_pred.shape} and {y.shape}.")
-    y_pred, y = (array[:, None] if array.ndim == 1 else array for array in (y_pred, y))
-    columns = y_pred.shape[1]
-    if y.shape[1] not in (1, columns):
-        raise ValueError(f"y has {y.shape[1]} columns and y_pred has {columns}: give index labels, or as many columns.")
-    if (bad := ~np.isfinite(y_pred).all(axis=1)).any():
-        raise ValueError(f"y_pred is NaN or infinite in rows {_rows(bad)}.")
-    classes = np.arange(2 if y.shape == y_pred.shape else columns)
-    if (bad := ~np.isin(y, classes).all(axis=1)).any():
-        raise ValueError(f"y must be a whole number from 0 to {classes[-1]}, and is not in rows {_rows(bad)}.")
-    return y_pred, y == (1 if y.shape == y_pred.shape else classes)
+def _by_group(names: list[str], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"groups": dict(zip(names, rows, strict=False)), "unknown": rows[-1] if rows[-1]["n"] else None}
 
 
-def _figures(score: np.ndarray, label: np.ndarray, members: list[np.ndarray]) -> np.ndarray:
+def _table(score: np.ndarray, label: np.ndarray, members: list[np.ndarray]) -> np.ndarray:
     """AUC and the sensitivities (rows) of everyone and of each set of members (columns)."""
-    curves = [observed(score, label, rows) for rows in (np.arange(len(score)), *members)]
+    curves = [observed(score, label, rows[~np.isnan(label[rows])]) for rows in (np.arange(len(score)), *members)]
     thresholds = [curves[0].threshold_at(specificity) for specificity in SPECIFICITIES.values()]
     return np.array([[curve.auc()[0], *(curve.sensitivity(t)[0] for t in thresholds)] for curve in curves]).T
 
 
-def summarise(y_pred: np.ndarray, y: np.ndarray, groups: Groups) -> dict[str, Any]:
-    """Overall, equity-scaled and group figures. With several classes, each AUC is the macro average."""
-    scores, labels = one_against_rest(y_pred, y)
-    if len(groups.codes) != len(scores):
-        raise ValueError(f"There are {len(scores)} scores and {len(groups.codes)} groups: give one group a sample.")
-    known = len(groups.names)
-    members = [np.flatnonzero(groups.codes == code) for code in (*range(known), UNKNOWN)]
-    table = np.mean([_figures(s, t, members) for s, t in zip(scores.T, labels.T, strict=True)], axis=0)
+def _named(table: np.ndarray, sizes: list[int], group_names: list[str]) -> dict[str, Any]:
     names = ["auc", *SPECIFICITIES]
     result: dict[str, Any] = {}
     for name, row in zip(names, table, strict=True):
@@ -53,21 +36,55 @@ def summarise(y_pred: np.ndarray, y: np.ndarray, groups: Groups) -> dict[str, An
         result[name] = float(row[0])
         result[f"es_{name}"] = float(equity_scaled(row[0], defined)) if len(defined) else np.nan
     auc, group_aucs = table[0, 0], table[0, 1:-1]
-    undefined = [name for name, value in zip(groups.names, group_aucs, strict=True) if np.isnan(value)]
     defined = group_aucs[~np.isnan(group_aucs)]
     result["worst_group_auc"] = float(defined.min()) if len(defined) else np.nan
     for name, measure in DISPARITIES.items():
         result[name] = float(disparity(measure(defined), auc)) if len(defined) > 1 else np.nan
     rows = [
-        {"n": len(rows), **dict(zip(names, column.tolist(), strict=True)), "auc_gap": float(column[0] - auc)}
-        for rows, column in zip(members, table.T[1:], strict=True)
+        {"n": size, **dict(zip(names, column.tolist(), strict=True)), "auc_gap": float(column[0] - auc)}
+        for size, column in zip(sizes, table.T[1:], strict=True)
     ]
-    result["groups"] = dict(zip(groups.names, rows, strict=False))
-    result["unknown"] = rows[-1] if len(members[-1]) else None
-    if np.isnan(auc):
-        warnings.warn("AUC is undefined: the labels do not hold every class.", stacklevel=3)
-    elif undefined:
-        warnings.warn(f"These groups lack a class, have no AUC and are left out of ES-AUC: {undefined}.", stacklevel=3)
-    elif not known:
-        warnings.warn("ES-AUC is undefined: every sample's group is unknown.", stacklevel=3)
+    return result | _by_group(group_names, rows)
+
+
+def summarise(scores: np.ndarray, labels: np.ndarray, groups: Groups) -> dict[str, Any]:
+    """Overall, equity-scaled and group metrics of checked scores. Several columns give their macro average."""
+    members = _members(groups, len(scores))
+    scores, labels = (array.reshape(len(array), -1).T.astype(np.float64) for array in (scores, labels))
+    tables = [_table(score, label, members) for score, label in zip(scores, labels, strict=True)]
+    result = _named(np.mean(tables, axis=0), [len(rows) for rows in members], groups.names)
+    if len(tables) > 1:
+        sizes = [[int(known[rows].sum()) for rows in members] for known in ~np.isnan(labels)]
+        result["classes"] = [_named(table, size, groups.names) for table, size in zip(tables, sizes, strict=True)]
+    if np.isnan(result["auc"]):
+        warnings.warn("AUC is undefined: the labels do not hold every class.", stacklevel=4)
+    elif undefined := [name for name, own in result["groups"].items() if np.isnan(own["auc"])]:
+        warnings.warn(f"These groups lack a class, have no AUC and are left out of ES-AUC: {undefined}.", stacklevel=4)
+    elif not groups.names:
+        warnings.warn("ES-AUC is undefined: every sample's group is unknown.", stacklevel=4)
     return result
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    """Along the last axis, without the NaN values."""
+    return ratio(np.nansum(values, axis=-1), (~np.isnan(values)).sum(axis=-1))
+
+
+def summarise_means(values: np.ndarray, groups: Groups, higher_is_better: bool) -> dict[str, Any]:
+    """Overall, equity-scaled and group means of `values`, which have shape (samples, classes)."""
+    samples = _mean(values)
+    mean = float(_mean(samples))
+    rows = [
+        {"n": int((~np.isnan(samples[rows])).sum()), "mean": float(_mean(samples[rows]))}
+        for rows in _members(groups, len(values))
+    ]
+    result: dict[str, Any] = {"es_mean": np.nan, "mean": mean, "worst_group_mean": np.nan}
+    if len(means := np.array([row["mean"] for row in rows[:-1] if row["n"]])):
+        result["worst_group_mean"] = float(means.min() if higher_is_better else means.max())
+        if higher_is_better:
+            result["es_mean"] = float(equity_scaled(mean, means))
+        else:
+            result["es_mean"] = mean + float(summed_gaps(means - mean)) if np.isfinite(mean) else mean
+    if values.shape[1] > 1:
+        result["classes"] = [summarise_means(column[:, None], groups, higher_is_better) for column in values.T]
+    return result | _by_group(groups.names, rows)
