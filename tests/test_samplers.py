@@ -1,6 +1,9 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -58,3 +61,12 @@ def test_processes_take_equal_steps_and_cover_every_sample(groups, batch_size, p
     drawn = [index for shard in shards for batch in shard for index in batch]
     assert set(drawn) == set(range(len(groups)))
     assert len(drawn) < len(groups) + processes
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor, pd.DataFrame, list, lambda rows: list(torch.tensor(rows))])
+def test_a_multi_label_sample_is_balanced_by_its_rarest_label(form):
+    rows = [[0, 0]] * 8 + [[1, 0]] * 3 + [[1, np.nan]] + [[1, 1], [0, 1]]
+    kinds = np.array(["none"] * 8 + ["common"] * 4 + ["rare"] * 2)
+    assert Counter(kinds[list(GroupBalancedSampler([0] * 14, form(rows)))]) == {"none": 8, "common": 8, "rare": 8}
+    for batch in GroupStratifiedBatchSampler([0] * 14, 7, form(rows)):
+        assert Counter(kinds[batch]) == {"none": 4, "common": 2, "rare": 1}

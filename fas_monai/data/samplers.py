@@ -10,6 +10,19 @@ from torch.utils.data import Sampler
 from fas_monai.stats.groups import UNKNOWN, encode_groups
 
 
+def _classes(labels: Any) -> np.ndarray:
+    """A code for each sample. Of several labels it is the rarest positive one, as their combinations are too many."""
+    rows = [
+        row.tolist() if hasattr(row, "tolist") else row
+        for row in (labels.to_numpy() if hasattr(labels, "to_numpy") else labels)
+    ]
+    if not any(isinstance(row, (list, tuple)) and len(row) > 1 for row in rows):
+        return encode_groups(rows).codes
+    positive = np.array(rows, float).reshape(len(rows), -1) >= 0.5
+    by_rarity = np.argsort(positive.sum(axis=0), kind="stable")
+    return np.where(positive.any(axis=1), by_rarity[positive[:, by_rarity].argmax(axis=1)], positive.shape[1])
+
+
 class _GroupSampler:
     """Every process draws the same epoch from the same seed, and keeps its own share."""
 
@@ -17,7 +30,7 @@ class _GroupSampler:
         codes = encode_groups(groups).codes
         if not len(codes):
             raise ValueError("groups is empty: give one group for each sample.")
-        classes = np.zeros_like(codes) if labels is None else encode_groups(labels).codes
+        classes = np.zeros_like(codes) if labels is None else _classes(labels)
         if len(classes) != len(codes):
             raise ValueError(f"Got {len(codes)} groups and {len(classes)} labels: give one of each for each sample.")
         keys, cell = np.unique(np.stack([codes, classes], axis=1), axis=0, return_inverse=True)
@@ -45,7 +58,8 @@ class GroupBalancedSampler(_GroupSampler, Sampler[int]):
 
     Args:
         groups: each sample's group, as a code or a name.
-        labels: each sample's class, to balance every pair of group and class.
+        labels: each sample's class, to balance every pair of group and class. In a one-hot or multi-label row, the
+            class is the rarest positive label, or none.
         num_samples: the length of an epoch over all processes, in place of the oversampled size.
         seed: the same on every process.
         num_replicas: the number of processes; by default that of ``torch.distributed``.
@@ -94,7 +108,8 @@ class GroupStratifiedBatchSampler(_GroupSampler, Sampler[list[int]]):
     Args:
         groups: each sample's group, as a code or a name.
         batch_size: for each process.
-        labels: each sample's class, to keep the proportions of every pair of group and class.
+        labels: each sample's class, as in `GroupBalancedSampler`, to keep the proportions of every pair of group
+            and class.
         drop_last: leave out a last batch that is short.
         seed: the same on every process.
         num_replicas: the number of processes; by default that of ``torch.distributed``.
