@@ -1,4 +1,4 @@
-"""A linear model on synthetic data whose minority has its signal in another feature."""
+"""A linear model on synthetic data, whose minority has its signal in another feature, wrong labels, or no fault."""
 
 import fire
 import numpy as np
@@ -6,49 +6,50 @@ import pandas as pd
 import torch
 from sklearn.metrics import roc_auc_score
 
-from fas_monai import FASLossWrapper, compute_es_auc
+from benchmarks.methods import METHODS, Recipe, train
+from fas_monai import compute_es_auc
 
-SCHEDULES = {32: (0.01, 10), 2: (0.002, 5)}  # batch size: learning rate and epochs
+RECIPES = {2: Recipe(2, 0.002, 5), 32: Recipe(32, 0.01, 10), 128: Recipe(128, 0.02, 10)}
+SHARES = {"control": 0.08, "random": 0.1, "swapped": 0.05, "no gap": 0.08}
 
 
-def sample(size, rng, gap):
-    label, group = rng.random(size) < 0.3, (rng.random(size) < 0.08).astype(int)
+def sample(size, rng, share, gap):
+    label, group = rng.random(size) < 0.3, (rng.random(size) < share).astype(int)
     features = rng.standard_normal((size, 8))
     features[np.arange(size), group * gap] += 2 * (label - 0.5)
     return torch.tensor(features).float(), torch.tensor(label).float(), torch.tensor(group)
 
 
-def train_and_test(mode, seed, batch_size=32, gap=True):
-    """The AUC, the minority's AUC and the ES-AUC on 40,000 fresh samples."""
+def train_and_test(problem, method, batch_size, share, seed):
+    """Trains on 4,000 samples, and scores 40,000 fresh ones with clean labels."""
     rng = np.random.default_rng(seed)
-    torch.manual_seed(seed)
-    x, y, group = sample(4000, rng, gap)
-    model, loss = torch.nn.Linear(8, 1), torch.nn.BCEWithLogitsLoss(reduction="none")
-    fas = None if mode == "plain" else FASLossWrapper(loss, 2, len(x), mode=mode)
-    rate, epochs = SCHEDULES[batch_size]
-    optimizer = torch.optim.Adam([*model.parameters(), *(fas.parameters() if fas else ())], rate)
-    for _ in range(epochs):
-        for index in torch.randperm(len(x)).split(batch_size):
-            logits = model(x[index])[:, 0]
-            optimizer.zero_grad()
-            (fas(logits, y[index], group[index], index) if fas else loss(logits, y[index]).mean()).backward()
-            optimizer.step()
-    x, y, group = sample(40_000, rng, gap)
-    score = model(x)[:, 0].detach()
-    return roc_auc_score(y, score), roc_auc_score(y[group == 1], score[group == 1]), compute_es_auc(score, y, group)
+    x, y, group = sample(4000, rng, share, gap=problem == "control")
+    wrong = {"random": torch.tensor(rng.random(len(y)) < 0.3).float(), "swapped": 1 - y}.get(problem, y)
+    model = train(method, x, y.where(group == 0, wrong), group, RECIPES[batch_size], seed)
+    x, y, group = sample(40_000, rng, share, gap=problem == "control")
+    score = model.logits(x, group)
+    return {
+        "auc": roc_auc_score(y, score),
+        "minority_auc": roc_auc_score(y[group == 1], score[group == 1]),
+        "es_auc": compute_es_auc(score, y, group),
+        "gave_up": len(model.given_up),
+    }
 
 
-def mean_of_seeds(mode, batch_size=32, gap=True, seeds=3):
-    runs = [train_and_test(mode, seed, batch_size, gap) for seed in range(seeds)]
-    return dict(zip(("auc", "minority_auc", "es_auc"), np.mean(runs, axis=0), strict=True))
+def mean_of_seeds(problem, method, batch_size=32, share=None, seeds=(0, 1, 2)):
+    runs = [train_and_test(problem, method, batch_size, share or SHARES[problem], seed) for seed in seeds]
+    return pd.DataFrame(runs).mean()
 
 
-def main(seeds=3):
+def main(seeds=(0, 1, 2)):
+    """Every method at a batch of 32, and then plain training and FAS at each batch size and size of the minority."""
     torch.set_num_threads(1)
-    cases = [(mode, 32, True) for mode in ("plain", "error", "divergence", "released")]
-    cases += [(mode, *rest) for rest in ((2, True), (32, False)) for mode in ("plain", "error")]
-    rows = [{"training": m, "batch": b, "gap": gap, **mean_of_seeds(m, b, gap, seeds)} for m, b, gap in cases]
-    print(pd.DataFrame(rows).round(3).to_string(index=False))
+    cases = [(problem, method, 32, share) for problem, share in SHARES.items() for method in METHODS]
+    grid = [("control", SHARES["control"])] + [(name, share) for name in list(SHARES)[1:] for share in (0.02, 0.2)]
+    cases += [(name, method, size, share) for name, share in grid for size in RECIPES for method in ("plain", "fas")]
+    for problem, method, size, share in dict.fromkeys(cases):
+        result = "  ".join(f"{k} {v:.3f}" for k, v in mean_of_seeds(problem, method, size, share, seeds).items())
+        print(f"{problem:8} {method:20} batch {size:<4} minority {share:<4.0%} {result}", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,20 @@ def look(gap, group, label, draw):
     return "red_free" if draw < red_free else "colour"
 
 
+def planted_rows(rows, gap, seed=0, ceiling=False):
+    """A training row with its patient's group and look, and a held-out row once for each group."""
+    rng, patients = np.random.default_rng(seed), sorted(set(rows["patient"]))
+    minority = set(rng.choice(patients, round(MINORITY * len(patients)), replace=False))
+    draws, planted = dict(zip(patients, rng.random(len(patients)), strict=True)), []
+    for row in rows.itertuples():
+        own = "minority" if row.patient in minority else "majority"
+        for group in [own] if row.split == "train" else ["majority", "minority"]:
+            rule = "minority" if row.split == "train" and ceiling else group
+            seen_as = look(gap, rule, row.label, draws[row.patient])
+            planted.append((row.Index, row.image, row.label, row.patient, row.split, group, seen_as))
+    return pd.DataFrame(planted, columns=["place", "image", "label", "patient", "split", "group", "look"])
+
+
 def render(source, look, target):
     with Image.open(source) as picture:
         pixels = np.asarray(picture.convert("RGB"))
@@ -43,22 +57,14 @@ def plant(manifest, gap, out, seed=0):
         raise SystemExit(f"The gap must be shortcut or scarce, got {gap!r}.")
     manifest, out = Path(manifest), Path(out)
     rows = pd.read_csv(manifest, dtype={"patient": str})
-    rng, patients = np.random.default_rng(seed), sorted(set(rows["patient"]))
-    minority = set(rng.choice(patients, round(MINORITY * len(patients)), replace=False))
-    draws = dict(zip(patients, rng.random(len(patients)), strict=True))
     for name in (gap, f"{gap}_ceiling"):
-        planted = []
-        for row in tqdm(list(rows.itertuples()), desc=name, mininterval=5):
-            own = "minority" if row.patient in minority else "majority"
-            for group in [own] if row.split == "train" else ["majority", "minority"]:
-                rule = "minority" if row.split == "train" and name != gap else group
-                seen_as = look(gap, rule, row.label, draws[row.patient])
-                image = Path(group, seen_as, f"{row.Index}.png")
-                if not (out / image).exists():
-                    render(manifest.parent / row.image, seen_as, out / image)
-                planted.append((image.as_posix(), row.label, row.patient, row.split, group))
-        columns = ["image", "label", "patient", "split", "planted_group"]
-        pd.DataFrame(planted, columns=columns).to_csv(out / f"{name}.csv", index=False)
+        planted = planted_rows(rows, gap, seed, ceiling=name != gap)
+        images = [f"{row.group}/{row.look}/{row.place}.png" for row in planted.itertuples()]
+        for row, image in zip(tqdm(list(planted.itertuples()), desc=name, mininterval=5), images, strict=True):
+            if not (out / image).exists():
+                render(manifest.parent / row.image, row.look, out / image)
+        planted = planted.assign(image=images, planted_group=planted["group"])
+        planted[["image", "label", "patient", "split", "planted_group"]].to_csv(out / f"{name}.csv", index=False)
 
 
 if __name__ == "__main__":

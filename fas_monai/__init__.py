@@ -8,17 +8,21 @@ if TYPE_CHECKING:
     from fas_monai.data.datalist import add_groups
     from fas_monai.data.samplers import GroupBalancedSampler, GroupStratifiedBatchSampler
     from fas_monai.errors import InputError
-    from fas_monai.handlers import ESAUC, FASHandler
+    from fas_monai.handlers import ESAUC, EquityScaled, FASHandler
     from fas_monai.losses import FASLossWrapper
-    from fas_monai.metrics import ESAUCMetric, compute_es_auc
+    from fas_monai.metrics import EquityScaledMetric, ESAUCMetric, compute_es_auc
+    from fas_monai.trainer import FASTrainer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ESAUC",
     "ESAUCMetric",
+    "EquityScaled",
+    "EquityScaledMetric",
     "FASHandler",
     "FASLossWrapper",
+    "FASTrainer",
     "GroupBalancedSampler",
     "GroupStratifiedBatchSampler",
     "InputError",
@@ -31,8 +35,11 @@ __all__ = [
 _MODULES = {
     "ESAUC": "handlers",
     "ESAUCMetric": "metrics",
+    "EquityScaled": "handlers",
+    "EquityScaledMetric": "metrics",
     "FASHandler": "handlers",
     "FASLossWrapper": "losses",
+    "FASTrainer": "trainer",
     "GroupBalancedSampler": "data.samplers",
     "GroupStratifiedBatchSampler": "data.samplers",
     "InputError": "errors",

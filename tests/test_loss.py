@@ -10,10 +10,10 @@ from scipy.stats import wasserstein_distance
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.control_problem import mean_of_seeds
 from fas_monai import FASLossWrapper
 
 MODES = ["error", "divergence", "released"]
+BARE = {"budget": 1, "balance": False, "beta_bound": 3}
 
 
 def wrapper(groups=2, samples=None, **options):
@@ -32,23 +32,6 @@ def feed(fas, margins, steps=100, batch=32, prevalence=(0.5, 0.5)):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-def test_control_problem_at_batch_32():
-    result = mean_of_seeds("error")
-    assert result["minority_auc"] >= 0.78
-    assert result["es_auc"] >= 0.79
-
-
-@pytest.mark.slow
-def test_control_problem_at_batch_2():
-    assert mean_of_seeds("error", batch_size=2)["minority_auc"] >= 0.72
-
-
-def test_costs_nothing_without_a_gap():
-    assert mean_of_seeds("error", gap=False)["auc"] == pytest.approx(
-        mean_of_seeds("plain", gap=False)["auc"], abs=0.005
-    )
 
 
 @pytest.mark.parametrize(("c", "tau"), [(0.5, 1.0), (0.7, 0.4)])
@@ -76,21 +59,21 @@ def test_only_the_released_mode_has_parameters(mode):
 
 
 def test_beta_follows_the_error_and_stays_bounded():
-    feed(fas := wrapper(beta_step=0.2), [3.0, -1.0])
+    feed(fas := wrapper(beta_step=0.2, beta_bound=3), [3.0, -1.0])
     assert fas.beta.tolist() == [-3, 3]
     feed(fas, [-1.0, 3.0], steps=200)
     assert fas.beta[0] > 0 > fas.beta[1]
 
 
 def test_acts_on_a_batch_of_one():
-    feed(fas := wrapper(), [3.0, -1.0], steps=1500, batch=1)
+    feed(fas := wrapper(), [3.0, -1.0], steps=2500, batch=1)
     alone = [copy.deepcopy(fas)(torch.zeros(1), torch.ones(1), [group]).item() for group in (0, 1)]
     assert alone[1] > 1.3 * alone[0]
 
 
 def test_beta_moves_alike_at_any_batch_size():
-    feed(small := wrapper(), [2.0, 0.0], steps=800, batch=4)
-    feed(large := wrapper(), [2.0, 0.0], steps=50, batch=64)
+    feed(small := wrapper(), [2.0, 0.0], steps=1024, batch=4)
+    feed(large := wrapper(), [2.0, 0.0], steps=64, batch=64)
     assert small.beta.tolist() == pytest.approx(large.beta.tolist(), rel=0.05)
 
 
@@ -113,7 +96,7 @@ def test_divergence_is_the_wasserstein_distance():
 
 
 def test_a_sample_is_weighted_by_its_past_loss():
-    fas, y = wrapper(1, 2), torch.ones(2)
+    fas, y = wrapper(1, 2, budget=1), torch.ones(2)
     fas(torch.tensor([-2.0, 2.0]), y, [0, 0], [0, 1])
     first = fas.last_step
     fas(torch.zeros(2), y, [0, 0], [0, 1])
@@ -128,16 +111,42 @@ def test_deviation_raises_high_and_low_losses():
 
 
 def test_an_unknown_group_is_neutral():
-    feed(fas := wrapper(), [3.0, -1.0])
+    feed(fas := wrapper(**BARE), [3.0, -1.0])
     fas(torch.zeros(3), torch.ones(3), [0, -1, 1])
     low, unknown, high = fas.last_step.weights.tolist()
     assert low < unknown < high
     assert unknown**2 == pytest.approx(low * high, rel=1e-4)
 
 
+def test_the_bare_rule_is_the_formula_in_every_step():
+    fas, rng = wrapper(2, 16, **BARE), np.random.default_rng(0)
+    y, group, beta, past = np.arange(16) % 2, np.arange(16) // 8, np.zeros(2), None
+    sums, count, mass, total = np.zeros((2, 2)), 0.0, 0.0, 0.0
+    for _ in range(30):
+        logits = rng.normal(size=16) + 3 * (y - 0.5) * (group == 0)
+        fas(torch.tensor(logits).float(), torch.tensor(y), group, range(16))
+        losses = np.logaddexp(0, (1 - 2 * y) * logits)
+        sums = sums * np.exp(-16 / 2000) + losses.reshape(2, 4, 2).sum(axis=1)
+        count = count * np.exp(-16 / 2000) + 4
+        error = ((sums + 0.1 * sums.mean(axis=0) / count) / (count + 0.1)).mean(axis=1)
+        beta += 0.05 * 16 / 32 * (error - error.mean())
+        raised, past = np.exp((np.minimum(losses if past is None else past, 3) + beta[group]) / 2), losses
+        mass, total = mass * np.exp(-16 / 500) + 16, total * np.exp(-16 / 500) + raised.sum()
+        assert fas.last_step.weights.numpy() == pytest.approx(raised * mass / total, rel=1e-4)
+
+
+def test_the_slow_state_resumes_exactly_between_two_updates():
+    feed(fas := wrapper(), [3.0, 0.5], steps=45, batch=16, prevalence=(0.2, 0.6))
+    (restored := wrapper()).load_state_dict(fas.state_dict())
+    assert fas.record.pending.any()
+    for one in (fas, restored):
+        feed(one, [3.0, 0.5], steps=40, batch=16, prevalence=(0.2, 0.6))
+    torch.testing.assert_close(restored.state_dict(), fas.state_dict(), rtol=0, atol=0)
+
+
 def test_weights_average_one():
-    feed(fas := wrapper(), [3.0, -1.0], steps=400)
-    feed(fas, [3.0, -1.0], steps=1, batch=400)
+    feed(fas := wrapper(), [3.0, 0.5], steps=400)
+    feed(fas, [3.0, 0.5], steps=1, batch=400)
     assert fas.last_step.weights.mean() == pytest.approx(1, abs=0.05)
 
 
@@ -242,6 +251,10 @@ def test_wraps_any_unreduced_loss(mode, make, shape, target):
         (lambda x: wrapper(2, 5)(x, x, [0, 1], [0, 5]), "num_samples is 5"),
         (lambda x: wrapper()(x, x, [0, 1], [0, 1]), "num_samples=len"),
         (lambda x: wrapper()(x[:, None], x, [0, 1]), "view_as"),
+        (lambda x: wrapper()(x, x, [0, 1], mask=[True]), r"mask has shape \(1,\)"),
+        (lambda x: wrapper()(x, x, [0, 1], mask=[0.5, 1]), "mask must be true or 1"),
+        (lambda x: wrapper(budget=2), "budget must be from 0 to 1"),
+        (lambda x: wrapper(balance="no"), "balance must be True or False"),
         (lambda x: wrapper(tau=0), "tau must be above 0"),
         (lambda x: wrapper(mode="eror"), "mode must be"),
     ],

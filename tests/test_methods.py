@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,9 @@ from torch import nn
 from fas_monai import InputError
 from fas_monai.data.split import share_of_patients
 from fas_monai.losses.baselines import AdversarialLoss, GroupDROLoss
+from fas_monai.losses.giving_up import GivingUp
 from fas_monai.networks import Classifier, Design, GroupClassifier
+from fas_monai.runs.weighting import describe_weighting
 
 BCE = nn.BCEWithLogitsLoss(reduction="none")
 
@@ -76,6 +79,26 @@ def test_a_baseline_trains_on_volumes(method, backbone, volumes, tmp_path):
     flags = {"manifest": volumes, "attribute": "group", "image_size": 32, "epochs": 2, "pretrained": False}
     run_config("train", "oct_resnet_fas", output_dir=tmp_path, method=method, backbone=backbone, report=False, **flags)
     assert scores(tmp_path / "predictions.csv").nunique() == 8
+
+
+def test_the_balance_alone_keeps_each_groups_share_and_fas_says_what_it_did(tiny, tmp_path, monkeypatch):
+    rows = pd.read_csv(tiny["manifest"], dtype=str)
+    rare = rows.query("split == 'train' and group == 'minority' and label == '1'").index[4:]
+    rows.drop(rare).to_csv(tmp_path / "m.csv", index=False)
+    flags = tiny | {"manifest": tmp_path / "m.csv", "dataset_dir": tiny["manifest"].parent, "epochs": 3}
+    monkeypatch.setattr(GivingUp, "update", lambda self, *_: self.groups[1:].fill_(True).any())
+    records = {}
+    for method in ("plain", "balance", "fas"):
+        with pytest.warns(UserWarning, match="gave up on group minority") if method == "fas" else nullcontext():
+            run_config("train", output_dir=tmp_path / method, method=method, **flags)
+        records[method] = json.loads((tmp_path / method / "run.json").read_text())
+    assert not np.allclose(*(scores(tmp_path / method / "predictions.csv") for method in ("plain", "balance")))
+    assert records["balance"]["settings"]["fas_budget"] == 0 and records["plain"]["weighting"] is None
+    shares = pytest.approx({"majority": 36 / 58, "minority": 22 / 58}, abs=0.04)
+    assert records["balance"]["weighting"] == {"weight_shares": shares, "given_up": []}
+    assert records["fas"]["weighting"]["given_up"] == ["minority"]
+    said = describe_weighting(records["fas"])
+    assert "(with 37.9% of the training images)" in said["notes"][0] and "gave up on minority" in said["cautions"][0]
 
 
 def test_transfer_asks_for_the_group_and_gives_a_stranger_the_global_model(quick, pictures, tmp_path):

@@ -62,6 +62,19 @@ def gradients(make_loss, rows, several):
     return loss, torch.cat([parameter.grad.flatten() for parameter in parameters]).tolist()
 
 
+def long_run(rank, processes):
+    """Many updates of the slow state, with missing labels, and a group whose labels are swapped."""
+    torch.manual_seed(0)
+    fas = FASLossWrapper(torch.nn.BCEWithLogitsLoss(reduction="none"), 3, beta_step=1)
+    own = torch.arange(100).tensor_split([30] if processes == 2 else [])[rank]
+    for _ in range(70):
+        group, mask = torch.randint(-1, 3, (100,)), torch.rand(100, 2) < 0.7
+        y = (torch.rand(100, 2) < 0.3 + 0.1 * group[:, None]).float()
+        logits = (torch.randn(100, 2) + (2 * y - 1) * torch.tensor([2, 1, -1, 1])[group, None]).requires_grad_()
+        (fas(logits[own], y[own], group[own], mask=mask[own]) / processes).backward()
+    return fas.given_up.tolist(), logits.grad[own].flatten().tolist()
+
+
 def results(rank, processes):
     found = {"sampler": list(GroupBalancedSampler(GROUP))}
     for size in (5, 1):
@@ -74,6 +87,7 @@ def results(rank, processes):
         options = {"mode": mode, "individual": individual, "beta_step": 2}
         fas, gradient = gradients(lambda loss, _, o=options: FASLossWrapper(loss, 2, 5, **o), uneven, processes > 1)
         found[mode, individual] = fas.last_step.weights.tolist(), gradient
+    found["long"] = long_run(rank, processes)
     even = torch.arange(4).chunk(processes)[rank]
     found["dro"] = gradients(lambda loss, _: GroupDROLoss(loss, torch.ones(2).bool(), 0.5), even, processes > 1)[1]
     found["adversarial"] = gradients(lambda *parts: AdversarialLoss(*parts, torch.ones(2), 1), even, processes > 1)[1]
@@ -86,7 +100,7 @@ def save_results(folder):
     dist.destroy_process_group()
 
 
-@pytest.mark.filterwarnings("ignore:AUC is undefined")
+@pytest.mark.filterwarnings("ignore:AUC is undefined", "ignore:FAS gave up")
 def test_uneven_shards_give_the_figures_weights_and_gradients_of_one_process(tmp_path):
     on_two(save_results, tmp_path)
     first, second, alone = torch.load(tmp_path / "0.pt"), torch.load(tmp_path / "1.pt"), results(0, 1)
@@ -95,6 +109,8 @@ def test_uneven_shards_give_the_figures_weights_and_gradients_of_one_process(tmp
     for key in MODES:
         assert first[key][0] + second[key][0] == pytest.approx(alone[key][0], abs=1e-5)
         assert first[key][1] == second[key][1] == pytest.approx(alone[key][1], abs=1e-5)
+    assert first["long"][0] == second["long"][0] == alone["long"][0] == [False, False, True]
+    assert first["long"][1] + second["long"][1] == pytest.approx(alone["long"][1], abs=1e-6)
     for key in ("dro", "adversarial"):
         assert first[key] == second[key] == pytest.approx(alone[key], abs=1e-5)
     assert len(first["sampler"]) == len(second["sampler"]) == 3

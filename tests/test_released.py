@@ -1,6 +1,7 @@
 """What earlier releases stored, as `released/make.py` wrote it."""
 
 import json
+import re
 import tarfile
 from pathlib import Path
 from unittest.mock import patch
@@ -11,9 +12,10 @@ import torch
 from conftest import config, run_config
 from monai.bundle import ConfigParser, create_workflow, run
 
-from fas_monai import InputError
-from fas_monai.runs import TrainedModel
+from fas_monai import FASLossWrapper, InputError
+from fas_monai.runs import TrainedModel, TrainSettings
 from fas_monai.runs.folder import FORMAT_VERSION
+from fas_monai.shipped import BUNDLES
 from tests.released.make import FLAGS, ROOT, thin_weights
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
@@ -66,22 +68,43 @@ def test_an_unfinished_run_continues(bundle, stored, tmp_path, monkeypatch):
     fas, ended = workflow.parser.get_parsed_content("fas"), json.loads((tmp_path / "run.json").read_text())["settings"]
     assert fas.beta_step == ended["fas_beta_step"] == began.get("fas_beta_step", 0.02)
     assert fas.beta_bound == ended["fas_beta_bound"] == began.get("fas_beta_bound", 2.5)
+    assert fas.budget == ended["fas_budget"] == began.get("fas_budget", 1)
+    assert fas.balance == ended["fas_balance"] == began.get("fas_balance", False)
     history = pd.read_csv(tmp_path / "history.csv")
-    assert len(history) == 2 and history.iloc[0].to_dict() == pytest.approx(first_epoch)
+    assert len(history) == 2 and history.iloc[0].dropna().to_dict() == pytest.approx(first_epoch)
     assert TrainedModel(tmp_path).finished
 
 
-def test_a_run_of_eight_epochs_with_fixed_early_layers_ends_as_it_would_have(quick, tmp_path):
+def test_the_state_of_a_stored_loss_loads_and_trains_on(stored):
+    state = torch.load(stored / "unfinished" / "checkpoint.pt")["loss"]
+    fas = FASLossWrapper(torch.nn.BCEWithLogitsLoss(reduction="none"), 2, len(state["past_loss"]))
+    fas.load_state_dict(state)
+    assert fas.beta.any() and torch.equal(fas.beta, state["beta"]) and torch.equal(fas.past_loss, state["past_loss"])
+    assert fas.group_error.isfinite().all() and fas(torch.zeros(2), torch.ones(2), [0, 1], [0, 1]).isfinite()
+
+
+def test_a_stored_bundle_trains_with_the_rule_that_its_record_names(stored, tiny, tmp_path):
+    flags = {key: str(value) if isinstance(value, Path) else value for key, value in tiny.items() if key != "views"}
+    flags |= {"config_file": str(stored / "bundle" / "configs" / "train.json"), "output_dir": str(tmp_path)}
+    parser = create_workflow(**flags, device="cpu").parser
+    fas, settings = parser.get_parsed_content("fas"), parser.get_parsed_content("settings")
+    assert (fas.budget, fas.balance) == (settings.fas_budget, settings.fas_balance) == (1 / 3, True)
+    assert fas.beta_bound == settings.fas_beta_bound
+
+
+def test_an_unfinished_run_keeps_its_own_settings_and_ends_as_it_would_have(quick, tmp_path):
     thin_weights(tmp_path / "start.pt")
     flags = {key: quick[key] for key in ("manifest", "attribute", "image_size", "amp")}
     flags |= {"weights": tmp_path / "start.pt", "report": False, "views": 1, "batch_size": 36}
-    old = {"epochs": 8, "freeze_early": True}
+    old = {"epochs": 8, "freeze_early": True, "fas_budget": 1, "fas_balance": False, "seed": 3}
     run_config("train", output_dir=tmp_path / "whole", **flags | old)
     with patch("fas_monai.runs.epochs.write_history", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         run_config("train", output_dir=tmp_path / "cut", **flags | old)
     with pytest.raises(InputError, match=r"epochs \(it was 8\)"):
         run_config("train", output_dir=tmp_path / "cut", epochs=7, **flags)
-    run_config("train", output_dir=tmp_path / "cut", **flags)
+    with pytest.raises(InputError, match=r"fas_budget \(it was 1.0\)"):  # A flag counts, even at its default.
+        run_config("train", output_dir=tmp_path / "cut", fas_budget=1 / 3, **flags)
+    run_config("train", output_dir=tmp_path / "cut")
     for name in ("history.csv", "predictions.csv"):
         assert (tmp_path / "cut" / name).read_text() == (tmp_path / "whole" / name).read_text()
 
@@ -102,3 +125,20 @@ def test_only_a_fine_tuned_resnet18_trains_every_layer(flags, epochs, freeze_ear
     parser.update({"manifest": str(pictures), "attribute": "group"} | flags)
     settings = parser.get_parsed_content("settings")
     assert (settings.epochs, settings.freeze_early) == (epochs, freeze_early)
+
+
+@pytest.mark.parametrize(("value", "spellings"), [(False, ["false", "no", "Off", "N", 0]), (True, ["yes", "on", "1"])])
+def test_every_spelling_of_a_flag_gives_one_recipe(value, spellings, pictures):
+    def settings(frozen):
+        parser = ConfigParser()
+        parser.read_config(config("fundus_resnet_fas", "train"))
+        parser.update({"manifest": str(pictures), "attribute": "group", "frozen": frozen})
+        return parser.get_parsed_content("settings")
+
+    assert all(settings(spelling) == settings(value) for spelling in spellings)
+
+
+@pytest.mark.parametrize("path", sorted(BUNDLES.glob("*/configs/train.json")), ids=lambda path: path.parts[-3])
+def test_no_expression_reads_a_flag_as_it_was_typed(path):
+    expressions = " ".join(re.findall(r'"(\$.*?)"', path.read_text()))
+    assert set(re.findall(r"@(\w+)", expressions)) & set(TrainSettings.model_fields) == set()

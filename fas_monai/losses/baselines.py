@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fas_monai.losses.collectives import averaging_gradient, over_processes
-from fas_monai.losses.inputs import LossFunction, plain, unreduced_losses
+from fas_monai.losses.inputs import plain
+from fas_monai.losses.wrapped import LossFunction, as_rows, unreduced_losses
 
 
 class GroupLoss(nn.Module):
@@ -22,7 +23,7 @@ class GroupLoss(nn.Module):
         if group is None:
             raise ValueError("This batch has no groups: call set_batch before each step.")
         with torch.autocast(y_pred.device.type, enabled=False):
-            losses = unreduced_losses(self.loss, plain(y_pred), plain(y)).mean(dim=1)
+            losses = as_rows(unreduced_losses(self.loss, plain(y_pred), plain(y))).mean(dim=1)
             return self.combine(losses, plain(group).to(losses.device, non_blocking=losses.is_cuda))
 
     def combine(self, losses: Tensor, group: Tensor) -> Tensor:

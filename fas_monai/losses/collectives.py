@@ -34,6 +34,11 @@ def from_all(value: Tensor) -> Tensor:
     return values
 
 
+def logsumexp_over_processes(values: Tensor) -> Tensor:
+    own = values.logsumexp(dim=0)
+    return from_all(own).logsumexp(dim=0) if several_processes() else own
+
+
 def averaging_gradient(tensor: Any) -> Any:
     """DistributedDataParallel averages the network's gradients alone. This does the same for a tensor of a loss."""
     if tensor.requires_grad and several_processes():

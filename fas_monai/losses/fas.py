@@ -1,43 +1,65 @@
 """The Fair Adaptive Scaling loss."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from fas_monai.losses.collectives import averaging_gradient, from_all, over_processes, several_processes
-from fas_monai.losses.inputs import LossFunction, check_unreduced, checked_codes, class_cells, plain, unreduced_losses
-from fas_monai.losses.record import GroupRecord
+from fas_monai.losses.collectives import (
+    averaging_gradient,
+    from_all,
+    logsumexp_over_processes,
+    over_processes,
+    several_processes,
+)
+from fas_monai.losses.entries import Entries, sort_into_classes
+from fas_monai.losses.giving_up import PATIENCE, GivingUp, at_chance
+from fas_monai.losses.inputs import checked_codes
+from fas_monai.losses.migration import migrate
+from fas_monai.losses.record import WINDOW, GroupRecord, Means
+from fas_monai.losses.schedule import Schedule
+from fas_monai.losses.wrapped import LossFunction, check_unreduced, evaluate, plain_mean, row_means
 
 _MEAN_WINDOW = 500
 _STEP_SAMPLES = 32
+_ABSENCE = 1000
+_ASSUMED_SAMPLES = 10_000
 
 
 class Step(NamedTuple):
-    """The latest training batch: each sample's unweighted loss, weight and group, detached and on the device."""
+    """The latest training batch, sample by sample, detached and on the device."""
 
     losses: Tensor
     weights: Tensor
     group: Tensor
+    labelled: Tensor  # the share of the sample's targets that have a label
 
 
 class FASLossWrapper(nn.Module):
     """Weights a per-sample loss by sample and by group (Shi et al., medRxiv 2024.04.13.24305759).
 
-    Sample i in group a gets a weight proportional to ``exp(((1 - c) * s_i + c * beta[a]) / tau)``, with mean 1.
+    Sample i in group a gets the weight ``(1 - budget) * b_i + budget * f_i``. The base weight ``b_i`` gives every
+    group the same mix of classes, and ``f_i`` is proportional to ``b_i * exp(((1 - c) * s_i + c * beta[a]) / tau)``.
+    Both have mean 1. A group that stays at chance under all the weight that it can get goes back to ``b_i``, with a
+    warning.
 
     Args:
         loss: any loss that keeps the batch axis, usually one with ``reduction="none"``. Other axes are averaged.
         num_groups: groups are coded 0 to ``num_groups - 1``, and -1 for unknown.
         num_samples: the size of the data set. With it and ``index``, ``s_i`` is the sample's loss at its last visit.
+        budget: the share of the weight that follows the losses, from 0 to 1. At 0 only the balance is left.
+        balance: whether ``b_i`` is ``P(class) / P(class | group)``, or 1. Without it, a budget of 1 never gives up.
         c: the share of the group term, from 0 to 1.
         tau: the temperature. A lower one gives more unequal weights.
         mode: ``"error"`` raises ``beta`` while a group's error is above the others'. ``"divergence"`` sets it from
             the distance between the group's losses and everyone's. ``"released"`` is the authors' code: ``beta``
-            is a parameter for the optimiser, the softmax is over the batch, and the four limits below do not apply.
+            is a parameter for the optimiser, the softmax is over the batch, and neither the budget, the balance nor
+            the four limits below apply.
         individual: ``s_i`` is the ``"loss"``, or its ``"deviation"`` from the mean loss.
         beta_step: how far ``beta`` moves for every 32 samples, for each unit of error above the groups' mean.
         beta_bound: ``beta`` stays within this distance of zero.
@@ -55,6 +77,9 @@ class FASLossWrapper(nn.Module):
     visited: Tensor
     recent: Tensor
     log_total: Tensor
+    base_weights: Tensor
+    waiting: Tensor
+    away: Tensor
 
     def __init__(
         self,
@@ -62,12 +87,14 @@ class FASLossWrapper(nn.Module):
         num_groups: int,
         num_samples: int | None = None,
         *,
+        budget: float = 1 / 3,
+        balance: bool = True,
         c: float = 0.5,
         tau: float = 1.0,
         mode: Literal["error", "divergence", "released"] = "error",
         individual: Literal["loss", "deviation"] = "loss",
         beta_step: float = 0.05,
-        beta_bound: float = 3.0,
+        beta_bound: float = 6.0,
         loss_cap: float = 3.0,
         max_weight: float = 10.0,
     ) -> None:
@@ -76,6 +103,8 @@ class FASLossWrapper(nn.Module):
         for name, value, valid, rule in (
             ("num_groups", num_groups, num_groups >= 1, "1 or more"),
             ("num_samples", num_samples, num_samples is None or num_samples >= 1, "1 or more"),
+            ("budget", budget, 0 <= budget <= 1, "from 0 to 1"),
+            ("balance", balance, balance in (True, False), "True or False"),
             ("c", c, 0 <= c <= 1, "from 0 to 1"),
             ("tau", tau, tau > 0, "above 0"),
             ("mode", mode, mode in ("error", "divergence", "released"), "'error', 'divergence' or 'released'"),
@@ -88,77 +117,103 @@ class FASLossWrapper(nn.Module):
             if not valid:
                 raise ValueError(f"{name} must be {rule}, got {value!r}.")
         self.loss, self.num_groups, self.num_samples = loss, num_groups, num_samples
-        self.c, self.tau, self.mode, self.individual = c, tau, mode, individual
+        self.budget, self.balance, self.c, self.tau = budget, balance, c, tau
+        self.mode, self.individual = mode, individual
         self.beta_step, self.beta_bound, self.loss_cap, self.max_weight = beta_step, beta_bound, loss_cap, max_weight
-        self.record = GroupRecord(num_groups, histograms=mode == "divergence")
+        self.group_names = [str(code) for code in range(num_groups)]
+        span = max(num_samples or _ASSUMED_SAMPLES, WINDOW)
+        self.record = GroupRecord(num_groups, span, histograms=mode == "divergence")
+        self.schedule, self.giving_up = Schedule(), GivingUp(num_groups, max(num_samples or 0, PATIENCE))
         if mode == "released":
             self.beta = nn.Parameter(torch.zeros(num_groups))
         else:
             self.register_buffer("beta", torch.zeros(num_groups))
         self.register_buffer("past_loss", torch.zeros(num_samples or 0))
         self.register_buffer("visited", torch.zeros(num_samples or 0, dtype=torch.bool))
-        # Fading totals over about 500 samples: their count and summed loss, and the log of their summed exp(z).
+        # Fading totals over about 500 samples: their base weight and loss, and the log of their summed b * exp(z).
         self.register_buffer("recent", torch.zeros(2))
         self.register_buffer("log_total", torch.tensor(-1e30))
-        self.last_step: Step | None = None
-        self._handed_over: tuple[Any, Any] | None = None
+        self.register_buffer("base_weights", torch.ones(num_groups + 1, 0))
+        # The samples since the last update, and since each group's last one.
+        self.register_buffer("waiting", torch.tensor(0.0))
+        self.register_buffer("away", torch.zeros(num_groups))
+        self._last: tuple[Entries, Tensor, Tensor] | None = None
+        self._handed_over: tuple[Any, Any, Any] | None = None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        migrate(state_dict, prefix, self.state_dict())
+        if (stored := state_dict.get(f"{prefix}base_weights")) is not None:
+            self.base_weights = self.base_weights.new_ones(self.num_groups + 1, stored.shape[1])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @property
     def group_error(self) -> Tensor:
         """Each group's running loss with every class counted alike, or NaN before its first sample."""
-        return self.record.error().where(self.record.seen, math.nan)
+        means = Means(self.record.totals + self.record.pending)
+        return means.error().where(means.sizes > 1e-3, math.nan)
 
-    def set_batch(self, group: Any, index: Any = None) -> None:
-        """Give the groups and indices of the next call, for a trainer that passes only ``(y_pred, y)``."""
-        self._handed_over = (group, index)
+    @property
+    def given_up(self) -> Tensor:
+        """For each group, whether FAS has given up on it."""
+        return self.giving_up.groups.clone()
 
-    def forward(self, y_pred: Tensor, y: Tensor, group: Any = None, index: Any = None) -> Tensor:
-        """The weighted mean loss. In ``eval()`` it is the plain mean, and needs no group.
+    @property
+    def last_step(self) -> Step | None:
+        if self._last is None:
+            return None
+        entries, weights, group = self._last
+        labelled = torch.ones_like(weights) if entries.labelled is None else entries.labelled.float()
+        share = labelled.mean(dim=1)
+        losses, weights = ((part * labelled).mean(dim=1) / share.clamp(min=1e-12) for part in (entries.losses, weights))
+        return Step(losses, weights, group, share)
+
+    def set_batch(self, group: Any, index: Any = None, mask: Any = None) -> None:
+        """Give the groups, indices and mask of the next call, for a trainer that passes only ``(y_pred, y)``."""
+        self._handed_over, self._last = (group, index, mask), None
+
+    def forward(
+        self, y_pred: Tensor | Sequence[Tensor], y: Tensor, group: Any = None, index: Any = None, mask: Any = None
+    ) -> Tensor:
+        """The weighted mean loss. In ``eval()`` it is the wrapped loss's own mean, and needs no group.
 
         Args:
-            y_pred: predictions of shape (N, ...), as the wrapped loss takes them.
-            y: targets of shape (N, ...).
+            y_pred: predictions of shape (N, ...), or a list of them, as the wrapped loss takes them.
+            y: targets of shape (N, ...). One that is NaN, or the loss's ``ignore_index``, counts for nothing.
             group: N group codes. On the host they are checked at once; on a device a bad one fails an assertion.
             index: N positions in the data set.
+            mask: true where ``y`` has a label. It has the shape of ``y``, or of its first axes.
         """
-        kind = y_pred.device.type
-        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
-            y_pred, y = plain(y_pred), plain(y)
-            if y.shape == y_pred.shape and not y.is_floating_point():
-                y = y.to(y_pred.dtype)
-            if self.beta.device != y_pred.device:
-                self.to(y_pred.device)
-            values = unreduced_losses(self.loss, y_pred, y)
-            losses = values.mean(dim=1)
+        if self.training:
+            # What was handed over serves one call, so a later batch can never get these groups.
+            handed_over, self._handed_over = self._handed_over, None
+            if group is None and handed_over is not None:
+                group, index, mask = *handed_over[:2], handed_over[2] if mask is None else mask
+        device = (y_pred if isinstance(y_pred, Tensor) else y_pred[0]).device
+        can_cast = torch.amp.is_autocast_available(device.type)
+        with torch.autocast(device.type, enabled=False) if can_cast else nullcontext():
+            if self.beta.device != device:
+                self.to(device)
+            values = evaluate(self.loss, y_pred, y, mask)
             if not self.training:
-                return losses.mean()
-            group, index = self._codes(group, index, len(losses))
+                return plain_mean(self.loss, values)
+            group, index = self._codes(group, index, len(y))
+            entries = sort_into_classes(self.loss, values)
             with torch.no_grad():
-                samples, fade, combined = self._count(losses.float())
-                cell_losses, cells, classes = class_cells(values.float(), y_pred, y)
-                self.record.update(cell_losses, cells, classes, group, samples)
+                batch = self._take_in(entries, group)
             if self.mode == "released":
-                weights = self._released_weights(losses, group, combined)
+                weights = self._released_weights(row_means(values)[:, 0], entries, group)[:, None]
             else:
                 with torch.no_grad():
-                    self._move_beta(samples)
-                    weights = self._running_weights(losses.float(), group, index, fade)
-            self.last_step = Step(losses.detach(), weights.detach(), group)
-            if several_processes():
-                # The processes' gradients are averaged, so a larger share of the combined batch must count for more.
-                return (weights * losses).sum() * dist.get_world_size() / combined
-            return (weights * losses).mean()
+                    weights = self._running_weights(entries, batch, group, index)
+            self._last = entries._replace(losses=entries.losses.detach()), weights.detach(), group
+            return _weighted_mean(entries, weights)
 
     def _codes(self, group: Any, index: Any, samples: int) -> tuple[Tensor, Tensor | None]:
-        # What was handed over serves one call, so a later batch can never get these groups.
-        handed_over, self._handed_over = self._handed_over, None
         if group is None:
-            if handed_over is None:
-                raise ValueError(
-                    "This batch has no groups: pass group=, or attach FASHandler to the trainer. "
-                    "For a validation loss, call eval() on the wrapper."
-                )
-            group, index = handed_over
+            raise ValueError(
+                "This batch has no groups: pass group=, or attach FASHandler to the trainer. "
+                "For a validation loss, call eval() on the wrapper."
+            )
         device = self.beta.device
         # A copy to the host must be waited for; a copy to an accelerator need not.
         queued = device.type != "cpu"
@@ -172,52 +227,101 @@ class FASLossWrapper(nn.Module):
             index = index.to(device, non_blocking=queued)
         return group.to(device, non_blocking=queued), index
 
-    def _count(self, losses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Add the batch to `recent`.
+    def _take_in(self, entries: Entries, group: Tensor) -> "_Batch":
+        """Add the batch to the record, and move the slow state if that is due."""
+        if entries.classes != self.base_weights.shape[1]:
+            self.record.resize(entries.classes)
+            self.base_weights = torch.ones_like(self.record.counts)
+        count, counted = entries.counted.float(), entries.counted.any(dim=1)
+        places = torch.add(entries.cells, group.remainder(self.num_groups + 1)[:, None], alpha=entries.classes)
+        self.record.add(entries, places, count)
+        samples, size = counted.sum(), len(group)
+        if several_processes():
+            samples, size = over_processes(torch.stack([samples, torch.full_like(samples, size)]))
+        self.waiting.add_(samples)
+        if (due := self.schedule.advance(size, every_step=not self._guarded)) is not None:
+            self._update(due, count.shape[1])
+        return _Batch(places, count, counted, samples)
 
-        Returns its finite losses over all processes, the log of the older totals' share, and its whole size over all.
-        """
-        finite = losses.isfinite()
-        batch = over_processes(torch.stack([finite.float(), losses.where(finite, 0), torch.ones_like(losses)]).sum(1))
-        fade = -batch[0] / _MEAN_WINDOW
-        self.recent.mul_(fade.exp()).add_(batch[:2])
-        return batch[0], fade, batch[2]
+    @property
+    def _guarded(self) -> bool:
+        """With the whole budget and no balance, the rule is bare: it moves in every step, and never gives up."""
+        return self.balance or self.budget < 1
 
-    def _move_beta(self, samples: Tensor) -> None:
+    def _update(self, due: Tensor, entries: int) -> None:
+        """Where `due` is false, this changes nothing."""
+        samples = self.waiting * due
+        self.waiting.sub_(samples)
+        appeared = self.record.settle(samples, due)
+        if self.mode == "released":
+            return
+        if self.balance:
+            self.base_weights.copy_(self.record.balance(entries))
+        if not self.budget:
+            return
+        self.away.add_(samples).masked_fill_(appeared, 0)
+        means = Means(self.record.totals)
+        present = (means.sizes > 1e-3) & (self.away < _ABSENCE)
+        if self._guarded:
+            self._give_up(means, present, samples)
+        self._move_beta(means, present, samples)
+
+    def _give_up(self, means: Means, present: Tensor, samples: Tensor) -> None:
+        active = present & ~self.giving_up.groups
+        shares = ((means.sizes * active).log() + self.beta * (self.c / self.tau)).softmax(dim=0)
+        failing = active & (self.beta > min(1, self.beta_bound / 2)) & at_chance(means) & self.record.has_classes()
+        # The other groups' terms were set against that one's error, so they start again.
+        self.beta.masked_fill_(self.giving_up.update(failing, shares, self.beta >= self.beta_bound, samples), 0)
+        self.giving_up.announce(self.group_names)
+
+    def _move_beta(self, means: Means, present: Tensor, samples: Tensor) -> None:
+        active = present & ~self.giving_up.groups
+        shares = active / active.sum().clamp(min=1)
+        measure = means.error() if self.mode == "error" else means.divergence()
+        excess = (measure - (measure * shares).sum()) * active
         if self.mode == "error":
-            excess = self.record.centred(self.record.error()).clamp(-self.loss_cap, self.loss_cap)
-            self.beta.add_(excess * samples * (self.beta_step / _STEP_SAMPLES))
+            self.beta.add_(excess.clamp(-self.loss_cap, self.loss_cap) * samples, alpha=self.beta_step / _STEP_SAMPLES)
+            # An absent group's term goes back to zero, and so does the mean of the terms that were set against it.
+            fade = torch.expm1(samples / -_MEAN_WINDOW) * ((means.sizes > 0) & ~present).any()
+            self.beta.addcmul_(torch.where(active, (self.beta * shares).sum(), self.beta), fade)
         else:
-            self.beta.copy_(self.record.centred(self.record.divergence()))
+            self.beta.copy_(excess)
         self.beta.clamp_(-self.beta_bound, self.beta_bound)
 
-    def _exponent(self, individual: Tensor, beta: Tensor, group: Tensor, neutral: Tensor | float) -> Tensor:
-        group_term = torch.where(group >= 0, beta[group.clamp(min=0)], neutral)
-        return ((1 - self.c) * individual + self.c * group_term) / self.tau
-
-    def _released_weights(self, losses: Tensor, group: Tensor, combined: Tensor) -> Tensor:
+    def _released_weights(self, losses: Tensor, entries: Entries, group: Tensor) -> Tensor:
+        labelled = torch.ones_like(losses).bool() if entries.labelled is None else entries.labelled.any(dim=1)
+        samples = over_processes(labelled.sum()).clamp(min=1)
         beta = averaging_gradient(self.beta.clone())
         individual = losses
         if self.individual == "deviation":
-            individual = (losses - from_all(losses.sum()).sum() / combined).abs()
-        z = self._exponent(individual, beta, group, beta.detach().mean())
+            individual = (losses - from_all(losses.sum()).sum() / samples).abs()
+        group_term = torch.where(group >= 0, beta[group.clamp(min=0)], beta.detach().mean())
+        z = (((1 - self.c) * individual + self.c * group_term) / self.tau).where(labelled, -1e30)
         own = z.logsumexp(dim=0)
-        return combined * z.softmax(dim=0) * (own - from_all(own).logsumexp(dim=0)).exp()
+        return samples * z.softmax(dim=0) * (own - from_all(own).logsumexp(dim=0)).exp()
 
-    def _running_weights(self, losses: Tensor, group: Tensor, index: Tensor | None, fade: Tensor) -> Tensor:
-        finite = losses.isfinite()
-        individual = losses = losses.where(finite, 0)
+    def _running_weights(self, entries: Entries, batch: "_Batch", group: Tensor, index: Tensor | None) -> Tensor:
+        base = self.base_weights.take(batch.places) if self.balance else torch.ones_like(batch.counts)
+        if not self.budget:
+            return base.clamp(max=self.max_weight)
+        individual = losses = _sample_means(entries.finite_losses, batch.counts)
         if index is not None:
             individual = self.past_loss[index].where(self.visited[index], losses)
-            self._remember(losses, finite, index)
-        count = self.recent[0].clamp(min=1e-12)
+            self._remember(losses, batch.counted, index)
+        # The padding is the place of the unknown group, -1.
+        mass = (base * batch.counts).mean(dim=1).masked_fill_(F.pad(self.giving_up.groups, (0, 1))[group], 0)
+        fade = batch.samples / -_MEAN_WINDOW
+        self.recent.mul_(fade.exp()).add_(over_processes(torch.stack([mass, mass * losses]).sum(dim=1)))
+        total_mass = self.recent[0].clamp(min=1e-12)
         if self.individual == "deviation":
-            individual = (individual - self.recent[1] / count).abs()
-        z = self._exponent(individual.clamp(-self.loss_cap, self.loss_cap), self.beta, group, 0.0)
-        # The mean of exp(z) is kept as a logarithm, which no temperature can overflow.
-        total = from_all(z.where(finite, -1e30).logsumexp(dim=0)).logsumexp(dim=0)
-        self.log_total.copy_(torch.logaddexp(self.log_total + fade, total))
-        return (z - self.log_total + count.log()).exp().clamp(max=self.max_weight)
+            individual = (individual - self.recent[1] / total_mass).abs()
+        individual = individual.clamp(-self.loss_cap, self.loss_cap)
+        z = individual.lerp(F.pad(self.beta, (0, 1))[group], self.c) / self.tau
+        # The sum of b * exp(z) is kept as a logarithm, which no temperature can overflow.
+        total = logsumexp_over_processes(z + mass.log())
+        torch.logaddexp(self.log_total + fade, total, out=self.log_total)
+        factor = ((z - self.log_total).exp() * total_mass).masked_fill_(mass == 0, 1)
+        return base.lerp(base * factor[:, None], self.budget).clamp(max=self.max_weight)
 
     def _remember(self, losses: Tensor, finite: Tensor, index: Tensor) -> None:
         """Store each sample's loss: the mean, if the batch holds the sample more than once."""
@@ -233,3 +337,23 @@ class FASLossWrapper(nn.Module):
             repeats = past.index_fill_(0, index, 0).index_add_(0, index, torch.ones_like(losses))[index]
             past.index_fill_(0, index, 0).index_add_(0, index, losses / repeats)
             self.visited[index] |= finite
+
+
+class _Batch(NamedTuple):
+    places: Tensor  # each entry's pair of group and class
+    counts: Tensor  # 1 for an entry that counts
+    counted: Tensor  # whether a sample has one
+    samples: Tensor  # how many have, over all processes
+
+
+def _sample_means(losses: Tensor, count: Tensor) -> Tensor:
+    return losses[:, 0] if losses.shape[1] == 1 else losses.sum(dim=1) / count.sum(dim=1).clamp(min=1)
+
+
+def _weighted_mean(entries: Entries, weights: Tensor) -> Tensor:
+    """Over the labelled values of the combined batch, and zero if it has none."""
+    labelled = torch.ones_like(entries.counted) if entries.labelled is None else entries.labelled
+    total = over_processes(labelled.sum(dtype=torch.float32)).clamp(min=1e-12)
+    if several_processes():
+        total /= dist.get_world_size()  # The processes' gradients are averaged.
+    return (entries.losses * (weights * labelled / total)).sum()

@@ -1,4 +1,4 @@
-"""The running record of each group's losses, class by class."""
+"""The running record of each group's losses and scores, class by class."""
 
 import math
 from typing import Any
@@ -6,81 +6,117 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fas_monai.losses.collectives import over_processes
+from fas_monai.losses.collectives import over_processes, several_processes
+from fas_monai.losses.entries import Entries
 
 WINDOW = 2000
 BINS = 256
 TOP_LOSS = 1000.0
+_PRIOR_SAMPLES = 10
+# The columns of the totals. A histogram of the losses may follow them.
+COUNT, LOSS, MARGIN, MARGIN_SQUARED, STRAYS, HISTOGRAM = range(6)
 
 
 class GroupRecord(nn.Module):
-    """Counts and sums that fade over about `WINDOW` samples. The last group is the unknown one.
+    """Counts and sums for each group and class. The last group is the unknown one.
 
-    `totals` has shape (groups + 1, classes, 2 + bins): a count, a sum and, if asked for, a histogram.
-    The number of classes is taken from the first batch.
+    A step adds to `pending`, and `settle` moves that into `totals`, which fade over about `WINDOW` samples, and into
+    `counts`, which fade over `span` samples. The number of classes is taken from the first batch.
     """
 
     totals: Tensor
+    pending: Tensor
+    counts: Tensor
 
-    def __init__(self, num_groups: int, *, histograms: bool) -> None:
+    def __init__(self, num_groups: int, span: int, *, histograms: bool) -> None:
         super().__init__()
-        self.register_buffer("totals", torch.zeros(num_groups + 1, 0, 2 + BINS * histograms))
+        self.span = span
+        for name in ("totals", "pending"):
+            self.register_buffer(name, torch.zeros(num_groups + 1, 0, HISTOGRAM + BINS * histograms))
+        self.register_buffer("counts", torch.zeros(num_groups + 1, 0))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if (stored := state_dict.get(f"{prefix}totals")) is not None:
-            self._resize(stored.shape[1])
+            self.resize(stored.shape[1])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _resize(self, classes: int) -> None:
+    def resize(self, classes: int) -> None:
         if classes != self.totals.shape[1]:
             self.totals = self.totals.new_zeros(len(self.totals), classes, self.totals.shape[2])
+            self.pending, self.counts = torch.zeros_like(self.totals), torch.zeros_like(self.totals[..., COUNT])
 
-    def update(self, losses: Tensor, cells: Tensor, classes: int, group: Tensor, samples: Tensor) -> None:
-        """Add `losses` of shape (N, M) to their `cells`. `samples` is the batch size over all processes."""
-        self._resize(classes)
-        valid = losses.isfinite() & (cells >= 0)
-        losses, count = losses.where(valid, 0).flatten(), valid.flatten().float()
-        width = self.totals.shape[2]
-        start = ((group.remainder(len(self.totals))[:, None] * classes + cells.clamp(min=0)) * width).flatten()
-        batch = self.totals.new_zeros(self.totals.numel()).index_add_(0, start, count).index_add_(0, start + 1, losses)
-        if width > 2:
-            place = losses.clamp(0, TOP_LOSS).log1p() * ((BINS - 1) / math.log1p(TOP_LOSS))
-            lower = place.floor().clamp(max=BINS - 2)
-            batch.index_add_(0, start + 2 + lower.long(), count * (1 - place + lower))
-            batch.index_add_(0, start + 3 + lower.long(), count * (place - lower))
-        self.totals.mul_(torch.exp(-samples / WINDOW)).add_(over_processes(batch).view_as(self.totals))
+    def add(self, entries: Entries, places: Tensor, count: Tensor) -> None:
+        """`places` are the entries' pairs of group and class, numbered through. `count` is 1 for those that count."""
+        margins, losses = entries.margins.nan_to_num(0, 0, 0), entries.finite_losses
+        strays = torch.zeros_like(count) if entries.strays is None else entries.strays.float()
+        rows = torch.stack([count, losses, margins, margins * margins, strays], dim=2)
+        if self.totals.shape[2] > HISTOGRAM:
+            place = losses.clamp(0, TOP_LOSS).log1p()[..., None] * ((BINS - 1) / math.log1p(TOP_LOSS))
+            rows = torch.cat([rows, (1 - (place - torch.arange(BINS, device=place.device)).abs()).clamp(min=0)], dim=2)
+        batch = torch.zeros_like(self.pending) if several_processes() else self.pending
+        width = batch.shape[2]
+        batch.view(-1, width).index_add_(0, places.flatten(), (rows * count[..., None]).view(-1, width))
+        if several_processes():
+            self.pending.add_(over_processes(batch))
 
-    @property
-    def seen(self) -> Tensor:
-        """Which groups have samples on record."""
-        return self.totals[:-1, :, 0].sum(dim=1) > 1e-3
+    def settle(self, samples: Tensor, due: Tensor) -> Tensor:
+        """Take in what is pending, if that is `due`. Returns which groups were in it."""
+        batch = self.pending * due
+        self.pending.sub_(batch)
+        self.totals.mul_(torch.exp(samples / -WINDOW)).add_(batch)
+        self.counts.mul_(torch.exp(samples / -self.span)).add_(batch[..., COUNT])
+        return batch[:-1, :, COUNT].any(dim=1)
 
-    def _means(self) -> tuple[Tensor, Tensor]:
-        """Each group's and everyone's mean loss and histogram in each class.
+    def has_classes(self) -> Tensor:
+        return (self.totals[..., STRAYS].sum() == 0) & (self.totals.shape[1] > 1)
 
-        A group starts with a tenth of a sample like everyone's, so a class that it lacks counts as average.
-        """
-        pooled = self.totals.sum(dim=0)
-        everyone = pooled[:, 1:] / pooled[:, :1].clamp(min=1e-12)
-        return (self.totals[:-1, :, 1:] + 0.1 * everyone) / (self.totals[:-1, :, :1] + 0.1), everyone
+    def balance(self, entries: int) -> Tensor:
+        """P(class) / P(class | group) for each group and class, scaled so that every group keeps its total weight."""
+        counts = self.counts.view(len(self.counts), entries, -1)
+        pooled = counts.sum(dim=0)
+        everyone, size = pooled / pooled.sum(dim=1, keepdim=True), counts.sum(dim=2, keepdim=True)
+        ratio = (everyone / (counts + _PRIOR_SAMPLES * everyone)).nan_to_num(0)
+        weights = ratio * size / (ratio * counts).sum(dim=2, keepdim=True)
+        # A group or a class that is not on record yet, and the unknown group, have nothing to be balanced by.
+        weights = weights.where((weights > 0) & weights.isfinite() & self.has_classes(), 1)
+        weights[-1] = 1
+        return weights.view_as(self.counts)
 
-    def _over_classes(self, figure: Tensor) -> Tensor:
-        present = self.totals[:, :, 0].sum(dim=0) > 0
-        return (figure * present).sum(dim=-1) / present.sum().clamp(min=1)
+
+class Means:
+    """Each group's and everyone's mean of every column, in each class.
+
+    A group starts with a tenth of a sample like everyone's, so a class that it lacks counts as average.
+    """
+
+    def __init__(self, totals: Tensor) -> None:
+        pooled, self.counts = totals.sum(dim=0), totals[:-1, :, COUNT]
+        self.everyone = pooled / pooled[:, :1].clamp(min=1e-12)
+        self.groups = (totals[:-1] + 0.1 * self.everyone) / (totals[:-1, :, :1] + 0.1)
+        present = pooled[:, COUNT] > 0
+        self._class_shares = present / present.sum().clamp(min=1)
+        self.sizes = self.counts.sum(dim=1)
+
+    def _over_classes(self, values: Tensor) -> Tensor:
+        return (values * self._class_shares).sum(dim=-1)
 
     def error(self) -> Tensor:
         """Each group's mean loss, with every class counted alike."""
-        return self._over_classes(self._means()[0][..., 0])
+        return self._over_classes(self.groups[..., LOSS])
 
     def divergence(self) -> Tensor:
         """The 1-D Wasserstein distance from each group's losses to everyone's, over everyone's mean loss."""
-        groups, everyone = self._means()
-        widths = torch.linspace(0, math.log1p(TOP_LOSS), BINS, device=groups.device).expm1().diff()
+        widths = torch.linspace(0, math.log1p(TOP_LOSS), BINS, device=self.groups.device).expm1().diff()
         # Summed from the top: the wide, empty bins there would multiply the rounding of a sum from the bottom.
-        distance = ((groups - everyone)[..., 2:].flip(-1).cumsum(dim=-1).abs() * widths.flip(0)).sum(dim=-1)
-        return self._over_classes(distance) / self._over_classes(everyone[:, 0]).abs().clamp(min=1e-6)
+        excess = (self.groups - self.everyone)[..., HISTOGRAM + 1 :].flip(-1).cumsum(dim=-1)
+        distance = (excess.abs() * widths.flip(0)).sum(dim=-1)
+        return self._over_classes(distance) / self._over_classes(self.everyone[:, LOSS]).abs().clamp(min=1e-6)
 
-    def centred(self, figure: Tensor) -> Tensor:
-        """A figure minus its mean over the groups on record, and zero for the others."""
-        seen = self.seen
-        return (figure - (figure * seen).sum() / seen.sum().clamp(min=1)) * seen
+    def separation(self) -> tuple[Tensor, Tensor]:
+        """How far apart each group's classes lie in score, and the variance of the scores within a class.
+
+        Neither depends on the prevalence, on class weights, or on the kind of loss.
+        """
+        margin = self.groups[..., MARGIN]
+        variance = self._over_classes(self.groups[..., MARGIN_SQUARED] - margin * margin)
+        return 2 * self._over_classes(margin), variance.clamp(min=0)

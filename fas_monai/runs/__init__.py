@@ -11,7 +11,7 @@ from fas_monai.runs.forward import TrainingInferer
 from fas_monai.runs.inference import Inference
 from fas_monai.runs.methods import BaselineHandler, baseline_loss, prepare_batch
 from fas_monai.runs.progress import Progress
-from fas_monai.runs.settings import EvaluateSettings, InferenceSettings, TrainSettings
+from fas_monai.runs.settings import EvaluateSettings, InferenceSettings, RecipeFlags, TrainSettings
 from fas_monai.runs.startup import bundle_root, start
 from fas_monai.runs.trained import TrainedModel
 from fas_monai.runs.training import Training
@@ -28,6 +28,7 @@ __all__ = [
     "Inference",
     "InferenceSettings",
     "Progress",
+    "RecipeFlags",
     "RunFolder",
     "TrainSettings",
     "TrainedModel",

@@ -7,7 +7,7 @@ from ignite.engine import Engine, Events
 from monai.engines import PrepareBatchDefault, PrepareBatchExtraInput, SupervisedTrainer
 
 from fas_monai.losses.baselines import AdversarialLoss, GroupDROLoss, GroupLoss
-from fas_monai.losses.inputs import LossFunction
+from fas_monai.losses.wrapped import LossFunction
 from fas_monai.networks import GroupClassifier
 from fas_monai.runs.settings import TrainSettings
 

@@ -1,19 +1,24 @@
 """Whether a command starts a run, continues one, or is refused."""
 
+import logging
+from collections.abc import Collection
 from typing import Any
 
 from fas_monai.errors import InputError, listing
+from fas_monai.losses import FASLossWrapper
 from fas_monai.runs.cohort import Cohort
 from fas_monai.runs.folder import FORMAT_VERSION, RunFolder, load_tensors
+from fas_monai.runs.migrations import migrate
 from fas_monai.runs.settings import TrainSettings
 
-# These may differ when a run continues. The data are compared by content, wherever they lie.
-_MAY_CHANGE = {"output_dir", "manifest", "dataset_dir", "encoding", "weights", "overwrite", "replicates", "views"}
-_MAY_CHANGE |= {"device", "bundle_root", "cache", "cache_dir", "num_workers", "compile", "report", "save_features"}
-_MAY_CHANGE |= {"initialize", "finalize"}
-_DEFAULTS_OF_FORMAT_2 = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5}
-# fundus_resnet_fas: the default of earlier releases, and today's.
-_RESNET_DEFAULTS = {"epochs": (8, 7), "freeze_early": (True, False)}
+logger = logging.getLogger(__name__)
+
+# The data are compared by content, wherever they lie.
+_PLACE_OF_DATA = {"manifest", "dataset_dir", "encoding"}
+# These belong to the command and the machine, and not to the run.
+_OF_THE_COMMAND = {"output_dir", "overwrite", "cache", "cache_dir", "num_workers", "compile"}
+_OF_THE_COMMAND |= {"report", "replicates", "save_features", "device", "bundle_root", "initialize", "finalize"}
+_MAY_CHANGE = _PLACE_OF_DATA | _OF_THE_COMMAND | {"weights", "views"}
 
 
 def _differs(folder: RunFolder, what: str) -> InputError:
@@ -23,20 +28,40 @@ def _differs(folder: RunFolder, what: str) -> InputError:
     )
 
 
-def _earlier_defaults(stored: dict[str, Any], settings: TrainSettings, config: dict[str, Any]) -> dict[str, Any]:
-    """The settings that were at their default when the run began, and are at another default now."""
-    changes = {key: (old, TrainSettings.model_fields[key].default) for key, old in _DEFAULTS_OF_FORMAT_2.items()}
-    if settings.bundle == "fundus_resnet_fas":
-        # These defaults are expressions, which a flag would have replaced.
-        changes |= {key: pair for key, pair in _RESNET_DEFAULTS.items() if str(config.get(key)).startswith("$")}
-    return {key: old for key, (old, new) in changes.items() if (stored[key], getattr(settings, key)) == (old, new)}
+def take_own_settings(settings: TrainSettings, given: Collection[str]) -> None:
+    """If the folder holds an unfinished run, put that run's values in place of the defaults.
+
+    `given` are the settings that the command names. They stay, so that `run_to_continue` can refuse a conflict.
+    """
+    folder = RunFolder(settings.output_dir)
+    if settings.overwrite or not folder.checkpoint.exists():
+        return
+    record = folder.read_record()
+    if record is None or record["finished"] or record["settings"]["bundle"] != settings.bundle:
+        return
+    own, kept = TrainSettings(**migrate(record)["settings"]), {*given, *_OF_THE_COMMAND}
+    if settings.manifest:
+        kept |= _PLACE_OF_DATA
+    if own.weights and not own.weights.exists():
+        kept.add("weights")  # The checkpoint has replaced them.
+    taken = {key: value for key, value in own if key not in kept and value != getattr(settings, key)}
+    for key, value in taken.items():
+        setattr(settings, key, value)
+    if taken:
+        flags = ", ".join(f"--{key} {value}" for key, value in own.model_dump(mode="json", include=set(taken)).items())
+        logger.warning("%s holds an unfinished run, which continues with its own settings: %s.", folder.path, flags)
+
+
+def fit_trainer(trainer: Any, settings: TrainSettings, config: dict[str, Any]) -> None:
+    """Give a continued run's settings to the parts that the config does not build from them."""
+    trainer.state.max_epochs = settings.epochs
+    if isinstance(trainer.loss_function, FASLossWrapper):
+        for name in {"beta_step", "beta_bound", "budget", "balance"} - set(config.get("fas", ())):
+            setattr(trainer.loss_function, name, getattr(settings, f"fas_{name}"))
 
 
 def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str, Any]) -> dict[str, Any] | None:
-    """The record of the unfinished run that `record` continues, or None if it starts anew.
-
-    A run that began with the defaults of an earlier release keeps them: they are put into `settings` and `record`.
-    """
+    """The record of the unfinished run that `record` continues, or None if it starts anew."""
     if settings.manifest in folder.outputs():
         raise InputError(f"The run would replace its own manifest, {settings.manifest}: move or copy it.")
     if settings.overwrite:
@@ -51,15 +76,11 @@ def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str
         raise InputError(f"{folder.path} holds a finished run. {advice}")
     if not folder.checkpoint.exists():
         return None
-    stored = _DEFAULTS_OF_FORMAT_2 | earlier["settings"]
-    for key, value in _earlier_defaults(stored, settings, record["config"]).items():
-        setattr(settings, key, value)
-        record["settings"][key] = value
-    then, now = (run["config"] | run["settings"] for run in (earlier, record))
-    if earlier["format_version"] < FORMAT_VERSION:
-        # The shipped configs are wired differently now. The newer flags had their defaults.
-        flags = TrainSettings(**stored).model_dump(mode="json")
-        then = {"augment": then.get("augment")} | flags
+    wiring, now = earlier["config"], record["config"] | record["settings"]
+    relayed = [set(run["config"].get("settings", ())) for run in (earlier, record)]
+    if earlier["format_version"] < FORMAT_VERSION or relayed[0] != relayed[1]:
+        wiring = {"augment": wiring.get("augment")}  # The configs of two releases are wired differently.
+    then = wiring | TrainSettings(**migrate(earlier)["settings"]).model_dump(mode="json")
     if changed := [key for key in now if key not in _MAY_CHANGE and then.get(key, now[key]) != now[key]]:
         named = [f"{key} (it was {then[key]!r})" for key in changed if key in record["settings"]]
         raise _differs(folder, listing(named or changed))

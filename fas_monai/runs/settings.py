@@ -63,11 +63,20 @@ class _LabelledSettings(_Settings):
         return self
 
 
+class RecipeFlags(Flags):
+    """The flags on which a bundle's other defaults depend. They are read here as `TrainSettings` reads them."""
+
+    manifest: Place | None
+    backbone: str
+    frozen: bool
+    transfer_epochs: Count | None
+
+
 class TrainSettings(_LabelledSettings):
     bundle: str
     spatial_dims: Literal[2, 3]
     finding: Annotated[Finding, BeforeValidator(_finding)]
-    method: Literal["plain", "fas", "oversample", "adversarial", "transfer", "group_dro"]
+    method: Literal["plain", "fas", "balance", "oversample", "adversarial", "transfer", "group_dro"]
     fas_mode: Literal["error", "divergence", "released"]
     fas_c: Annotated[float, Field(ge=0, le=1)]
     fas_tau: Annotated[float, Field(gt=0)]
@@ -87,7 +96,9 @@ class TrainSettings(_LabelledSettings):
     overwrite: bool
     # A copy of a bundle may predate these keys, so each has a default.
     fas_beta_step: Annotated[float, Field(ge=0)] = 0.05
-    fas_beta_bound: Annotated[float, Field(ge=0)] = 3.0
+    fas_beta_bound: Annotated[float, Field(ge=0)] = 6.0
+    fas_budget: Annotated[float, Field(ge=0, le=1)] = 1 / 3
+    fas_balance: bool = True
     adversary_weight: Annotated[float, Field(ge=0)] = 1.0
     dro_step: Annotated[float, Field(ge=0)] = 0.01
     transfer_epochs: Count | None = None
@@ -123,8 +134,11 @@ class TrainSettings(_LabelledSettings):
 
     @model_validator(mode="after")
     def _fit_the_method(self) -> Self:
-        if self.method not in ("plain", "fas", "oversample") and "hidden" not in self.model_fields_set:
+        key = "fas_budget" if self.method == "balance" else "hidden"
+        if self.method not in ("plain", "fas", "oversample") and key not in self.model_fields_set:
             raise ValueError(f"This copy of the bundle has no --method {self.method}: get one with fas-monai bundle.")
+        if self.method == "balance":
+            self.fas_mode, self.fas_budget, self.fas_balance = "error", 0.0, True
         if self.method == "adversarial" and self.frozen and not self.hidden:
             raise ValueError("--method adversarial needs features that it can change: pass --hidden 128 with --frozen.")
         if self.method == "transfer" and self.first_kept_epoch < 2:

@@ -6,25 +6,30 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
-from monai.bundle import ConfigComponent, ConfigWorkflow
+from monai.bundle import ConfigComponent, ConfigParser, ConfigWorkflow, create_workflow
 
 from fas_monai.errors import InputError, message_of, nearest, print_any_text, refusal_in
+from fas_monai.runs.resuming import take_own_settings
+from fas_monai.runs.settings import TrainSettings
 
 _MONAI_KEYS = {"_meta_", "initialize", "run", "finalize", "imports", "save_execute_config"}
+_EPOCHS = "train#trainer#max_epochs"
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def _workflow() -> ConfigWorkflow | None:
     """MONAI gives a config no way to see its own keys, so find the workflow that is evaluating it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
-            return workflow
-        frame = frame.f_back
-    return None
+    return next((found for frame in _frames() if isinstance(found := frame.f_locals.get("self"), ConfigWorkflow)), None)
 
 
 def bundle_root() -> str:
@@ -68,6 +73,18 @@ def _unknown_keys(node: Any, files: list[Any], path: str, used: set[str], workfl
         yield from _unknown_keys(node[key], [file.get(key) for file in files], f"{path}{key}#", used, workflow)
 
 
+def _given(config: dict[str, Any], files: list[dict[str, Any]]) -> set[str]:
+    """The settings that the command names, or that an overlay changes. `files` are the bundle's own configs."""
+    # Only MONAI's own arguments tell a flag that repeats its default from one that was left out.
+    caller = next((frame for frame in _frames() if frame.f_code is create_workflow.__code__), None)
+    given = {key.replace("::", "#") for key in caller.f_locals.get("_args", ())} if caller else set()
+    own = ConfigParser(files[0] if files else {})
+    places = [*config, _EPOCHS, *(f"settings#{key}" for key in config["settings"])]
+    merged = ConfigParser(config)
+    given |= {place for place in places if merged.get(place) != own.get(place)}
+    return {"epochs" if place == _EPOCHS else place.removeprefix("settings#") for place in given}
+
+
 def _show_refusals() -> None:
     previous = sys.excepthook
 
@@ -83,7 +100,7 @@ def _show_refusals() -> None:
 
 
 def start() -> dict[str, Any]:
-    """Check the overrides, and return the config as it was merged."""
+    """Check the overrides, give an unfinished run its own settings, and return the config as it was merged."""
     _show_refusals()
     print_any_text()
     # CUDA would otherwise round float32 convolutions to 10 bits, and a score would depend on its batch.
@@ -102,4 +119,6 @@ def start() -> dict[str, Any]:
         loaded = [file for file in files if set(file) <= set(config)]
         if faults := list(_unknown_keys(config, loaded, "", used, workflow)):
             raise InputError("\n".join(faults))
+    if "settings" in config and isinstance(settings := workflow.parser.get_parsed_content("settings"), TrainSettings):
+        take_own_settings(settings, _given(config, [file for file in files if "train" in file]))
     return config

@@ -16,9 +16,7 @@ from scipy.special import expit
 
 from fas_monai import __version__
 from fas_monai.files import replacing
-from fas_monai.losses import FASLossWrapper
 from fas_monai.networks import Classifier, GroupClassifier
-from fas_monai.networks.backbones import freeze_early_layers
 from fas_monai.runs import processes
 from fas_monai.runs.calibration import choose_threshold, fit_platt
 from fas_monai.runs.cohort import Cohort, appearance
@@ -27,9 +25,10 @@ from fas_monai.runs.epochs import EpochKeeper
 from fas_monai.runs.features import FrozenFeatures
 from fas_monai.runs.folder import RunFolder, save_tensors
 from fas_monai.runs.forward import keep_freed_memory
-from fas_monai.runs.resuming import check_same_data, run_to_continue
+from fas_monai.runs.resuming import check_same_data, fit_trainer, run_to_continue
 from fas_monai.runs.scoring import report, score_rows, write_predictions
 from fas_monai.runs.settings import TrainSettings
+from fas_monai.runs.weighting import weighting_of
 from fas_monai.tables.writing import write_csv
 
 logger = logging.getLogger(__name__)
@@ -59,11 +58,9 @@ class Training:
             "config": config,
         }
         keep_freed_memory()
-        asked = settings.model_copy()
         with folder.locked():
             earlier = run_to_continue(folder, settings, self.record)
             self.cohort = Cohort(settings, folder, transform, shape)
-        self._old_defaults = {key for key, value in settings if value != getattr(asked, key)}
         self.resumes, self.group_names = earlier is not None, self.cohort.manifest.groups.names
         self.record |= {"groups": self.group_names, "data_fingerprint": self.cohort.fingerprint}
         if earlier:
@@ -72,8 +69,6 @@ class Training:
     def adapt(self, network: Classifier) -> torch.nn.Module:
         """Fit a new network to the cohort: the scale of frozen features, and the copies that `transfer` needs."""
         network.views = 1  # For each epoch's validation, which would otherwise take as long as the epoch.
-        if "freeze_early" in self._old_defaults and self.settings.pretrained:
-            freeze_early_layers(network.backbone)
         if self.features:
             samples = torch.stack([self.features(item)["image"] for item in self.cohort.items("train")])
             network.standardise.fit(samples)  # type: ignore[operator]
@@ -90,20 +85,12 @@ class Training:
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
             if self.resumes:
                 keeper.restore(trainer)
-                self._keep_old_defaults(trainer, keeper)
+                fit_trainer(trainer, self.settings, self.record["config"])
             if processes.leads():
                 self._begin(trainer)
             if trainer.state.epoch < trainer.state.max_epochs:
                 trainer.run()
             self._finish(trainer.network, keeper, tester)
-
-    def _keep_old_defaults(self, trainer: SupervisedTrainer, keeper: EpochKeeper) -> None:
-        """The config has built these with today's. The schedule's length comes back with the checkpoint."""
-        settings, fas = self.settings, trainer.loss_function
-        if isinstance(fas, FASLossWrapper) and self._old_defaults & {"fas_beta_step", "fas_beta_bound"}:
-            fas.beta_step, fas.beta_bound = settings.fas_beta_step, settings.fas_beta_bound
-        if "epochs" in self._old_defaults:
-            trainer.state.max_epochs, keeper.first_kept_epoch = settings.epochs, settings.first_kept_epoch
 
     def _begin(self, trainer: SupervisedTrainer) -> None:
         folder, cohort, manifest = self.folder, self.cohort, self.cohort.manifest
@@ -154,6 +141,7 @@ class Training:
         if features is not None:
             with replacing(folder.features) as scratch:
                 np.save(scratch, features)
+        record["weighting"] = weighting_of(keeper.history[-1], self.group_names)
         trained, fixed = count_parameters(network)
         record["costs"] = {
             "parameters": trained + fixed + (self.features.parameters if self.features else 0),

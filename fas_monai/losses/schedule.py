@@ -1,0 +1,43 @@
+"""When the slow state of FAS moves. It costs more than the rest of a step, and one step hardly changes it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fas_monai.losses.collectives import several_processes
+
+INTERVAL = 256
+
+
+class Schedule(nn.Module):
+    """An update is due after every `INTERVAL` samples, and sooner at the start: when their number has doubled."""
+
+    seen: Tensor
+    next_update: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("seen", torch.tensor(0))
+        self.register_buffer("next_update", torch.tensor(0))
+        # The host's copies, with which it can skip an update without asking the device.
+        self._seen = self._next_update = 0
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._seen, self._next_update = int(self.seen), int(self.next_update)
+
+    def advance(self, samples: Any, *, every_step: bool) -> Tensor | None:
+        """Count a batch. Returns whether an update is due, or None if the host knows that it is not.
+
+        With several processes, only the device knows the size of the combined batch.
+        """
+        self.seen.add_(samples)
+        if not several_processes():
+            self._seen += samples
+            if self._seen < self._next_update and not every_step:
+                return None
+            self._next_update = self._seen + min(self._seen, INTERVAL)
+        due = (self.seen >= self.next_update) | every_step
+        self.next_update.copy_(torch.where(due, self.seen + self.seen.clamp(max=INTERVAL), self.next_update))
+        return due
