@@ -26,6 +26,8 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
     grid = results.grid
     if results.synthetic:
         yield "The images are SYNTHETIC phantoms. The results say nothing about patients."
+    if grid.is_from_earlier_release:
+        yield "An earlier release trained these runs, with its own defaults. For today's, pass another --out."
     if results.failures:
         yield f"{count(len(results.failures), 'run')} of {len(grid.runs):,} failed. The metrics are from the others."
     if len(grid.study.seeds) < 2:

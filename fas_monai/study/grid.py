@@ -13,17 +13,15 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 
 from fas_monai.data.manifest import Layout
 from fas_monai.errors import InputError, listing, nearest, refusal_in
-from fas_monai.files import digest, stamp
+from fas_monai.files import stamp
 from fas_monai.networks import Classifier
 from fas_monai.runs import RunFolder, TrainSettings
 from fas_monai.shipped import shipped_bundle
 from fas_monai.study.data import StudyData
+from fas_monai.study.naming import PATHS, Recipe, applies, earlier_names
 from fas_monai.study.spec import Entry, Study
 
 MAX_RUNS = 20_000
-_OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
-_PATHS = ("manifest", "dataset_dir", "weights", "cache_dir")
-_NO_EFFECT = {*_PATHS, "output_dir", "num_workers", "report", "replicates", "overwrite", "device", "cache"}
 _NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", "encoding", *asdict(Layout())}
 
 
@@ -65,10 +63,6 @@ class Trial(NamedTuple):
     run: Run
 
 
-def _applies(key: str, method: str) -> bool:
-    return all(method == owner for prefix, owner in _OWNERS.items() if key.startswith(prefix))
-
-
 def _rate_factors() -> Iterator[float]:
     """3, 1/3, 9, 1/9, and then ever finer steps between them."""
     for steps in (2**level for level in range(8)):
@@ -96,6 +90,7 @@ class Grid:
         self._refused_data: dict[str, InputError] = {}
         self._checked_keys: set[frozenset[str]] = set()
         self.runs: dict[str, Run] = {}
+        self._recipes: dict[str, Recipe] = {}
         self.trials: list[Trial] = []
         default = Entry(name=self._config["backbone"], settings={})
         self.backbones = study.backbones or [default]
@@ -108,11 +103,26 @@ class Grid:
                 faults.setdefault(str(refusal_in(error) or error), f"{backbone.name}, {attribute}, {method.name}")
         if faults:
             raise InputError("\n".join(["The study cannot start.", *(f"{at}: {text}" for text, at in faults.items())]))
+        self.is_from_earlier_release = self._take_earlier_runs(is_shipped=not own.is_file())
+
+    def _take_earlier_runs(self, *, is_shipped: bool) -> bool:
+        if all(run.finished for run in self.runs.values()):
+            return False
+        names = earlier_names(self._recipes, self.out / "runs", self._config, is_shipped=is_shipped)
+        if not names:
+            return False
+        runs = {
+            name: replace(run, name=names[name], folder=RunFolder(self.out / "runs" / names[name]))
+            for name, run in self.runs.items()
+        }
+        self.runs = {run.name: run for run in runs.values()}
+        self.trials = [trial._replace(run=runs[trial.run.name]) for trial in self.trials]
+        return True
 
     def _choices(self, backbone: Entry, method: Entry) -> dict[str, list[Any]]:
         choices = self.study.tune | backbone.tune | method.tune if method.tuned else {}
         own = {key: values for key, values in choices.items() if key in method.tune or key not in method.settings}
-        return {key: values for key, values in own.items() if _applies(key, method.settings["method"])}
+        return {key: values for key, values in own.items() if applies(key, method.settings["method"])}
 
     def budget(self, backbone: Entry) -> int:
         """How many settings each method tries: as many as the method with the most."""
@@ -157,7 +167,7 @@ class Grid:
                 yield Trial(Cell(backbone.name, attribute, fraction, method.name), label, seed, run)
 
     def _overrides(self, flags: dict[str, Any]) -> dict[str, Any]:
-        paths = {key: str(self.root / Path(str(flags[key])).expanduser()) for key in _PATHS if flags.get(key)}
+        paths = {key: str(self.root / Path(str(flags[key])).expanduser()) for key in PATHS if flags.get(key)}
         if (folder := self.root / str(flags.get("backbone"))).is_dir() and "/" in str(flags.get("backbone")):
             paths["backbone"] = str(folder.resolve())
         flags = {"cache_dir": str(self.out / "cache")} | flags | paths
@@ -205,10 +215,10 @@ class Grid:
                 changes["attribute"] = None  # The attribute then changes nothing, so one run serves them all.
         elif self.study.attributes != ["group"]:
             raise InputError("Without a manifest under settings, the study runs on phantoms, whose attribute is group.")
-        resolved = flags | settings.model_dump(mode="json") | changes
-        identity = {k: v for k, v in resolved.items() if k not in _NO_EFFECT and _applies(k, settings.method)}
         weights = [stamp(path) for path in (settings.weights, Path(settings.backbone)) if path and path.is_absolute()]
-        name = f"{settings.method}_{digest((sorted(identity.items()), self._config, data_stamp, weights))[:12]}"
+        recipe = Recipe(flags, changes, settings.model_dump(mode="json"), data_stamp, weights)
+        name = recipe.name(self._config)
+        self._recipes.setdefault(name, recipe)
         folder = RunFolder(self.out / "runs" / name)
         overrides = self._overrides(flags | changes | {"output_dir": str(folder.path)})
         return self.runs.setdefault(name, Run(name, overrides, settings, folder))
