@@ -33,6 +33,4 @@ TRAIN := $(BIN)/python -m monai.bundle run --config_file bundles/fundus_resnet_f
 demo: install
 	$(TRAIN) --method plain --output_dir $(DEMO)/plain
 	$(TRAIN) --method fas --output_dir $(DEMO)/fas
-	$(BIN)/fas-monai compare $(DEMO)/plain/predictions.csv $(DEMO)/fas/predictions.csv \
-		--id image --score probability --label label --groups group --patient patient \
-		--title "Plain (A) against FAS (B) on synthetic phantoms" --out $(DEMO)/comparison
+	$(BIN)/fas-monai compare $(DEMO)/plain $(DEMO)/fas --out $(DEMO)/comparison

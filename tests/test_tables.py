@@ -92,6 +92,16 @@ def test_rows_that_seem_to_share_patients_are_refused(change, message, eyes, aud
         audit(change(eyes).assign(score=0.5, race="a"))
 
 
+def test_rows_without_an_id_do_not_become_one_patient(predictions):
+    with pytest.raises(InputError, match="whose id is 'NA'"):
+        metrics(predictions.replace(["p0", "p1"], "NA"), groups=[], worse_eye=True)
+
+
+def test_other_columns_of_a_data_frame_may_hold_anything(predictions):
+    rows = predictions.assign(features=list(np.ones((1200, 3))), kept=True, seen=pd.Timestamp("2024-01-01"))
+    pd.testing.assert_frame_equal(metrics(rows.astype({"race": "category"})), metrics(predictions))
+
+
 def test_the_ids_of_sites_are_no_patients(eyes, tmp_path):
     assert manifest(eyes.assign(image=range(40), site_id=eyes.who % 3), tmp_path).patients is None
 
@@ -218,6 +228,8 @@ def test_percentages_and_y_and_n(predictions, audit):
     typed = predictions.assign(
         score=predictions.score.map("{:.0%}".format), label=predictions.label.map({0: "N", 1: "y"})
     )
+    with pytest.raises(SystemExit, match=r"50% is --threshold 0\.5"):
+        audit(typed, threshold=57)
     table, _ = audit(typed, threshold=0.57)
     assert table.value["", "", "sensitivity"] == recall_score(predictions.label, predictions.score >= 0.57)
     assert table.value["", "", "brier"] == pytest.approx(((predictions.score - predictions.label) ** 2).mean())

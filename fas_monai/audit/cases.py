@@ -15,8 +15,9 @@ from fas_monai.data.split import default_split, find_split, names_a_split, read_
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.flags import Flags, Replicates, Seed, Values
 from fas_monai.stats.chance import varies_within
-from fas_monai.stats.groups import UNKNOWN
+from fas_monai.stats.groups import MISSING, UNKNOWN, fold
 from fas_monai.tables.attributes import CROSS, MAX_GROUPS, Attribute, columns_of, compact, cross, read_attribute
+from fas_monai.tables.cells import folded
 from fas_monai.tables.columns import read_numbers
 from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels
 from fas_monai.tables.patients import describe_patients, find_patients, may_name_patients, read_patients
@@ -131,6 +132,20 @@ def rows_of_split(table: Table, score: str, options: Options) -> tuple[Table, li
     return table.select(rows), [f"By the column '{name}', {rows.sum():,} rows are in the {chosen} split. {others}"]
 
 
+def _read_scores(
+    column: pd.Series, optional: np.ndarray, status: np.ndarray | None, options: Options, problems: Problems
+) -> np.ndarray:
+    """NaN where the status withholds a row, or where a row that needs no score has none."""
+    scored = ~optional if status is None else status == "ok"
+    if status is None:
+        scored[optional] = ~folded(column[optional]).isin(MISSING)
+    scores = np.full(len(column), np.nan)
+    scores[scored] = read_numbers(column[scored], problems)
+    if (options.threshold or 0) > 1 and any(str(cell).endswith("%") for cell in column.head(100)):
+        raise InputError(f"'{column.name}' holds percentages, which are read as shares: 50% is --threshold 0.5.")
+    return scores
+
+
 def read_cases(table: Table, score: str, options: Options, problems: Problems) -> Cases:
     """Raises one error with every bad cell, and with what `problems` already holds."""
     status = read_status(table, table.column(score))
@@ -138,9 +153,7 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems) -
     left_out = {"whose label is ungradable": label == UNGRADABLE}
     if status is not None:
         left_out["whose image was refused"] = status == "refused"
-    scored = label != UNGRADABLE if status is None else status == "ok"
-    scores = np.full(len(scored), np.nan)
-    scores[scored] = read_numbers(table.column(score)[scored], problems)
+    scores = _read_scores(table.column(score), label == UNGRADABLE, status, options, problems)
     patient = _patient_column(table, score, options)
     patients = read_patients(table.column(patient), problems) if patient else None
     specs = list({table.find(spec) or spec: spec for spec in options.groups}.values())
@@ -188,6 +201,8 @@ def by_worse_eye(cases: Cases) -> Cases:
     """
     if cases.patients is None:
         raise InputError("--worse_eye needs --patient, the column that says which rows are one patient's.")
+    if nameless := [name for name in cases.patients.categories if fold(name) in MISSING]:
+        raise InputError(f"--worse_eye would take all the rows whose id is {nameless[0]!r} for one patient's. Fill it in.")
     patient = cases.patient
 
     def highest(values: np.ndarray) -> np.ndarray:

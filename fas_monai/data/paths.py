@@ -34,9 +34,9 @@ def matching_files(column: pd.Series, root: Path) -> list[list[Path]]:
             for path in places:
                 if found := [path] if path.exists() else by_stem(path.parent).get(path.name):
                     return [own.resolve() for own in found]
-        except OSError:
-            pass  # Reading the file will say why, in the row's own message.
-        return [places[0].resolve()]
+            return [places[0].resolve()]
+        except (OSError, ValueError):
+            return places[:1]  # Reading the file will say why, in the row's own message.
 
     return [matches(cell) for cell in column]
 

@@ -26,7 +26,7 @@ def find_split(table: Table, named: str | None) -> str | None:
         return None if named.casefold() == NONE else str(table.column(named).name)
     found = {}
     for name, column in table.frame.items():
-        if names_a_split(column.head(1000).unique()):
+        if names_a_split(column.head(1000).astype(str).unique()):
             split = folded(column).replace(_SPELLINGS)
             is_named = name == table.find("split")
             # A column that says "test" in every row, or in a few, may be about something else.
