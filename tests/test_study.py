@@ -126,7 +126,8 @@ def test_a_study_that_an_earlier_release_finished_trains_nothing(finished, tmp_p
     older = today._config | released.FLAGS["fundus_resnet_fas"] | {"weight_decay": 0.5}
     for name, run in today.runs.items():
         record = run.record
-        record["config"] = older | run.overrides | {"device": "cpu"}
+        given = {key: record["config"][key] for key in (*run.overrides, "device")}
+        record["config"] |= released.FLAGS["fundus_resnet_fas"] | {"weight_decay": 0.5} | given
         record["settings"] = {key: value for key, value in record["settings"].items() if key != "accumulate"}
         record["settings"]["weight_decay"] = 0.5
         folder = tmp_path / "runs" / today._recipes[name].name(older, record["settings"])

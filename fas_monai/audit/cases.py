@@ -202,7 +202,9 @@ def by_worse_eye(cases: Cases) -> Cases:
     if cases.patients is None:
         raise InputError("--worse_eye needs --patient, the column that says which rows are one patient's.")
     if nameless := [name for name in cases.patients.categories if fold(name) in MISSING]:
-        raise InputError(f"--worse_eye would take all the rows whose id is {nameless[0]!r} for one patient's. Fill it in.")
+        raise InputError(
+            f"--worse_eye would take all the rows whose id is {nameless[0]!r} for one patient's. Fill it in."
+        )
     patient = cases.patient
 
     def highest(values: np.ndarray) -> np.ndarray:

@@ -33,7 +33,8 @@ def pair(tables: tuple[Table, Table], id_column: str, scores: tuple[str, str], o
     if not ids.equals(ids_b):
         alone = zip(tables, (ids.difference(ids_b), ids_b.difference(ids)), strict=True)
         lines = [f"  only {table.source} has {listing(map(repr, own))}" for table, own in alone if len(own)]
-        raise InputError("\n".join([f"The values of '{id_column}' do not match:", *lines]))
+        advice = "Two models can be compared only on the same cases. Runs need one split: train B on A's split.csv."
+        raise InputError("\n".join([f"The values of '{id_column}' do not match:", *lines, advice]))
     differs = {options.label: a.label != b.label}
     differs |= {x.name: _group_names(x) != _group_names(y) for x, y in zip(a.attributes, b.attributes, strict=True)}
     if a.patients is not None and b.patients is not None:

@@ -74,8 +74,8 @@ def withheld_findings(results: Results) -> Iterator[Finding]:
             "fact",
             f"Images without a result, by {cell.attribute}:",
             f"of {count(len(usable), 'test image')}, {(usable & ~scored.counted).sum():,} were ungradable and "
-            f"{(~usable).sum():,} refused or left out. Every AUC uses the {scored.counted.sum():,} that all runs scored. "
-            f"The gradable share is {listing(shares, most=50)}.",
+            f"{(~usable).sum():,} refused or left out. Every AUC uses the {scored.counted.sum():,} that all runs "
+            f"scored. The gradable share is {listing(shares, most=50)}.",
         )
 
 

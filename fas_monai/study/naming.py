@@ -1,5 +1,6 @@
 """A run's folder is named by all that decides its result, so a changed study trains only what is new."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,8 +52,9 @@ class Recipe:
             given = {
                 key.replace("::", "#").partition("#")[0] for key in (*self.flags, *self.changes, *_SET_BY_THE_STUDY)
             }
+            recorded = json.loads(json.dumps(record["config"]).replace("::", "#"))  # MONAI respells the references.
             defaults = config | released.FLAGS.get(config["name"], {})
-            config = {key: defaults.get(key) if key in given else value for key, value in record["config"].items()}
+            config = {key: defaults.get(key) if key in given else value for key, value in recorded.items()}
         return self.name(config, record["settings"]) == name
 
 
@@ -66,7 +68,9 @@ def earlier_names(
     today, records = next(iter(recipes.values())).settings, defaultdict(list)
     for path in sorted(runs.glob("*/run.json")):
         folder = RunFolder(path.parent)
-        record = None if folder.path.name in recipes else folder.read_record()
+        # The name rests on the record as it was written, not as a migration would complete it.
+        is_other = folder.path.name not in recipes and folder.read_record()
+        record = json.loads(path.read_text(encoding="utf-8")) if is_other else None
         if record and record["finished"] and folder.predictions.exists() and folder.validation.exists():
             settings, version = record["settings"], record["versions"]["fas_monai"]
             if version != __version__ or set(settings) != set(today):
