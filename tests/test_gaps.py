@@ -77,11 +77,19 @@ def test_the_page_opens_with_a_short_verdict_and_one_table(predictions, tmp_path
     sick = predictions.query("race == 'b' and label == 1")
     assert len(result.verdict) == page.partition("</ul>")[0].count("<li ") <= 5
     assert re.match("Gaps found: AUC by race, .*; sensitivity by race", result.verdict[1])
-    assert f"{(sick.score < 0.4).sum()} of {len(sick)} " in result.verdict[2] and "where race is b" in result.verdict[2]
+    assert (
+        f"{(sick.score < 0.4).sum()} of {len(sick)} (" in result.verdict[2] and "where race is b" in result.verdict[2]
+    )
     assert result.verdict[-1].startswith("Could not be judged:")
     before, table, after = re.split("<table|</table>", page, maxsplit=2)
     assert table.count("<tr>") == 7 and "&lt;A doubt&gt;" in before and "&lt;A note&gt;" in after
     assert (tmp_path / "roc.svg").read_text(encoding="utf-8").count('id="operating_point') == 7
+
+
+def test_a_model_that_fails_on_rows_of_unknown_group_gets_a_caution(predictions):
+    for unknown in "ab":
+        result = audit(predictions, groups="race", unknown=unknown, replicates=200)
+        assert ("rows of unknown race, which no gap covers" in str(result)) == (unknown == "b")
 
 
 def test_quick_simulations_of_six_crossed_groups():

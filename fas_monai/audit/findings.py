@@ -9,8 +9,9 @@ from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.audit.wording import LEVEL, Finding, count, ends, number, p_is, with_interval
 from fas_monai.errors import listing
-from fas_monai.stats.intervals import equity
+from fas_monai.stats.intervals import equity, gap
 from fas_monai.stats.paired import holm
+from fas_monai.tables.attributes import CROSS
 
 _STEADY_REPLICATES = 500
 
@@ -62,6 +63,16 @@ def cautions(measured: Measured, replicates: int, whose: str = "The") -> Iterato
         yield f"With {replicates} replicates the intervals and p-values are rough. Use 2,000 for a publication."
 
 
+def worse_unknowns(measured: Measured, margin: float) -> Iterator[str]:
+    """Rows of unknown group are in no test for gaps, so a model that fails on them would go unremarked."""
+    for breakdown in measured.breakdowns:
+        for rows in breakdown.unknown if CROSS not in breakdown.name else []:
+            auc, overall = rows.figures["auc"], measured.everyone.figures["auc"]
+            if auc.enough and (lead := gap(auc, overall)).high < 0 and lead.value < -margin:
+                value = number(auc.estimate.value)
+                yield f"The AUC is only {value} in the {rows.n:,} rows of unknown {breakdown.name}, which no gap covers."
+
+
 def about_the_rows(measured: Measured, left_out: list[str]) -> Iterator[str]:
     everyone = measured.everyone
     if left_out:
@@ -92,7 +103,7 @@ def audit_findings(
     yield Finding("fact", "Overall:", text)
     adjusted = holm(np.array([chance.estimate.p for chance in chances]))
     for breakdown, own, chance, p_holm in zip(measured.breakdowns, gaps, chances, adjusted, strict=True):
-        yield from (gap.finding() for gap in own)
+        yield from map(Gap.finding, own)
         yield from _against_chance(breakdown, everyone, chance, p_holm)
         yield from _too_small(breakdown, everyone, margin)
         for rows in breakdown.unknown:

@@ -22,7 +22,7 @@ from fas_monai.audit.cases import (
     rows_of_split,
 )
 from fas_monai.audit.figures import COLUMNS, chance_of, metrics_table
-from fas_monai.audit.findings import about_the_rows, audit_findings, cautions
+from fas_monai.audit.findings import about_the_rows, audit_findings, cautions, worse_unknowns
 from fas_monai.audit.folder import REPORT, Files, check_folder
 from fas_monai.audit.gaps import Gap, find_gaps
 from fas_monai.audit.page import write_report
@@ -200,7 +200,11 @@ def audit_predictions(
     gaps = find_gaps(measured, options.margin)
     account = Account(
         list(verdict(measured, gaps, options.margin, cases.synthetic)),
-        [*[f"{SYNTHETIC}."] * cases.synthetic, *cautions(measured, replicates)],
+        [
+            *[f"{SYNTHETIC}."] * cases.synthetic,
+            *cautions(measured, replicates),
+            *worse_unknowns(measured, options.margin),
+        ],
         [*notes, *cases.notes, *about_the_rows(measured, uncounted), *left_out],
         list(audit_findings(measured, gaps, chances, options.margin)),
     )

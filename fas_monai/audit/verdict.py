@@ -16,6 +16,7 @@ def _overall(measured: Measured, synthetic: bool) -> Finding:
     metrics = [name for name in ("auc", "sensitivity", "specificity") if name in everyone.figures]
     values = ", ".join(f"{in_a_sentence(name)} {number(everyone.figures[name].estimate.value)}" for name in metrics)
     patients = count(everyone.patients, "SYNTHETIC patient" if synthetic else "patient")
+    patients = f"{everyone.n:,} rows of {patients}" if everyone.patients < everyone.n else patients
     ungradable = 1 - len(everyone.ranked) / everyone.n
     return Finding("fact", "Overall:", f"{values} in {patients}{f', {ungradable:.1%} ungradable' * bool(ungradable)}.")
 
@@ -38,14 +39,15 @@ def _found(gaps: list[Gap], attributes: int) -> Finding:
     return Finding("shown", "Gaps found:", f"{_by_metric(gaps, attributes)}. {which} {values}.")
 
 
-def _missed_in(group: Subset) -> str:
+def _missed_in(group: Subset, unit: str = "") -> str:
     share = 1 - group.figures["sensitivity"].estimate.value
-    return f"{round(share * group.positives):,} of {group.positives:,} ({share:.0%})"
+    return f"{round(share * group.positives):,} of {group.positives:,}{unit} ({share:.0%})"
 
 
 def _missed(measured: Measured, gaps: list[Gap]) -> Finding:
     """Names the groups with a gap in sensitivity. If there is none, it names the worst that is not too small."""
-    text = f"{_missed_in(measured.everyone)} in all"
+    everyone = measured.everyone
+    text = _missed_in(everyone, " positive rows" if everyone.patients < everyone.n else " positive patients")
     shown = [gap for gap in gaps if gap.metric == "sensitivity" and gap.kind == "shown"]
     groups = [gap.pair.lower for gap in sorted(shown, key=lambda gap: -gap.pair.difference.low)[:_MOST_NAMED]]
     having = [group for breakdown in measured.breakdowns for group in breakdown.having("sensitivity")]
