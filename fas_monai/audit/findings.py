@@ -70,7 +70,7 @@ def worse_unknowns(measured: Measured, margin: float) -> Iterator[str]:
             auc, overall = rows.figures["auc"], measured.everyone.figures["auc"]
             if auc.enough and (lead := gap(auc, overall)).high < 0 and lead.value < -margin:
                 value = number(auc.estimate.value)
-                yield f"The AUC is only {value} in the {rows.n:,} rows of unknown {breakdown.name}, which no gap covers."
+                yield f"The AUC is only {value} in {rows.n:,} rows of unknown {breakdown.name}, which no gap covers."
 
 
 def about_the_rows(measured: Measured, left_out: list[str]) -> Iterator[str]:
