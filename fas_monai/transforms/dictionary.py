@@ -21,7 +21,8 @@ class LoadImageFiled(MapTransform):
         self.spatial_dims = spatial_dims
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        return {**data, **{key: torch.from_numpy(decode(data[key], self.spatial_dims)) for key in self.keys}}
+        images = {key: decode(data[key], self.spatial_dims, data.get("as_stored")) for key in self.keys}
+        return {**data, **{key: torch.from_numpy(image) for key, image in images.items()}}
 
 
 def _prepare_oct(volume: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
@@ -37,6 +38,7 @@ class Prepared(MapTransform):
     """Makes a network's input of the given `size`: a fundus picture for two numbers, an OCT volume for three.
 
     Values are rounded to half precision, so that a cache of half the size gives exactly the same input.
+    The key `retina`, if it is there, has the mask that admission found, and is used up.
     """
 
     def __init__(self, keys: KeysCollection, size: Sequence[int], preprocess: str = "contrast") -> None:
@@ -45,7 +47,9 @@ class Prepared(MapTransform):
         self.shape = (3 if len(size) == 2 else 1, *size)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        fundus = {"contrast": prepare_fundus, "colour": natural_fundus}[self.preprocess]
-        prepare = fundus if len(self.size) == 2 else _prepare_oct
-        images = {key: torch.as_tensor(data[key]).as_subclass(torch.Tensor).float() for key in self.keys}
-        return {**data, **{key: prepare(image, self.size).half().float() for key, image in images.items()}}
+        fundus, result = {"contrast": prepare_fundus, "colour": natural_fundus}[self.preprocess], dict(data)
+        for key in self.keys:
+            image, mask = torch.as_tensor(data[key]).as_subclass(torch.Tensor).float(), result.pop("retina", None)
+            image = fundus(image, self.size, mask) if len(self.size) == 2 else _prepare_oct(image, self.size)
+            result[key] = image.half().float()
+        return result

@@ -7,6 +7,7 @@ import torch
 from scipy import ndimage
 from torch.nn import functional as F
 
+from fas_monai.data.retina import bounds, find_retina
 from fas_monai.errors import InputError
 
 _BLUR_GRID = 80
@@ -18,29 +19,12 @@ def _resize(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     return F.interpolate(image[None], size=tuple(size), mode="bilinear", antialias=True)[0]
 
 
-def find_retina(image: torch.Tensor) -> np.ndarray:
-    """The mask of the largest region that stands out from a dark or a white surround, which drops printed text."""
-    bright = image.amax(dim=0).numpy()
-    sample = bright[:: max(len(bright) // 128, 1), :: max(len(bright) // 128, 1)]
-    corners = image[:, [0, 0, -1, -1], [0, -1, 0, -1]]
-    surround, top = float(corners.amax(dim=0).median()), float(np.quantile(sample, 0.99))
-    if corners.median() > 0.97 * top and corners.amin(dim=0).median() > 0.97 * top:
-        mask = image.amin(dim=0).numpy() < 0.94 * top
-    else:
-        # Bright corners mean that the retina fills the frame, as in an SLO image.
-        mask = bright > 0.05 * top + (surround if surround < 0.15 * top else 0)
-    regions, count = ndimage.label(mask)
-    if not count or np.ptp(bright) == 0:
-        raise InputError("the picture is blank")
-    largest = regions == np.bincount(regions[mask]).argmax()
-    outside, _ = ndimage.label(np.pad(~largest, 1, constant_values=True))
-    return outside[1:-1, 1:-1] != outside[0, 0]
-
-
-def _square(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+def _square(image: torch.Tensor, size: Sequence[int], mask: np.ndarray | None) -> torch.Tensor:
     """The square around the retina, on black: three colours and the mask."""
-    mask = find_retina(image)
-    rows, columns = ndimage.find_objects(mask.astype(np.uint8))[0]
+    mask = find_retina(image.numpy()).mask if mask is None else mask
+    if not mask.any():
+        raise InputError("the image is blank")
+    rows, columns = bounds(mask)
     if min(rows.stop - rows.start, columns.stop - columns.start) < 16:
         raise InputError("no retina of 16 pixels or more was found")
     inside = torch.from_numpy(mask[rows, columns].astype(np.float32))[None]
@@ -49,16 +33,16 @@ def _square(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     return _resize(F.pad(layers, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2)), size)
 
 
-def natural_fundus(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+def natural_fundus(image: torch.Tensor, size: Sequence[int], mask: np.ndarray | None = None) -> torch.Tensor:
     """Crop to a square around the retina and even out the exposure. The colours stay, from 0 to 1."""
-    layers = _square(image, size)
+    layers = _square(image, size, mask)
     bright = layers[:3].amax(dim=0)[layers[3] >= layers[3].max() / 2].quantile(0.99)
     return (layers[:3] * 0.9 / bright.clamp(min=1e-12)).clamp(0, 1)
 
 
-def prepare_fundus(image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+def prepare_fundus(image: torch.Tensor, size: Sequence[int], mask: np.ndarray | None = None) -> torch.Tensor:
     """Crop to a square around the retina, subtract a blur, mask the rim and scale to unit contrast."""
-    layers = _square(image, size)
+    layers = _square(image, size, mask)
     # Blurring the mask too, and dividing by it, keeps the dark surround from leaving a halo.
     coarse = ndimage.gaussian_filter(_resize(layers, (_BLUR_GRID, _BLUR_GRID)).numpy(), _BLUR_SIGMA, axes=(1, 2))
     blurred = _resize(torch.from_numpy(coarse), size)
