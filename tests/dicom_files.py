@@ -35,6 +35,27 @@ def ophthalmic(pixels, volume=False, **changes):
     return data
 
 
+def _item(**values):
+    item = Dataset()
+    item.update(values)
+    return [item]
+
+
+def in_stack(data, positions, orientation=None):
+    """Number the frames of a volume, and place them in the patient if `orientation` is given."""
+    frames = [_item(FrameContentSequence=_item(StackID="1", InStackPositionNumber=int(n)))[0] for n in positions]
+    data.PerFrameFunctionalGroupsSequence = frames
+    if orientation:
+        data.SharedFunctionalGroupsSequence = _item(
+            PlaneOrientationSequence=_item(ImageOrientationPatient=orientation),
+            PixelMeasuresSequence=_item(PixelSpacing=[0.004, 0.012], SliceThickness=1),
+        )
+        for frame, number in zip(frames, positions, strict=True):
+            place = np.cross(orientation[:3], orientation[3:]) * number
+            frame.PlanePositionSequence = _item(ImagePositionPatient=place.tolist())
+    return data
+
+
 def save(data, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     data.save_as(path, enforce_file_format=True)

@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import nibabel
 import numpy as np
@@ -40,8 +42,8 @@ def saved(data, path):
 
 
 def test_a_picture_is_the_same_tensor_in_every_format(picture, tmp_path):
-    for name in ("a.png", "a.TIF", "a.bmp"):
-        Image.fromarray(picture).save(tmp_path / name)
+    for name in ("a.png", "a.TIF", "a.bmp", "a.webp", "a.jp2", "a.j2k"):
+        Image.fromarray(picture).save(tmp_path / name, lossless=True)
     np.save(tmp_path / "a.npy", picture)
     np.save(tmp_path / "channels_first.npy", np.moveaxis(picture, -1, 0))
     np.save(tmp_path / "float.npy", picture.astype(float))
@@ -50,8 +52,14 @@ def test_a_picture_is_the_same_tensor_in_every_format(picture, tmp_path):
     planar = dicom(picture, "RGB")
     planar.PlanarConfiguration, planar.PixelData = 1, np.moveaxis(picture, -1, 0).tobytes()
     saved(planar, tmp_path / "planar.dcm")
-    paths = find_images(tmp_path, 2)
-    assert len(paths) == 9
+    whole = Image.fromarray(picture)
+    whole.resize((12, 8)).save(tmp_path / "thumbnail_first.tif", save_all=True, append_images=[whole])
+    for name, implicit in (("no_preamble", True), ("no_preamble.dcm", False)):
+        bare = dicom(picture, "RGB")
+        del bare.file_meta
+        bare.save_as(tmp_path / name, implicit_vr=implicit)
+    paths = [source.name for source in find_images(tmp_path, 2)]
+    assert len(paths) == 15
     for path in paths:
         np.testing.assert_allclose(decode(path, 2), as_tensor(picture), atol=1e-6, err_msg=path.name)
 
@@ -68,7 +76,7 @@ def test_a_volume_is_the_same_tensor_in_every_format(tmp_path):
     (tmp_path / "scans").mkdir()
     for number, scan in enumerate(scans, 1):
         scan.save(tmp_path / "scans" / f"{number}.png")
-    paths = find_images(tmp_path, 3)
+    paths = [source.name for source in find_images(tmp_path, 3)]
     assert len(paths) == 7
     for path in paths:
         np.testing.assert_allclose(decode(path, 3), volume[None] / 255, atol=1e-6, err_msg=path.name)
@@ -134,6 +142,17 @@ def test_the_retina_is_found_in_an_uncropped_photograph(surround):
     photograph[:, 20:148, 120:248] = retina.where(inside, surround)
     photograph[:, 160:168, 10:60] = 1 - surround  # printed text
     torch.testing.assert_close(prepare_fundus(photograph, (64, 64)), prepare_fundus(retina * inside, (64, 64)))
+
+
+def test_the_size_limit_counts_each_colour(tmp_path):
+    header = struct.pack(">IIBBBBB", 13_000, 13_000, 8, 2, 0, 0, 0)
+    chunks = [(b"IHDR", header), (b"IDAT", b"no pixels are read")]
+    content = [
+        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)) for kind, body in chunks
+    ]
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(content))
+    with pytest.raises(InputError, match="over the limit"):
+        decode(tmp_path / "a.png", 2)
 
 
 def test_a_blank_picture_is_refused():

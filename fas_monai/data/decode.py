@@ -1,64 +1,53 @@
 """The one image decoder. MONAI's readers give the same pixels another axis order for each format."""
 
-import math
-import re
+import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypedDict
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fas_monai.data.dicom import is_dicom, read_frames, read_header
+from fas_monai.data.nifti import NIFTI, read_nifti
+from fas_monai.data.pixels import check_size, over_black, stack, unit_range, without_gaps
+from fas_monai.data.series import Part, check_ends, check_names, check_whole, frame_order, natural_order, volumes_of
 from fas_monai.errors import InputError, listing
 
-PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp")
+PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".j2k", ".jpx", ".jpf", ".j2c")
 ARRAYS = (".npy", ".npz")
-NIFTI = (".nii", ".nii.gz")
-DICOM = (".dcm", ".dicom")
-MAX_VALUES = 500_000_000
-_JPEG_FAMILY = tuple(f"1.2.840.10008.1.2.4.{kind}" for kind in (5, 7, 8, 90, 91))
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "JPEG2000")
 _NPZ_KEYS = {2: ("slo_fundus", "image"), 3: ("oct_bscans", "image")}
+_NEW_SUBFILE_TYPE = 254
+
+
+class AsStored(TypedDict):
+    """For a model that learned from NIfTI files without regard to their affine.
+
+    They are read so again, and images of other formats get the axes in `flips` reversed to match.
+    """
+
+    flips: list[bool]
 
 
 def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
     return path.name.lower().endswith(suffixes)
 
 
-def is_dicom(path: Path) -> bool:
-    """Devices write DICOM files with any name, so look for the marker after the preamble."""
-    if has_suffix(path, DICOM):
-        return True
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
+def is_dicom_file(path: Path) -> bool:
+    return path.is_file() and not has_suffix(path, ARRAYS + NIFTI) and is_dicom(path)
 
 
-def natural_order(path: Path) -> list[str | int]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path).casefold()))]
-
-
-def _check_size(shape: Sequence[int]) -> None:
-    if math.prod(shape) > MAX_VALUES:
-        raise InputError(f"its shape {tuple(shape)} is over the limit of {MAX_VALUES:,} values")
-    if not math.prod(shape):
-        raise InputError("the image is empty")
-
-
-def _unit_range(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind not in "buif":
-        raise InputError(f"it holds {values.dtype} values, not real numbers")
-    if values.dtype.kind == "u" and values.dtype.itemsize <= 2:
-        return values.astype(np.float32) / np.iinfo(values.dtype).max
-    values = values.astype(np.float32)
-    if not np.isfinite(values).all():
-        raise InputError("it holds NaN or infinite values")
-    # Other types state no range. The preprocessing does not depend on the scale, so the choice changes no score.
-    values -= min(values.min(), 0)
-    top = values.max()
-    return values / (1 if top <= 1 else max(top, 255))
-
-
-def _over_black(pixels: np.ndarray) -> np.ndarray:
-    return pixels[..., :3] * pixels[..., 3:] if pixels.shape[-1] == 4 else pixels
+def pages(file: Any) -> list[int]:
+    """The pages of an open image file, without its thumbnails. A second page of a JPEG is always a preview."""
+    sizes = {}
+    for page in range(getattr(file, "n_frames", 1) if file.format in ("TIFF", "WEBP") else 1):
+        file.seek(page)
+        if not (file.format == "TIFF" and file.tag_v2.get(_NEW_SUBFILE_TYPE, 0) & 1):
+            sizes[page] = file.width * file.height
+    return [page for page, size in sizes.items() if 2 * size > max(sizes.values())] or [0]
 
 
 # Each reader below returns values from 0 to 1 with shape (frames, rows, columns, 1 or 3).
@@ -66,47 +55,24 @@ def _over_black(pixels: np.ndarray) -> np.ndarray:
 
 def _picture(path: Path) -> np.ndarray:
     frames = []
-    with Image.open(path, formats=("JPEG", "PNG", "TIFF", "BMP")) as file:
-        paged = file.format == "TIFF"
-        _check_size((getattr(file, "n_frames", 1) if paged else 1, file.height, file.width))
-        for frame in ImageSequence.Iterator(file) if paged else [file]:
-            image = ImageOps.exif_transpose(frame)
+    with Image.open(path, formats=_FORMATS) as file:
+        for page in (kept := pages(file)):
+            file.seek(page)
+            check_size((len(kept), file.height, file.width, 3 if file.mode == "P" else len(file.getbands())))
+            image = ImageOps.exif_transpose(file)
             if image.mode in ("1", "LA"):
                 image = image.convert("L" if image.mode == "1" else "RGBA")
             elif image.mode not in ("L", "RGB", "F") and not image.mode.startswith("I"):
                 image = image.convert("RGBA")
-            frames.append(_over_black(_unit_range(np.atleast_3d(np.asarray(image)))))
-    return _stack(frames)
+            frames.append(np.atleast_3d(np.asarray(image)))
+    if len({frame.shape[-1] for frame in frames}) > 1:
+        raise InputError("some of its pages are in colour and some are grey")
+    return stack(frames)
 
 
-def _stack(frames: list[np.ndarray]) -> np.ndarray:
-    if len(shapes := {frame.shape for frame in frames}) > 1:
-        raise InputError(f"its frames differ in size: {listing(sorted(shapes))}")
-    return np.stack(frames)
-
-
-def _dicom(path: Path) -> np.ndarray:
-    import pydicom
-
-    data = pydicom.dcmread(path, defer_size="1 MB")  # The pixels wait until their size has been checked.
-    if "PixelData" not in data:
-        raise InputError("the DICOM file holds no image, or is cut short")
-    device = f"{data.get('Manufacturer', '')} {data.get('ManufacturerModelName', '')}".casefold()
-    if "cirrus" in device and data.file_meta.TransferSyntaxUID in pydicom.uid.JPEG2000TransferSyntaxes:
-        raise InputError("Zeiss Cirrus exports scramble their JPEG 2000 stream: export the scan uncompressed")
-    shape = (int(data.get("NumberOfFrames") or 1), data.Rows, data.Columns)
-    _check_size((*shape, data.SamplesPerPixel))
-    if data.file_meta.TransferSyntaxUID.startswith(_JPEG_FAMILY):
-        # A decoder fills the rest of a stream that was cut short with grey, and only warns.
-        frames = pydicom.encaps.generate_frames(data.PixelData, number_of_frames=shape[0])
-        if not all(b"\xff\xd9" in frame.rstrip(b"\0")[-64:] for frame in frames):
-            raise InputError("its compressed pixels are cut short")
-    pixels = data.pixel_array  # pydicom turns YBR and planar data into interleaved RGB.
-    if data.PhotometricInterpretation == "PALETTE COLOR":
-        return _over_black(_unit_range(pydicom.pixels.apply_color_lut(pixels, data))).reshape(*shape, -1)
-    lowest = -(2 ** (data.BitsStored - 1)) if data.PixelRepresentation else 0
-    values = (pixels.astype(np.float32) - lowest) / (2**data.BitsStored - 1)
-    return (1 - values if data.PhotometricInterpretation == "MONOCHROME1" else values).reshape(*shape, -1)
+def _scaled(frames: np.ndarray, spatial_dims: int) -> np.ndarray:
+    """All frames share one scale, which a type without a range takes from its values."""
+    return over_black(unit_range(without_gaps(frames) if spatial_dims == 3 else frames))
 
 
 def _arranged(values: np.ndarray, spatial_dims: int) -> np.ndarray:
@@ -117,7 +83,8 @@ def _arranged(values: np.ndarray, spatial_dims: int) -> np.ndarray:
         values = values[..., None]
     if values.ndim != spatial_dims + 1 or values.shape[-1] not in (1, 3, 4) or min(values.shape[-3:-1]) <= 4:
         raise InputError(f"its shape {values.shape[:4]} is not that of a {spatial_dims}D image")
-    return _over_black(_unit_range(values)).reshape(-1, *values.shape[-3:-1], min(values.shape[-1], 3))
+    values = without_gaps(values) if spatial_dims == 3 else values
+    return over_black(unit_range(values)).reshape(-1, *values.shape[-3:-1], min(values.shape[-1], 3))
 
 
 def _npz(path: Path, spatial_dims: int) -> np.ndarray:
@@ -133,80 +100,103 @@ def _npz(path: Path, spatial_dims: int) -> np.ndarray:
         keys = keys or [key for key, shape in shapes.items() if len(shape) >= spatial_dims]
         if len(keys) != 1:
             raise InputError(f"it is unclear which of its arrays ({listing(members)}) to read: name one 'image'")
-        _check_size(shapes[keys[0]])
+        check_size(shapes[keys[0]])
         with archive.open(members[keys[0]]) as file:
             return _arranged(np.lib.format.read_array(file, allow_pickle=False), spatial_dims)
 
 
 def _npy(path: Path, spatial_dims: int) -> np.ndarray:
     values = np.lib.format.open_memmap(path, mode="r")  # It refuses pickled objects.
-    _check_size(values.shape)
+    check_size(values.shape)
     return _arranged(np.asarray(values), spatial_dims)
 
 
-def _nifti(path: Path, spatial_dims: int) -> np.ndarray:
-    import nibabel
-
-    image = nibabel.load(path)
-    if not isinstance(image, nibabel.Nifti1Image):
-        raise InputError("it is not a NIfTI image")
-    _check_size(image.shape)
-    values = np.asarray(image.dataobj).squeeze()
-    # Converters store (columns, rows, B-scans) and scripts often (B-scans, rows, columns).
-    # A scan has fewer B-scans than columns, which tells the two apart.
-    if values.ndim == 2 or (values.ndim == 3 == spatial_dims and values.shape[2] <= values.shape[0]):
-        values = values.T
-    return _arranged(values, spatial_dims)
+def b_scan_files(folder: Path) -> list[Path]:
+    files = (file for file in folder.iterdir() if file.is_file() and file.name[0] != "." and file.name != "DICOMDIR")
+    return sorted((file for file in files if has_suffix(file, PICTURES) or is_dicom_file(file)), key=natural_order)
 
 
-def _b_scans(folder: Path) -> np.ndarray:
-    files = sorted(
-        (f for f in folder.iterdir() if f.is_file() and f.name[0] != "." and (has_suffix(f, PICTURES) or is_dicom(f))),
-        key=natural_order,
-    )
-    if not files:
+def _dicom_volume(files: Sequence[Path]) -> np.ndarray:
+    headers = {file: read_header(file) for file in files}
+    check_whole(headers)
+    paths, order = frame_order([Part.of(*pair) for pair in headers.items()])
+    if len(paths) == 1:
+        return read_frames(paths[0])
+    check_size((len(order), headers[paths[0]].Rows, headers[paths[0]].Columns))
+    return np.concatenate([read_frames(path) for path in paths])[order]
+
+
+def _folder(folder: Path) -> np.ndarray:
+    if not (files := b_scan_files(folder)):
         raise InputError("the folder holds no B-scans")
-    if all(is_dicom(file) for file in files):
-        import pydicom
-
-        numbers = [pydicom.dcmread(file, stop_before_pixels=True).get("InstanceNumber") for file in files]
-        if None not in numbers and len(set(numbers)) == len(files):
-            files = [file for _, file in sorted(zip(numbers, files, strict=True))]
+    if all(map(is_dicom_file, files)):
+        # To name a folder is to say that its instances belong together, unless their headers disagree.
+        found = volumes_of([Part.of(file, read_header(file)) for file in files], b_scans=2**31)
+        if len(found) > 1:
+            starts = listing((own[0].path.name for own in found), most=3)
+            raise InputError(f"the folder holds {len(found)} series or eyes ({starts}): give each a folder of its own")
+        return _dicom_volume(files)
+    check_names(files)
     frames: list[np.ndarray] = []
     for file in files:
-        frames.extend(_frames(file, 2))
-        _check_size((len(files), *frames[0].shape))
+        frames.extend(read_frames(file) if is_dicom(file) else _picture(file))
+        check_size((len(files), *frames[0].shape))
     if len(frames) != len(files):
         raise InputError("the folder holds volumes, not single B-scans")
-    return _stack(frames)
+    if len({(frame.dtype, frame.shape[-1]) for frame in frames}) > 1:
+        frames = [_scaled(frame, 3).mean(axis=-1, keepdims=True) for frame in frames]
+    check_ends(volume := _scaled(stack(frames), 3), [file.name for file in files])
+    return volume
 
 
-def _frames(path: Path, spatial_dims: int) -> np.ndarray:
+def _frames(path: Path, spatial_dims: int, by_affine: bool) -> np.ndarray:
     if not path.exists():
         raise InputError("there is no such file")
     if path.is_dir():
         if spatial_dims == 2:
-            raise InputError("it is a folder, and this model takes 2D pictures")
-        return _b_scans(path)
+            raise InputError("it is a folder, and this model takes 2D images")
+        return _folder(path)
+    if not path.is_file():
+        raise InputError("it cannot be opened as a file")
     if has_suffix(path, ARRAYS):
         return (_npy if has_suffix(path, (".npy",)) else _npz)(path, spatial_dims)
     if has_suffix(path, NIFTI):
-        return _nifti(path, spatial_dims)
-    return _dicom(path) if is_dicom(path) else _picture(path)
+        return _arranged(read_nifti(path, spatial_dims, by_affine), spatial_dims)
+    if is_dicom(path):
+        return _dicom_volume([path]) if spatial_dims == 3 else read_frames(path)
+    frames = _scaled(_picture(path), spatial_dims)
+    check_ends(frames, ["its first page", "its last page"])
+    return frames
 
 
-def decode(path: str | Path, spatial_dims: int) -> np.ndarray:
-    """Read an image as float32 from 0 to 1: (1 or 3, rows, columns) in 2D, (1, B-scans, rows, columns) in 3D."""
+@contextmanager
+def decoding() -> Iterator[None]:
+    """The decoders raise a dozen types for a damaged file, and warn of values that break a standard."""
     try:
-        frames = _frames(Path(path), spatial_dims)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
     except (InputError, ImportError, MemoryError):
         raise
-    except Exception as error:  # The decoders raise a dozen types for a damaged file.
+    except UnidentifiedImageError as error:
+        raise InputError("it cannot be decoded: it is damaged, or in no supported image format") from error
+    except Exception as error:
         raise InputError(f"it cannot be decoded ({' '.join(str(error).split())[:200]})") from error
-    if spatial_dims == 2:
-        if len(frames) > 1:
-            raise InputError(f"it is a volume of {len(frames)} frames, and this model takes 2D pictures")
-        return np.ascontiguousarray(np.moveaxis(frames[0], -1, 0))
-    if len(frames) == 1:
-        raise InputError("it is a single picture, and this model takes volumes")
-    return frames.mean(axis=-1)[None]
+
+
+def decode(source: str | Path | Sequence[Path], spatial_dims: int, as_stored: AsStored | None = None) -> np.ndarray:
+    """Read an image as float32 from 0 to 1: (1 or 3, rows, columns) in 2D, (1, B-scans, rows, columns) in 3D.
+
+    `source` is a file, a folder of B-scans, or the DICOM files of one volume.
+    """
+    paths = [Path(source)] if isinstance(source, (str, Path)) else source
+    with decoding():
+        frames = _dicom_volume(paths) if len(paths) > 1 else _frames(paths[0], spatial_dims, as_stored is None)
+    if spatial_dims == 2 and len(frames) > 1:
+        raise InputError(f"it is a volume of {len(frames)} frames, and this model takes 2D images")
+    if spatial_dims == 3 and len(frames) == 1:
+        raise InputError("it is a single image, and this model takes volumes")
+    image = np.moveaxis(frames[0], -1, 0) if spatial_dims == 2 else frames.mean(axis=-1)[None]
+    if as_stored and not has_suffix(paths[0], NIFTI):
+        image = np.flip(image, tuple(np.flatnonzero(as_stored["flips"]) + 1))
+    return np.ascontiguousarray(image)

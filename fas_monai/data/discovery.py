@@ -1,33 +1,25 @@
 """Finds the images under a folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from fas_monai.data.decode import ARRAYS, NIFTI, PICTURES, has_suffix, is_dicom, natural_order
+from PIL import Image
+
+from fas_monai.data.decode import PICTURES, b_scan_files, decoding, has_suffix, is_dicom_file, pages
+from fas_monai.data.dicom import read_header
+from fas_monai.data.headers import check_kind
+from fas_monai.data.series import Part, natural_order, volumes_of
 from fas_monai.errors import InputError
 
 
-def _is_image(path: Path) -> bool:
-    try:
-        return has_suffix(path, PICTURES + ARRAYS + NIFTI) or (path.name != "DICOMDIR" and is_dicom(path))
-    except OSError:
-        return True  # It gets a row that says why it cannot be read.
+class Source(NamedTuple):
+    """One input: the path that names it, and those that `decode` reads. Only a DICOM volume has several."""
 
-
-def _is_one_frame(path: Path) -> bool:
-    import pydicom
-    from PIL import Image
-
-    try:
-        if has_suffix(path, (".tif", ".tiff")):
-            with Image.open(path) as file:
-                return getattr(file, "n_frames", 1) == 1
-        if has_suffix(path, PICTURES + ARRAYS + NIFTI):
-            return has_suffix(path, PICTURES)
-        return int(pydicom.dcmread(path, stop_before_pixels=True).get("NumberOfFrames") or 1) == 1
-    except (OSError, ValueError, pydicom.errors.InvalidDicomError):
-        return False
+    name: Path
+    paths: tuple[Path, ...]
 
 
 def walk(root: Path, *, hidden: bool) -> Iterator[tuple[Path, list[Path]]]:
@@ -44,13 +36,41 @@ def walk(root: Path, *, hidden: bool) -> Iterator[tuple[Path, list[Path]]]:
     yield from ((Path(error.filename), [Path(error.filename)]) for error in errors)
 
 
-def find_images(root: Path, spatial_dims: int) -> list[Path]:
-    """Every image file. For a 3D model, a folder that holds only single pictures is one volume."""
-    found = []
-    for folder, files in walk(root, hidden=False):
-        images = list(filter(_is_image, files))
-        is_volume = spatial_dims == 3 and len(images) > 1 and all(map(_is_one_frame, images))
-        found += [folder] if is_volume else images
+def group_volumes(files: Sequence[Path], b_scans: int) -> list[tuple[Path, ...]]:
+    """The DICOM files of each OCT volume together, and every other file alone."""
+    parts = []
+    for file in files:
+        with suppress(InputError), decoding():  # A file that fails here is refused on its own later.
+            if is_dicom_file(file):
+                check_kind(header := read_header(file), 3)
+                parts.append(Part.of(file, header))
+    grouped = {part.path for part in parts}
+    volumes = [tuple(part.path for part in own) for own in volumes_of(parts, b_scans)]
+    return volumes + [(file,) for file in files if file not in grouped]
+
+
+def _is_one_picture(path: Path) -> bool:
+    with suppress(InputError), decoding():
+        if has_suffix(path, (".tif", ".tiff")):
+            with Image.open(path) as file:
+                return len(pages(file)) == 1
+    return has_suffix(path, PICTURES)
+
+
+def find_images(root: Path, spatial_dims: int, b_scans: int = 0) -> list[Source]:
+    """Every file that is not hidden. For a 3D model, a folder of single images is one volume, as is a DICOM series."""
+    folders = dict(walk(root, hidden=False))
+    found, loose = [], []
+    for folder, files in folders.items():
+        pictures = set(filter(_is_one_picture, files)) if spatial_dims == 3 else set()
+        if len(pictures) > 1 and pictures == set(b_scan_files(folder)):
+            found.append(Source(folder, (folder,)))
+            files = [file for file in files if file not in pictures]
+        loose += files
+    loose.sort(key=natural_order)
+    for paths in group_volumes(loose, b_scans) if spatial_dims == 3 else ((file,) for file in loose):
+        fills_folder = len(paths) > 1 and set(paths) == set(b_scan_files(paths[0].parent))
+        found.append(Source(paths[0].parent if fills_folder else paths[0], paths))
     if not found:
         raise InputError(f"There are no images under {root}.")
-    return sorted(found, key=natural_order)
+    return sorted(found, key=lambda source: natural_order(source.name))

@@ -15,6 +15,7 @@ from fas_monai.tables.reading import read_table
 logger = logging.getLogger(__name__)
 
 _SPLITS = {"training": "train", "train": "train", "validation": "val", "val": "val", "test": "test"}
+_SUMMARY = "data_summary_dr.csv"
 _SUBTYPES = {
     "severe.npdr": 1,
     "pdr": 1,
@@ -106,13 +107,18 @@ def fairvision(folder: Path, modality: str, encoding: str | None = None) -> pd.D
     if modality not in ("slo", "oct"):
         raise InputError(f"--modality must be slo or oct, got {modality!r}.")
     root = folder / "DR" if (folder / "DR").is_dir() else folder
-    files = sorted(path for path in root.glob("*/data_*.npz") if path.parent.name.lower() in _SPLITS)
+    # The hub's copy has the splits in DR/Dataset and the table in DR/ReadMe. The authors' has the table beside DR.
+    found = (path for pattern in ("*/data_*.npz", "[Dd]ataset/*/data_*.npz") for path in root.glob(pattern))
+    files = sorted(path for path in found if path.parent.name.lower() in _SPLITS)
     if not files:
         raise InputError(f"{root} has no Training, Validation or Test folder with files such as data_00001.npz.")
+    places = [*root.glob(f"**/{_SUMMARY}"), root.parent / _SUMMARY, root.parent / "ReadMe" / _SUMMARY]
     ages = {}
-    for summary in root.glob("**/data_summary_dr.csv"):
+    if summary := next(filter(Path.is_file, places), None):
         table = read_table(summary, ["filename", "age"], encoding=encoding)
         ages = dict(zip(table.column("filename"), table.column("age"), strict=True))
+    else:
+        logger.warning("There is no %s in or beside %s, and only that table has the ages.", _SUMMARY, root)
     problems, rows, present = Problems(str(root)), [], []
     for path in files:
         try:

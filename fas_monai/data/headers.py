@@ -13,9 +13,21 @@ _PHOTOGRAPHS = (
     uid.WideFieldOphthalmicPhotographyStereographicProjectionImageStorage,
     uid.WideFieldOphthalmicPhotography3DCoordinatesImageStorage,
 )
+_OPHTHALMIC = (*_PHOTOGRAPHS, uid.OphthalmicTomographyImageStorage)
+# These may show anything, so their pixels decide.
+_CAPTURES = (
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
+    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
+)
 _TAKES = {
-    2: ("ophthalmic photographs", _PHOTOGRAPHS, ("OP", "XC", "OT")),
-    3: ("ophthalmic tomography", (uid.OphthalmicTomographyImageStorage,), ("OPT", "OCT", "OT")),
+    2: (
+        "ophthalmic photographs",
+        (*_PHOTOGRAPHS, *_CAPTURES, uid.VLPhotographicImageStorage),
+        ("OP", "XC", "OT", "SC"),
+    ),
+    3: ("ophthalmic tomography", (uid.OphthalmicTomographyImageStorage, *_CAPTURES), ("OPT", "OCT", "OT", "SC")),
 }
 # SNOMED CT codes of DICOM's context groups 4202, 4209 and 4211.
 _FRONT_DEVICES = {
@@ -42,6 +54,8 @@ _FRONT_PARTS = {
     "78076003": "lens",
     "18619003": "sclera",
 }
+# Body Part Examined is free text. These words leave room for a retina.
+_EYE_WORDS = ("eye", "orbit", "head", "fund", "macul", "optic", "ocul", "retin", "choroid", "fovea", "unknown")
 _BACK_PARTS = {"5665001": "retina", "68703001": "choroid", "67046006": "fovea", "81016008": "optic nerve head"}
 _EYES = {"L": "left", "R": "right", "B": "both"}
 
@@ -64,19 +78,20 @@ def _named(items: list[Dataset], names: dict[str, str]) -> list[str]:
 def check_kind(header: Dataset, spatial_dims: int) -> None:
     takes, classes, modalities = _TAKES[spatial_dims]
     kind = uid.UID(str(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or ""))
-    if kind not in classes:
-        raise InputError(f"wrong modality: it is {kind.name or 'of no SOP class'}, and the model takes {takes}")
+    if kind and kind not in classes:
+        raise InputError(f"wrong modality: it is {kind.name}, and the model takes {takes}")
     if (header.get("Modality") or "OT") not in modalities:
         raise InputError(f"wrong modality: it is {header.Modality}, and the model takes {takes}")
-    for keyword in ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID"):
-        if not header.get(keyword):
-            raise InputError(f"it has no {keyword}, so no report could refer to it")
     devices = list(header.get("AcquisitionDeviceTypeCodeSequence") or ())
     keywords = ("AnatomicRegionSequence", "PrimaryAnatomicStructureSequence")
     parts = [item for place in _anatomy(header) for keyword in keywords for item in place.get(keyword) or ()]
+    examined = "".join(str(header.get("BodyPartExamined") or "").casefold().split())
     front = _named(devices, _FRONT_DEVICES) + _named(parts, _FRONT_PARTS)
+    front += [name for name in _FRONT_PARTS.values() if name.replace(" ", "") in examined and name not in front]
     if front := front + ([] if _named(parts, _BACK_PARTS) else _named(devices, _EITHER_DEVICES)):
         raise InputError(f"it shows the front of the eye ({', '.join(front)}), not the retina")
+    if examined and kind not in _OPHTHALMIC and not any(word in examined for word in _EYE_WORDS):
+        raise InputError(f"its Body Part Examined is {header.BodyPartExamined}, not the retina")
 
 
 def read_eye(header: Dataset) -> str:
