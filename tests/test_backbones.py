@@ -1,4 +1,6 @@
+import argparse
 import json
+import re
 import shutil
 from dataclasses import asdict
 
@@ -66,6 +68,47 @@ def test_weights_of_masked_pretraining_load_and_those_of_another_network_do_not(
     assert torch.equal(network.backbone.blocks[3].attn.qkv.weight, stored["blocks.3.attn.qkv.weight"])
     with pytest.raises(InputError, match="could not be loaded"):
         Classifier("resnet10t", 2, True, tmp_path / "m.pth")
+
+
+def normalisation(network):
+    layer = network.adapter[-1]
+    return [*layer.centre.flatten().tolist(), *layer.scale.flatten().tolist()]
+
+
+IMAGENET = pytest.approx([0.485, 0.456, 0.406, 0.229, 0.224, 0.225])
+COLOUR = Design([56, 56], "colour")
+
+
+def test_a_retinal_foundation_model_loads_in_both_forms_with_imagenets_colours(tmp_path):
+    mae = timm.create_model("vit_tiny_patch16_224", num_classes=0).state_dict()
+    torch.save({"model": mae, "args": argparse.Namespace(lr=1), "epoch": 800}, tmp_path / "mae.pth")
+    torch.save(mae, tmp_path / "timm.pth")
+    from_mae, from_timm = (
+        Classifier("vit_tiny_patch16_224", 2, True, tmp_path / name, design=COLOUR) for name in ("mae.pth", "timm.pth")
+    )
+    assert normalisation(from_mae) == IMAGENET and normalisation(from_timm) == [0.5] * 6
+    source = timm.create_model("vit_small_patch14_dinov2", img_size=56, init_values=0.3).eval()
+    chunked = {
+        "backbone." + re.sub(r"blocks\.(\d+)", lambda n: f"blocks.{int(n[1]) // 3}.{n[1]}", name): tensor
+        for name, tensor in source.state_dict().items()
+    }
+    chunked |= {"backbone.mask_token": torch.zeros(1, 384), "dino_head.mlp.0.weight": torch.ones(8, 384)}
+    torch.save({"teacher": chunked}, tmp_path / "dino.pth")
+    network = Classifier("vit_small_patch14_dinov2", 2, True, tmp_path / "dino.pth", design=COLOUR).eval()
+    image = torch.rand(1, 3, 56, 56)
+    torch.testing.assert_close(network.backbone(image), source(image))
+    assert normalisation(network) == IMAGENET
+    with pytest.raises(InputError, match="could not be loaded"):
+        Classifier("vit_small_patch16_224", 2, True, tmp_path / "dino.pth")
+
+
+def test_a_processor_saved_in_one_file_gives_its_normalisation(tmp_path):
+    from transformers import Dinov2Config, Dinov2Model
+
+    Dinov2Model(Dinov2Config(hidden_size=24, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(tmp_path)
+    stated = {"image_mean": [0.25, 0.5, 0.75], "image_std": [0.125] * 3}
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": stated}))
+    assert normalisation(Classifier(str(tmp_path), 2, True, design=COLOUR)) == [0.25, 0.5, 0.75, *[0.125] * 3]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -144,20 +187,27 @@ def to_format_1(run):
     else:
         stored = {key: value for key, value in load_tensors(run / "checkpoint.pt").items() if key != "seconds"}
         save_tensors(stored | {key: renamed(stored[key]) for key in ("network", "best")}, run / "checkpoint.pt")
-    record = {key: record[key] for key in set(record) - {"design", "costs", "appearance", "train_images"}}
+    newer = {"design", "costs", "appearance", "train_images", "orientation", "statuses", "label"}
+    record = {key: record[key] for key in set(record) - newer}
     names = list(record["settings"])
     record["settings"] = {key: record["settings"][key] for key in names[: names.index("overwrite") + 1]}
+    record["settings"] = {
+        key: record["settings"][key] for key in set(record["settings"]) - {"negative", "ungradable", "known"}
+    }
     record["config"]["network"] = "$@network_def.to(@device)"
     (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
 
 
-def test_an_unfinished_run_of_format_1_continues(quick, trained, tmp_path, monkeypatch):
-    interrupt(monkeypatch, output_dir=tmp_path, **quick)
-    to_format_1(tmp_path)
+def test_an_unfinished_run_of_format_1_continues(quick, tmp_path, monkeypatch):
+    first = quick | {"fas_budget": 1, "fas_balance": False, "fas_beta_step": 0.02, "fas_beta_bound": 2.5}
+    first |= {"views": 1, "report": False}
+    run_config("train", output_dir=tmp_path / "whole", **first)
+    interrupt(monkeypatch, output_dir=(run := tmp_path / "run"), **first)
+    to_format_1(run)
     with pytest.raises(InputError, match="differs in weight_decay"):
-        run_config("train", output_dir=tmp_path, weight_decay=1, **quick)
-    run_config("train", output_dir=tmp_path, report=False, **quick)
-    assert scores(tmp_path / "predictions.csv").equals(scores(trained / "predictions.csv"))
+        run_config("train", output_dir=run, weight_decay=1, **quick)
+    run_config("train", output_dir=run, report=False, **quick)
+    assert scores(run / "predictions.csv").equals(scores(tmp_path / "whole" / "predictions.csv"))
 
 
 def test_a_run_of_format_1_is_scored_and_exported(command, quick, pictures, tmp_path):

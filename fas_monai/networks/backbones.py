@@ -1,6 +1,6 @@
 """Networks that turn an image into features: timm's in 2D and MONAI's in 3D."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,9 @@ from monai.networks import nets
 from torch import Tensor, nn
 
 from fas_monai.errors import InputError
+from fas_monai.networks.checkpoints import IMAGENET_COLOURS, Colours, check_loaded, read_checkpoint
 
 _MAX_POOLED = ("resnet", "densenet", "efficientnet")
-IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Backbone:
 
     network: nn.Module
     head: nn.Linear
-    colours: tuple[Sequence[float], Sequence[float]] = IMAGENET_COLOURS
+    colours: Colours = IMAGENET_COLOURS
     side: int | None = None
     config: dict[str, Any] | None = None
     head_name: str | None = None  # Where format 1 of a run kept the head.
@@ -72,26 +72,6 @@ def loading_weights(name: str, source: Path | None, kind: str) -> Iterator[None]
         ) from error
 
 
-def _encoder_weights(path: Path) -> dict[str, Tensor]:
-    """A file's tensors, less the decoder that masked pretraining leaves in it."""
-    from timm.models import load_state_dict
-
-    stored = load_state_dict(str(path), weights_only=True)
-    return {name: tensor for name, tensor in stored.items() if not name.startswith(("decoder", "mask_token"))}
-
-
-def _check_loaded(network: nn.Module, stored: dict[str, Tensor]) -> None:
-    """timm renames what it loads, and passes over the rest in silence, so look for the values."""
-
-    def mark(tensor: Tensor) -> tuple[int, float]:
-        return tensor.numel(), float(tensor.detach().float().max())
-
-    marks = {mark(tensor) for tensor in stored.values() if isinstance(tensor, Tensor) and tensor.numel()}
-    sizes = [(weight.numel(), mark(weight) in marks) for weight in network.parameters() if weight.ndim > 1]
-    if (share := sum(size for size, found in sizes if found) / sum(size for size, _ in sizes)) < 0.9:
-        raise ValueError(f"the file holds only {share:.0%} of this network's weights")
-
-
 def timm_backbone(name: str, pretrained: bool, weights: Path | None, side: int | None) -> Backbone:
     import timm
 
@@ -114,16 +94,18 @@ def timm_backbone(name: str, pretrained: bool, weights: Path | None, side: int |
         except (TypeError, AssertionError) as error:
             raise InputError(f"{name} needs --image_size {defaults.input_size[1]}.") from error
     network: Any
+    colours: Colours = defaults.mean, defaults.std
     if pretrained:
         with loading_weights(name, weights, "FILE"):
-            stored = _encoder_weights(weights) if weights else None
-            overlay = {"state_dict": dict(stored), "custom_load": False} if stored is not None else None
+            stored = read_checkpoint(weights) if weights else None
+            overlay = {"state_dict": dict(stored.weights), "custom_load": False} if stored else None
             network = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **options)
-            if stored is not None:
-                _check_loaded(network, stored)
+            if stored:
+                check_loaded(network, stored.weights)
+                # A name with a tag, such as .mae, says which weights these are.
+                colours = stored.colours if stored.colours and "." not in name else colours
     else:
         network = timm.create_model(name, **options)
-    colours = defaults.mean, defaults.std
     if not max_pooled:
         return Backbone(network, zero_head(getattr(network, "head_hidden_size", network.num_features)), colours, side)
     network.global_pool = _MeanAndMax()

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fas_monai.errors import InputError, listing
-from fas_monai.networks.backbones import IMAGENET_COLOURS, Backbone, loading_weights, zero_head
+from fas_monai.networks.backbones import Backbone, loading_weights, zero_head
+from fas_monai.networks.checkpoints import IMAGENET_COLOURS
 
 
 class _Pooled(nn.Module):
@@ -43,9 +44,14 @@ def _trained_model(source: str, config: Any) -> Any:
 def _colours(source: str) -> Any:
     from transformers.utils import cached_file
 
-    path = cached_file(source, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False)
-    stored = json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
-    return stored.get("image_mean", IMAGENET_COLOURS[0]), stored.get("image_std", IMAGENET_COLOURS[1])
+    stated: dict[str, Any] = {}
+    for name in ("preprocessor_config.json", "processor_config.json"):  # The second may hold the first.
+        if path := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
+            content = json.loads(Path(path).read_text(encoding="utf-8"))
+            stated |= content.get("image_processor", content)
+    if stated.get("do_normalize") is False:
+        return (0.0,), (1.0,)
+    return stated.get("image_mean") or IMAGENET_COLOURS[0], stated.get("image_std") or IMAGENET_COLOURS[1]
 
 
 def transformers_backbone(
