@@ -1,0 +1,78 @@
+"""What can be said of one image without knowing the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fas_monai.admission.fundus import measure_fundus
+from fas_monai.admission.volume import measure_volume
+from fas_monai.data.decode import AsStored, b_scan_files, decode, decoding, is_dicom_file
+from fas_monai.data.dicom import read_header
+from fas_monai.data.headers import check_kind, is_angiogram
+from fas_monai.data.retina import bounds, find_retina
+from fas_monai.errors import InputError
+from fas_monai.files import digest
+
+# Cached signs and prepared images are known by this. Raise it with any change to decoding, cropping or measuring.
+VERSION = 2
+
+
+@dataclass(frozen=True)
+class Signs:
+    """`problem` is why no model could take the image. `unreadable` says that the fault lies with the file.
+
+    `content` is the same for copies of an image, in any lossless format.
+    """
+
+    problem: str = ""
+    unreadable: bool = False
+    shape: list[int] = field(default_factory=list)
+    angiogram: bool = False
+    measures: dict[str, float] = field(default_factory=dict)
+    content: str = ""
+    reframed: bool = False
+
+    @property
+    def family(self) -> str:
+        return "colour" if "red" in self.measures else "grey"
+
+
+class Examination(NamedTuple):
+    signs: Signs
+    pixels: np.ndarray | None = None
+    retina: np.ndarray | None = None
+
+
+def _content(pixels: np.ndarray) -> str:
+    sample = pixels[(slice(None), *(slice(None, None, length // 128 + 1) for length in pixels.shape[1:]))]
+    # The odd factor keeps a level from falling halfway between two integers, where rounding differs by format.
+    return digest(np.rint(sample * (1021.37 / (sample.max() or 1))).astype(np.uint16).tobytes())[:32]
+
+
+def examine_pixels(pixels: np.ndarray, angiogram: bool = False) -> Examination:
+    retina = find_retina(pixels) if pixels.ndim == 3 else None
+    if not (retina.mask.any() if retina else np.ptp(pixels)):
+        return Examination(Signs("the image is blank"))
+    measures = measure_fundus(pixels, retina) if retina else measure_volume(pixels)
+    content = _content(pixels[:, *bounds(retina.mask)] if retina else pixels)
+    signs = Signs("", False, list(pixels.shape[1:]), angiogram, measures, content, bool(retina and retina.reframed))
+    return Examination(signs, pixels, retina.mask if retina else None)
+
+
+def examine(paths: Sequence[Path], spatial_dims: int, as_stored: AsStored | None = None) -> Examination:
+    """Decode and measure an image. `paths` is its file or folder, or the DICOM files of one volume."""
+    angiogram, unreadable = False, True
+    try:
+        with decoding():
+            first = next(iter(b_scan_files(paths[0])), paths[0]) if paths[0].is_dir() else paths[0]
+            if is_dicom_file(first):
+                header, unreadable = read_header(first), False
+                check_kind(header, spatial_dims)
+                angiogram, unreadable = is_angiogram(header), True
+        pixels = decode(paths, spatial_dims, as_stored)
+    except InputError as error:
+        return Examination(Signs(str(error), unreadable))
+    return examine_pixels(pixels, angiogram)

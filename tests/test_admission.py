@@ -1,0 +1,191 @@
+import json
+
+import matplotlib.cbook
+import numpy as np
+import pandas as pd
+import pytest
+from dicom_files import code, ophthalmic, save
+from PIL import Image, ImageDraw
+from pydicom import uid
+from retinas import retina, volume
+from scipy.ndimage import gaussian_filter
+from sklearn.datasets import load_sample_images
+
+from benchmarks.spoiled_images import FAULTS, SURROUNDS
+from fas_monai.admission import Admission, describe, examine
+
+DISC = retina().any(axis=-1, keepdims=True)
+# What a model of an earlier release knows of its training images.
+STORED = {
+    "smallest": [256] * 2,
+    "largest": [256] * 2,
+    "has_grey": False,
+    "colours": [[0.4, 0.19, 0.01], [0.78, 0.38, 0.27]],
+}
+
+
+@pytest.fixture(scope="module")
+def signs_of(tmp_path_factory):
+    path = tmp_path_factory.mktemp("admission") / "image.npy"
+
+    def signs(pixels, spatial_dims=2):
+        np.save(path, pixels)
+        return examine([path], spatial_dims).signs
+
+    return signs
+
+
+def trained_on(signs, size=(224, 224)):
+    return Admission(size, json.loads(json.dumps(describe(signs))))
+
+
+@pytest.fixture(scope="module", params=["new", "stored"])
+def model(request, signs_of):
+    return (
+        trained_on([signs_of(retina(seed)) for seed in range(8)])
+        if request.param == "new"
+        else Admission((224, 224), STORED)
+    )
+
+
+def test_a_retina_passes_with_disease_in_a_surround_and_in_12_bits(model, signs_of):
+    images = [
+        retina(20),
+        retina(21, lesions=True),
+        SURROUNDS["grey page"](retina(22)),
+        retina(23).astype(np.uint16) * 16,
+    ]
+    assert [str(model.judge(signs_of(pixels))) for pixels in images] == ["ok"] * 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("blurred", "blurred"),
+        ("nearly black", "dark"),
+        ("overexposed", "overexposed"),
+        ("hazy", "hazy"),
+        ("covered", "covered"),
+    ],
+)
+def test_a_spoiled_retina_is_ungradable_for_its_reason(fault, reason, model, signs_of):
+    status, found = model.judge(signs_of(FAULTS[fault](retina(30))))
+    assert status == "ungradable" and reason in found
+
+
+def letter():
+    page = Image.new("RGB", (256, 330), (250, 248, 240))
+    ImageDraw.Draw(page).multiline_text((20, 20), "Dear colleague, this is a synthetic letter.\n" * 18, fill="black")
+    return np.asarray(page)
+
+
+def portrait():
+    return np.asarray(Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
+
+
+def skin(hairs):
+    texture = 1 + 0.15 * gaussian_filter(np.random.default_rng(0).normal(size=(256, 256)), 1.5)
+    image = Image.fromarray((texture[..., None] * [205, 130, 100]).astype(np.uint8))
+    for shift in range(-200, 200, 400 // hairs) if hairs else ():
+        ImageDraw.Draw(image).arc((shift, -60, shift + 420, 330), 90, 270, fill=(70, 45, 35), width=2)
+    return np.asarray(image) * DISC
+
+
+def test_what_is_not_the_models_kind_of_image_is_refused(model, signs_of):
+    images = {
+        "portrait": portrait(),
+        "letter": letter(),
+        "noise": np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8),
+        "grey": retina()[..., 1],
+        "grey as RGB": retina()[..., [1, 1, 1]],
+        "blank": np.zeros((256, 256, 3), np.uint8),
+        "thumbnail": np.asarray(Image.fromarray(retina()).resize((100, 100))),
+        "both eyes": np.pad(
+            np.hstack([retina(1), np.zeros((256, 9, 3), np.uint8), retina(2)]), ((9, 9), (9, 9), (0, 0))
+        ),
+    }
+    assert {name: model.judge(signs_of(pixels)).status for name, pixels in images.items()} == dict.fromkeys(
+        images, "refused"
+    )
+
+
+def test_a_reddish_round_image_of_something_else_gets_no_result(model, signs_of):
+    scenes = [
+        np.asarray(Image.fromarray(pixels).resize((256, 256))) for pixels in (portrait(), *load_sample_images().images)
+    ]
+    tinted = [
+        ((0.5 + scene.mean(axis=-1, keepdims=True) / 400) * [190, 95, 45] * DISC).astype(np.uint8) for scene in scenes
+    ]
+    assert "ok" not in [model.judge(signs_of(pixels)).status for pixels in (*tinted, skin(0), skin(8))]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lambda seed: retina(seed, whole_frame=True)[..., 1],
+        lambda seed: np.asarray(Image.fromarray(retina(seed, colours=(110, 130, 4))).resize((420, 220))),
+    ],
+    ids=["SLO", "wide-field"],
+)
+def test_each_kind_passes_for_a_model_trained_on_it(kind, signs_of):
+    model = trained_on([signs_of(kind(seed)) for seed in range(8)])
+    assert [str(model.judge(signs_of(kind(seed)))) for seed in (20, 21)] == ["ok"] * 2
+    assert model.judge(signs_of(gaussian_filter(kind(20), 6, axes=(0, 1)))).status == "ungradable"
+    assert model.judge(signs_of(retina())).status == "refused"
+
+
+def test_one_stray_training_image_widens_nothing_and_a_small_site_does(signs_of):
+    colour, grey = signs_of(retina()), signs_of(retina()[..., 1])
+    assert [trained_on([colour] * 2000 + [grey] * count).judge(grey).status for count in (1, 20)] == ["refused", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"SOPClassUID": uid.SecondaryCaptureImageStorage, "Modality": "OT"}, "ok"),
+        ({"SOPClassUID": uid.VLPhotographicImageStorage, "Modality": "XC", "BodyPartExamined": "EYE"}, "ok"),
+        ({"SOPClassUID": uid.VLPhotographicImageStorage, "BodyPartExamined": "SKIN"}, "refused: its Body Part"),
+        ({"SOPClassUID": uid.CTImageStorage, "Modality": "CT"}, "refused: wrong modality"),
+        ({"BodyPartExamined": "CORNEA"}, "refused: it shows the front"),
+        ({"AnatomicRegionSequence": code("41296002", "SCT", "Iris")}, "refused: it shows the front"),
+        ({"ImageType": ["ORIGINAL", "PRIMARY", "", "FA"]}, "refused: it is an angiogram"),
+    ],
+)
+def test_the_header_can_refuse_good_pixels(changes, expected, tmp_path):
+    path = save(ophthalmic(retina(), **changes), tmp_path / "a")
+    assert str(Admission((224, 224), STORED).read([path])[0]).startswith(expected)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_volume_needs_signal_and_the_geometry_of_training(is_stored, signs_of):
+    shape = (22, 64, 64)
+    model = trained_on([signs_of(volume(seed, shape), 3) for seed in range(4)], (32, 32, 32))
+    if is_stored:
+        del model.appearance["quartiles"]
+    scan, noise = volume(9, shape), np.random.default_rng(0).integers(0, 40, shape, np.uint8)
+    cases = [
+        (scan, "ok"),
+        (volume(9, (40, 128, 100)), "ok"),
+        (scan.T, "refused: its axes"),
+        (scan[:2], "refused: its size"),
+        (noise, "ungradable: it holds noise"),
+        (np.concatenate([scan[:7], noise[7:]]), "ungradable: much of it"),
+        (gaussian_filter(noise * 1.0, 1), "refused: it shows no retinal layers"),
+        *([] if is_stored else [(scan.transpose(0, 2, 1), "refused: its axes")]),
+    ]
+    assert [str(model.judge(signs_of(pixels, 3)))[: len(text)] for pixels, text in cases] == [text for _, text in cases]
+
+
+def test_real_images_pass_and_their_spoiled_copies_do_not(real_data, signs_of):
+    rows = pd.read_csv(real_data / "sites.csv").query("split == 'val'").groupby("site").sample(30, random_state=0)
+    signs = [examine([real_data / name], 2).signs for name in rows["image"]]
+    model = trained_on(signs)
+    assert np.mean([model.judge(own).status == "ok" for own in signs]) >= 0.93
+    photographs = [np.asarray(Image.open(real_data / name)) for name in rows["image"][::9]]
+    for spoil in FAULTS.values():
+        assert np.mean([model.judge(signs_of(spoil(pixels))).status == "ungradable" for pixels in photographs]) >= 0.9
+    slo = [examine([path], 2).signs for path in (real_data / "dicom").iterdir()]
+    for own in (trained_on(slo), Admission((224, 224), STORED | {"has_grey": True, "colours": None})):
+        assert [str(own.judge(image)) for image in slo] == ["ok"] * 2
+    scans = [examine([path], 3).signs for path in sorted((real_data / "oct_onh" / "volumes").iterdir())[::8]]
+    assert {trained_on(scans[::2], (32, 64, 64)).judge(scan).status for scan in scans} == {"ok"}
