@@ -23,7 +23,7 @@ def main(images=1000):
         flags = ["--manifest", root / "few.csv", "--method", "plain", "--pretrained", "false", "--epochs", 1]
         train = shipped_bundle("fundus_resnet_fas") / "configs" / "train.json"
         measure(*BUNDLE_RUN, train, *flags, "--views", 1, "--output_dir", root / "run")
-        measure("fas_monai", "export", root / "run", "--out", root / "model")
+        measure("fas_monai", "export", root / "run", "--out", root / "model", "--finding", "synthetic lesions")
         for i in range(images):
             picture = Image.fromarray(np.load(root / rows["image"][i % len(rows)])).resize((512, 512))
             save(ophthalmic(np.asarray(picture)), root / "in" / ("tenth" if i < images // 10 else "rest") / f"IM{i}")

@@ -222,6 +222,7 @@ def export(
     run: str,
     *,
     out: str,
+    finding: str | None = None,
     onnx: bool = False,
     groups: str | None = None,
     name: str | None = None,
@@ -232,6 +233,7 @@ def export(
     Args:
         run: the run's folder, which was its --output_dir.
         out: the new or empty folder that becomes the bundle.
+        finding: what the positive label means, as NAME, NAME,CODE or NAME,CODE,SCHEME. By default the run's.
         onnx: write an ONNX model too.
         groups: the attributes for the model card, as in audit. By default the run's.
         name: the model's, for its card and its reports. By default that of the bundle that trained it.

@@ -4,6 +4,8 @@ import errno
 import hashlib
 import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,7 @@ from filelock import FileLock, Timeout
 from fas_monai.errors import InputError
 
 _SCRATCH = ".partial-"
+_SWEEP = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
 @contextmanager
@@ -53,16 +56,16 @@ def new_folder(path: Path) -> Iterator[Path]:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} is already there, and not an empty folder. Pass another --out.")
     scratch = path.with_name(f"{_SCRATCH}{uuid4().hex}")
-    scratch.mkdir(parents=True)
-    try:
+    # The sweeper waits for this process to close its pipe, which a kill does too.
+    sweeper = [sys.executable, "-I", "-S", "-c", _SWEEP, str(scratch)]
+    with subprocess.Popen(sweeper, stdin=subprocess.PIPE, start_new_session=True):
+        scratch.mkdir(parents=True)
         yield scratch
         if path.exists():  # It may be the working directory, so it stays.
             for part in scratch.iterdir():
                 shutil.move(part, path)
         else:
             scratch.rename(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager

@@ -123,7 +123,13 @@ def pictures(tmp_path_factory):
 def quick(pictures):
     """The flags of a run that takes seconds."""
     flags = {"manifest": pictures, "attribute": "group", "pretrained": False, "backbone": "resnet10t"}
-    return flags | {"image_size": 32, "epochs": 2, "replicates": 50, "amp": False}
+    return flags | {
+        "image_size": 32,
+        "epochs": 2,
+        "replicates": 50,
+        "amp": False,
+        "finding": "diabetic retinopathy,4855003",
+    }
 
 
 @pytest.fixture(scope="session")

@@ -6,13 +6,14 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pydicom
 import pytest
 from conftest import run_config
-from dicom_files import code, ophthalmic, save
+from dicom_files import code, in_stack, ophthalmic, save
 from PIL import Image
 from pydicom import uid
 from pydicom.encaps import encapsulate
@@ -32,6 +33,7 @@ REFUSED = {
     "cornea_srt": "front of the eye",
     "blank": "blank",
     "lens_cap": "blank",
+    "grey": "trained on colour",
     "cut": "cannot be decoded",
     "cut_jpeg": "cut short",
     "cut_header": "",
@@ -78,7 +80,6 @@ def hospital(exported, pictures, tmp_path_factory):
         "a/b/IM3": (pixels[8], {"PatientID": "S2", "SOPClassUID": wide}),
         "=bare": (pixels[3], bare),
         "two_eyes": (pixels[5], {"Laterality": "L"}),
-        "grey": (pixels[6][..., 0], {}),
     }
     for name, (own, changes) in plain.items():
         save(ophthalmic(own, **changes), source / name)
@@ -89,6 +90,7 @@ def hospital(exported, pictures, tmp_path_factory):
     same = uid.generate_uid()
     others = {
         "rle.dcm": lossless,
+        "grey": ophthalmic(pixels[6][..., 0]),
         "jpeg": as_jpeg(pixels[0]),
         "ct": ophthalmic(pixels[0][..., 0], SOPClassUID=uid.CTImageStorage, Modality="CT"),
         "oct": ophthalmic(np.stack(pixels)[..., 0], volume=True),
@@ -137,7 +139,7 @@ def test_every_file_has_a_row_and_a_refused_one_has_no_score(hospital):
         assert rows.loc[name, ["probability", "decision"]].tolist() == ["", ""]
         assert rows.loc[name, "note"] and reason in rows.loc[name, "note"], name
     assert rows.loc[["a/b/IM1", "a/b/IM2", "'=bare", "two_eyes"], "eye"].tolist() == ["left", "right"] + ["unknown"] * 2
-    assert rows.query("status == 'ok' and note != ''").index.tolist() == ["grey"]
+    assert rows.query("status == 'ok' and note != ''").empty
 
 
 def test_dicom_and_png_give_one_probability(hospital, trained):
@@ -171,7 +173,7 @@ def test_each_report_holds_its_own_images_result(hospital):
         eye = group.finding_sites[0].laterality
         assert eye is None if row["eye"] == "unknown" else eye == getattr(codes.SCT, row["eye"].title())
         assert "Rétine 1.2.3+" in comments(report)
-        assert ("trained on colour" in comments(report)) == (name == "grey")
+        assert "label 'label' is 1" in comments(report)
 
 
 def assert_valid(out):
@@ -234,13 +236,16 @@ def test_the_packager_reads_the_apps_files(exported):
     )
 
 
-def test_real_files_are_scored_by_the_imported_application(exported, real_data, tmp_path):
+def test_real_slo_files_are_scored_by_a_model_of_grey_images(quick, pictures, real_data, tmp_path):
     from fas_monai.deploy import ExportedModel, ScreeningApplication
 
-    ScreeningApplication(ExportedModel(exported, threshold=0), real_data / "dicom", tmp_path).run()
+    for name in pd.read_csv(pictures)["image"]:
+        np.save(tmp_path / name, np.load(pictures.parent / name)[..., 1])
+    run_config("train", output_dir=tmp_path / "run", dataset_dir=tmp_path, **quick | {"epochs": 1, "report": False})
+    main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "model")])
+    ScreeningApplication(ExportedModel(tmp_path / "model", threshold=0), real_data / "dicom", tmp_path).run()
     rows = results(tmp_path).loc[["IM000001", "slo_jpeg_lossless.dcm"]]
     assert rows[["eye", "decision", "status"]].to_numpy().tolist() == [["right", "1", "ok"]] * 2
-    assert rows["note"].str.contains("grey").all()
     assert_valid(tmp_path)
 
 
@@ -254,8 +259,21 @@ def test_an_oct_model_of_phantoms_says_so_in_every_result(tmp_path):
     expected = pd.read_csv(run / "predictions.csv").head(3)
     for name in expected["image"]:
         save(ophthalmic(np.load(run / "phantoms" / name), volume=True), tmp_path / "in" / f"{name}.dcm")
+    whole, series = np.load(run / "phantoms" / name), {"SeriesInstanceUID": "1.2.3", "StudyInstanceUID": "1.2.4"}
+    for start in (0, 16):
+        part = in_stack(ophthalmic(whole[start : start + 16], volume=True, **series), range(start + 1, start + 17))
+        save(part, tmp_path / "in" / f"z{16 - start}")
     ScreeningApplication(ExportedModel(bundle), tmp_path / "in", out).run()
-    rows = results(out)
+    rows, expected = results(out), expected.iloc[[0, 1, 2, 2, 2]]
+    assert len(reports(out)) == 4 and len(reports(out)[rows["sop_instance_uid"].iloc[3]][0].get_evidence()) == 2
+    for name in ("predictions.csv", "val_predictions.csv", "history.csv"):
+        assert pd.read_csv(run / name)["note"].str.contains("SYNTHETIC").all()
+    run_config(
+        "inference", "oct_resnet_fas", output_dir=run, dataset_dir=tmp_path / "in", predictions=tmp_path / "p.csv"
+    )
+    inferred = pd.read_csv(tmp_path / "p.csv")
+    assert inferred["probability"].to_numpy() == pytest.approx(expected["probability"][:4], abs=1e-4)
+    assert inferred["note"].str.contains("SYNTHETIC").all()
     assert rows["probability"].astype(float).to_numpy() == pytest.approx(expected["probability"], abs=1e-4)
     assert rows["note"].str.contains("SYNTHETIC").all() and "SYNTHETIC" in (bundle / "docs" / "README.md").read_text()
     for report, group in reports(out).values():
@@ -280,3 +298,31 @@ def test_folders_and_models_that_do_not_fit_are_refused(hospital, exported, trai
     ):
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_results_only_grow(hospital, exported, tmp_path):
+    from fas_monai.deploy import ExportedModel, ScreeningApplication
+
+    out = shutil.copytree(hospital / "out", tmp_path / "out")
+    before = results(out).assign(seen_by="Dr X")
+    before.to_csv(out / "results.csv")
+    (tmp_path / "in").mkdir()
+    shutil.copy(hospital / "in" / "a/b/IM3", tmp_path / "in" / "new")
+    shutil.copy(hospital / "in" / "a/b/IM1", tmp_path / "in" / "copy")  # Another image under a name of before.
+    for _ in range(2):
+        ScreeningApplication(ExportedModel(exported), tmp_path / "in", out).run()
+        assert results(out)[: len(before)].equals(before) and results(out).index[len(before) :].tolist() == [
+            "copy",
+            "new",
+        ]
+
+
+def test_a_killed_command_takes_its_application_along(hospital, exported, tmp_path):
+    words = ["-m", "fas_monai", "deploy", exported, "--input", hospital / "in", "--out", tmp_path / "out"]
+    with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE) as command:
+        while not Path(f"/proc/{command.pid}/task/{command.pid}/children").read_text():
+            time.sleep(0.05)
+        time.sleep(0.5)
+        command.kill()
+        command.stdout.read()  # The application holds this pipe open for as long as it lives.
+    assert not (tmp_path / "out" / "results.csv").exists()

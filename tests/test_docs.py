@@ -78,7 +78,7 @@ def test_the_commands_of_the_guides_run_in_an_empty_folder(tiny, predictions, co
     pages = [ROOT / "README.md", *(ROOT / "docs" / f"{n}.md" for n in ("data", "bundles", "audit", "study", "deploy"))]
     text = re.sub(r"(?s)```.*?```| \\\n +", " ", "".join(page.read_text(encoding="utf-8") for page in pages))
     lines = [line for line in re.findall(r"(?m)^    ([a-z-]+\d? .*)", text) if not line.startswith(ELSEWHERE)]
-    small = {key: value for key, value in tiny.items() if key not in ("manifest", "attribute")}
+    small = {key: value for key, value in tiny.items() if key not in ("manifest", "attribute", "finding")}
     for words in dict.fromkeys(tuple(shlex.split(line)) for line in lines):
         flags = {key[2:]: value for key, value in pairwise(words) if key.startswith("--")}
         if words[0] == "fas-monai":

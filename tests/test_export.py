@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -9,9 +11,12 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT, bundle_command, run_config
+from hypothesis import given
+from hypothesis import strategies as st
 from monai.bundle import run, verify_metadata
 from sklearn.metrics import roc_auc_score
 
+from fas_monai.export.disclosure import may_show
 from fas_monai.transforms import LoadImageFiled, Prepared
 
 
@@ -71,10 +76,12 @@ def test_the_metadata_fits_monais_schema(exported, real_data):
 
 def test_the_card_is_filled_from_the_run(exported, trained):
     card, rows = (exported / "docs" / "README.md").read_text(encoding="utf-8"), pd.read_csv(trained / "predictions.csv")
-    for group, own in rows.groupby("group"):
-        auc = f"{roc_auc_score(own['label'], own['probability']):.3f}"
-        assert re.search(rf"\| group \| {group} \| {auc} \(\d\.\d+ to \d\.\d+\)", card)
-        assert f"| group | {group} | 36 / 18 / 18 | 12 / 6 / 6 | 12 / 6 / 6 |" in card
+    auc = f"{roc_auc_score(rows['label'], rows['probability']):.3f}"
+    assert re.search(rf"\| everyone \| {auc} \(\d\.\d+ to \d\.\d+\)", card)
+    assert "| everyone | 72 / 36 / 36 | 24 / 12 / 12 | 24 / 12 / 12 |" in card
+    # Each group has three patients of each class in validation and in the test split.
+    assert "| group | minority | 36 / 18 / 18 | not shown | not shown |" in card
+    assert "| group | minority | not shown | not shown | not shown |" in card and "ES-AUC" not in card
     assert {"Abstract", "Methods", "Open science", "Results", "Discussion"} <= set(re.findall(r"^## (.*)", card, re.M))
 
 
@@ -104,3 +111,31 @@ def test_what_cannot_be_exported_is_refused(command, quick, trained, exported, t
         with pytest.raises(SystemExit, match=message):
             command("export", folder, "--out", out)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@given(st.integers(0, 10_000))
+def test_no_small_group_is_shown_or_follows_by_subtraction(seed):
+    rng = np.random.default_rng(seed)
+    race, sex = rng.choice(4, 150, p=rng.dirichlet([0.8] * 4)), rng.integers(2, size=150)
+    labels, cell = rng.integers(2, size=150), 2 * race + sex
+    groups = [cell >= 0, *(race == i for i in range(4)), *(sex == i for i in range(2)), *(cell == i for i in range(8))]
+    shown = np.array(groups)[may_show(groups, ["", *"rrrr", *"ss", *"x" * 8], np.arange(150), labels)] * 1.0
+    small = [own for own in groups if own.any() and np.bincount(labels[own], minlength=2).min() < 5]
+    rank = np.linalg.matrix_rank
+    assert all(rank(np.vstack([shown, own])) > rank(shown) for own in small)
+    assert len(shown) == len(groups) if not small else len(shown) > 0
+
+
+def test_one_patient_in_a_group_hides_a_second_group():
+    site = np.repeat([0, 1, 2], [100, 40, 1])
+    groups = [site >= 0, *(site == i for i in range(3))]
+    assert may_show(groups, ["", *"sss"], np.arange(141), np.arange(141) % 2) == [True, True, False, False]
+
+
+def test_a_killed_export_leaves_no_folder(tmp_path):
+    script = "import os, pathlib, sys\nfrom fas_monai.files import new_folder\n"
+    script += (
+        "with new_folder(pathlib.Path(sys.argv[1])) as folder:\n    (folder / 'a').touch()\n    os.kill(os.getpid(), 9)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "out"], capture_output=True)
+    assert done.returncode == -9 and not list(tmp_path.iterdir())

@@ -18,7 +18,7 @@ LAYERS = [
     {"files", "shipped", "losses", "metrics", "networks"},
     {"tables", "handlers"},
     {"flags", "data"},
-    {"audit", "transforms"},
+    {"audit", "transforms", "admission", "trainer"},
     {"runs"},
     {"study", "export", "deploy"},
     {"cli"},

@@ -54,9 +54,23 @@ def test_the_record_and_the_weights_are_all_that_another_site_needs(trained, pic
         np.testing.assert_allclose(scores(tmp_path / name)[expected.index], expected, atol=1e-4)
 
 
-def test_a_report_on_training_images_says_so(trained, tmp_path):
-    run_config("evaluate", output_dir=trained, eval_dir=tmp_path, split="all", replicates=50)
-    assert "96 images that the model was trained or tuned on" in (tmp_path / "report.html").read_text()
+def test_evaluation_knows_training_images_by_their_content(trained, exported, pictures, tmp_path):
+    rows = pd.read_csv(pictures).drop(columns="split")
+    for name in rows["image"]:
+        Image.fromarray(np.load(pictures.parent / name)).save(tmp_path / f"{name}.png")
+    rows.assign(image=rows["image"] + ".png").to_csv(tmp_path / "site.csv", index=False)
+    stored = shutil.copytree(trained, tmp_path / "stored")
+    (stored / "seen_images.txt").unlink()
+    own = pd.read_csv(trained / "metrics.csv").query("metric == 'auc'").iloc[0]
+    for run in (trained, stored):
+        run_config("evaluate", output_dir=run, manifest=tmp_path / "site.csv", eval_dir=tmp_path / "a", replicates=50)
+        auc = pd.read_csv(tmp_path / "a" / "metrics.csv").query("metric == 'auc'").iloc[0]
+        assert (auc["n"], auc["value"]) == (24, pytest.approx(own["value"]))
+        assert "trained or tuned on, which are left out: 96" in (tmp_path / "a" / "report.html").read_text()
+    run_config("evaluate", output_dir=exported, manifest=tmp_path / "site.csv", eval_dir=tmp_path / "b", replicates=50)
+    assert "could not be checked" in (tmp_path / "b" / "report.html").read_text()
+    run_config("evaluate", output_dir=trained, eval_dir=tmp_path / "c", split="train", replicates=50)
+    assert "tuned on 72 of these images, which flatters it" in (tmp_path / "c" / "report.html").read_text()
 
 
 def test_inference_gives_every_image_of_a_folder_a_row(trained, pictures, tmp_path):
@@ -64,6 +78,7 @@ def test_inference_gives_every_image_of_a_folder_a_row(trained, pictures, tmp_pa
     (folder := tmp_path / "new" / "deep").mkdir(parents=True)
     Image.fromarray(np.load(pictures.parent / name)).save(folder / "eye.png")
     Image.new("RGB", (64, 64)).save(folder / "blank.png")
+    (folder / "notes.txt").write_text("not an image")
     (folder / "cut.png").write_bytes((folder / "eye.png").read_bytes()[:200])
     for threshold in (0, 1):
         flags = {"dataset_dir": folder.parent, "predictions": tmp_path / "p.csv", "threshold": threshold}
@@ -71,7 +86,7 @@ def test_inference_gives_every_image_of_a_folder_a_row(trained, pictures, tmp_pa
         rows = pd.read_csv(tmp_path / "p.csv").set_index("image")
         assert rows.loc["deep/eye.png"].tolist() == [pytest.approx(expected, abs=1e-4), 1 - threshold, "ok"]
     refused = rows.drop("deep/eye.png")
-    assert refused["status"].str.startswith("refused").tolist() == [True, True]
+    assert refused["status"].str.startswith("refused").tolist() == [True] * 3
     assert refused[["probability", "decision"]].isna().all(axis=None)
 
 

@@ -35,9 +35,9 @@ def interrupt(monkeypatch, **flags):
 
 def test_a_run_leaves_its_predictions_settings_curves_and_report(trained, pictures):
     test_rows = table(pictures.parent, pictures.name).query("split == 'test'").reset_index(drop=True)
-    pd.testing.assert_frame_equal(table(trained).drop(columns="probability"), test_rows)
+    pd.testing.assert_frame_equal(table(trained).drop(columns=["probability", "status"]), test_rows)
     stored = record(trained)
-    assert (stored["format_version"], stored["settings"]["seed"], stored["finished"]) == (3, 0, True)
+    assert (stored["format_version"], stored["settings"]["seed"], stored["finished"]) == (4, 0, True)
     assert stored["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     history = table(trained, "history.csv")
     assert {"fas_unweighted_loss", "fas_weight_minority", "fas_error_minority", "val_es_auc"} <= set(history)

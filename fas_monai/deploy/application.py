@@ -9,7 +9,7 @@ from fas_monai.errors import InputError
 
 
 class ScreeningApplication(Application):
-    """Scores every DICOM file under `source`, and writes the reports and `results.csv` into `out`."""
+    """Scores every DICOM file under `source`, writes the reports into `out`, and adds to its `results.csv`."""
 
     def __init__(self, model: ExportedModel, source: str | Path, out: str | Path) -> None:
         super().__init__(["fas-monai"])  # Holoscan would otherwise act on this process's own arguments.

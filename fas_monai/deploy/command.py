@@ -1,8 +1,11 @@
 """`fas-monai deploy`. The application gets a process of its own, since the stack that it needs is set at the start."""
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +15,7 @@ from fas_monai.errors import InputError, require_extra
 from fas_monai.flags import Flags, Place
 
 _STACK = 32 * 2**20
+_PR_SET_PDEATHSIG = 1
 
 
 class Options(Flags):
@@ -34,7 +38,7 @@ def start(options: Options) -> None:
     _raise_stack_limit()
     # The child must run this copy of the package, and nothing from the working directory.
     code = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); from {__name__} import _main; _main()"
-    child = [sys.executable, "-P", "-c", code, options.model_dump_json()]
+    child = [sys.executable, "-P", "-c", code, options.model_dump_json(), str(os.getpid())]
     if status := subprocess.run(child, env={"HOLOSCAN_LOG_LEVEL": "OFF", **os.environ}).returncode:
         sys.exit(status if status > 0 else f"Error: the application was stopped by signal {-status}.")
 
@@ -47,13 +51,20 @@ def _run(options: Options) -> None:
     rows = application.writer.rows
     if len(rows) < application.writer.file_count:
         raise InputError(f"It stopped after {len(rows):,} files. The same command goes on, and repeats no report.")
-    refused = sum(row[5] == "refused" for row in rows)
-    warned = sum("Warning:" in row[6] for row in rows)
-    print(f"Scored {len(rows) - refused:,} files, {warned:,} of them with a warning, and refused {refused:,}.")
+    count = Counter(row.status for row in rows)
+    print(f"Scored {count['ok']:,} files, found {count['ungradable']:,} ungradable, and refused {count['refused']:,}.")
     print(f"The results are in {options.out / 'results.csv'}")
 
 
+def _end_with(parent: int) -> None:
+    """Have Linux kill this process when the command is killed, which may have happened already."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit(1)
+
+
 def _main() -> None:
+    _end_with(int(sys.argv[2]))
     try:
         _run(Options.model_validate_json(sys.argv[1]))
     except (InputError, OSError) as error:

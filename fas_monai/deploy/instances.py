@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,19 +12,23 @@ import numpy as np
 import pydicom
 import torch
 
-from fas_monai.data.appearance import differences, is_featureless
-from fas_monai.data.decode import decode, is_dicom, natural_order
-from fas_monai.data.discovery import walk
-from fas_monai.deploy.headers import check_kind, is_angiogram, read_eye
+from fas_monai.admission import Verdict
+from fas_monai.data.dicom import is_dicom, read_frames, read_header
+from fas_monai.data.discovery import group_volumes, walk
+from fas_monai.data.headers import check_kind, read_eye
+from fas_monai.data.series import natural_order
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.errors import InputError
 
-_FAINT = 0.02
+_UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
 
 
 @dataclass
 class Instance:
-    """One file on its way through the operators. Once it has a `refusal`, it never has a `probability`."""
+    """One image on its way through the operators. With a `refusal`, or if it is `ungradable`, it has no `probability`.
+
+    `others` has the header of each further file of a volume, by the file's name.
+    """
 
     file: str
     header: pydicom.Dataset | None = None
@@ -34,7 +38,15 @@ class Instance:
     image: torch.Tensor | None = None
     probability: float | None = None
     refusal: str = ""
+    ungradable: str = ""
+    others: dict[str, pydicom.Dataset] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.refusal:
+            return Verdict("refused", self.refusal)
+        return Verdict("ungradable", self.ungradable) if self.ungradable else Verdict()
 
     @contextmanager
     def refusing(self, step: str) -> Iterator[None]:
@@ -57,12 +69,12 @@ def list_files(root: Path) -> list[Path]:
     return sorted(found, key=natural_order)
 
 
-def _header(path: Path, *tags: str) -> pydicom.Dataset:
+def _header(path: Path) -> pydicom.Dataset:
     if not path.is_file():
         raise InputError("it cannot be opened as a file")
     if not is_dicom(path):
         raise InputError("it is not a DICOM file")
-    return pydicom.dcmread(path, stop_before_pixels=True, specific_tags=list(tags) or None)
+    return read_header(path)
 
 
 def _identity(header: pydicom.Dataset, pixels: np.ndarray) -> str:
@@ -71,37 +83,49 @@ def _identity(header: pydicom.Dataset, pixels: np.ndarray) -> str:
 
 
 class Reader:
+    """`images` has the files of each image. Only an OCT volume can have several."""
+
     def __init__(self, root: Path, model: ExportedModel) -> None:
         self.root, self.model, self.paths = root, model, list_files(root)
+        volumes = group_volumes(self.paths, model.admission.b_scans) if model.spatial_dims == 3 else None
+        self.images = sorted(volumes or zip(self.paths), key=lambda paths: natural_order(paths[0]))
         holders: dict[str, list[Path]] = defaultdict(list)
         for path in self.paths:
             with Instance("").refusing(""):
-                holders[str(_header(path, "SOPInstanceUID").SOPInstanceUID)].append(path)
+                holders[str(_header(path).SOPInstanceUID)].append(path)
         self._clashes = {uid for uid, paths in holders.items() if len(paths) > 1 and self._differ(paths)}
 
     def _differ(self, paths: list[Path]) -> bool:
         identities = set()
         for path in paths:
             with Instance("").refusing(""):
-                identities.add(_identity(_header(path), decode(path, self.model.spatial_dims)))
+                identities.add(_identity(_header(path), read_frames(path)))
         return len(identities) > 1
 
-    def read(self, path: Path) -> Instance:
-        model = self.model
-        instance = Instance(path.relative_to(self.root).as_posix().encode(errors="backslashreplace").decode())
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix().encode(errors="backslashreplace").decode()
+
+    def _check_references(self, header: pydicom.Dataset) -> None:
+        check_kind(header, self.model.spatial_dims)
+        if missing := [keyword for keyword in _UIDS if not header.get(keyword)]:
+            raise InputError(f"it has no {missing[0]}, so no report could refer to it")
+        if header.SOPInstanceUID in self._clashes:
+            raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
+
+    def read(self, paths: Sequence[Path]) -> Instance:
+        instance = Instance(self._name(paths[0]), others={self._name(path): pydicom.Dataset() for path in paths[1:]})
         with instance.refusing("it cannot be read"):
-            instance.header = header = _header(path)
+            instance.header = header = _header(paths[0])
             instance.sop_instance_uid, instance.eye = str(header.get("SOPInstanceUID", "")), read_eye(header)
-            check_kind(header, model.spatial_dims)
-            if instance.sop_instance_uid in self._clashes:
-                raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
-            pixels = decode(path, model.spatial_dims)
-            featureless = is_featureless(pixels)
-            if featureless and pixels.reshape(len(pixels), -1).std(axis=1).max() < _FAINT:
-                raise InputError("the picture is blank")
-            instance.image = model.prepare({"image": torch.from_numpy(pixels)})["image"]
-            instance.identity = _identity(header, pixels)
-            unlike = list(differences(pixels, model.appearance, list(model.prepare.size))) if model.appearance else []
-            unlike += ["it shows noise and no structure"] * featureless + ["it is an angiogram"] * is_angiogram(header)
-            instance.notes += [f"Warning: {text}." for text in unlike]
+            instance.others = {self._name(path): _header(path) for path in paths[1:]}
+            for own in (header, *instance.others.values()):
+                self._check_references(own)
+            verdict, (signs, pixels, retina) = self.model.admission.read(paths)
+            if verdict.status == "refused" or pixels is None:
+                raise InputError(verdict.reason)
+            instance.ungradable, instance.identity = verdict.reason, _identity(header, pixels)
+            # A report's UID must change with its result, or the folder would keep one that says otherwise.
+            instance.identity += " ungradable" if verdict.reason else " reframed" * signs.reframed
+            if not verdict.reason:
+                instance.image = self.model.prepare({"image": torch.from_numpy(pixels), "retina": retina})["image"]
         return instance

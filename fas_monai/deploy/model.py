@@ -34,8 +34,8 @@ class ExportedModel:
         self.network, self.prepare = trained.network().to(self.device), trained.preparation()
         self.threshold = float(self.network.threshold) if threshold is None else threshold
         self.name, self.version = stored["name"], f"{stored['version']}+{stored['weights_sha256'][:12]}"
-        self.finding, self.spatial_dims = trained.settings["finding"], trained.settings["spatial_dims"]
-        self.appearance = trained.record["appearance"]
+        self.outcome, self.spatial_dims = trained.outcome, trained.settings["spatial_dims"]
+        self.admission = trained.admission
         self.notes = [SYNTHETIC] if trained.record["synthetic"] else []
 
     def probabilities(self, images: list[torch.Tensor]) -> np.ndarray:

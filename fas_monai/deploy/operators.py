@@ -7,36 +7,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from fas_monai.deploy.instances import Instance, Reader
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.report import make_report, report_uid
+from fas_monai.deploy.results import Row, add_results, rows_of
 from fas_monai.deploy.sdk import CountCondition, Operator
 from fas_monai.errors import InputError
 from fas_monai.files import replacing
-from fas_monai.tables.writing import write_csv
 
 FORMAT_VERSION = 1
-COLUMNS = ["file", "sop_instance_uid", "eye", "probability", "decision", "status", "note"]
 
 
 class OphthalmicReaderOperator(Operator):
-    """Emits every file under `folder`, each prepared for the model or with a refusal."""
+    """Emits every image under `folder`, each prepared for the model, ungradable or refused."""
 
     def __init__(self, fragment: Any, *args: Any, folder: str | Path, model: ExportedModel, **kwargs: Any) -> None:
         self.reader, self._done = Reader(Path(folder), model), 0
         self.file_count, self._batch_size = len(self.reader.paths), 8 if model.spatial_dims == 2 else 2
-        batches = CountCondition(fragment, math.ceil(self.file_count / self._batch_size))
+        batches = CountCondition(fragment, math.ceil(len(self.reader.images) / self._batch_size))
         super().__init__(fragment, batches, *args, **kwargs)
 
     def setup(self, spec: Any) -> None:
         spec.output("instances")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        paths = self.reader.paths[self._done : self._done + self._batch_size]
-        self._done += len(paths)
-        op_output.emit([self.reader.read(path) for path in paths], "instances")
+        images = self.reader.images[self._done : self._done + self._batch_size]
+        self._done += len(images)
+        op_output.emit([self.reader.read(paths) for paths in images], "instances")
 
 
 class ClassifierOperator(Operator):
@@ -63,13 +61,13 @@ class ClassifierOperator(Operator):
 
 
 class ReportWriterOperator(Operator):
-    """Writes a report into `folder` for each scored instance, and `results.csv` once it has `file_count` rows."""
+    """Writes each image's report into `folder`, and adds to `results.csv` once it has `file_count` rows."""
 
     def __init__(
         self, fragment: Any, *args: Any, folder: str | Path, model: ExportedModel, file_count: int, **kwargs: Any
     ) -> None:
         self.folder, self.model, self.file_count = Path(folder), model, file_count
-        self.rows: list[tuple] = []
+        self.rows: list[Row] = []
         self._claim_folder()
         super().__init__(fragment, *args, **kwargs)
 
@@ -99,18 +97,10 @@ class ReportWriterOperator(Operator):
             with replacing(path) as scratch:
                 scratch.write_bytes(content.getvalue())
 
-    def _row(self, instance: Instance) -> tuple:
-        probability = instance.probability
-        decision = None if probability is None else int(probability >= self.model.threshold)
-        status, notes = ("refused", [instance.refusal]) if instance.refusal else ("ok", instance.notes)
-        separator = ". " if instance.refusal else " "
-        note = separator.join([*notes, *self.model.notes])
-        return instance.file, instance.sop_instance_uid, instance.eye, probability, decision, status, note
-
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
         for instance in op_input.receive("scored"):
-            if instance.probability is not None:
+            if instance.probability is not None or instance.verdict.status == "ungradable":
                 self._write_report(instance)
-            self.rows.append(self._row(instance))
+            self.rows += rows_of(instance, self.model)
         if len(self.rows) == self.file_count:
-            write_csv(pd.DataFrame(self.rows, columns=COLUMNS, dtype=object), self.folder / "results.csv")
+            add_results(self.rows, self.folder / "results.csv")

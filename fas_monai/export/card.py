@@ -12,13 +12,15 @@ from fas_monai import __version__
 from fas_monai.audit import wording
 from fas_monai.data.manifest import Manifest
 from fas_monai.data.split import SHARES
+from fas_monai.export.disclosure import FEWEST_TO_SHOW, may_show
 from fas_monai.runs import TrainedModel
+from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.scoring import audit_of
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.attributes import read_attribute
 
-FEWEST_TO_NAME = 5
-_OF_GROUPS = ("auc", "sensitivity", "specificity")
+_HIDDEN = "not shown"
+_OF_GROUPS = ("gradable_share", "auc", "sensitivity", "specificity")
 _OF_ATTRIBUTES = ("es_auc", "es_auc_chance", "worst_group_auc")
 
 
@@ -29,8 +31,9 @@ def _literal(value: Any) -> Any:
 
 def _groups(manifest: Manifest) -> Iterator[tuple[str, str, np.ndarray]]:
     yield "", "", np.ones(len(manifest.rows), bool)
-    for spec in manifest.layout.attribute:
-        attribute = read_attribute(manifest.table, spec, manifest.layout.unknown, manifest.problems)
+    layout = manifest.layout
+    for spec in layout.attribute:
+        attribute = read_attribute(manifest.table, spec, layout.unknown, manifest.problems, layout.known)
         for code, name in [*enumerate(attribute.names), (-1, "unknown")]:
             if (attribute.codes == code).any():
                 yield attribute.name, name, attribute.codes == code
@@ -52,18 +55,26 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         manifest, trained.folder.predictions, threshold=record["threshold"], cross=False, replicates=replicates
     )
     metrics = audit.metrics.fillna({"attribute": "", "group": ""})
-    groups, unnamed = [], 0
-    for attribute, name, members in _groups(manifest):
-        if name and len(set(people[members])) < FEWEST_TO_NAME:
+    every, groups, unnamed = list(_groups(manifest)), [], 0
+    masks, kinds = np.array([members for *_, members in every]), [attribute for attribute, *_ in every]
+    splits = [np.asarray(manifest.split == split) for split in SHARES]
+    shown = np.array([may_show(list(masks[:, rows]), kinds, people[rows], manifest.labels[rows]) for rows in splits]).T
+    for (attribute, name, members), allowed in zip(every, shown, strict=True):
+        if name and len(set(people[members])) < FEWEST_TO_SHOW:
             unnamed += 1
             continue
-        splits = [members & (manifest.split == split) for split in SHARES]
-        counts = [(rows.sum(), manifest.labels[rows].sum(), len(set(people[rows]))) for rows in splits]
-        fewest = min(len(set(people[splits[-1] & (manifest.labels == label)])) for label in (0, 1))
-        figures = [_figure(metrics, attribute, name, metric) for metric in _OF_GROUPS]
+        cells = [members & rows for rows in splits]
+        counts = [
+            f"{rows.sum():,} / {manifest.labels[rows].sum():,} / {len(set(people[rows])):,}" if is_shown else _HIDDEN
+            for rows, is_shown in zip(cells, allowed, strict=True)
+        ]
+        fewest = min(len(set(people[cells[-1] & (manifest.labels == label)])) for label in (0, 1))
+        figures = [_figure(metrics, attribute, name, metric) if allowed[-1] else _HIDDEN for metric in _OF_GROUPS]
         row = {"attribute": attribute, "name": name or "everyone", "counts": counts, "figures": figures}
         groups.append(row | {"small": fewest < FEWEST_PATIENTS})
-    attributes = [name for name in metrics["attribute"].unique() if name]
+    # ES-AUC and the worst group's AUC would give away a hidden group's.
+    hidden = {attribute for attribute, allowed in zip(kinds, shown, strict=True) if not allowed[-1]}
+    attributes = [name for name in metrics["attribute"].unique() if name and name not in hidden]
     pages = Environment(
         loader=PackageLoader("fas_monai.export", "."),
         finalize=_literal,
@@ -78,8 +89,12 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         groups=groups,
         unnamed=unnamed,
         equity={name: [_figure(metrics, name, "", metric) for metric in _OF_ATTRIBUTES] for name in attributes},
-        brier=_figure(metrics, "", "", "brier"),
+        brier=_figure(metrics, "", "", "brier") if shown[0, -1] else _HIDDEN,
         has_patients=manifest.patients is not None,
-        limits={"name": FEWEST_TO_NAME, "judge": FEWEST_PATIENTS},
+        cautions=[re.sub(r", but .*,", ",", text) for text in manifest.cautions],  # Its example may be an id.
+        outcome=Outcome.of(record),
+        tested=int(splits[-1].sum()),
+        admitted="statuses" in trained.record,
+        limits={"name": FEWEST_TO_SHOW, "judge": FEWEST_PATIENTS},
         version=__version__,
     )

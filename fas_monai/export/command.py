@@ -1,14 +1,12 @@
 """`fas-monai export`: what an exported bundle holds."""
 
 import json
-import logging
 import shutil
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field
 
 from fas_monai.errors import InputError, require_extra
@@ -18,14 +16,13 @@ from fas_monai.export.formats import write_onnx, write_torchscript
 from fas_monai.files import new_folder, sha256
 from fas_monai.flags import Flags, Place, Values
 from fas_monai.runs import RunFolder, TrainedModel
-from fas_monai.runs.cohort import appearance
 from fas_monai.runs.folder import save_tensors
+from fas_monai.runs.outcome import Outcome, label_of
+from fas_monai.runs.settings import Finding, StatedFinding
 from fas_monai.shipped import shipped_bundle
 
-logger = logging.getLogger(__name__)
-
 _PRIVATE = ("output_dir", "manifest", "dataset_dir", "weights", "cache_dir")
-_KEPT = ("finished", "synthetic", "versions", "calibration", "threshold", "best_epoch", "val_auc", "appearance")
+_KEPT = ("finished", "synthetic", "versions", "calibration", "threshold", "best_epoch", "val_auc", "statuses")
 
 
 class Options(Flags):
@@ -33,24 +30,26 @@ class Options(Flags):
     out: Place
     onnx: bool
     groups: Values
+    finding: StatedFinding = None
     name: Annotated[str, Field(pattern=r"^[\w .+-]{1,64}$")] | None
     version: Annotated[str, Field(pattern=r"^\d{1,6}\.\d{1,6}\.\d{1,6}$")]
 
 
-def _record(trained: TrainedModel) -> dict[str, Any]:
+def _record(trained: TrainedModel, finding: Finding | None) -> dict[str, Any]:
     """The run's record, less all that could name a patient or a place on this machine."""
     settings: dict[str, Any] = trained.settings | dict.fromkeys(_PRIVATE)
     if Path(settings["backbone"]).is_absolute() or settings["backbone"].startswith((".", "~")):
         settings["backbone"] = f"local/{trained.design.config['model_type']}"  # type: ignore[index]
+    if finding and not trained.record["synthetic"]:
+        settings["finding"] = finding.model_dump()
     record = {key: trained.record.get(key) for key in _KEPT} | {"settings": settings, "design": asdict(trained.design)}
-    if record["appearance"] is None:  # Format 1 did not record it.
-        try:
-            manifest = trained.manifest()
-            record["appearance"] = appearance(
-                manifest, np.flatnonzero(manifest.split == "train"), settings["spatial_dims"]
-            )
-        except InputError:
-            logger.warning("The training images are not where they were, so deploy cannot warn of unlike images.")
+    record |= {"appearance": trained.admission.appearance, "orientation": trained.admission.as_stored}
+    record["label"] = trained.record.get("label") or label_of(trained.manifest())
+    if settings["finding"] is None:
+        raise InputError(
+            f"Say what {Outcome.of(record).rule} means, as the model's DICOM reports will name it: pass "
+            "--finding NAME or NAME,CODE with a SNOMED CT code, such as --finding 'diabetic retinopathy,4855003'."
+        )
     return record
 
 
@@ -71,7 +70,7 @@ def _metadata(template: Path, record: dict[str, Any]) -> dict[str, Any]:
         "pytorch_version": version("torch"),
         "numpy_version": version("numpy"),
         "required_packages_version": {package: version(package) for package in packages},
-        "task": f"Detection of {settings['finding']['name']}",
+        "task": f"Detection of {Outcome.of(record).title}",
         "description": f"{settings['backbone']}, trained on {data} with the method {settings['method']}.",
         "authors": "Not recorded",
         "copyright": "The weights belong to those who trained them. LICENSE covers the code and the configs.",
@@ -103,7 +102,7 @@ def export_run(options: Options) -> None:
     if options.onnx:
         require_extra("onnx", "--onnx", "onnx", "onnxscript", "onnxruntime")
     with new_folder(options.out) as folder:
-        network, record, bundle = trained.network(), _record(trained), RunFolder(folder)
+        network, record, bundle = trained.network(), _record(trained, options.finding), RunFolder(folder)
         settings, shape = record["settings"], trained.preparation().shape
         save_tensors({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, bundle.model)
         name = options.name or settings["bundle"]

@@ -11,10 +11,22 @@ import numpy as np
 import torch
 from monai.transforms import Transform
 
+from fas_monai.admission.examination import VERSION
+from fas_monai.data.decode import AsStored
 from fas_monai.errors import InputError
 from fas_monai.files import digest, replacing, stamp
 
 logger = logging.getLogger(__name__)
+
+
+def image_item(path: Path, as_stored: AsStored | None) -> dict[str, Any]:
+    """An image as the item of a data list."""
+    return {"image": str(path), **({"as_stored": as_stored} if as_stored else {})}
+
+
+def image_key(item: Mapping[Any, Any]) -> str:
+    """What an item's image is cached under. It changes with the file, and with how the file is read."""
+    return digest((VERSION, item.get("as_stored"), stamp(Path(item["image"]))))[:32]
 
 
 class Cachedd(Transform):
@@ -32,11 +44,11 @@ class Cachedd(Transform):
     def __init__(self, transforms: Sequence[Callable], folder: Path | None, settings: Any) -> None:
         self.transforms, self.folder, self.settings = transforms, folder, repr(settings)
 
-    def _entry(self, image: Path) -> Path | None:
-        return self.folder and self.folder / f"{digest((self.settings, stamp(image)))}.npy"
+    def _entry(self, item: Mapping[Any, Any]) -> Path | None:
+        return self.folder and self.folder / f"{digest((self.settings, image_key(item)))}.npy"
 
-    def make_room(self, images: Sequence[Path], shape: Sequence[int]) -> int:
-        """Say what these images take, and refuse if the disk lacks it. Returns how many are still to be decoded."""
+    def make_room(self, images: Sequence[Mapping[str, Any]], shape: Sequence[int]) -> int:
+        """Say what these items take, and refuse if the disk lacks it. Returns how many are still to be decoded."""
         lacking = sum(not (entry and entry.exists()) for entry in map(self._entry, images))
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +63,7 @@ class Cachedd(Transform):
         return lacking
 
     def in_half_precision(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        if entry := self._entry(Path(data["image"])):
+        if entry := self._entry(data):
             try:
                 # The copy closes the file at once, or a large batch would run out of file handles.
                 return {**data, "image": torch.from_numpy(np.array(np.lib.format.open_memmap(entry, mode="r")))}

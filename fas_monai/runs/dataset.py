@@ -1,6 +1,7 @@
 """Images for the bundles' loaders."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,10 +9,15 @@ from monai.data import Dataset
 from monai.transforms import Compose
 
 from fas_monai.errors import InputError, refusal_in
+from fas_monai.transforms import LoadImageFiled, Prepared
 
 
 class ImageDataset(Dataset):
-    """Gives an image that cannot be read as zeros and a `problem`, so that one bad file does not hide the next."""
+    """Gives an image without a result as zeros and a `problem`, so that one bad file does not hide the next.
+
+    An item that has an `admission` must pass it, with its `files` if it has several. It gains a `status`, which
+    `problem` then explains, and its `content`.
+    """
 
     def __init__(self, data: Sequence[dict[str, Any]], transform: Callable, shape: Sequence[int]) -> None:
         super().__init__(data, transform)
@@ -20,11 +26,21 @@ class ImageDataset(Dataset):
         self._steps = self.transform.flatten().transforms if isinstance(self.transform, Compose) else ()
 
     def _transform(self, index: int) -> dict[str, Any]:
-        item = {**self.data[index], "path": self.data[index]["image"], "problem": ""}
+        item, steps = {**self.data[index], "path": self.data[index]["image"], "problem": ""}, self._steps
+        if admission := item.pop("admission", None):
+            verdict, (signs, pixels, retina) = admission.read(item.pop("files", [Path(item["image"])]))
+            item |= {"status": verdict.status, "content": signs.content}
+            if verdict.reason:
+                return {**item, "image": torch.zeros(self.shape), "problem": verdict.reason}
+            if steps and isinstance(steps[0], LoadImageFiled):  # Its work is done.
+                item, steps = item | {"image": torch.from_numpy(pixels)}, steps[1:]
+                item |= {"retina": retina} if steps and isinstance(steps[0], Prepared) else {}
         try:
-            for transform in self._steps:
+            for transform in steps:
                 item = transform(item)
         except InputError as error:
+            item.pop("retina", None)
+            item |= {"status": "refused"} if admission else {}
             return {**item, "image": torch.zeros(self.shape), "problem": str(error)}
         return {**item, "image": torch.as_tensor(item["image"]).as_subclass(torch.Tensor)}
 

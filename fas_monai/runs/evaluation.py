@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 from monai.engines import SupervisedEvaluator
 
-from fas_monai.data.manifest import Layout, Manifest, image_paths
-from fas_monai.errors import InputError
-from fas_monai.runs.scoring import report, score_rows, write_predictions
+from fas_monai.audit.folder import REPORT, check_folder, own_files
+from fas_monai.audit.single import AUDIT_FILES
+from fas_monai.data.manifest import Layout, Manifest
+from fas_monai.data.split import default_split
+from fas_monai.errors import InputError, listing
+from fas_monai.runs.scoring import SEEN, Result, has_image, report, score, write_predictions
 from fas_monai.runs.settings import EvaluateSettings
 from fas_monai.runs.trained import TrainedModel
-from fas_monai.tables.reading import Table, read_table
+from fas_monai.tables.reading import read_table
+from fas_monai.tables.status import read_status
 
 logger = logging.getLogger(__name__)
+
+_COLUMNS = ("image_column", "label_column", "patient_column", "split_column")
 
 
 class Evaluation:
@@ -25,48 +31,82 @@ class Evaluation:
             return  # `run` refuses.
         self.predictions = (settings.eval_dir or trained.beside("_eval")) / "predictions.csv"
         trained.check_free(self.predictions, "eval_dir", settings.manifest)
-        root = settings.dataset_dir or (settings.manifest.parent if settings.manifest else trained.image_root())
-        self.manifest = manifest = Manifest(*self._table_and_layout(), root)
-        has_test = manifest.split is not None and "test" in manifest.split
-        self.split = settings.split or ("test" if has_test else "all")
+        self._check_folder()
+        self.manifest = manifest = self._read_manifest()
+        self.split = settings.split or default_split(manifest.split)
         self.places = np.flatnonzero(np.full(len(manifest.rows), self.split == "all") | (manifest.split == self.split))
         if not len(self.places):
             raise InputError(f"{manifest.table.source} has no rows in the {self.split} split.")
+        for place in (place for place in self.places.tolist() if not has_image(manifest, place)):
+            manifest.add_image_problem(place, "there is no such file")
+        manifest.problems.raise_any()
         logger.info("Scoring %d of %d rows (--split %s).", len(self.places), len(manifest.rows), self.split)
         self.items = trained.items(manifest.paths, manifest.table, self.places)
 
-    def _table_and_layout(self) -> tuple[Table, Layout]:
-        """A flag that is not given keeps the run's value. A column keeps the run's name, if the table has it."""
-        flags, stored = self.settings.model_dump(), self.trained.settings
-        columns = [key for key in Layout.__annotations__ if key.endswith("_column")]
-        names = [name for key in columns for name in (flags[key], stored[key], key.removesuffix("_column")) if name]
-        encoding = self.settings.encoding if self.settings.manifest else None
-        table = read_table(self.settings.manifest or self.trained.folder.split, names, encoding=encoding)
-        inherited = {key: stored[key] for key in columns if stored[key] and table.find(stored[key])}
-        inherited |= {key: stored[key] for key in ("attribute", "unknown")}
-        if table.find(stored["label_column"] or "label") and flags["label_column"] in (None, stored["label_column"]):
-            inherited["positive"] = stored["positive"]
-        return table, replace(self.settings.layout(), **{k: v for k, v in inherited.items() if not flags[k]})
+    def _check_folder(self) -> None:
+        """Our predictions end with our own columns, and have a status or our report beside them."""
+        folder = self.predictions.parent
+        check_folder(folder, AUDIT_FILES, [self.settings.manifest], flag="eval_dir")
+        if not self.predictions.exists():
+            return
+        try:
+            table = read_table(self.predictions, ["probability"])
+            has_status = read_status(table, table.column("probability")) is not None
+            has_report = folder / REPORT in own_files(folder, AUDIT_FILES)
+            is_ours = (
+                "probability" in table.header[-3:-1] if has_status else has_report and table.header[-1] == "probability"
+            )
+        except InputError:
+            is_ours = False
+        if not is_ours:
+            raise InputError(f"{self.predictions} is there, and fas_monai did not write it: pass another --eval_dir.")
 
-    def _count_seen(self) -> int:
-        """How many of the images the run was trained or tuned on."""
-        column = self.trained.settings["image_column"] or "image"
-        table = read_table(self.trained.folder.split, [column])
-        tested = read_table(self.trained.folder.predictions, [column]).column(column)
-        seen = image_paths(table.column(column)[~table.column(column).isin(tested)], self.trained.image_root())
-        return len(set(seen) & {self.manifest.paths[place] for place in self.places})
+    def _read_manifest(self) -> Manifest:
+        """A flag that is not given keeps the run's value. A column keeps the run's name, if the table has it."""
+        settings, stored = self.settings, self.trained.settings
+        flags, path = settings.model_dump(), settings.manifest or self.trained.folder.split
+        root = settings.dataset_dir or (settings.manifest.parent if settings.manifest else self.trained.image_root())
+        names = [name for key in _COLUMNS for name in (flags[key], stored[key], key.removesuffix("_column")) if name]
+        parts = [part for name in names for part in (name, *name.split(","))]
+        table = read_table(path, parts, encoding=settings.encoding if settings.manifest else None)
+        own = [
+            key for key in _COLUMNS if stored[key] and (not settings.manifest or table.find(stored[key].split(",")[0]))
+        ]
+        own += ["attribute", "unknown", "known"]
+        label = stored["label_column"] or "label"
+        if (
+            ("label_column" in own or table.find(label))
+            and flags["label_column"] in (None, label)
+            and not flags["positive"]
+        ):
+            own += ["positive", "negative", "ungradable"]
+        layout = replace(Layout.of(flags), **{key: stored[key] for key in own if stored.get(key) and not flags[key]})
+        return Manifest(table, layout, root, stored=not settings.manifest)
+
+    def _without_seen(self, results: list[Result]) -> tuple[list[Result], list[str]]:
+        """The results less those of images that the model knows, unless those were asked for, and any caution."""
+        known, caution = self.trained.seen_contents()
+        seen = [result.content in known for result in results]
+        if any(seen) and self.settings.split in ("train", "val"):
+            caution = f"The model was trained or tuned on {sum(seen):,} of these images, which flatters it."
+            return results, [caution]
+        return [Result(SEEN) if is_seen else own for own, is_seen in zip(results, seen, strict=True)], [caution] * bool(
+            caution
+        )
 
     def run(self, evaluator: SupervisedEvaluator) -> None:
-        threshold = self.trained.load(evaluator.network, self.settings.threshold)
-        logits = score_rows(evaluator, "Scoring", self.manifest, self.places)
-        write_predictions(self.manifest, self.places, logits, self.predictions)
-        stored = self.trained.settings
-        data = "trained on SYNTHETIC phantoms" if self.trained.record["synthetic"] else stored["finding"]["name"]
+        threshold, settings = self.trained.load(evaluator.network, self.settings.threshold), self.settings
+        results, cautions = self._without_seen(score(evaluator, "Scoring"))
+        if all(result.verdict.reason for result in results):
+            reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
+            advice = " To see how it fits those, pass --split train." if any(r.verdict == SEEN for r in results) else ""
+            raise InputError(f"No image could be scored ({reasons}).{advice}")
+        stored, synthetic = self.trained.settings, self.trained.record["synthetic"]
+        (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
+        write_predictions(self.manifest, self.places, results, self.predictions, synthetic)
+        data = "trained on SYNTHETIC phantoms" if synthetic else self.trained.outcome.title
         title = f"{stored['bundle']} ({stored['method']}), {data}: "
         title += "all rows" if self.split == "all" else f"{self.split} split"
-        title += f" of {self.settings.manifest.name}" if self.settings.manifest else ""
-        has_tables = self.trained.folder.split.exists() and self.trained.folder.predictions.exists()
-        if has_tables and (seen := self._count_seen()):
-            logger.warning("The model was trained or tuned on %d of these images, which flatters it.", seen)
-            title += f", with {seen:,} images that the model was trained or tuned on"
-        report(self.manifest, self.predictions, threshold, self.settings.replicates, title)
+        title += f" of {settings.manifest.name}" if settings.manifest else ""
+        options = {"threshold": threshold, "replicates": settings.replicates, "title": title}
+        report(self.manifest, self.predictions, results, [self.trained.outcome.sentence], cautions, **options)

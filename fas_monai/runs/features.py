@@ -20,6 +20,7 @@ from tqdm import tqdm
 from fas_monai.errors import InputError
 from fas_monai.files import digest, replacing, stamp, write_text
 from fas_monai.networks.classifier import ENCODER_KEYS, Classifier
+from fas_monai.runs.cache import image_key
 from fas_monai.runs.dataset import ImageDataset
 from fas_monai.runs.folder import load_tensors, save_tensors
 from fas_monai.runs.processes import progress_bar
@@ -51,7 +52,9 @@ class FrozenFeatures(Transform):
         self.weights, about = self.folder / "backbone.pt", self.folder / "backbone.json"
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
-            if not (about.exists() and self.weights.exists()):
+            is_stored = self.weights.exists() and about.exists()
+            # A local checkpoint states its own normalisation, which a cache without this mark may lack.
+            if not is_stored or (source.exists() and "colours_checked" not in about.read_text(encoding="utf-8")):
                 self._store_backbone(about)
         stored = json.loads(about.read_text(encoding="utf-8"))
         self.width, self.parameters = stored["width"], stored["parameters"]
@@ -65,8 +68,6 @@ class FrozenFeatures(Transform):
 
     def _store_backbone(self, about: Path) -> None:
         settings = self.settings
-        for shard in self.folder.glob("shard_*.npz"):
-            shard.unlink()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # Random weights are the same for every run, as published ones are.
             network = Classifier(
@@ -76,10 +77,16 @@ class FrozenFeatures(Transform):
                 settings.weights,
                 design=settings.design(),
             )
-        save_tensors({k: v for k, v in network.state_dict().items() if k.startswith(ENCODER_KEYS)}, self.weights)
+        weights = {name: value for name, value in network.state_dict().items() if name.startswith(ENCODER_KEYS)}
+        # Features stay only if they came from these very weights and this normalisation.
+        stored = load_tensors(self.weights) if self.weights.exists() and about.exists() else {}
+        if stored.keys() != weights.keys() or not all(torch.equal(stored[name], weights[name]) for name in stored):
+            for shard in self.folder.glob("shard_*.npz"):
+                shard.unlink()
+            save_tensors(weights, self.weights)
         parameters = sum(parameter.numel() for parameter in network.backbone.parameters())
         facts = {"width": network.width, "parameters": parameters, "config": network.design.config}
-        write_text(about, json.dumps({"format_version": FORMAT_VERSION, **facts}))
+        write_text(about, json.dumps({"format_version": FORMAT_VERSION, "colours_checked": True, **facts}))
 
     @cached_property
     def _network(self) -> Classifier:
@@ -100,7 +107,7 @@ class FrozenFeatures(Transform):
 
     def _compute(self, stamps: dict[str, str], bar: tqdm) -> None:
         """Add a shard for these paths. A copy of a known picture costs no forward pass."""
-        dataset = ImageDataset([{"image": path} for path in stamps], Compose(list(self.transforms)), self.shape)
+        dataset = ImageDataset([self._items[path] for path in stamps], Compose(list(self.transforms)), self.shape)
         rows, seconds, timed = [], 0.0, 0
         for batch in DataLoader(dataset, batch_size=16, num_workers=self.settings.num_workers):
             images = batch["image"].as_subclass(torch.Tensor)
@@ -122,8 +129,9 @@ class FrozenFeatures(Transform):
             with replacing(self.folder / f"shard_{_short(columns['stamps'])}.npz") as scratch:
                 np.savez(scratch, seconds=seconds, timed=timed, **columns)
 
-    def fill(self, paths: Sequence[Path]) -> None:
-        stamps = {str(path): _short(stamp(path)) for path in paths}
+    def fill(self, items: Sequence[dict[str, Any]]) -> None:
+        self._items = {item["image"]: item for item in items}
+        stamps = {path: image_key(item) for path, item in self._items.items()}
         names = list(stamps)
         chunks = [names[start : start + _SHARD] for start in range(0, len(names), _SHARD)]
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from fas_monai.audit.folder import own_files
 from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.errors import InputError
 from fas_monai.files import locked, remove_partial, replacing, write_text
 from fas_monai.runs import processes
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def save_tensors(content: dict[str, Any], path: Path) -> None:
@@ -40,6 +41,7 @@ class RunFolder:
         self.features = path / "features.npy"
         self.checkpoint = path / "checkpoint.pt"
         self.rows = path / "checkpoint_rows.pt"
+        self.seen = path / "seen_images.txt"
         self.split = path / "split.csv"
         self.predictions = path / "predictions.csv"
         self.validation = path / "val_predictions.csv"
@@ -50,15 +52,39 @@ class RunFolder:
         self.phantoms = path / "phantoms"
 
     def outputs(self) -> list[Path]:
-        """What a run leaves, and so all that an overwrite removes."""
+        """What a run leaves, and so all that an overwrite may remove."""
         files = [self.model, self.checkpoint, self.split, self.predictions, self.validation, self.history, self.curves]
-        files += [self.backbone, self.features, self.rows]
+        files += [self.backbone, self.features, self.rows, self.seen]
         return [*files, self.tensorboard, *(self.path / name for name in AUDIT_FILES), self.record]
 
+    def _own_outputs(self) -> list[Path]:
+        """Those that the run in this folder wrote, by its record. It is the last of them."""
+        if (record := self.read_record()) is None:
+            return []
+        optional = {self.backbone: "frozen", self.features: "save_features"}
+        others = {path for path, flag in optional.items() if not record.get("settings", {}).get(flag)}
+        others |= {self.path / name for name in AUDIT_FILES} - set(own_files(self.path, AUDIT_FILES))
+        return [path for path in self.outputs() if path not in others]
+
+    def check_free(self, *inputs: Path | None, phantoms: bool) -> None:
+        """Refuse a folder in which a run would replace an input, or a file that no run wrote."""
+        outputs, own = self.outputs(), self._own_outputs()
+        for path in filter(None, inputs):
+            if path in outputs or (phantoms and path.parent == self.phantoms):
+                raise InputError(f"The run would replace its own input, {path}: move or copy it.")
+        foreign = [path for path in outputs if path.exists() and path not in own]
+        manifest = self.phantoms / "manifest.csv"
+        if phantoms and manifest.exists() and b"\nsynthetic_" not in manifest.read_bytes()[:200]:
+            foreign.append(manifest)
+        if foreign:
+            raise InputError(f"{foreign[0]} is in the way, and no run wrote it. Move it, or pass another --output_dir.")
+
     def clear(self) -> None:
-        shutil.rmtree(self.tensorboard, ignore_errors=True)
-        for path in self.outputs():
-            path.unlink(missing_ok=True)
+        for path in self._own_outputs():
+            for file in self.tensorboard.glob("events.out.tfevents*") if path == self.tensorboard else [path]:
+                file.unlink(missing_ok=True)
+            if path == self.tensorboard and path.is_dir() and not any(path.iterdir()):
+                path.rmdir()
 
     def finish(self, record: dict[str, Any]) -> None:
         """Mark the run as finished, and remove what only an unfinished one needs."""

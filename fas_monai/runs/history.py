@@ -10,12 +10,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from fas_monai.drawing import line_style, new_figure, plot_style, to_svg
 from fas_monai.files import replacing, write_text
 from fas_monai.runs.folder import RunFolder
+from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import write_csv
 
 
 def write_history(history: list[dict[str, float]], folder: RunFolder, curves: bool) -> None:
     table = pd.DataFrame(history)
-    write_csv(table, folder.history)
+    write_csv(marked_synthetic(table) if (folder.read_record() or {}).get("synthetic") else table, folder.history)
     _log_epoch(history[-1], folder)
     if curves:
         _draw(table, folder)

@@ -18,7 +18,7 @@ _PLACE_OF_DATA = {"manifest", "dataset_dir", "encoding"}
 # These belong to the command and the machine, and not to the run.
 _OF_THE_COMMAND = {"output_dir", "overwrite", "cache", "cache_dir", "num_workers", "compile"}
 _OF_THE_COMMAND |= {"report", "replicates", "save_features", "device", "bundle_root", "initialize", "finalize"}
-_MAY_CHANGE = _PLACE_OF_DATA | _OF_THE_COMMAND | {"weights", "views"}
+_MAY_CHANGE = _PLACE_OF_DATA | _OF_THE_COMMAND | {"weights", "views", "finding"}
 
 
 def _differs(folder: RunFolder, what: str) -> InputError:
@@ -62,15 +62,11 @@ def fit_trainer(trainer: Any, settings: TrainSettings, config: dict[str, Any]) -
 
 def run_to_continue(folder: RunFolder, settings: TrainSettings, record: dict[str, Any]) -> dict[str, Any] | None:
     """The record of the unfinished run that `record` continues, or None if it starts anew."""
-    if settings.manifest in folder.outputs():
-        raise InputError(f"The run would replace its own manifest, {settings.manifest}: move or copy it.")
     if settings.overwrite:
         return None
     advice = "Pass another --output_dir, or --overwrite true to replace it."
     earlier = folder.read_record()
     if earlier is None:
-        if taken := [path for path in folder.outputs() if path.exists()]:
-            raise InputError(f"{taken[0]} is in the way. {advice}")
         return None
     if earlier["finished"]:
         raise InputError(f"{folder.path} holds a finished run. {advice}")

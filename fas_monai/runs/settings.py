@@ -16,11 +16,17 @@ MAX_INPUT_VOXELS = 512**3
 
 
 def _finding(value: Any) -> Any:
-    if isinstance(value, dict):
+    if value is None or isinstance(value, dict):
         return value
     return dict(zip(("name", "code", "scheme"), split_option(value), strict=False))
 
 
+def _joined(value: Any) -> Any:
+    """A column for each eye. The command line delivers A,B as a tuple."""
+    return ",".join(split_option(value)) if isinstance(value, (list, tuple)) else value
+
+
+Columns = Annotated[str | None, BeforeValidator(_joined)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(strict=True, ge=1)]
 
@@ -34,6 +40,9 @@ class Finding(BaseModel):
     scheme: str = "SCT"
 
 
+StatedFinding = Annotated[Finding | None, BeforeValidator(_finding)]
+
+
 class _Settings(Flags):
     output_dir: Place
     manifest: Place | None
@@ -44,17 +53,20 @@ class _Settings(Flags):
 
 
 class _LabelledSettings(_Settings):
-    image_column: str | None
-    label_column: str | None
+    image_column: Columns
+    label_column: Columns
     patient_column: str | None
     split_column: str | None
     attribute: Values
     positive: Values
     unknown: Values
     replicates: Replicates
+    negative: Values = Field(default_factory=list)
+    ungradable: Values = Field(default_factory=list)
+    known: Values = Field(default_factory=list)
 
     def layout(self) -> Layout:
-        return Layout(**{key: value for key in Layout.__annotations__ if (value := getattr(self, key))})
+        return Layout.of(dict(self))
 
     @model_validator(mode="after")
     def _root_needs_manifest(self) -> Self:
@@ -75,7 +87,7 @@ class RecipeFlags(Flags):
 class TrainSettings(_LabelledSettings):
     bundle: str
     spatial_dims: Literal[2, 3]
-    finding: Annotated[Finding, BeforeValidator(_finding)]
+    finding: StatedFinding
     method: Literal["plain", "fas", "balance", "oversample", "adversarial", "transfer", "group_dro"]
     fas_mode: Literal["error", "divergence", "released"]
     fas_c: Annotated[float, Field(ge=0, le=1)]
@@ -193,6 +205,6 @@ class EvaluateSettings(_LabelledSettings):
 
 
 class InferenceSettings(_Settings):
-    image_column: str | None
+    image_column: Columns
     predictions: Place | None
     threshold: Annotated[float, Field(ge=0, le=1)] | None

@@ -1,25 +1,35 @@
 """A finished run, read and never changed."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from fas_monai.admission import Admission, Signs, describe
+from fas_monai.data.decode import AsStored
 from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.networks import Classifier, Design, GroupClassifier
+from fas_monai.runs.cache import image_item
 from fas_monai.runs.folder import RunFolder, load_tensors
-from fas_monai.stats.groups import UNKNOWN, fold
-from fas_monai.tables.attributes import cross, read_attribute
+from fas_monai.runs.migrations import migrate
+from fas_monai.runs.orientation import stored_orientation
+from fas_monai.runs.outcome import Outcome
+from fas_monai.runs.signs import signs_of
+from fas_monai.stats.groups import UNKNOWN
+from fas_monai.tables.attributes import CROSS, group_key, read_crossed
 from fas_monai.tables.reading import Table
 from fas_monai.transforms import Prepared
 
 logger = logging.getLogger(__name__)
+
+_SAMPLE = 200
 
 
 class TrainedModel:
@@ -27,7 +37,7 @@ class TrainedModel:
 
     def __init__(self, output_dir: Any, spatial_dims: int | None = None) -> None:
         self.folder = RunFolder(Path(str(output_dir)).expanduser().resolve())
-        self.record = self.folder.read_record() or {}
+        self.record = migrate(record) if (record := self.folder.read_record()) else {}
         self.settings: dict[str, Any] = self.record.get("settings", {})
         self.finished = bool(self.record.get("finished"))
         self.design = Design(**self.record.get("design", {"image_size": self.settings.get("image_size")}))
@@ -43,12 +53,47 @@ class TrainedModel:
         if self.record["synthetic"]:
             logger.warning("This model was trained on SYNTHETIC phantoms. Its scores say nothing about patients.")
 
+    @cached_property
+    def admission(self) -> Admission:
+        as_stored = stored_orientation(self.record, lambda: self.manifest().paths)
+        appearance = self.record.get("appearance") or {}
+        if not appearance and "export" not in self.record:  # Format 1 did not record it.
+            with suppress(InputError):
+                sample = np.random.default_rng(0).permutation(np.array(self._paths_of("train"), object))[:_SAMPLE]
+                appearance = describe(self._examine(sample, as_stored))
+        return Admission(self.settings["image_size"], appearance, as_stored)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.of(self.record)
+
+    def _paths_of(self, *splits: str) -> list[Path]:
+        manifest = self.manifest()
+        return [manifest.paths[place] for place in np.flatnonzero(np.isin(manifest.split, splits))]  # type: ignore[arg-type]
+
+    def _examine(self, paths: Iterable[Path], as_stored: AsStored | None) -> list[Signs]:
+        return signs_of([image_item(path, as_stored) for path in paths], self.settings["spatial_dims"], None, 0)
+
+    def seen_contents(self) -> tuple[set[str], str]:
+        """The content of each image that the model was trained or tuned on, and a caution if some are not known."""
+        unchecked = "so it could not be checked whether the model was trained on any of these images or patients."
+        if "export" in self.record:
+            return set(), f"An export holds no ids of its training data, {unchecked}"
+        if self.folder.seen.exists():
+            return set(self.folder.seen.read_text(encoding="ascii").split()), ""
+        try:
+            signs = self._examine(self._paths_of("train", "val"), self.admission.as_stored)
+        except InputError:
+            return set(), f"The run lacks its table of training images, {unchecked}"
+        is_lost = any(own.unreadable for own in signs)
+        return {own.content for own in signs} - {""}, f"The run's images have moved, {unchecked}" * is_lost
+
     def adapt(self, network: Classifier) -> torch.nn.Module:
         return GroupClassifier(network, len(self.record["groups"])) if self.needs_group else network
 
     def items(self, paths: Sequence[Path], table: Table | None, places: Any = slice(None)) -> list[dict[str, Any]]:
         """The data list of these images. Their groups are read from their table, if the model needs them."""
-        items: list[dict[str, Any]] = [{"image": str(path)} for path in paths]
+        items: list[dict[str, Any]] = [{"image": str(path), "admission": self.admission} for path in paths]
         if self.needs_group:
             items = [item | {"group": code} for item, code in zip(items, self._groups(table), strict=True)]
         return [items[place] for place in np.arange(len(items))[places]]
@@ -59,13 +104,14 @@ class TrainedModel:
         if table is None:
             raise InputError(needs)
         problems = Problems(table.source)
+        kept = [*self.settings["known"], *(part for name in self.record["groups"] for part in name.split(CROSS))]
         try:
-            groups = reduce(cross, [read_attribute(table, spec, self.settings["unknown"], problems) for spec in specs])
+            groups = read_crossed(table, specs, self.settings["unknown"], problems, kept)
         except InputError as error:
             raise InputError(f"{needs} {error}") from error
         problems.raise_any()
-        known = {fold(name): code for code, name in enumerate(self.record["groups"])}
-        codes = np.array([*(known.get(fold(name), UNKNOWN) for name in groups.names), UNKNOWN])[groups.codes]
+        known = {group_key(name): code for code, name in enumerate(self.record["groups"])}
+        codes = np.array([*(known.get(group_key(name), UNKNOWN) for name in groups.names), UNKNOWN])[groups.codes]
         if count := np.count_nonzero(codes == UNKNOWN):
             logger.warning("%d rows are in none of the groups (%s) and get the global model.", count, listing(known))
         return codes.tolist()
@@ -101,9 +147,9 @@ class TrainedModel:
 
     def manifest(self, attribute: Sequence[str] = ()) -> Manifest:
         """The run's own table, with each row's split."""
-        layout = Layout(**{key: self.settings[key] for key in Layout.__annotations__ if self.settings[key]})
+        root, layout = self.image_root(), Layout.of(self.settings)
         layout = replace(layout, attribute=attribute or layout.attribute)
-        return Manifest(layout.read(self.folder.split), layout, self.image_root())
+        return Manifest(layout.read(self.folder.split), layout, root, stored=True)
 
     def beside(self, suffix: str) -> Path:
         return self.folder.path.with_name(self.folder.path.name + suffix)

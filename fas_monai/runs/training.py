@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,22 @@ from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from scipy.special import expit
 
 from fas_monai import __version__
-from fas_monai.files import replacing
+from fas_monai.files import replacing, write_text
 from fas_monai.networks import Classifier, GroupClassifier
 from fas_monai.runs import processes
 from fas_monai.runs.calibration import choose_threshold, fit_platt
-from fas_monai.runs.cohort import Cohort, appearance
+from fas_monai.runs.cohort import Cohort
 from fas_monai.runs.costs import Probe, count_parameters
 from fas_monai.runs.epochs import EpochKeeper
 from fas_monai.runs.features import FrozenFeatures
 from fas_monai.runs.folder import RunFolder, save_tensors
 from fas_monai.runs.forward import keep_freed_memory
+from fas_monai.runs.migrations import migrate
+from fas_monai.runs.outcome import Outcome, label_of
 from fas_monai.runs.resuming import check_same_data, fit_trainer, run_to_continue
-from fas_monai.runs.scoring import report, score_rows, write_predictions
+from fas_monai.runs.scoring import Result, report, score_rows, write_predictions
 from fas_monai.runs.settings import TrainSettings
-from fas_monai.runs.weighting import weighting_of
+from fas_monai.runs.weighting import describe_weighting, weighting_of
 from fas_monai.tables.writing import write_csv
 
 logger = logging.getLogger(__name__)
@@ -59,8 +62,9 @@ class Training:
         }
         keep_freed_memory()
         with folder.locked():
+            folder.check_free(settings.manifest, settings.weights, phantoms=settings.manifest is None)
             earlier = run_to_continue(folder, settings, self.record)
-            self.cohort = Cohort(settings, folder, transform, shape)
+            self.cohort = Cohort(settings, folder, transform, shape, earlier)
         self.resumes, self.group_names = earlier is not None, self.cohort.manifest.groups.names
         self.record |= {"groups": self.group_names, "data_fingerprint": self.cohort.fingerprint}
         if earlier:
@@ -99,7 +103,8 @@ class Training:
         self.record |= {"device": str(trainer.state.device), "processes": processes.count()}
         self.record["design"] = asdict(getattr(trainer.network, "design", self.settings.design()))
         self.record["train_images"] = {"all": len(cohort.places("train")), "groups": cohort.counts()}
-        self.record["appearance"] = appearance(manifest, cohort.places("train"), self.settings.spatial_dims)
+        self.record |= {"appearance": cohort.appearance, "statuses": cohort.statuses(), "label": label_of(manifest)}
+        self.record |= {} if cohort.takes_all else {"orientation": cohort.as_stored}
         folder.write_record(self.record)
         save_tensors(cohort.content, folder.rows)
         rows = manifest.table.frame
@@ -107,6 +112,19 @@ class Training:
         sizes = ", ".join(f"{len(cohort.places(name)):,} {name}" for name in ("train", "val", "test"))
         where = f"{processes.count()} processes" if processes.count() > 1 else trainer.state.device
         logger.info("Training on %s with --method %s: %s images.", where, self.settings.method, sizes)
+        for sentence in self._admission_notes():
+            logger.warning(sentence)
+
+    def _admission_notes(self) -> list[str]:
+        counts = [own.get("ungradable", 0) for own in self.record["statuses"].values()]
+        text = "Ungradable images: {:,} in training, which keeps them, {:,} in validation and {:,} in the test split."
+        return [*[text.format(*counts)] * any(counts), *self.cohort.left_out()]
+
+    def _write_results(self, split: str, logits: np.ndarray, path: Path) -> list[Result]:
+        cohort, scored = self.cohort, dict(zip(self.cohort.places(split), logits, strict=True))
+        results = [Result(cohort.verdicts[place], scored.get(place, np.nan)) for place in cohort.rows(split)]
+        write_predictions(cohort.manifest, cohort.rows(split), results, path, self.record["synthetic"])
+        return results
 
     def _calibrate(self, network: Any, validator: SupervisedEvaluator) -> np.ndarray:
         """Store the calibration and the threshold in the network. Returns the calibrated validation logits."""
@@ -136,8 +154,9 @@ class Training:
         save_tensors({name: tensor.cpu() for name, tensor in network.state_dict().items()}, folder.model)
         if self.features:
             self.features.keep_weights(folder.backbone)
-        write_predictions(manifest, self.cohort.places("val"), val_logits, folder.validation)
-        write_predictions(manifest, places, test_logits, folder.predictions)
+        self._write_results("val", val_logits, folder.validation)
+        results = self._write_results("test", test_logits, folder.predictions)
+        write_text(folder.seen, "\n".join(sorted(self.cohort.contents("train", "val"))))
         if features is not None:
             with replacing(folder.features) as scratch:
                 np.save(scratch, features)
@@ -152,8 +171,11 @@ class Training:
         }
         figures = keeper.best_epoch, record["val_auc"], record["threshold"]
         logger.info("Kept epoch %d, with validation AUC %.4f. Threshold %.4f.", *figures)
-        data = "SYNTHETIC phantoms" if record["synthetic"] else settings.finding.name
-        title = f"{settings.bundle} ({settings.method}), {data}: test split"
         if settings.report:
-            report(manifest, folder.predictions, record["threshold"], settings.replicates, title)
-        folder.finish(record | {"best_epoch": keeper.best_epoch})
+            outcome, weighting = Outcome.of(migrate(record)), describe_weighting(record)
+            data = "SYNTHETIC phantoms" if record["synthetic"] else outcome.title
+            notes = [outcome.sentence, *self._admission_notes(), *weighting["notes"]]
+            options = {"threshold": record["threshold"], "replicates": settings.replicates}
+            options["title"] = f"{settings.bundle} ({settings.method}), {data}: test split"
+            report(manifest, folder.predictions, results, notes, weighting["cautions"], **options)
+        folder.finish(record | {"best_epoch": keeper.best_epoch, "orientation": self.cohort.as_stored})
