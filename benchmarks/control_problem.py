@@ -1,5 +1,7 @@
 """A linear model on synthetic data, whose minority has its signal in another feature, wrong labels, or no fault."""
 
+from itertools import product
+
 import fire
 import numpy as np
 import pandas as pd
@@ -36,6 +38,17 @@ def train_and_test(problem, method, batch_size, share, seed):
     }
 
 
+def with_many_features(method, size, seed):
+    """A group of 5% has swapped labels, and the model has 400 features with which to learn them by heart."""
+    rng = np.random.default_rng(seed)
+    x = torch.tensor(rng.standard_normal((size + 4000, 400), np.float32))
+    y, group = torch.tensor(rng.random(len(x)) < 0.3).float(), (torch.arange(len(x)) % 20 == 0).long()
+    x[:, :20] += 0.4 * (y[:, None] - 0.5)
+    data = [part[:size] for part in (x, y.where(group == 0, 1 - y), group)]
+    model = train(method, *data, Recipe(100, 0.002, 40_000 // size, bundle_like=True), seed)
+    return {"auc": roc_auc_score(y[size:], model.logits(x[size:], group[size:])), "gave_up": len(model.given_up)}
+
+
 def mean_of_seeds(problem, method, batch_size=32, share=None, seeds=(0, 1, 2)):
     runs = [train_and_test(problem, method, batch_size, share or SHARES[problem], seed) for seed in seeds]
     return pd.DataFrame(runs).mean()
@@ -54,6 +67,9 @@ def main(seeds=(0, 1, 2)):
         means = mean_of_seeds(problem, method, size, share, seeds[:1] if size == 2 and problem != "control" else seeds)
         result = "  ".join(f"{name} {value:.3f}" for name, value in means.items())
         print(f"{problem:8} {method:20} batch {size:<4} minority {share:<4.0%} {result}", flush=True)
+    for size, method in product((8000, 2000), ("plain", "fas", "balance", "bare fas")):
+        means = pd.DataFrame([with_many_features(method, size, seed) for seed in seeds]).mean()
+        print(f"swapped, 400 features, {size} samples, {method}: {means.round(3).to_dict()}", flush=True)
 
 
 if __name__ == "__main__":

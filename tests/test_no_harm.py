@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from benchmarks.control_problem import mean_of_seeds
+from benchmarks.control_problem import mean_of_seeds, with_many_features
 from fas_monai import FASLossWrapper
 
 BCE = nn.BCEWithLogitsLoss(reduction="none")
@@ -37,6 +37,11 @@ def test_wrong_labels_or_no_gap_cost_nothing(problem, share, batch_size):
     fas, plain = (mean_of_seeds(problem, method, batch_size, share, seeds=[0]) for method in ("fas", "plain"))
     assert fas["auc"] == pytest.approx(plain["auc"], abs=0.005 if problem == "no gap" else 0.01)
     assert fas["gave_up"] == (problem != "no gap")
+
+
+def test_swapped_labels_are_caught_before_a_model_with_many_features_learns_them_by_heart():
+    fas, plain = (with_many_features(method, 8000, seed=0) for method in ("fas", "plain"))
+    assert fas["gave_up"] and fas["auc"] == pytest.approx(plain["auc"], abs=0.01)
 
 
 def feed(fas, shares, separations, prevalence=0.3, samples=30_000, batch=250):
@@ -101,7 +106,7 @@ def test_it_gives_up_on_the_groups_at_chance_and_goes_on_with_the_others(bound):
     with pytest.warns(UserWarning, match="gave up on group (swapped|random).*Check that group's labels") as caught:
         group, _, weights = feed(fas, [0.7, 0.1, 0.1, 0.1], [2.0, 1.2, -2.0, 0.0], samples=60_000)
     assert len(caught) == 2 and fas.given_up.tolist() == [False, False, True, True]
-    assert weights[group >= 2].tolist() == pytest.approx([1] * (group >= 2).sum().item(), abs=0.15)
+    assert (weights[group >= 2] == 1).all()
     assert weights[group == 1].mean() > 2
 
 

@@ -18,7 +18,7 @@ from fas_monai.losses.collectives import (
     several_processes,
 )
 from fas_monai.losses.entries import Entries, sort_into_classes
-from fas_monai.losses.giving_up import PATIENCE, GivingUp, at_chance
+from fas_monai.losses.giving_up import PATIENCE, GivingUp, at_chance, at_limit, backwards
 from fas_monai.losses.inputs import checked_codes
 from fas_monai.losses.migration import migrate
 from fas_monai.losses.record import WINDOW, GroupRecord, Means
@@ -45,8 +45,8 @@ class FASLossWrapper(nn.Module):
 
     Sample i in group a gets the weight ``(1 - budget) * b_i + budget * f_i``. The base weight ``b_i`` gives every
     group the same mix of classes, and ``f_i`` is proportional to ``b_i * exp(((1 - c) * s_i + c * beta[a]) / tau)``.
-    Both have mean 1. A group that stays at chance under all the weight that it can get goes back to ``b_i``, with a
-    warning.
+    Both have mean 1. A group that stays ranked backwards, or at chance under all the weight that it can get, goes back
+    to a weight of 1, with a warning.
 
     Args:
         loss: any loss that keeps the batch axis, usually one with ``reduction="none"``. Other axes are averaged.
@@ -255,27 +255,30 @@ class FASLossWrapper(nn.Module):
         appeared = self.record.settle(samples, due)
         if self.mode == "released":
             return
+        if self.budget:
+            self.away.add_(samples).masked_fill_(appeared, 0)
+            means = Means(self.record.totals)
+            present = (means.sizes > 1e-3) & (self.away < _ABSENCE)
+            held = self._give_up(means, present, samples) if self._guarded else self.giving_up.groups
+            self._move_beta(means, present, held, samples)
         if self.balance:
-            self.base_weights.copy_(self.record.balance(entries))
-        if not self.budget:
-            return
-        self.away.add_(samples).masked_fill_(appeared, 0)
-        means = Means(self.record.totals)
-        present = (means.sizes > 1e-3) & (self.away < _ABSENCE)
-        if self._guarded:
-            self._give_up(means, present, samples)
-        self._move_beta(means, present, samples)
+            # Balancing wrong labels would only raise them.
+            self.base_weights.copy_(self.record.balance(entries))[:-1].masked_fill_(self.giving_up.groups[:, None], 1)
 
-    def _give_up(self, means: Means, present: Tensor, samples: Tensor) -> None:
-        active = present & ~self.giving_up.groups
-        shares = ((means.sizes * active).log() + self.beta * (self.c / self.tau)).softmax(dim=0)
-        failing = active & (self.beta > min(1, self.beta_bound / 2)) & at_chance(means) & self.record.has_classes()
+    def _give_up(self, means: Means, present: Tensor, samples: Tensor) -> Tensor:
+        """Returns the groups that are not to be raised: those given up, and those that are ranked backwards now."""
+        judged = present & ~self.giving_up.groups & self.record.has_classes()
+        shares = ((means.sizes * judged).log() + self.beta * (self.c / self.tau)).softmax(dim=0)
+        raised = judged & (self.beta > min(1, self.beta_bound / 2)) & at_chance(means)
+        wrong_way = judged & backwards(means, judged, self.num_samples)
+        failing = wrong_way | at_limit(raised, shares, self.beta >= self.beta_bound)
         # The other groups' terms were set against that one's error, so they start again.
-        self.beta.masked_fill_(self.giving_up.update(failing, shares, self.beta >= self.beta_bound, samples), 0)
+        self.beta.masked_fill_(self.giving_up.update(failing, samples), 0)
         self.giving_up.announce(self.group_names)
+        return self.giving_up.groups | wrong_way
 
-    def _move_beta(self, means: Means, present: Tensor, samples: Tensor) -> None:
-        active = present & ~self.giving_up.groups
+    def _move_beta(self, means: Means, present: Tensor, held: Tensor, samples: Tensor) -> None:
+        active = present & ~held
         shares = active / active.sum().clamp(min=1)
         measure = means.error() if self.mode == "error" else means.divergence()
         excess = (measure - (measure * shares).sum()) * active

@@ -12,6 +12,7 @@ PATIENCE = 4000
 SHARE = 0.7
 SEPARATION = 0.75
 SLOPE = 0.5
+MIRROR = 0.5
 
 
 def at_chance(means: Means) -> Tensor:
@@ -24,8 +25,25 @@ def at_chance(means: Means) -> Tensor:
     return (distance < SLOPE * variance) & (distance < SEPARATION * variance.sqrt())
 
 
+def at_limit(raised: Tensor, shares: Tensor, at_bound: Tensor) -> Tensor:
+    """Which of the `raised` groups can get little more: they hold most of the budget together, or are at the bound."""
+    return raised & (at_bound | ((shares * raised).sum() > SHARE))
+
+
+def backwards(means: Means, others: Tensor, num_samples: int | None) -> Tensor:
+    """Which groups are ranked the wrong way, at least half as well as the `others` are ranked the right way.
+
+    Swapped labels look so. They must be caught before they get more weight, under which a model learns them by heart.
+    """
+    distance, variance = means.separation()
+    separation, sizes = distance / variance.sqrt(), means.sizes * others
+    weighted = (separation * sizes).nan_to_num(0, 0, 0)
+    rest = (weighted.sum() - weighted) / (sizes.sum() - sizes)
+    return (rest > 0) & (separation < -torch.maximum(MIRROR * rest, 2 * means.separation_error(num_samples)))
+
+
 class GivingUp(nn.Module):
-    """Gives up on a group, for good, once it has been in vain for `patience` samples more than it has not."""
+    """Gives up on a group, for good, once it has been failing for `patience` samples more than it has not."""
 
     in_vain: Tensor
     groups: Tensor
@@ -38,16 +56,8 @@ class GivingUp(nn.Module):
         self._on_host: Tensor | None = None
         self._announced: set[int] = set()
 
-    def update(self, failing: Tensor, shares: Tensor, at_bound: Tensor, samples: Tensor) -> Tensor:
-        """Returns whether it has just given up on a group.
-
-        Args:
-            failing: the groups that have a raised weight and are at chance.
-            shares: each group's share of the budget.
-            at_bound: the groups whose weight cannot rise further.
-            samples: since the last update.
-        """
-        failing = failing & (at_bound | ((shares * failing).sum() > SHARE))
+    def update(self, failing: Tensor, samples: Tensor) -> Tensor:
+        """Count `samples` against the `failing` groups. Returns whether it has just given up on one."""
         self.in_vain.add_(torch.where(failing, samples, -samples)).clamp_(min=0)
         new = self.in_vain >= self.patience
         self.groups.logical_or_(new)
@@ -65,7 +75,8 @@ class GivingUp(nn.Module):
             if given_up and code not in self._announced:
                 self._announced.add(code)
                 warnings.warn(
-                    f"FAS gave up on group {names[code]}: the model stayed at chance there with all the weight that "
-                    "FAS could add. Check that group's labels. It keeps its own share of the weight.",
+                    f"FAS gave up on group {names[code]}: the model ranks its samples backwards, or no better than "
+                    "chance with all the weight that FAS can add. Check that group's labels. From now on its samples "
+                    "count as in plain training.",
                     stacklevel=2,
                 )

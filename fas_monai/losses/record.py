@@ -120,3 +120,9 @@ class Means:
         margin = self.groups[..., MARGIN]
         variance = self._over_classes(self.groups[..., MARGIN_SQUARED] - margin * margin)
         return 2 * self._over_classes(margin), variance.clamp(min=0)
+
+    def separation_error(self, num_samples: int | None) -> Tensor:
+        """The standard error of that distance, in standard deviations of the scores."""
+        # A fading count stands for twice as many samples, unless the data set is too small to hold that many.
+        distinct = min(2, (num_samples or math.inf) / WINDOW)
+        return 2 * self._over_classes(self._class_shares / (distinct * self.counts + 0.1)).sqrt()

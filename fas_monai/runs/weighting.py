@@ -28,7 +28,7 @@ def describe_weighting(record: Mapping[str, Any]) -> dict[str, list[str]]:
     method = "FAS" if record["settings"]["method"] == "fas" else "the balance"
     note = f"In the last epoch, {method} gave each group this share of the weight: {'; '.join(shares)}."
     caution = (
-        f"FAS gave up on {listing(weighting['given_up'], most=len(shares))}: on those training images the model stayed "
-        "at chance with all the weight that FAS could add. Check their labels."
+        f"FAS gave up on {listing(weighting['given_up'], most=len(shares))}: the model ranked those training images "
+        "backwards, or no better than chance with all the weight that FAS could add. Check their labels."
     )
     return {"notes": [note], "cautions": [caution] * bool(weighting["given_up"])}
