@@ -34,7 +34,7 @@ def says(result, start):
 def test_the_interval_is_newcombes_at_tukeys_critical_value(groups):
     rows = with_errors({"worst": (100, 400)} | {f"other {i}": (52, 400) for i in range(1, groups)})
     row = audit(rows, replicates=4000).metrics.query("metric == 'specificity_range'").iloc[0]
-    level = 2 * norm.cdf(studentized_range.ppf(0.95, groups, np.inf) / 2**0.5) - 1
+    level = 2 * norm.cdf(studentized_range.ppf(0.975, groups, np.inf) / 2**0.5) - 1
     worst, other = (binomtest(errors, 400).proportion_ci(level, "wilson") for errors in (100, 52))
     assert row.value == pytest.approx(0.12)
     assert row.ci_low == pytest.approx(0.12 - np.hypot(0.25 - worst.low, other.high - 0.13), abs=0.004)
@@ -58,7 +58,7 @@ def test_fairvisions_gap_in_false_positives(real_data, command, tmp_path, capsys
 def test_an_all_clear_needs_an_interval_within_the_margin():
     few, many = (with_errors(dict.fromkeys("ab", (cases // 10, cases))) for cases in (100, 1000))
     assert says(audit(few, replicates=200), "Specificity by group: too few cases to tell.")
-    assert says(audit(few, replicates=200, margin=0.15), "Specificity by group: no gap larger than 0.0")
+    assert says(audit(few, replicates=200, margin=0.15), "Specificity by group: no gap larger than")
     assert "No gap over 0.05: specificity by group." in audit(many, replicates=200).verdict
     many.loc[len(many)] = ["never healthy", 1, 0.9]
     assert says(audit(many, replicates=200), "Specificity by group: too few cases to tell.")
@@ -94,5 +94,5 @@ def test_a_model_that_fails_on_rows_of_unknown_group_gets_a_caution(predictions)
 
 def test_quick_simulations_of_six_crossed_groups():
     """The margins are 2.5 binomial standard errors from 5% and from 90%."""
-    assert simulate("fair", 2, runs=80, replicates=200)[["auc", "sensitivity", "specificity"]].max() <= 0.11
+    assert simulate("fair", 2, runs=80, replicates=200)["any of the three"] <= 0.11
     assert simulate("unfair", 1, runs=50, replicates=200)["specificity"] >= 0.79

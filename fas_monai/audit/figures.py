@@ -114,11 +114,11 @@ def _of_attribute(breakdown: Breakdown, everyone: Subset, chance: Chance) -> Ite
     yield from (_scaled(breakdown, everyone, metric) for metric in _SCALED if metric in everyone.figures)
     for name, metrics in _RANGES.items():
         if metrics[0] in everyone.figures:
-            figures = [breakdown.draws(metric) for metric in metrics]
-            if min(map(len, figures)) < 2:
+            figures = {metric: breakdown.draws(metric) for metric in metrics}
+            if min(map(len, figures.values())) < 2:
                 yield name, Estimate(), f"undefined: {_NO_PAIR}"
             else:
-                yield name, widest_range(*figures), _left_out(breakdown, *metrics)
+                yield name, widest_range(figures), _left_out(breakdown, *metrics)
 
 
 def metrics_table(measured: Measured, chances: list[Chance], margin: float) -> pd.DataFrame:

@@ -37,7 +37,7 @@ class Gap:
         groups = breakdown.having(metric)
         if len(groups) < 2:
             return cls(breakdown, metric, "open", [], 1.0)
-        found = all_pairs(breakdown.draws(metric))
+        found = all_pairs(breakdown.draws(metric), metric)
         pairs, extent = [Pair(groups[j], groups[i], found.pair(i, j)) for i, j in found.ranked()], found.range
         if extent.high <= margin and len(groups) == len(breakdown.groups):
             return cls(breakdown, metric, "bounded", pairs, extent.high)

@@ -1,18 +1,22 @@
 """Simultaneous 95% intervals for the differences between all pairs of groups.
 
 Each pair is scaled by its own standard error, so that a small group cannot hide a gap between two large ones. The
-bootstrap gives the critical value: the 95th percentile of the largest scaled error (max-t). A group that seems very
+bootstrap gives the critical value: a high percentile of the largest scaled error (max-t). A group that seems very
 good by luck also seems very precise, so each group's margin comes from a score interval at that critical value, and
 two margins are joined as in Newcombe's interval for a difference of shares.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
 from fas_monai.stats.intervals import Draws, Estimate
-from fas_monai.stats.power import Z95, score_interval
+from fas_monai.stats.power import score_interval
+
+# The two errors of a decision share one 5%, or a fair model would show a gap in one of them twice as often.
+_LEVELS = {"sensitivity": 0.025, "specificity": 0.025}
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,14 @@ class Pairs:
         return Estimate(float(self.difference.max()), low=float(self.low.max()), high=float(-self.low.min()))
 
 
-def _critical_value(errors: np.ndarray) -> float:
+def _critical_value(errors: np.ndarray, level: float) -> float:
     """`errors` has a row for each group and a column for each replicate."""
     largest = np.zeros(errors.shape[1])
     for i in range(1, len(errors)):
         differences = errors[:i] - errors[i]
         scaled = np.abs(differences) / np.maximum(differences.std(axis=1, keepdims=True), 1e-12)
         largest = np.maximum(largest, scaled.max(axis=0))
-    return max(float(np.quantile(largest, 0.95)), Z95)
+    return max(float(np.quantile(largest, 1 - level)), NormalDist().inv_cdf(1 - level / 2))
 
 
 def _margins(group: Draws, critical: float) -> tuple[float, float]:
@@ -60,11 +64,11 @@ def _margins(group: Draws, critical: float) -> tuple[float, float]:
     return value - low, high - value
 
 
-def all_pairs(groups: Sequence[Draws]) -> Pairs:
+def all_pairs(groups: Sequence[Draws], metric: str) -> Pairs:
     """Of two groups or more, each of which has the metric."""
     values = np.array([group.estimate.value for group in groups])
     errors = np.array([group.widened[1:] for group in groups]) - values[:, None]
-    critical = _critical_value(errors)
+    critical = _critical_value(errors, _LEVELS.get(metric, 0.05))
     below, above = np.array([_margins(group, critical) for group in groups]).T
     covariance = np.cov(errors)
     spread = np.sqrt(np.maximum(np.diag(covariance), 1e-24))
@@ -76,9 +80,9 @@ def all_pairs(groups: Sequence[Draws]) -> Pairs:
     return Pairs(difference, low)
 
 
-def widest_range(*metrics: Sequence[Draws]) -> Estimate:
+def widest_range(metrics: Mapping[str, Sequence[Draws]]) -> Estimate:
     """The range of the groups' values. Of several metrics, it is the largest."""
-    ranges = [all_pairs(groups).range for groups in metrics]
-    replicates = np.max([np.ptp([group.widened[1:] for group in groups], axis=0) for groups in metrics], axis=0)
+    ranges = [all_pairs(groups, metric).range for metric, groups in metrics.items()]
+    replicates = np.max([np.ptp([g.widened[1:] for g in groups], axis=0) for groups in metrics.values()], axis=0)
     value, low, high = np.max([(own.value, own.low, own.high) for own in ranges], axis=0).tolist()
     return Estimate(value, float(replicates.std(ddof=1)), low, high)
