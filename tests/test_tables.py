@@ -281,3 +281,20 @@ def test_training_on_a_workbook_with_a_column_for_each_eye(tiny, tmp_path):
     run_config("train", output_dir=tmp_path / "run", image_column="Left-Fundus,Right-Fundus", **tiny | table)
     split = pd.read_csv(tmp_path / "run" / "split.csv")
     assert list(split.image) == list(rows.image) and list(split.split[::2]) == list(split.split[1::2])
+    run_config("evaluate", output_dir=tmp_path / "run", replicates=20)
+    metrics = [pd.read_csv(tmp_path / name / "metrics.csv").iloc[0] for name in ("run", "run_eval")]
+    assert (metrics[0].value, metrics[0].n) == (pytest.approx(metrics[1].value), metrics[1].n)
+
+
+def test_training_takes_the_flags_for_labels_and_groups(tiny, command, tmp_path):
+    rows = pd.read_csv(tiny["manifest"], dtype=str).replace({"group": {"minority": "NA"}})
+    rows["label"] = rows.label.map({"0": "none", "1": "severe"}).mask(rows.index < 3, "mild").mask(rows.index == 3, "U")
+    rows.to_csv(tmp_path / "m.csv", index=False)
+    flags = tiny | {"manifest": tmp_path / "m.csv", "dataset_dir": tiny["manifest"].parent, "report": True}
+    flags |= {"output_dir": tmp_path / "run", "positive": "severe", "ungradable": "U", "known": "NA"}
+    with pytest.raises(InputError, match="with --negative"):
+        run_config("train", **flags)
+    run_config("train", negative="none,mild", **flags)
+    assert "as their label is ungradable: 1." in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    command("compare", tmp_path / "run", tmp_path / "run", "--replicates", 20, "--out", tmp_path / "out")
+    assert "NA" in set(pd.read_csv(tmp_path / "out" / "comparison.csv", keep_default_na=False).group)

@@ -29,17 +29,8 @@ __all__ = ["Layout", "Manifest", "image_paths"]
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Exceptions:
-    """Values that are not to be read as they seem."""
-
-    negative: Sequence[str] = ()
-    ungradable: Sequence[str] = ()
-    known: Sequence[str] = ()
-
-
 @dataclass(frozen=True)
-class Layout(_Exceptions):
+class Layout:
     """How a manifest is to be read. The patient and split columns are found unless they are named, or are `none`."""
 
     image_column: str = "image"
@@ -49,6 +40,9 @@ class Layout(_Exceptions):
     attribute: Sequence[str] = ()
     positive: Sequence[str] = ()
     unknown: Sequence[str] = ()
+    negative: Sequence[str] = ()
+    ungradable: Sequence[str] = ()
+    known: Sequence[str] = ()
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Layout":
