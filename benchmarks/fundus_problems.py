@@ -22,7 +22,9 @@ PROBLEMS = (*FLIPPED, "sites", "confounded", "shortcut")
 def table(problem, data, seed):
     """The rows of a problem. `used` and `train_label` say how a row takes part in training."""
     if problem == "shortcut":
-        rows = planted_rows(pd.read_csv(data / "odir5k" / "manifest.csv", dtype={"patient": str}), "shortcut")
+        rows = pd.read_csv(data / "odir5k" / "manifest.csv", dtype={"patient": str})
+        half = rows["patient"].drop_duplicates().sample(frac=0.5, random_state=0)  # Its images need more features.
+        rows = planted_rows(rows[rows["patient"].isin(half)], "shortcut")
         rows = rows.assign(image="odir5k/" + rows["image"], red_free=rows["look"] == "red_free")
         return rows.query("split != 'val'").assign(used=True, train_label=rows["label"]).reset_index(drop=True)
     rng, rows = np.random.default_rng(seed), pd.read_csv(data / "sites.csv")

@@ -14,7 +14,7 @@ backbones:
   - densenet
   - efficientnet
   - vit_b
-methods: [plain, fas, oversample, adversarial, transfer, group_dro]
+methods: [plain, balance, fas, oversample, adversarial, transfer, group_dro]
 attributes: [race, gender, ethnicity, language, maritalstatus]
 seeds: [0, 1, 2]
 tune:

@@ -5,7 +5,7 @@ title: Harvard-FairVision, SLO fundus images
 bundle: fundus_resnet_fas
 settings: {manifest: fairvision/slo.csv, epochs: 10, image_size: 224}
 backbones: [vgg16, swin_b, resnet, convnext, densenet, efficientnet, vit_b]
-methods: [plain, fas, oversample, adversarial, transfer, group_dro]
+methods: [plain, balance, fas, oversample, adversarial, transfer, group_dro]
 attributes: [race, gender, ethnicity, language, maritalstatus]
 seeds: [0, 1, 2]
 tune:

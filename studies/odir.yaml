@@ -3,7 +3,7 @@ title: ODIR-5K
 bundle: fundus_resnet_fas
 settings: {manifest: odir5k/manifest.csv, image_size: 224, epochs: 10}
 backbones: [vgg16, swin_b, resnet, convnext, densenet, efficientnet, vit_b]
-methods: [plain, fas, oversample, adversarial, transfer, group_dro]
+methods: [plain, balance, fas, oversample, adversarial, transfer, group_dro]
 attributes: [sex]
 seeds: [0, 1, 2]
 tune:

@@ -13,6 +13,6 @@ settings:
 backbones:
   - {name: ViT-B, backbone: google/vit-base-patch16-224}
   - {name: DINOv2-small, backbone: facebook/dinov2-small}
-methods: [plain, fas, fas_divergence, fas_released, oversample, adversarial, transfer, group_dro]
+methods: [plain, balance, fas, fas_divergence, fas_released, oversample, adversarial, transfer, group_dro]
 attributes: [sex, "age:50:65"]
 seeds: [0, 1, 2, 3, 4]

@@ -18,8 +18,9 @@ backbones:
   - {name: DINOv2-small, backbone: facebook/dinov2-small}
 methods:
   - plain
+  - balance
   - {name: fas with defaults, method: fas, tuned: false}
-  - {method: fas, tune: {fas_tau: [1, 0.5, 0.25]}}
+  - {method: fas, tune: {fas_budget: [0.33, 0.67, 1]}}
   - oversample
   - {method: group_dro, tune: {dro_step: [0.01, 0.03, 0.1]}}
   - transfer
