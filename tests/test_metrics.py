@@ -52,7 +52,7 @@ def test_every_figure_matches_scikit_learn(seed):
 def test_row_order_group_names_and_a_rising_transform_change_nothing(seed):
     score, y, group = sample(seed)
     order = np.random.default_rng(seed).permutation(len(y))
-    changed = compute_es_auc(np.exp(score[order]), y[order], np.array(["z", "NA", "b"])[group[order]])
+    changed = compute_es_auc(np.exp(score[order]), y[order], np.array(["z", "None", "b"])[group[order]])
     assert changed == pytest.approx(compute_es_auc(score, y, group), abs=1e-12)
 
 
