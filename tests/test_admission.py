@@ -8,7 +8,7 @@ from dicom_files import code, ophthalmic, save
 from PIL import Image, ImageDraw
 from pydicom import uid
 from retinas import retina, volume
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, uniform_filter1d
 from sklearn.datasets import load_sample_images
 
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
@@ -71,6 +71,26 @@ def test_a_retina_passes_with_disease_in_a_surround_and_in_12_bits(model, signs_
 def test_a_spoiled_retina_is_ungradable_for_its_reason(fault, reason, model, signs_of):
     status, found = model.judge(signs_of(FAULTS[fault](retina(30))))
     assert status == "ungradable" and reason in found
+
+
+def noisy(pixels, level=1.5):
+    return ((pixels + np.random.default_rng(0).normal(0, level, pixels.shape)) * DISC).clip(0, 255).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda pixels: noisy(0.1 * pixels + 0.9 * np.array([170, 85, 40])),
+        lambda pixels: noisy(gaussian_filter(pixels, (5, 5, 0)), 2),
+        lambda pixels: noisy(0.06 * pixels + 18, 2),
+        lambda pixels: noisy(pixels * np.where(np.arange(256) < 165, 0.12, 1)[:, None, None]),
+        lambda pixels: noisy(np.where(np.arange(256)[:, None, None] < 165, [205, 140, 110], pixels), 2),
+        lambda pixels: uniform_filter1d(pixels, 21, axis=1),
+    ],
+    ids=["haze", "blur", "dark", "shadow", "eyelid", "movement"],
+)
+def test_a_sensors_noise_is_not_taken_for_detail(spoil, model, signs_of):
+    assert model.judge(signs_of(spoil(retina(30)))).status == "ungradable"
 
 
 def letter():
@@ -167,7 +187,9 @@ def test_a_volume_needs_signal_and_the_geometry_of_training(is_stored, signs_of)
         (scan, "ok"),
         (volume(9, (40, 128, 100)), "ok"),
         (scan.T, "refused: its axes"),
-        (scan[:2], "refused: its size"),
+        (scan[:2], "refused: it has 2 B-scans"),
+        (np.concatenate([scan, scan]), "refused: it has 44 B-scans"),
+        (scan[:8, ::2], "refused: its size"),
         (noise, "ungradable: it holds noise"),
         (np.concatenate([scan[:7], noise[7:]]), "ungradable: much of it"),
         (gaussian_filter(noise * 1.0, 1), "refused: it shows no retinal layers"),
@@ -189,3 +211,8 @@ def test_real_images_pass_and_their_spoiled_copies_do_not(real_data, signs_of):
         assert [str(own.judge(image)) for image in slo] == ["ok"] * 2
     scans = [examine([path], 3).signs for path in sorted((real_data / "oct_onh" / "volumes").iterdir())[::8]]
     assert {trained_on(scans[::2], (32, 64, 64)).judge(scan).status for scan in scans} == {"ok"}
+
+
+def test_proliferative_disease_is_not_taken_for_poor_quality(real_data):
+    model, rows = Admission((224, 224), STORED), pd.read_csv(real_data / "sites.csv").query("grade == 4")
+    assert np.mean([model.read([real_data / name])[0].status == "ok" for name in rows["image"]]) >= 0.97

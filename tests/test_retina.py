@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 from retinas import as_image, retina
@@ -27,9 +27,10 @@ def test_a_surround_changes_nothing(surround, rows):
 
 
 @settings(max_examples=15)
+@example((20, 20, 20), (9, 9, 9, 9))
 @given(st.tuples(*[st.integers(0, 255)] * 3), st.tuples(*[st.integers(0, 90)] * 4))
 def test_a_page_of_any_colour_and_margins_changes_nothing(colour, margins):
-    pixels = retina(side=128)
+    pixels = ndimage.gaussian_filter(retina(side=128), (1, 1, 0))  # A soft rim, whose end depends on the level.
     page = np.stack(
         [np.pad(pixels[..., i], (margins[:2], margins[2:]), constant_values=colour[i]) for i in range(3)], -1
     )

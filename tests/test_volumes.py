@@ -63,6 +63,18 @@ def test_a_localizer_among_the_b_scans_is_named(name, tmp_path):
         decode(tmp_path, 3)
 
 
+@pytest.mark.parametrize("suffix", ["png", "dcm"])
+def test_a_missing_b_scan_is_noticed(suffix, tmp_path):
+    for number, scan in enumerate(volume(), 1):
+        path = tmp_path / f"{number}.{suffix}"
+        save(ophthalmic(scan, True, InstanceNumber=number, **SERIES), path) if suffix == "dcm" else Image.fromarray(
+            scan
+        ).save(path)
+    (tmp_path / f"5.{suffix}").unlink()
+    with pytest.raises(InputError, match="gap after 4"):
+        decode(tmp_path, 3)
+
+
 def test_frames_come_in_stack_order(tmp_path):
     order = np.random.default_rng(0).permutation(12)
     assert_is(save(in_stack(ophthalmic(volume()[order], volume=True), order + 1), tmp_path / "a"), volume())

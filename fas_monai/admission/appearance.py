@@ -50,34 +50,37 @@ class FundusLimits:
     side: float = 0
     field: float = 0.55
     levels: float = 20
-    clipped: float = 0.25
+    clipped: float = 0.2
+    shadow: float = 0.5
     detail: float = 0.002
     sharpness: float = 0.3
-    saturation: float = 0.13
+    grain: float = 1.28
+    streaks: float = 0.36
+    saturation: float = 0.12
+    hues: float = 0.017
     most_detail: float = 0.1
     most_sharpness: float = 1.1
-    patchiness: float = 0.3
-    red_contrast: float = 0.85
+    patchiness: float = 0.24
+    red_contrast: float = 0.84
     clear_vessels: float = 0.003
     # With fewer vessels than that, an image must look like a retina in all else.
     faint_vessels: float = 0.0001
-    vessels_if_sharp: float = -0.002
     peak: float = 1.15
-    round: float = 1
+    aperture: float = 1
     most_faint_detail: float = 0.055
 
     @classmethod
     def of(cls, appearance: dict[str, Any], family: str) -> "FundusLimits":
         limits = cls()
         if family == "grey":  # SLO images fill their frame and have more contrast, and no colour tells them.
-            limits = cls(most_detail=0.15, vessels_if_sharp=0.0005, round=0, most_faint_detail=np.inf)
+            limits = cls(most_detail=0.15, faint_vessels=0.0005, aperture=0, most_faint_detail=np.inf)
         if quartiles := appearance.get("quartiles", {}).get(family):
             return limits._beside(quartiles)
         # A model without quartiles is known by its images' size and colours alone.
         limits, colours = replace(limits, side=max(appearance.get("smallest", [0]))), appearance.get("colours")
         if max(appearance.get("largest", [np.inf])) < _SMALLEST_WITH_VESSELS:
-            return replace(limits._without_vessels(), most_detail=np.inf, most_sharpness=np.inf)
-        return replace(limits, red_contrast=np.inf, round=0) if colours and colours[1][0] < 0.45 else limits
+            return replace(limits._without_vessels(), hues=0, streaks=1, most_detail=np.inf, most_sharpness=np.inf)
+        return replace(limits, red_contrast=np.inf, aperture=0) if colours and colours[1][0] < 0.45 else limits
 
     def _without_vessels(self) -> "FundusLimits":
         return replace(self, clear_vessels=-np.inf, red_contrast=np.inf)
@@ -95,13 +98,17 @@ class FundusLimits:
             detail=float(np.clip(self.detail, 0.15 * low["detail"], 0.4 * low["detail"])),
             sharpness=min(self.sharpness, 0.6 * low["sharpness"]),
             saturation=min(self.saturation, 0.6 * low.get("saturation", 0)),
+            hues=min(self.hues, 0.5 * low.get("patchiness", 0)),
+            shadow=max(self.shadow, 1.5 * high["shadow"]),
+            grain=max(self.grain, 1.3 * high["grain"]),
+            streaks=max(self.streaks, 2 * high["streaks"]),
             most_detail=max(self.most_detail, 3 * high["detail"]),
             most_sharpness=max(self.most_sharpness, 1.4 * high["sharpness"]),
             patchiness=max(self.patchiness, 2.5 * high.get("patchiness", 0)),
             red_contrast=self.red_contrast if high.get("red_contrast", 0) < 0.7 else np.inf,
             clear_vessels=min(self.clear_vessels, 0.5 * low["vessels"]),
             peak=min(self.peak, 1 + 0.5 * (low["peak"] - 1)),
-            round=min(self.round, low["round"]),
+            aperture=min(self.aperture, low["aperture"]),
             most_faint_detail=max(self.most_faint_detail, 1.8 * high["detail"]),
         )
         return limits if low["vessels"] > 0.0015 else limits._without_vessels()

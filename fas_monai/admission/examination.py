@@ -17,7 +17,7 @@ from fas_monai.errors import InputError
 from fas_monai.files import digest
 
 # Cached signs and prepared images are known by this. Raise it with any change to decoding, cropping or measuring.
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+from fas_monai.data.outline import irregularity
 from fas_monai.data.retina import Retina, bounds, find_retina
 
 _SIDE = 224
@@ -72,11 +73,18 @@ def _red_contrast(red: np.ndarray, green: np.ndarray, inside: np.ndarray) -> flo
     return float((in_red * in_green).sum() / (np.square(in_green).sum() + 1e-12))
 
 
+def _streaks(band: np.ndarray, inside: np.ndarray) -> float:
+    """How much the detail runs in one direction, from 0 to 1, as after a movement of the eye."""
+    down, across = (np.clip(slope[inside], -0.02, 0.02) for slope in np.gradient(band))
+    return float(np.hypot(down @ down - across @ across, 2 * down @ across) / (down @ down + across @ across + 1e-12))
+
+
 def measure_fundus(image: np.ndarray, retina: Retina) -> dict[str, float]:
     """docs/admission.md defines each measure. A mere sliver has only those of its outline."""
     window = bounds(retina.mask)
     mask, cropped = retina.mask[window], image[:, *window]
     measures = {"side": max(mask.shape), "field": _field(retina), "round": float(retina.outline is not None)}
+    measures["aperture"] = float(retina.outline is not None and irregularity(retina.mask, retina.outline) < 0.004)
     measures["twin"] = float(_has_twin(image, retina))
     layers = _shrunk(cropped, mask)
     inside = ndimage.minimum_filter(layers[-1] > 0.99, 13, mode="constant")
@@ -99,7 +107,13 @@ def measure_fundus(image: np.ndarray, retina: Retina) -> dict[str, float]:
         return np.sqrt(np.maximum(energy[inside][::5], 0))
 
     detail, shading = contrast(fine - coarse), contrast(coarse - background)
-    clipped = colours[len(image) // 2] > 0.97 * white
+    # A sensor may level off below its file's white.
+    ceiling = max(0.97 * float(np.quantile(brightest, 0.99)), 0.88 * white)
+    clipped = colours[len(image) // 2] > ceiling
+    measures["clipped_red"] = float((colours[0] > 0.98 * white).mean())
+    measures["shadow"] = float((brightest < 0.25 * np.quantile(brightest, 0.85)).mean())
+    measures["grain"] = float(np.median(contrast(green - fine)) / (np.median(detail) + 1e-9))
+    measures["streaks"] = _streaks((fine - coarse) / (background + 0.01), inside)
     measures["levels"] = float(np.median(brightest) / quantum)
     measures["clipped"] = float(clipped.mean())
     measures["detail"] = float(np.median(detail * (brightest > _FEWEST_LEVELS * quantum) * ~clipped))

@@ -14,6 +14,7 @@ from fas_monai.data.decode import AsStored
 
 _SMALLEST_RETINA = 16
 _COLOUR_MARGIN = 0.1
+_COVERED = "most of the retina is covered or in shadow"
 
 
 class Verdict(NamedTuple):
@@ -31,29 +32,52 @@ def _times(shape: Sequence[int]) -> str:
 
 
 def _poor_quality(measures: dict[str, float], limits: FundusLimits) -> Iterator[str]:
-    if "detail" in measures and measures["levels"] < limits.levels:
+    if "detail" not in measures:
+        yield _COVERED
+        return
+    detail, sharpness = measures["detail"], measures["sharpness"]
+    is_faint = detail < 3.5 * limits.detail
+    if measures["levels"] < limits.levels:
         yield "it is too dark"
-    if measures.get("clipped", 0) > limits.clipped:
+    if measures["clipped"] > limits.clipped / (3 if measures["clipped_red"] > 0.85 else 1):
         yield "it is overexposed"
-    if "detail" not in measures or measures["field"] < limits.field:
-        yield "most of the retina is covered or in shadow"
-    elif measures["sharpness"] < limits.sharpness and measures["detail"]:
+    if measures["field"] < limits.field or measures["shadow"] > limits.shadow:
+        yield _COVERED
+    # Large lesions add to the coarse structure, so an image with much detail may be less sharp.
+    if detail and sharpness < limits.sharpness * (1 if is_faint else 0.75):
         yield "it is blurred"
-    elif measures["detail"] < limits.detail:
+    if detail < limits.detail or (measures["grain"] > limits.grain and detail < 6 * limits.detail):
         yield "most of it shows no detail: it is hazy, blurred or covered"
-    elif measures.get("saturation", 1) < limits.saturation and measures["detail"] < 3.5 * limits.detail:
+    if measures["streaks"] > limits.streaks and sharpness < 2 * limits.sharpness:
+        yield "it is blurred by movement"
+    if is_faint and (measures.get("saturation", 1) < limits.saturation or measures.get("patchiness", 1) < limits.hues):
         yield "it is hazy: its colours are washed out"
+    if sharpness > limits.most_sharpness:
+        yield "it shows little but noise"
 
 
 def _shows_vessels(measures: dict[str, float], limits: FundusLimits) -> bool:
-    # In a sharp image, the bright lines of scars and exudates may outnumber the vessels.
-    is_sharp = measures["sharpness"] > 1.4 * limits.sharpness and measures["detail"] > 2.5 * limits.detail
-    fewest = limits.vessels_if_sharp if is_sharp else limits.faint_vessels
-    faint = measures["vessels"] >= fewest and measures["detail"] <= limits.most_faint_detail
-    faint &= measures["peak"] >= limits.peak and measures["round"] >= limits.round
-    return (faint or measures["vessels"] >= limits.clear_vessels) and measures.get(
-        "red_contrast", 0
-    ) <= limits.red_contrast
+    lines, detail, red = measures["vessels"], measures["detail"], measures.get("red_contrast")
+    # Skin with hairs comes nearest to a retina in this, and is all of one hue.
+    if red is not None and red > limits.red_contrast - 0.1 * (measures["patchiness"] < limits.hues):
+        return False
+    if lines >= limits.clear_vessels:
+        return measures["streaks"] <= 1.25 * limits.streaks
+    if measures["aperture"] < limits.aperture or detail > limits.most_faint_detail or measures["peak"] < limits.peak:
+        return False
+    fewest = limits.faint_vessels
+    # Scars and exudates are bright lines, which may outnumber the vessels. So are the fibrous bands of proliferative
+    # disease, whose edges are soft.
+    if (
+        red is not None
+        and red < 0.78
+        and detail > 1.7 * limits.detail
+        and measures["sharpness"] > 1.4 * limits.sharpness
+    ):
+        fewest = -0.002
+    if red is not None and red < 0.65 and detail > 3.5 * limits.detail and measures["peak"] > 1.4 and lines < -0.0007:
+        fewest = -0.006
+    return lines >= fewest
 
 
 def _other_scene(measures: dict[str, float], limits: FundusLimits, colours: Any) -> Iterator[str]:
@@ -61,7 +85,7 @@ def _other_scene(measures: dict[str, float], limits: FundusLimits, colours: Any)
         shares = np.array([measures[name] for name in COLOURS])
         if colours and np.abs(shares - shares.clip(*colours)).max() > _COLOUR_MARGIN:
             yield "its colours are unlike those of the training images"
-        if measures["patchiness"] > limits.patchiness:
+        if measures["patchiness"] > limits.patchiness * (1 if measures["aperture"] >= limits.aperture else 0.6):
             yield "it shows no retina: its colours are too varied"
     if measures.get("sharpness", 0) > limits.most_sharpness:
         yield "it shows noise or print, and no retina"
@@ -115,13 +139,13 @@ class Admission:
             yield Verdict("refused", "the image is blank")
         if measures["twin"]:
             yield Verdict("refused", "it shows two round fields, and the model takes one eye at a time")
+        if 2 * measures["side"] <= min(limits.side or np.inf, self.image_size[0]) and measures["field"] >= limits.field:
+            size = f"{measures['side']:.0f} pixels across"
+            yield Verdict("refused", f"the retina is {size}, which is half that of the training images or less")
         # Darkness, glare and haze change an image's colours too. A round field says that a camera took it.
         washed_out = measures.get("clipped", 0) > limits.clipped or measures.get("levels", 0) < limits.levels
         yield from poor if measures["round"] and (washed_out or not other_family) else ()
         yield from (*other_family, *scene, *poor)
-        if 2 * measures["side"] <= min(limits.side or np.inf, self.image_size[0]):
-            size = f"{measures['side']:.0f} pixels across"
-            yield Verdict("refused", f"the retina is {size}, which is half that of the training images or less")
         if not _shows_vessels(measures, limits):
             yield Verdict("ungradable" if measures["round"] else "refused", "it shows no retinal vessels")
 
@@ -133,6 +157,12 @@ class Admission:
             misfits = [np.abs(np.log(own / np.clip(own, smallest, largest))).sum() for own in permutations(shape)]
             if misfits[0] > 0.5 and min(misfits) < 0.25 * misfits[0]:
                 yield Verdict("refused", f"its axes are in another order: it is {_times(signs.shape)}, and {usual}")
+            # B-scans of the training volumes' own size, in another number, are a part of a volume or two together.
+            is_fixed = smallest == largest and signs.shape[1:] == smallest[1:]
+            if is_fixed and not 0.8 * smallest[0] <= shape[0] <= 1.5 * smallest[0]:
+                yield Verdict(
+                    "refused", f"it has {shape[0]} B-scans, and {usual}: it may be part of a volume, or several"
+                )
             if (2 * shape <= np.minimum(smallest, self.image_size)).any():
                 yield Verdict("refused", f"its size, {_times(signs.shape)}, is half or less on some axis: {usual}")
         elif (4 * shape <= self.image_size).any():

@@ -43,8 +43,8 @@ def _fit(points: np.ndarray) -> Ellipse | None:
     return Ellipse(centre[0] - c / (2 * a), centre[1] - d / (2 * b), np.sqrt(level / a), np.sqrt(level / b))
 
 
-def outline_of(mask: np.ndarray) -> Ellipse | None:
-    """The outline of a region that is round but for straight cuts at its sides, as most cameras' fields are."""
+def _curved_rim(mask: np.ndarray) -> np.ndarray:
+    """Points of a region's rim, without those on the straight cuts at its sides that most cameras' fields have."""
     sides = []
     for turned in (mask, mask.T):
         lines = np.flatnonzero(turned.any(axis=1))[:: max(len(turned) // _GRID, 1)]
@@ -54,8 +54,18 @@ def outline_of(mask: np.ndarray) -> Ellipse | None:
             np.stack([lines, last])[:, last < last.max() - 1],
         ]
         sides.append(np.concatenate(curved, axis=1))
-    points = np.concatenate([sides[0], sides[1][::-1]], axis=1).astype(float)
-    ellipse = _fit(points)
+    return np.concatenate([sides[0], sides[1][::-1]], axis=1).astype(float)
+
+
+def irregularity(mask: np.ndarray, outline: Ellipse) -> float:
+    """How far the rim strays from the outline, as a share of the radius. A camera's aperture hardly does."""
+    beyond = outline.beyond(*_curved_rim(mask))
+    return max(float(np.median(np.abs(beyond - np.median(beyond)))) - 0.25, 0) / outline.radius if beyond.size else 0
+
+
+def outline_of(mask: np.ndarray) -> Ellipse | None:
+    """The outline of a region that is round but for straight cuts."""
+    ellipse = _fit(points := _curved_rim(mask))
     for share in (0.04, 0.015):
         if ellipse:
             near = np.abs(ellipse.beyond(*points)) < 1 + share * ellipse.radius

@@ -191,13 +191,16 @@ def _apart(image: np.ndarray, found: Retina) -> Retina:
     """A field that stands free on a dark page. The level that cuts it out must not depend on the rest of it."""
     mask, outline, _ = found
     bright, window = image.max(axis=0), bounds(mask)
-    top = float(bright[mask].max())
-    if outline is None or np.sort(bright[[0, 0, -1, -1], [0, -1, 0, -1]])[1] > 0.15 * top:
+    top, page = float(bright[mask].max()), float(np.sort(bright[[0, 0, -1, -1], [0, -1, 0, -1]])[1])
+    if outline is None or page > 0.15 * top or np.count_nonzero(~mask[window]) < 3:
         return found
     box = slice(None), slice(None)
-    if np.mean((bright > 0.15 * top) & ~mask) > 0.005:
-        beyond = outline.beyond_each(mask.shape)
-        box = _black_box(~mask & (bright < 0.06 * top), (beyond > _margin(outline)) & (beyond < 4 * _margin(outline)))
+    # The page may be dark itself, and still lighter than the camera's black.
+    floor = float(np.quantile(bright[window][~mask[window]][::3], 0.25))
+    is_lighter = page > floor + 0.02 * top and np.mean(bright[[0, -1]] == page) > 0.9
+    if is_lighter or np.mean((bright > 0.15 * top) & ~mask) > 0.005:
+        beyond, black = outline.beyond_each(mask.shape), (page + floor) / 2 if is_lighter else 0.06 * top
+        box = _black_box(~mask & (bright < black), (beyond > _margin(outline)) & (beyond < 4 * _margin(outline)))
     # A camera fills its frame with the field, from top to bottom at least.
     if all(own < 0.8 * whole for own, whole in zip(mask[window].shape, mask[box].shape, strict=True)):
         box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in window)  # type: ignore[assignment]

@@ -81,6 +81,13 @@ def volumes_of(parts: Sequence[Part], b_scans: int = 0) -> list[list[Part]]:
     return list(found.values())
 
 
+def check_count(numbers: Sequence[int], what: str) -> None:
+    """Numbers that rise by one nearly everywhere have lost a B-scan where they do not."""
+    steps = np.diff(ordered := sorted(numbers))
+    if len(steps) > 1 and np.median(steps) == 1 and steps.max() > 1:
+        raise InputError(f"its {what} have a gap after {ordered[(steps > 1).argmax()]}, so B-scans are missing")
+
+
 def frame_order(parts: Sequence[Part]) -> tuple[list[Path], np.ndarray]:
     """The files of one volume, and the order of all their frames when each file gives its own in stack order."""
     parts = _distinct(sorted(parts, key=lambda part: natural_order(part.path)))
@@ -92,6 +99,7 @@ def frame_order(parts: Sequence[Part]) -> tuple[list[Path], np.ndarray]:
         return [part.path for part in parts], order
     if None not in numbers and len(set(numbers)) == len(parts):
         parts = sorted(parts, key=lambda part: part.number or 0)
+        check_count([part.number or 0 for part in parts], "Instance Numbers")
     elif None not in numbers and len(set(numbers)) > 1:
         raise InputError("its Instance Numbers repeat, so it holds more than one volume")
     return [part.path for part in parts], np.arange(sum(part.frames for part in parts))
@@ -112,9 +120,10 @@ def check_names(files: Sequence[Path]) -> None:
         return
     if odd := [file.name for file, pattern in zip(files, patterns, strict=True) if pattern != usual]:
         raise InputError(f"{listing(odd, most=3)} is not named like its B-scans: keep one volume in each folder")
-    counters = zip(*(re.findall(r"\d+", file.name) for file in files), strict=True)
-    if all(len(set(numbers)) < len(files) for numbers in counters):
+    fields = zip(*(re.findall(r"\d+", file.name) for file in files), strict=True)
+    if not (counters := [numbers for numbers in fields if len(set(numbers)) == len(files)]):
         raise InputError("its files are numbered as several series: keep one volume in each folder")
+    check_count(list(map(int, counters[-1])), "files' numbers")
 
 
 def check_ends(frames: np.ndarray, names: Sequence[str]) -> None:
