@@ -266,7 +266,7 @@ def test_an_oct_model_of_phantoms_says_so_in_every_result(tmp_path):
     ScreeningApplication(ExportedModel(bundle), tmp_path / "in", out).run()
     rows, expected = results(out), expected.iloc[[0, 1, 2, 2, 2]]
     assert len(reports(out)) == 4 and len(reports(out)[rows["sop_instance_uid"].iloc[3]][0].get_evidence()) == 2
-    for name in ("predictions.csv", "val_predictions.csv", "history.csv"):
+    for name in ("predictions.csv", "val_predictions.csv", "history.csv", "split.csv"):
         assert pd.read_csv(run / name)["note"].str.contains("SYNTHETIC").all()
     run_config(
         "inference", "oct_resnet_fas", output_dir=run, dataset_dir=tmp_path / "in", predictions=tmp_path / "p.csv"

@@ -14,6 +14,7 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
 from fas_monai import InputError
+from fas_monai.admission import Admission, Verdict
 from fas_monai.cli import main
 
 ODD = {
@@ -110,6 +111,7 @@ def test_export_asks_what_the_label_means(clinic, tmp_path):
     main(["export", str(clinic / "run"), "--out", str(tmp_path / "model"), "--finding", "cataract,193570009"])
     card = (tmp_path / "model" / "docs" / "README.md").read_text()
     assert "cataract, coded SCT 193570009" in card and "label 'grade' is 2 or 3" in card and "retinopathy" not in card
+    assert "On 15 test images" in card and "in no count or figure: 3." in card
 
 
 def test_our_own_split_keeps_copies_together(tiny, pictures, tmp_path):
@@ -181,3 +183,28 @@ def test_fairvision_has_its_ages_in_both_layouts(images, summary, given, tmp_pat
     (tmp_path / summary / "data_summary_dr.csv").write_text("filename,age,use\ndata_07001.npz,62.93,test\n")
     main(["manifest", "fairvision", str(tmp_path / given), "--out", str(tmp_path / "m.csv")])
     assert pd.read_csv(tmp_path / "m.csv")[["split", "age"]].to_numpy().tolist() == [["test", 62.93]]
+
+
+def test_a_changed_result_supersedes_its_earlier_report(clinic, tmp_path, monkeypatch):
+    from test_deploy import assert_valid, reports
+
+    from fas_monai import deploy
+
+    main(["export", str(clinic / "run"), "--out", str(tmp_path / "model"), "--finding", "cataract"])
+    (source := tmp_path / "in").mkdir()
+    for kind in ("0", "blurred", "noise"):
+        shutil.copy(clinic / "in" / f"test_{kind}.dcm", source)
+    model, out = deploy.ExportedModel(tmp_path / "model"), tmp_path / "out"
+    with monkeypatch.context() as patch:  # As before images were admitted.
+        patch.setattr(Admission, "judge", lambda *_: Verdict())
+        deploy.ScreeningApplication(model, source, out).run()
+    before = reports(out)
+    for _ in range(2):
+        deploy.ScreeningApplication(model, source, out).run()
+    rows, after = pd.read_csv(out / "results.csv"), reports(out)
+    assert rows["status"].tolist() == ["ok"] * 3 + ["ungradable", "refused"]
+    good, blurred, noise = rows["sop_instance_uid"][:3]
+    assert set(after) == {good, blurred} and set(reports(out / "superseded")) == {blurred, noise}
+    assert after[good][0].SOPInstanceUID == before[good][0].SOPInstanceUID
+    assert before[blurred][0].SOPInstanceUID in str(after[blurred][0].PredecessorDocumentsSequence[0])
+    assert_valid(out)

@@ -53,6 +53,9 @@ def _run(options: Options) -> None:
         raise InputError(f"It stopped after {len(rows):,} files. The same command goes on, and repeats no report.")
     count = Counter(row.status for row in rows)
     print(f"Scored {count['ok']:,} files, found {count['ungradable']:,} ungradable, and refused {count['refused']:,}.")
+    if superseded := application.writer.superseded:
+        print(f"Earlier reports that no longer hold: {superseded:,}. They are now in {options.out / 'superseded'}.")
+        print("If you sent them to an archive, withdraw them there.")
     print(f"The results are in {options.out / 'results.csv'}")
 
 

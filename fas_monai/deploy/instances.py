@@ -27,6 +27,7 @@ _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID
 class Instance:
     """One image on its way through the operators. With a `refusal`, or if it is `ungradable`, it has no `probability`.
 
+    `identity` tells the image, and `variant` that its result is not that of its plain pixels.
     `others` has the header of each further file of a volume, by the file's name.
     """
 
@@ -35,6 +36,7 @@ class Instance:
     sop_instance_uid: str = ""
     eye: str = "unknown"
     identity: str = ""
+    variant: str = ""
     image: torch.Tensor | None = None
     probability: float | None = None
     refusal: str = ""
@@ -121,11 +123,11 @@ class Reader:
             for own in (header, *instance.others.values()):
                 self._check_references(own)
             verdict, (signs, pixels, retina) = self.model.admission.read(paths)
+            instance.identity = "" if pixels is None else _identity(header, pixels)
             if verdict.status == "refused" or pixels is None:
                 raise InputError(verdict.reason)
-            instance.ungradable, instance.identity = verdict.reason, _identity(header, pixels)
-            # A report's UID must change with its result, or the folder would keep one that says otherwise.
-            instance.identity += " ungradable" if verdict.reason else " reframed" * signs.reframed
+            instance.ungradable = verdict.reason
+            instance.variant = " ungradable" if verdict.reason else " reframed" * signs.reframed
             if not verdict.reason:
                 instance.image = self.model.prepare({"image": torch.from_numpy(pixels), "retina": retina})["image"]
         return instance

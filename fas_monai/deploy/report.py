@@ -2,10 +2,12 @@
 
 import hashlib
 import uuid
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import highdicom as hd
-from pydicom import Dataset
+from pydicom import Dataset, dcmread
 from pydicom.sr.coding import Code
 from pydicom.valuerep import DA, TM
 
@@ -43,7 +45,14 @@ def _uid(*parts: Any) -> str:
 
 
 def report_uid(instance: Instance, model: ExportedModel) -> str:
-    return _uid(model.name, model.version, model.threshold, instance.identity)
+    return _uid(model.name, model.version, model.threshold, instance.identity + instance.variant)
+
+
+def sources_of(path: Path) -> list[tuple[str, str]]:
+    """The SOP Instance UID and the Patient ID of each image that a report of ours is about."""
+    report = dcmread(path, specific_tags=["PatientID", "CurrentRequestedProcedureEvidenceSequence"], force=True)
+    cited = (element.value for element in report.iterall() if element.keyword == "ReferencedSOPInstanceUID")
+    return [(str(uid), str(report.get("PatientID", ""))) for uid in cited]
 
 
 def _text(text: str) -> str:
@@ -118,7 +127,7 @@ def _measurements(instance: Instance, headers: list[Dataset], model: ExportedMod
     return group
 
 
-def make_report(instance: Instance, model: ExportedModel) -> Dataset:
+def make_report(instance: Instance, model: ExportedModel, predecessors: Sequence[Dataset] = ()) -> Dataset:
     assert instance.header
     header, name = _complete(instance.header), _text(model.name)
     headers = list({own.SOPInstanceUID: own for own in (*instance.others.values(), header)}.values())
@@ -146,6 +155,7 @@ def make_report(instance: Instance, model: ExportedModel) -> Dataset:
         specific_character_set="ISO_IR 192",
         coding_schemes=[hd.coding_schemes.CodingSchemeIdentificationItem(LOCAL_SCHEME, "fas_monai")] * is_local or None,
         is_complete=True,
+        previous_versions=predecessors or None,
     )
     report["ContentSequence"] = content["ContentSequence"]
     return report

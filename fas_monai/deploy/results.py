@@ -39,6 +39,14 @@ def rows_of(instance: Instance, model: ExportedModel) -> list[Row]:
     return [Row(name, uid, instance.eye, probability, decision, status, note) for name, uid in files.items()]
 
 
+def earlier_images(path: Path) -> set[str]:
+    """The SOP Instance UID of each image that has a report from an earlier run."""
+    if not path.exists():
+        return set()
+    table = read_table(path, Row._fields)
+    return set(table.column("sop_instance_uid")[table.column("status") != "refused"])
+
+
 def add_results(rows: Sequence[Row], path: Path) -> None:
     """Add the rows that the table lacks. Its own rows stay, and so does any column that a user has added."""
     with FileLock(path.with_name(".lock")):

@@ -18,6 +18,8 @@ from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.scoring import audit_of
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.attributes import read_attribute
+from fas_monai.tables.reading import read_table
+from fas_monai.tables.status import read_status
 
 _HIDDEN = "not shown"
 _OF_GROUPS = ("gradable_share", "auc", "sensitivity", "specificity")
@@ -58,6 +60,11 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
     every, groups, unnamed = list(_groups(manifest)), [], 0
     masks, kinds = np.array([members for *_, members in every]), [attribute for attribute, *_ in every]
     splits = [np.asarray(manifest.split == split) for split in SHARES]
+    status = read_status(
+        tested := read_table(trained.folder.predictions, ["probability"]), tested.column("probability")
+    )
+    if status is not None:  # Refused images are in no figure, and so in no count.
+        splits[-1][np.flatnonzero(splits[-1])[status == "refused"]] = False
     shown = np.array([may_show(list(masks[:, rows]), kinds, people[rows], manifest.labels[rows]) for rows in splits]).T
     for (attribute, name, members), allowed in zip(every, shown, strict=True):
         if name and len(set(people[members])) < FEWEST_TO_SHOW:
@@ -94,6 +101,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         cautions=[re.sub(r", but .*,", ",", text) for text in manifest.cautions],  # Its example may be an id.
         outcome=Outcome.of(record),
         tested=int(splits[-1].sum()),
+        refused=0 if status is None else np.count_nonzero(status == "refused"),
         admitted="statuses" in trained.record,
         limits={"name": FEWEST_TO_SHOW, "judge": FEWEST_PATIENTS},
         version=__version__,
