@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DEVICE ?= cuda:0
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
 
@@ -20,12 +21,9 @@ test: install
 test-slow: install
 	$(PYTEST) -m slow
 
-cuda: install
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'There is no CUDA device.')"
-	$(PYTEST) -m "cuda and not slow"
-	$(BIN)/python -m benchmarks.input_speed --device cuda --images 16
-	$(BIN)/python -m benchmarks.epoch_speed --device cuda
-	$(BIN)/python -m benchmarks.library_speed --device cuda
+# It uses the Python that you name, as it is: a GPU node has its own PyTorch, and often no network.
+cuda:
+	$(PYTHON) -m benchmarks.cuda --device $(DEVICE)
 
 DEMO := runs/demo
 TRAIN := $(BIN)/python -m monai.bundle run --config_file bundles/fundus_resnet_fas/configs/train.json --overwrite true

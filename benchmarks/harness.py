@@ -12,6 +12,7 @@ from monai.bundle import ConfigWorkflow
 from PIL import Image
 
 from fas_monai.shipped import shipped_bundle
+from tests.retinas import retina
 
 BUNDLE_RUN = ("monai.bundle", "run", "--config_file")
 
@@ -24,13 +25,14 @@ def write_images(folder, shape, train, held_out=4):
     """The manifest of synthetic JPEG pictures, or of .npz volumes if the shape has three numbers."""
     folder.mkdir(parents=True)
     rng, rows = np.random.default_rng(0), []
-    retina = np.hypot(*np.mgrid[-1 : 1 : shape[0] * 1j, -1 : 1 : shape[1] * 1j])[..., None] < 0.97
     for i, split in enumerate(["train"] * train + ["val", "test"] * held_out):
         if len(shape) == 3:
-            np.savez(folder / (name := f"{i}.npz"), oct_bscans=rng.integers(0, 255, shape, np.uint8))
+            layers = 100 + 80 * np.cos(np.linspace(0, 9, shape[1]))[:, None]
+            volume = layers.astype(np.uint8) + rng.integers(0, 60, shape, np.uint8)
+            np.savez(folder / (name := f"{i}.npz"), oct_bscans=volume)
         else:
-            texture = Image.fromarray(rng.integers(60, 220, (128, 128, 3), np.uint8)).resize(shape)
-            Image.fromarray(np.asarray(texture) * retina).save(folder / (name := f"{i}.jpg"), quality=90)
+            image = Image.fromarray(retina(i, min(shape[0], 256))).resize(shape)
+            image.save(folder / (name := f"{i}.jpg"), quality=90)
         rows.append((name, i // 2 % 2, i, split, "ab"[i // 4 % 2]))
     pd.DataFrame(rows, columns=["image", "label", "patient", "split", "group"]).to_csv(folder / "m.csv", index=False)
     return folder / "m.csv"

@@ -97,7 +97,9 @@ def run_config(name, bundle="fundus_resnet_fas", **flags):
     try:
         run(config_file=files if len(files) > 1 else files[0], **{"device": "cpu"} | flags)
     except RuntimeError as error:
-        raise refusal_in(error) or error from None
+        if cause := refusal_in(error):
+            raise cause from None
+        raise
 
 
 def bundle_command(verb, *arguments, cwd=None):

@@ -117,13 +117,3 @@ def test_a_local_file_of_weights_is_loaded(tmp_path):
     torch.save(stored, tmp_path / "resnet18.pth")
     network = Classifier("resnet18", 2, pretrained=True, weights=tmp_path / "resnet18.pth")
     assert torch.equal(network.backbone.conv1.weight, stored["conv1.weight"])
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("bundle", BUNDLES)
-def test_a_model_trained_on_cuda_scores_the_same_on_a_cpu(bundle, tmp_path):
-    run_config("train", bundle, output_dir=tmp_path / "run", device="cuda:0", replicates=50)
-    run_config("evaluate", bundle, output_dir=tmp_path / "run", replicates=50)
-    cuda, cpu = (pd.read_csv(tmp_path / name / "predictions.csv") for name in ("run", "run_eval"))
-    assert roc_auc_score(cuda["label"], cuda["probability"]) >= 0.80
-    assert cpu["probability"].to_numpy() == pytest.approx(cuda["probability"].to_numpy(), abs=1e-4)

@@ -135,8 +135,8 @@ def own_copy(tiny, tmp_path):
 
 
 def after_first_epoch(monkeypatch, action):
-    write_history = epochs.write_history
-    monkeypatch.setattr(epochs, "write_history", lambda *arguments: (write_history(*arguments), action()))
+    save = epochs.EpochKeeper._save
+    monkeypatch.setattr(epochs.EpochKeeper, "_save", lambda keeper, run: (save(keeper, run), keeper.wait(), action()))
 
 
 def epochs_kept(run):

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections import Counter
-from copy import deepcopy
 
 import numpy as np
 import pandas as pd
@@ -15,8 +14,8 @@ from monai.data import list_data_collate
 from monai.engines import PrepareBatchDefault
 from scipy.stats import chi2_contingency, ks_2samp
 
-from fas_monai import FASLossWrapper, InputError
-from fas_monai.networks import Classifier
+from benchmarks.cuda_checks import check_gradients, gradient, shaken
+from fas_monai import InputError
 from fas_monai.runs import BatchAugmentation, Cachedd, TrainingInferer
 from fas_monai.transforms import LoadImageFiled, Prepared
 from fas_monai.transforms.batches import batched
@@ -100,36 +99,15 @@ def test_a_transform_with_no_batched_form_keeps_its_place():
     assert augmentation(list_data_collate([item]))[0].flatten().tolist() == [1, 2]
 
 
-def gradient(network, images, forward):
-    with torch.autocast("cuda", enabled=getattr(forward, "cuda_amp", False)):
-        loss = forward(images, network).square().mean()
-    return torch.cat([part.flatten() for part in torch.autograd.grad(1024 * loss, list(network.parameters()))]).cpu()
-
-
-def shaken(backbone, dims=2):
-    """A new head has weights of zero, and would pass no gradient on."""
-    torch.manual_seed(0)
-    network = Classifier(backbone, dims).eval()
-    for parameter in network.parameters():
-        parameter.data += 0.01 * torch.randn_like(parameter)
-    return network
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backbone", ["resnet18", "densenet121"])
-@pytest.mark.parametrize("shape", [(3, 32, 32), (3, 64, 64), (1, 32, 32, 32)], ids=str)
-def test_mixed_precision_and_channels_last_follow_plain_float32(backbone, shape, device):
-    if device == "cpu" and len(shape) == 4:
-        with pytest.raises(InputError, match="NaN gradients"):
-            TrainingInferer(device, True, 3)
-        return
-    network, images = shaken(backbone, len(shape) - 1), torch.randn(4, *shape)
-    plain = deepcopy(network).to(memory_format=torch.contiguous_format)
-    plain.is_2d = False
-    expected = gradient(plain, images, lambda images, network: network(images))
-    for amp, least in ((False, 0.9999), (True, 0.98)):
-        found = gradient(network.to(device), images.to(device), TrainingInferer(device, amp, len(shape) - 1))
-        assert torch.cosine_similarity(found.double(), expected.double(), dim=0) > least
+@pytest.mark.parametrize("shape", [(3, 32, 32), (3, 64, 64)], ids=str)
+def test_mixed_precision_and_channels_last_follow_plain_float32(backbone, shape):
+    check_gradients(backbone, shape, "cpu")
+
+
+def test_mixed_precision_is_refused_in_3d_on_a_cpu():
+    with pytest.raises(InputError, match="NaN gradients"):
+        TrainingInferer("cpu", True, 3)
 
 
 @pytest.mark.slow
@@ -150,16 +128,3 @@ def test_the_fused_optimiser_and_accumulation_train_the_same_model(tiny, tmp_pat
     plain, fast = (torch.load(tmp_path / name / "models" / "model.pt")["head.weight"] for name in runs)
     assert plain.abs().max() > 0.01
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("mode", ["error", "divergence", "released"])
-def test_a_fas_step_never_waits_for_the_gpu(mode):
-    fas = FASLossWrapper(torch.nn.BCEWithLogitsLoss(reduction="none"), 2, 100, mode=mode).cuda()
-    logits, labels = torch.randn(8, device="cuda", requires_grad=True), torch.ones(8, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        fas(logits, labels, torch.arange(8) % 2, torch.arange(8)).backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert logits.grad.isfinite().all()

@@ -9,6 +9,7 @@ from scipy.special import expit
 from fas_monai.errors import InputError
 from fas_monai.files import sha256
 from fas_monai.runs import TrainedModel
+from fas_monai.runs.backends import full_precision
 
 SYNTHETIC = "The model was trained on SYNTHETIC phantoms, and this result says nothing about a patient."
 
@@ -29,7 +30,6 @@ class ExportedModel:
         stored = trained.record["export"]
         if not trained.folder.model.is_file() or sha256(trained.folder.model) != stored["weights_sha256"]:
             raise InputError(f"{trained.folder.model} is missing, or is not the file that was exported.")
-        torch.backends.cudnn.allow_tf32 = False  # As in training's own test.
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.network, self.prepare = trained.network().to(self.device), trained.preparation()
         self.threshold = float(self.network.threshold) if threshold is None else threshold
@@ -39,6 +39,6 @@ class ExportedModel:
         self.notes = [SYNTHETIC] if trained.record["synthetic"] else []
 
     def probabilities(self, images: list[torch.Tensor]) -> np.ndarray:
-        with torch.no_grad():
+        with torch.no_grad(), full_precision():
             logits = self.network(torch.stack(images).to(self.device))[:, 0].cpu().double().numpy()
         return np.where(np.isfinite(logits), expit(logits), np.nan)

@@ -48,10 +48,11 @@ class GroupClassifier(nn.Module):
         else:
             logit = image.new_zeros(len(image), 1, dtype=torch.float32)
             for code in group.unique().tolist():
-                rows = (group == code).to(image.device)
+                # The groups are on the host. A mask on the device would have to be counted there, and waited for.
+                rows = (group == code).nonzero()[:, 0].to(image.device, non_blocking=image.is_cuda)
                 with torch.set_grad_enabled(torch.is_grad_enabled() and code >= 0):
-                    scored = (self.copies[code] if code >= 0 else self.everyone)(image[rows])
-                logit[rows] = scored
+                    scored = (self.copies[code] if code >= 0 else self.everyone)(image.index_select(0, rows))
+                logit = logit.index_copy(0, rows, scored)
             if self.training and not logit.requires_grad:
                 logit = logit + 0 * self.copies[0].head.bias  # type: ignore[union-attr,operator]
         return logit * self.calibration[0] + self.calibration[1]

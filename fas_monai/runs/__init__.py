@@ -1,6 +1,7 @@
 """What the bundles' configs wire together. Users reach it through the configs' keys."""
 
 from fas_monai.runs.augmentation import BatchAugmentation
+from fas_monai.runs.backends import seed_all
 from fas_monai.runs.cache import Cachedd
 from fas_monai.runs.dataset import ImageDataset, TrainingDataset
 from fas_monai.runs.epochs import EpochKeeper
@@ -38,5 +39,6 @@ __all__ = [
     "baseline_loss",
     "bundle_root",
     "prepare_batch",
+    "seed_all",
     "start",
 ]

@@ -149,6 +149,8 @@ class Cohort:
                     problems.add(-1, f"no {kind} image of the {name} split can be used ({reasons})")
             if 0 < len(self.places(name)) < processes.count():
                 problems.add(-1, f"the {name} split has fewer rows than the {processes.count()} processes")
+        if problems.found and any(signs.unreadable for signs in self.signs):
+            return  # Until the images can be read, the groups' counts say nothing.
         if settings.method != "plain" and np.count_nonzero(self.counts()) < 2:
             problems.add(-1, f"--method {settings.method} needs two known groups or more in the train split")
         val = self.places("val")

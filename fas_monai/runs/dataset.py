@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from monai.data import Dataset
-from monai.transforms import Compose
+from monai.transforms import Compose, Randomizable
+from torch.utils.data import get_worker_info
 
 from fas_monai.errors import InputError, refusal_in
+from fas_monai.runs.backends import seed_all
 from fas_monai.transforms import LoadImageFiled, Prepared
 
 
@@ -53,9 +55,25 @@ def lost_image(path: str, problem: str) -> InputError:
 
 
 class TrainingDataset(Dataset):
-    """Names an image that can no longer be read. MONAI's own error would lose its cause on the way from a worker."""
+    """Names an image that can no longer be read. MONAI's own error would lose its cause on the way from a worker.
+
+    Loader workers outlive an epoch, so each epoch's seed reaches them through shared memory.
+    """
+
+    def __init__(self, data: Sequence[dict[str, Any]], transform: Callable) -> None:
+        super().__init__(data, transform)
+        self._seed, self._seed_in_use = torch.zeros((), dtype=torch.int64), -1
+
+    def share_seed(self, seed: int) -> None:
+        self._seed.share_memory_().fill_(seed)
 
     def _transform(self, index: int) -> Any:
+        if (worker := get_worker_info()) and int(self._seed) != self._seed_in_use:
+            self._seed_in_use = int(self._seed)
+            seed = (self._seed_in_use + worker.id) % 2**32
+            seed_all(seed)
+            if isinstance(self.transform, Randomizable):
+                self.transform.set_random_state(seed)
         try:
             return super()._transform(index)
         except RuntimeError as error:

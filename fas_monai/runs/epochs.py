@@ -3,7 +3,9 @@
 import logging
 import math
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.transforms import Randomizable
 
 from fas_monai.runs import processes
+from fas_monai.runs.backends import full_precision
+from fas_monai.runs.dataset import TrainingDataset
 from fas_monai.runs.folder import FORMAT_VERSION, RunFolder, load_tensors, save_tensors
 from fas_monai.runs.history import write_history
 from fas_monai.runs.progress import check_validation
@@ -20,10 +24,22 @@ from fas_monai.runs.progress import check_validation
 logger = logging.getLogger(__name__)
 
 
+def _snapshot(state: Any) -> Any:
+    """A copy on the host, which later steps leave alone."""
+    if isinstance(state, dict):
+        copied = copy(state)  # A module's state has its version as an attribute.
+        copied.update({key: _snapshot(value) for key, value in state.items()})
+        return copied
+    if isinstance(state, list):
+        return list(map(_snapshot, state))
+    return state.detach().to("cpu", copy=True) if isinstance(state, torch.Tensor) else state
+
+
 class EpochKeeper:
     """Keeps all that a run needs to continue in one file, which is replaced whole after each epoch.
 
     MONAI's CheckpointSaver forgets the best metric on resuming, and can leave half a file.
+    A thread writes the file and the curves while the next epoch trains. Leaving `while_training` waits for it.
     """
 
     def __init__(
@@ -44,13 +60,15 @@ class EpochKeeper:
         self.best_epoch, self.seconds = 0, 0.0
         self.best_weights: dict[str, torch.Tensor] = {}
         self._scaler_state: dict[str, Any] = {}
-        self._while_training = ExitStack()
+        self.while_training, self._while_validating = ExitStack(), ExitStack()
+        self._saving: Future | None = None
 
     def attach(self, trainer: Any) -> None:
         trainer.add_event_handler(Events.STARTED, self._start)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._check_saving)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._keep)
-        trainer.add_event_handler(Events.COMPLETED, self._while_training.close)
+        trainer.add_event_handler(Events.COMPLETED, self.while_training.close)
 
     def _parts(self, trainer: SupervisedTrainer) -> dict[str, Any]:
         parts = {"network": trainer.network, "optimizer": trainer.optimizer, "loss": trainer.loss_function}
@@ -77,11 +95,15 @@ class EpochKeeper:
         # The trainer makes its scaler only when it starts to run.
         if trainer.scaler is not None and self._scaler_state:
             trainer.scaler.load_state_dict(self._scaler_state)
+        self._writer = self.while_training.enter_context(ThreadPoolExecutor(1))
+        self.while_training.callback(self.wait)
+        self.while_training.callback(self._while_validating.close)
         for event, handler in (
+            (Events.COMPLETED, self._while_validating.close),
             (Events.STARTED, self._before_validation),
             (Events.ITERATION_COMPLETED, check_validation),
         ):
-            self._while_training.enter_context(self.validator.add_event_handler(event, handler))
+            self.while_training.enter_context(self.validator.add_event_handler(event, handler))
 
     def _start_epoch(self, trainer: Any) -> None:
         """An epoch's randomness depends on the seed, its number and the process alone, so resuming changes nothing."""
@@ -91,6 +113,11 @@ class EpochKeeper:
         loader = trainer.data_loader
         if isinstance(loader.dataset.transform, Randomizable):
             loader.dataset.transform.set_random_state(seed)
+        if loader.num_workers and isinstance(loader.dataset, TrainingDataset):
+            loader.dataset.share_seed(seed)
+        if loader.persistent_workers:
+            # A loader draws its workers' seed only as they start, which after a resume is in another epoch.
+            loader.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
         for sampler in (loader.sampler, loader.batch_sampler):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(trainer.state.epoch)
@@ -98,6 +125,7 @@ class EpochKeeper:
     def _before_validation(self, validator: Engine) -> None:
         # Each process has batch statistics of its own. All must score, and go on, with those that will be saved.
         processes.copy_from_leader(self.validator.network.buffers())
+        self._while_validating.enter_context(full_precision())
 
     def _keep(self, trainer: SupervisedTrainer) -> None:
         details = self.validator.state.metric_details["val_auc"]
@@ -108,7 +136,7 @@ class EpochKeeper:
         key = f"val_{self.select_by}"
         if self.best_epoch < self.first_kept_epoch or row[key] > self.history[self.best_epoch - 1][key]:
             self.best_epoch = trainer.state.epoch
-            self.best_weights = {name: t.to("cpu", copy=True) for name, t in trainer.network.state_dict().items()}
+            self.best_weights = _snapshot(dict(trainer.network.state_dict()))
         self.seconds += time.perf_counter() - self._started
         if processes.leads():
             self._save(trainer)
@@ -116,9 +144,23 @@ class EpochKeeper:
         logger.info("Epoch %d: %s. The best epoch is %d.", row["epoch"], figures, self.best_epoch)
 
     def _save(self, trainer: SupervisedTrainer) -> None:
+        self.wait()
         stored = {name: part.state_dict() for name, part in self._parts(trainer).items()}
-        stored |= {"history": self.history, "best_epoch": self.best_epoch, "best": self.best_weights}
+        stored |= {"history": self.history, "best_epoch": self.best_epoch}
         stored |= {"scaler": trainer.scaler.state_dict() if trainer.scaler else {}, "seconds": self.seconds}
         stored |= {"epoch_length": trainer.state.epoch_length, "format_version": FORMAT_VERSION}
+        self._saving = self._writer.submit(self._write, _snapshot(stored) | {"best": self.best_weights})
+
+    def _write(self, stored: dict[str, Any]) -> None:
         save_tensors(stored, self.folder.checkpoint)
-        write_history(self.history, self.folder, self.curves)
+        write_history(stored["history"], self.folder, self.curves)
+
+    def _check_saving(self) -> None:
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the last epoch is on the disk. It raises what kept it from there."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()

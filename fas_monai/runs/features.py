@@ -20,6 +20,7 @@ from tqdm import tqdm
 from fas_monai.errors import InputError
 from fas_monai.files import digest, replacing, stamp, write_text
 from fas_monai.networks.classifier import ENCODER_KEYS, Classifier
+from fas_monai.runs.backends import full_precision
 from fas_monai.runs.cache import image_key
 from fas_monai.runs.dataset import ImageDataset
 from fas_monai.runs.folder import load_tensors, save_tensors
@@ -105,16 +106,15 @@ class FrozenFeatures(Transform):
                 self._seconds, self._timed = self._seconds + shard["seconds"], self._timed + shard["timed"]
             self._shards.add(path)
 
-    def _compute(self, stamps: dict[str, str], bar: tqdm) -> None:
-        """Add a shard for these paths. A copy of a known picture costs no forward pass."""
-        dataset = ImageDataset([self._items[path] for path in stamps], Compose(list(self.transforms)), self.shape)
+    def _compute(self, stamps: dict[str, str], loader: DataLoader, bar: tqdm) -> None:
+        """Add a shard for the loader's paths. A copy of a known picture costs no forward pass."""
         rows, seconds, timed = [], 0.0, 0
-        for batch in DataLoader(dataset, batch_size=16, num_workers=self.settings.num_workers):
+        for batch in loader:
             images = batch["image"].as_subclass(torch.Tensor)
             pixels = [_short(image.numpy().tobytes()) for image in images]
             if new := [i for i, key in enumerate(pixels) if key not in self._of_pixels and not batch["problem"][i]]:
                 network, start = self._network, time.perf_counter()
-                with torch.no_grad():
+                with torch.no_grad(), full_precision():
                     features = network.encode(images[new].to(self.device)).cpu()
                 seconds, timed = seconds + time.perf_counter() - start, timed + len(new)
                 self._of_pixels |= zip([pixels[i] for i in new], features, strict=True)
@@ -130,8 +130,7 @@ class FrozenFeatures(Transform):
                 np.savez(scratch, seconds=seconds, timed=timed, **columns)
 
     def fill(self, items: Sequence[dict[str, Any]]) -> None:
-        self._items = {item["image"]: item for item in items}
-        stamps = {path: image_key(item) for path, item in self._items.items()}
+        stamps = {item["image"]: image_key(item) for item in items}
         names = list(stamps)
         chunks = [names[start : start + _SHARD] for start in range(0, len(names), _SHARD)]
 
@@ -140,6 +139,13 @@ class FrozenFeatures(Transform):
 
         self._read_new_shards()
         if total := len(lacking(names)):
+            # One loader serves every shard, so that its workers start once. `wanted` says what it reads next.
+            places, wanted = {item["image"]: place for place, item in enumerate(items)}, list[int]()
+            dataset, workers = (
+                ImageDataset(items, Compose(list(self.transforms)), self.shape),
+                self.settings.num_workers,
+            )
+            loader = DataLoader(dataset, workers, batch_size=16, sampler=wanted, persistent_workers=workers > 0)
             with progress_bar("Computing features", total) as bar:
                 # The first pass leaves what another run is working on, and the second waits for it.
                 for timeout, chunk in ((timeout, chunk) for timeout in (0, -1) for chunk in chunks if lacking(chunk)):
@@ -147,7 +153,8 @@ class FrozenFeatures(Transform):
                         with FileLock(self.folder / f".{_short(chunk)}.lock", timeout=timeout):
                             self._read_new_shards()
                             if lacking(chunk):
-                                self._compute(lacking(chunk), bar)
+                                wanted[:] = [places[path] for path in lacking(chunk)]
+                                self._compute(stamps, loader, bar)
                                 self._read_new_shards()
                     except Timeout:
                         continue

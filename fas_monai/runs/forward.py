@@ -1,7 +1,6 @@
 """The forward pass of a training step, and what makes it fast."""
 
-import ctypes
-import platform
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,19 +11,9 @@ from fas_monai.errors import InputError
 from fas_monai.networks import GroupClassifier
 from fas_monai.runs import processes
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory() -> None:
-    """glibc gives every large tensor back to the system, and each step then pays for its pages again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
 
 class TrainingInferer(Inferer):
-    """Adds bfloat16 on a CPU, where the trainer's own `amp` does nothing, and the wrappers that only training needs.
+    """Adds bfloat16, which needs no gradient scaler, and the wrappers that only training needs.
 
     The trainer keeps the bare network, so its weights keep their names, and validation needs no equal shards.
 
@@ -33,14 +22,21 @@ class TrainingInferer(Inferer):
         amp: mixed precision. None means on CUDA, and in 2D on a CPU with bfloat16 instructions: others are slower.
         spatial_dims: the network's.
         compile: use `torch.compile`.
+
+    Attributes:
+        cuda_amp: the trainer's own `amp`, which is float16. Large transformers overflow in it, so it is only for a
+            GPU without bfloat16.
     """
 
     def __init__(self, device: torch.device | str, amp: bool | None, spatial_dims: int, compile: bool = False) -> None:
-        kind = torch.device(device).type
-        self.cuda_amp = kind == "cuda" and amp is not False
-        helps = spatial_dims == 2 and torch.cpu._is_avx512_bf16_supported()
-        self.cpu_amp = kind == "cpu" and (helps if amp is None else amp)
-        if self.cpu_amp and spatial_dims == 3:
+        self.kind = kind = torch.device(device).type
+        if kind == "cuda":
+            self.bfloat16 = amp is not False and torch.cuda.get_device_capability(device)[0] >= 8
+        else:
+            helps = spatial_dims == 2 and torch.cpu._is_avx512_bf16_supported()
+            self.bfloat16 = kind == "cpu" and (helps if amp is None else amp)
+        self.cuda_amp = kind == "cuda" and amp is not False and not self.bfloat16
+        if self.bfloat16 and kind == "cpu" and spatial_dims == 3:
             raise InputError("On a CPU, bfloat16 gives NaN gradients in some 3D convolutions: leave out --amp.")
         self.compile = compile
         self._wrapped: dict[Any, Any] = {}
@@ -57,6 +53,6 @@ class TrainingInferer(Inferer):
     def __call__(self, inputs: torch.Tensor, network: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         if network not in self._wrapped:
             self._wrapped[network] = self._wrap(network)
-        with torch.autocast("cpu", enabled=self.cpu_amp):
+        with torch.autocast(self.kind, torch.bfloat16) if self.bfloat16 else nullcontext():
             # MONAI's metadata would be copied at every layer.
             return self._wrapped[network](inputs.as_subclass(torch.Tensor), *args, **kwargs)

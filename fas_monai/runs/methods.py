@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
-from monai.engines import PrepareBatchDefault, PrepareBatchExtraInput, SupervisedTrainer
+from monai.engines import PrepareBatchDefault, SupervisedTrainer
 
 from fas_monai.losses.baselines import AdversarialLoss, GroupDROLoss, GroupLoss
 from fas_monai.losses.wrapped import LossFunction
@@ -40,6 +40,13 @@ class BaselineHandler:
             trainer.loss_function.set_batch(trainer.state.batch["group"])
 
 
+class _WithHostGroups(PrepareBatchDefault):
+    """MONAI's `PrepareBatchExtraInput` would move the groups to the device, and reading them would wait for it."""
+
+    def __call__(self, batchdata: Any, *args: Any, **kwargs: Any) -> tuple:
+        return *super().__call__(batchdata, *args, **kwargs), (batchdata["group"],), {}
+
+
 def prepare_batch(network: torch.nn.Module) -> Any:
     """The engines' `prepare_batch`. Only a network with a copy for each group is shown the group."""
-    return PrepareBatchExtraInput("group") if isinstance(network, GroupClassifier) else PrepareBatchDefault()
+    return _WithHostGroups() if isinstance(network, GroupClassifier) else PrepareBatchDefault()

@@ -10,11 +10,10 @@ from fas_monai.losses.collectives import over_processes
 from fas_monai.runs import processes
 from fas_monai.runs.dataset import lost_image
 
-_GPU_STEPS_BETWEEN_CHECKS = 50
-
 
 def _check_finite(what: str, *tensors: torch.Tensor) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors):
+    finite = [tensor.isfinite().all() for tensor in tensors]  # All are queued before the first is waited for.
+    if not all(finite):
         raise InputError(
             f"Training diverged: {what} turned NaN or infinite. The last finished epoch, if any, is kept. "
             "Start again with a lower --learning_rate, or with --amp false."
@@ -46,7 +45,7 @@ class Progress:
         state = trainer.state
         self._total += state.output["loss"].detach().as_subclass(torch.Tensor)
         self._bar.update()
-        if self._total.is_cpu or state.iteration % _GPU_STEPS_BETWEEN_CHECKS == 0:
+        if self._total.is_cpu:  # A GPU would have to be waited for, so there the epoch's end tells.
             _check_finite(f"in epoch {state.epoch}, the loss", self._total)
 
     def _end(self, trainer: Any) -> None:

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 # The data are compared by content, wherever they lie.
 _PLACE_OF_DATA = {"manifest", "dataset_dir", "encoding"}
 # These belong to the command and the machine, and not to the run.
-_OF_THE_COMMAND = {"output_dir", "overwrite", "cache", "cache_dir", "num_workers", "compile"}
+_OF_THE_COMMAND = {"output_dir", "overwrite", "cache", "cache_dir", "num_workers", "compile", "repeatable"}
 _OF_THE_COMMAND |= {"report", "replicates", "save_features", "device", "bundle_root", "initialize", "finalize"}
 _MAY_CHANGE = _PLACE_OF_DATA | _OF_THE_COMMAND | {"weights", "views", "finding"}
 

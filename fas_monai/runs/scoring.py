@@ -16,6 +16,7 @@ from fas_monai.admission import Verdict
 from fas_monai.audit.single import Audit, audit_predictions
 from fas_monai.data.manifest import Manifest
 from fas_monai.runs import processes
+from fas_monai.runs.backends import full_precision
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, SYNTHETIC, read_status
 from fas_monai.tables.writing import write_csv
 
@@ -51,7 +52,7 @@ def score(evaluator: SupervisedEvaluator, title: str) -> list[Result]:
         bar.update()
 
     bar = processes.progress_bar(title, evaluator.state.epoch_length)
-    with bar, evaluator.add_event_handler(Events.ITERATION_COMPLETED, collect):
+    with bar, full_precision(), evaluator.add_event_handler(Events.ITERATION_COMPLETED, collect):
         evaluator.run()
     return processes.gathered(results)
 

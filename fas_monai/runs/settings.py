@@ -121,6 +121,7 @@ class TrainSettings(_LabelledSettings):
     views: Literal[1, 2, 4] = 1
     accumulate: Count = 1
     compile: bool = False
+    repeatable: bool = False
     cache: bool = True
     cache_dir: Place | None = None
     train_fraction: Share = 1.0

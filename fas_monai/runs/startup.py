@@ -9,7 +9,6 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
-import torch
 from monai.bundle import ConfigComponent, ConfigParser, ConfigWorkflow, create_workflow
 
 from fas_monai.errors import InputError, message_of, nearest, print_any_text, refusal_in
@@ -103,8 +102,6 @@ def start() -> dict[str, Any]:
     """Check the overrides, give an unfinished run its own settings, and return the config as it was merged."""
     _show_refusals()
     print_any_text()
-    # CUDA would otherwise round float32 convolutions to 10 bits, and a score would depend on its batch.
-    torch.backends.cudnn.allow_tf32 = False
     workflow = _workflow()
     if workflow is None:
         return {}

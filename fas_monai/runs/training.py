@@ -19,19 +19,20 @@ from fas_monai import __version__
 from fas_monai.files import replacing, write_text
 from fas_monai.networks import Classifier, GroupClassifier
 from fas_monai.runs import processes
+from fas_monai.runs.backends import for_training
 from fas_monai.runs.calibration import choose_threshold, fit_platt
 from fas_monai.runs.cohort import Cohort
 from fas_monai.runs.costs import Probe, count_parameters
 from fas_monai.runs.epochs import EpochKeeper
 from fas_monai.runs.features import FrozenFeatures
 from fas_monai.runs.folder import RunFolder, save_tensors
-from fas_monai.runs.forward import keep_freed_memory
 from fas_monai.runs.migrations import migrate
 from fas_monai.runs.outcome import Outcome, label_of
 from fas_monai.runs.resuming import check_same_data, fit_trainer, run_to_continue
 from fas_monai.runs.scoring import Result, report, score_rows, write_predictions
 from fas_monai.runs.settings import TrainSettings
 from fas_monai.runs.weighting import describe_weighting, weighting_of
+from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import write_csv
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,6 @@ class Training:
             | {package: version(package) for package in _PACKAGES},
             "config": config,
         }
-        keep_freed_memory()
         with folder.locked():
             folder.check_free(settings.manifest, settings.weights, phantoms=settings.manifest is None)
             earlier = run_to_continue(folder, settings, self.record)
@@ -82,7 +82,7 @@ class Training:
         return GroupClassifier(network, len(self.group_names))
 
     def run(self, trainer: SupervisedTrainer, keeper: EpochKeeper, tester: SupervisedEvaluator) -> None:
-        with self.folder.locked(), warnings.catch_warnings():
+        with self.folder.locked(), for_training(self.settings.repeatable), warnings.catch_warnings():
             # The report says which groups have no AUC, by name. Here they are codes.
             warnings.filterwarnings("ignore", "ES-AUC is undefined|These groups lack a class")
             # The schedule counts batches, also those of which only the gradients are kept.
@@ -93,7 +93,8 @@ class Training:
             if processes.leads():
                 self._begin(trainer)
             if trainer.state.epoch < trainer.state.max_epochs:
-                trainer.run()
+                with keeper.while_training:
+                    trainer.run()
             self._finish(trainer.network, keeper, tester)
 
     def _begin(self, trainer: SupervisedTrainer) -> None:
@@ -108,7 +109,8 @@ class Training:
         folder.write_record(self.record)
         save_tensors(cohort.content, folder.rows)
         rows = manifest.table.frame
-        write_csv(rows if manifest.split is not None else rows.assign(split=cohort.split), folder.split)
+        rows = rows if manifest.split is not None else rows.assign(split=cohort.split)
+        write_csv(marked_synthetic(rows) if self.record["synthetic"] else rows, folder.split)
         sizes = ", ".join(f"{len(cohort.places(name)):,} {name}" for name in ("train", "val", "test"))
         where = f"{processes.count()} processes" if processes.count() > 1 else trainer.state.device
         logger.info("Training on %s with --method %s: %s images.", where, self.settings.method, sizes)

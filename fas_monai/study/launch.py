@@ -1,5 +1,6 @@
 """Runs bundles side by side. Each worker is a process that lives on, so that PyTorch is imported once."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -18,12 +19,14 @@ from fas_monai.errors import message_of, refusal_in
 from fas_monai.study.grid import Run
 
 
-def _start_worker(threads: int) -> None:
+def _start_worker(threads: int, start_method: str | None) -> None:
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
     torch.set_num_threads(threads)
+    # A spawned process would spawn its loader workers too, and each would import PyTorch anew.
+    multiprocessing.set_start_method(start_method, force=True)
     # An orphan would hold its run's lock against the command that continues the study.
     threading.Thread(target=end_with_parent, daemon=True).start()
 
@@ -43,6 +46,8 @@ def _train(config_file: Path, overrides: dict[str, Any], log: Path) -> str:
         traceback.print_exc()
         return message_of(cause) if (cause := refusal_in(error)) else f"{type(error).__name__}: {error}"
     finally:
+        if multiprocessing.active_children():
+            gc.collect()  # The run's loader workers end with its loaders.
         sys.stdout.flush()
         sys.stderr.flush()
     return ""
@@ -60,8 +65,10 @@ def launch(config_file: Path, runs: Sequence[Run], devices: Sequence[str], logs:
     """Train each run. Returns the reason of each that failed, by its name."""
     threads = max(torch.get_num_threads() // max(len(devices), 1), 1)
 
+    start_method = multiprocessing.get_start_method(allow_none=True)
+
     def worker() -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, (threads,))
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, (threads, start_method))
 
     logs.mkdir(parents=True, exist_ok=True)
     pools, waiting, failures = [worker() for _ in devices], list(runs), {}

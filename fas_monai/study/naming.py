@@ -14,7 +14,7 @@ from fas_monai.study import released
 PATHS = ("manifest", "dataset_dir", "weights", "cache_dir")
 _OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
 _NO_EFFECT = {*PATHS, "output_dir", "num_workers", "report", "replicates", "overwrite", "device", "cache"}
-_NO_EFFECT_IF_EMPTY = {"negative", "ungradable", "known"}
+_NO_EFFECT_IF_EMPTY = {"negative", "ungradable", "known", "repeatable"}
 _SET_BY_THE_STUDY = ("output_dir", "cache_dir", "device", "overwrite")
 
 
