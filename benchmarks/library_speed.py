@@ -6,11 +6,36 @@ import fire
 import timm
 import torch
 from monai.metrics import ROCAUCMetric
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import seconds
 from fas_monai import ESAUCMetric, FASLossWrapper
 
 BATCH, HISTORY, ROWS = 32, 1_000_000, 100_000
+
+
+class Operations(TorchDispatchMode):
+    """Counts what torch dispatches, views included."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def operations_per_step(shape=(16, 1), steps=2000, samples=10_000):
+    """The mean from the first step on, forward and backward, with the wrapped loss and the updates of the slow state.
+
+    The groups and indices are on the host, as a loader gives them.
+    """
+    fas, operations = FASLossWrapper(torch.nn.BCEWithLogitsLoss(reduction="none"), 3, samples), Operations()
+    for _ in range(steps):
+        logits, labels = torch.randn(shape, requires_grad=True), torch.rand(shape).round()
+        group, index = torch.randint(3, shape[:1]), torch.randint(samples, shape[:1])
+        with operations:
+            fas(logits, labels, group, index).backward()
+    return operations.count / steps
 
 
 def loss_speed(device):
@@ -59,6 +84,7 @@ def metric_speed():
 def main(device="cpu"):
     """The step is at batch 32 and 224 pixels, in bfloat16 where the device has it. The data are synthetic."""
     torch.manual_seed(0)
+    print(f"FAS dispatches {operations_per_step():.1f} operations in a step of 16 samples, forward and backward.")
     loss_speed(device)
     metric_speed()
 

@@ -10,6 +10,7 @@ from scipy.stats import wasserstein_distance
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.library_speed import operations_per_step
 from fas_monai import FASLossWrapper
 
 MODES = ["error", "divergence", "released"]
@@ -142,6 +143,47 @@ def test_the_slow_state_resumes_exactly_between_two_updates():
     for one in (fas, restored):
         feed(one, [3.0, 0.5], steps=40, batch=16, prevalence=(0.2, 0.6))
     torch.testing.assert_close(restored.state_dict(), fas.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(16,), (16, 1)])
+def test_a_step_dispatches_at_most_60_operations(shape):
+    assert operations_per_step(shape) <= 60
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_run_that_is_resumed_in_every_step_equals_an_undisturbed_one(mode):
+    undisturbed, resumed = wrapper(2, 50, mode=mode), wrapper(2, 50, mode=mode)
+    for _ in range(80):
+        batch = torch.randn(16), torch.rand(16).round(), torch.randint(-1, 2, (16,)), torch.randint(50, (16,))
+        state, resumed = resumed.state_dict(), wrapper(2, 50, mode=mode)
+        resumed.load_state_dict(state)
+        assert resumed(*batch) == undisturbed(*batch)
+    torch.testing.assert_close(resumed.state_dict(), undisturbed.state_dict(), rtol=0, atol=0)
+
+
+def test_loading_a_state_forgets_the_steps_since():
+    feed(fas := wrapper(), [3.0, 0.5], steps=45, batch=16)
+    state = copy.deepcopy(fas.state_dict())
+    feed(fas, [-1.0, 0.5], steps=2, batch=16)
+    fas.load_state_dict(state)
+    torch.testing.assert_close(fas.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_step_may_change_its_shape_and_write_over_the_last_ones_tensors():
+    fresh, reusing = wrapper(), wrapper()
+    for step in range(45):
+        logits, y, group = torch.randn(16), torch.rand(16).round(), torch.randint(2, (16,))
+        fresh(logits.clone(), y.clone(), group.clone())
+        reusing(*(part[:, None] if step % 3 else part for part in (logits, y)), group)
+        for tensor in (logits, y, group):
+            tensor.zero_()
+    torch.testing.assert_close(reusing.state_dict(), fresh.state_dict())
+
+
+def test_a_sample_that_comes_twice_in_a_batch_stores_its_mean_loss():
+    (fas := wrapper(1, 3))(torch.tensor([-1.0, 0.0, 2.0]), torch.ones(3), [0, 0, 0], [2, 0, 2])
+    first, second, third = fas.last_step.losses.tolist()
+    assert fas.past_loss.tolist() == pytest.approx([second, 0, (first + third) / 2])
 
 
 def test_weights_average_one():

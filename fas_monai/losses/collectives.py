@@ -35,7 +35,7 @@ def from_all(value: Tensor) -> Tensor:
 
 
 def logsumexp_over_processes(values: Tensor) -> Tensor:
-    own = values.logsumexp(dim=0)
+    own = values.logsumexp(dim=tuple(range(values.ndim)))
     return from_all(own).logsumexp(dim=0) if several_processes() else own
 
 

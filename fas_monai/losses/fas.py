@@ -8,24 +8,19 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from fas_monai.losses.collectives import (
-    averaging_gradient,
-    from_all,
-    logsumexp_over_processes,
-    over_processes,
-    several_processes,
-)
+from fas_monai.losses.collectives import averaging_gradient, from_all, over_processes, several_processes
 from fas_monai.losses.entries import Entries, sort_into_classes
 from fas_monai.losses.giving_up import PATIENCE, GivingUp, at_chance, at_limit, backwards
+from fas_monai.losses.history import exchange, without_repeats
 from fas_monai.losses.inputs import checked_codes
 from fas_monai.losses.migration import migrate
+from fas_monai.losses.normaliser import MEAN_WINDOW, Normaliser
 from fas_monai.losses.record import WINDOW, GroupRecord, Means
 from fas_monai.losses.schedule import Schedule
-from fas_monai.losses.wrapped import LossFunction, check_unreduced, evaluate, plain_mean, row_means
+from fas_monai.losses.tables import Tables, tabulate
+from fas_monai.losses.wrapped import LossFunction, as_rows, check_unreduced, evaluate, plain_mean, row_means
 
-_MEAN_WINDOW = 500
 _STEP_SAMPLES = 32
 _ABSENCE = 1000
 _ASSUMED_SAMPLES = 10_000
@@ -75,8 +70,6 @@ class FASLossWrapper(nn.Module):
     beta: Tensor
     past_loss: Tensor
     visited: Tensor
-    recent: Tensor
-    log_total: Tensor
     base_weights: Tensor
     waiting: Tensor
     away: Tensor
@@ -130,17 +123,35 @@ class FASLossWrapper(nn.Module):
             self.register_buffer("beta", torch.zeros(num_groups))
         self.register_buffer("past_loss", torch.zeros(num_samples or 0))
         self.register_buffer("visited", torch.zeros(num_samples or 0, dtype=torch.bool))
-        # Fading totals over about 500 samples: their base weight and loss, and the log of their summed b * exp(z).
-        self.register_buffer("recent", torch.zeros(2))
-        self.register_buffer("log_total", torch.tensor(-1e30))
+        self.normaliser = Normaliser()
         self.register_buffer("base_weights", torch.ones(num_groups + 1, 0))
         # The samples since the last update, and since each group's last one.
         self.register_buffer("waiting", torch.tensor(0.0))
         self.register_buffer("away", torch.zeros(num_groups))
-        self._last: tuple[Entries, Tensor, Tensor] | None = None
+        self._queued_samples: list[Tensor] = []
+        self._tables: Tables | None = None
+        self._last: tuple[Tensor, Tensor | None, Tensor, Tensor] | None = None
         self._handed_over: tuple[Any, Any, Any] | None = None
 
+    def _catch_up(self) -> None:
+        """Move the queued steps into the buffers. It changes no later weight, so it may happen at any time."""
+        self.record.fold()
+        if self._queued_samples:
+            self.waiting.add_(torch.stack(self._queued_samples).sum())
+            self._queued_samples.clear()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._catch_up()
+        self._tables = None
+        return super()._apply(*args, **kwargs)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        super()._save_to_state_dict(*args, **kwargs)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        self._tables = None
         migrate(state_dict, prefix, self.state_dict())
         if (stored := state_dict.get(f"{prefix}base_weights")) is not None:
             self.base_weights = self.base_weights.new_ones(self.num_groups + 1, stored.shape[1])
@@ -149,6 +160,7 @@ class FASLossWrapper(nn.Module):
     @property
     def group_error(self) -> Tensor:
         """Each group's running loss with every class counted alike, or NaN before its first sample."""
+        self._catch_up()
         means = Means(self.record.totals + self.record.pending)
         return means.error().where(means.sizes > 1e-3, math.nan)
 
@@ -161,10 +173,12 @@ class FASLossWrapper(nn.Module):
     def last_step(self) -> Step | None:
         if self._last is None:
             return None
-        entries, weights, group = self._last
-        labelled = torch.ones_like(weights) if entries.labelled is None else entries.labelled.float()
-        share = labelled.mean(dim=1)
-        losses, weights = ((part * labelled).mean(dim=1) / share.clamp(min=1e-12) for part in (entries.losses, weights))
+        losses, labelled, weights, group = self._last
+        losses, weights = as_rows(losses), as_rows(weights)
+        labelled = torch.ones_like(weights) if labelled is None else as_rows(labelled).float()
+        losses, share = losses.masked_fill(labelled == 0, 0), labelled.mean(dim=1)
+        divisor = share.clamp(min=1e-12)
+        losses, weights = ((part * labelled).mean(dim=1) / divisor for part in (losses, weights))
         return Step(losses, weights, group, share)
 
     def set_batch(self, group: Any, index: Any = None, mask: Any = None) -> None:
@@ -196,19 +210,20 @@ class FASLossWrapper(nn.Module):
             values = evaluate(self.loss, y_pred, y, mask)
             if not self.training:
                 return plain_mean(self.loss, values)
-            group, index = self._codes(group, index, len(y))
+            codes = self._codes(group, index, len(y))
             entries = sort_into_classes(self.loss, values)
             with torch.no_grad():
-                batch = self._take_in(entries, group)
+                batch = self._take_in(entries, codes.group)
             if self.mode == "released":
-                weights = self._released_weights(row_means(values)[:, 0], entries, group)[:, None]
+                weights = _by_sample(self._released_weights(row_means(values)[:, 0], entries, codes.group), entries)
             else:
                 with torch.no_grad():
-                    weights = self._running_weights(entries, batch, group, index)
-            self._last = entries._replace(losses=entries.losses.detach()), weights.detach(), group
+                    weights = self._running_weights(entries, batch, codes)
+            detached = weights.detach() if weights.requires_grad else weights
+            self._last = entries.known_losses, entries.labelled, detached, codes.group
             return _weighted_mean(entries, weights)
 
-    def _codes(self, group: Any, index: Any, samples: int) -> tuple[Tensor, Tensor | None]:
+    def _codes(self, group: Any, index: Any, samples: int) -> "_Codes":
         if group is None:
             raise ValueError(
                 "This batch has no groups: pass group=, or attach FASHandler to the trainer. "
@@ -216,7 +231,7 @@ class FASLossWrapper(nn.Module):
             )
         device = self.beta.device
         # A copy to the host must be waited for; a copy to an accelerator need not.
-        queued = device.type != "cpu"
+        queued, distinct = device.type != "cpu", False
         group = checked_codes("group", group, samples, -1, ("num_groups", self.num_groups))
         if index is not None:
             if self.num_samples is None:
@@ -224,51 +239,57 @@ class FASLossWrapper(nn.Module):
                     "index needs a place for each sample: build the wrapper with num_samples=len(dataset)."
                 )
             index = checked_codes("index", index, samples, 0, ("num_samples", self.num_samples))
-            index = index.to(device, non_blocking=queued)
-        return group.to(device, non_blocking=queued), index
+            distinct, index = without_repeats(index), index.to(device, non_blocking=queued)
+        return _Codes(group.to(device, non_blocking=queued), index, distinct)
 
     def _take_in(self, entries: Entries, group: Tensor) -> "_Batch":
         """Add the batch to the record, and move the slow state if that is due."""
         if entries.classes != self.base_weights.shape[1]:
             self.record.resize(entries.classes)
             self.base_weights = torch.ones_like(self.record.counts)
-        count, counted = entries.counted.float(), entries.counted.any(dim=1)
-        places = torch.add(entries.cells, group.remainder(self.num_groups + 1)[:, None], alpha=entries.classes)
-        self.record.add(entries, places, count)
+            self._tables = None
+        places = torch.add(entries.cells, _by_sample(group, entries), alpha=entries.classes)
+        counted = entries.counted if entries.width == 1 else entries.counted.any(dim=1, keepdim=True)
         samples, size = counted.sum(), len(group)
         if several_processes():
             samples, size = over_processes(torch.stack([samples, torch.full_like(samples, size)]))
-        self.waiting.add_(samples)
-        if (due := self.schedule.advance(size, every_step=not self._guarded)) is not None:
-            self._update(due, count.shape[1])
-        return _Batch(places, count, counted, samples)
+        self.record.add(entries, places)
+        self._queued_samples.append(samples)
+        # With several processes this holds in every step, so one of them alone never finds a queue to fold.
+        if (due := self.schedule.advance(size, every_step=not self._guarded)) is not False:
+            self._update(due, entries.width)
+        return _Batch(places, counted, samples)
 
     @property
     def _guarded(self) -> bool:
         """With the whole budget and no balance, the rule is bare: it moves in every step, and never gives up."""
         return self.balance or self.budget < 1
 
-    def _update(self, due: Tensor, entries: int) -> None:
+    def _update(self, due: Tensor | bool, entries: int) -> None:
         """Where `due` is false, this changes nothing."""
+        self._catch_up()
+        self._tables = None
         samples = self.waiting * due
         self.waiting.sub_(samples)
         appeared = self.record.settle(samples, due)
         if self.mode == "released":
             return
+        has_classes = self.record.has_classes()
         if self.budget:
             self.away.add_(samples).masked_fill_(appeared, 0)
             means = Means(self.record.totals)
             present = (means.sizes > 1e-3) & (self.away < _ABSENCE)
-            held = self._give_up(means, present, samples) if self._guarded else self.giving_up.groups
+            held = self._give_up(means, present & has_classes, samples) if self._guarded else self.giving_up.groups
             self._move_beta(means, present, held, samples)
         if self.balance:
             # Balancing wrong labels would only raise them.
-            self.base_weights.copy_(self.record.balance(entries))[:-1].masked_fill_(self.giving_up.groups[:, None], 1)
+            self.base_weights.copy_(self.record.balance(entries, has_classes))
+            self.base_weights[:-1].masked_fill_(self.giving_up.groups[:, None], 1)
 
-    def _give_up(self, means: Means, present: Tensor, samples: Tensor) -> Tensor:
+    def _give_up(self, means: Means, comparable: Tensor, samples: Tensor) -> Tensor:
         """Returns the groups that are not to be raised: those given up, and those that are ranked backwards now."""
-        judged = present & ~self.giving_up.groups & self.record.has_classes()
-        shares = ((means.sizes * judged).log() + self.beta * (self.c / self.tau)).softmax(dim=0)
+        judged = comparable & ~self.giving_up.groups
+        shares = torch.add((means.sizes * judged).log(), self.beta, alpha=self.c / self.tau).softmax(dim=0)
         raised = judged & (self.beta > min(1, self.beta_bound / 2)) & at_chance(means)
         wrong_way = judged & backwards(means, judged, self.num_samples)
         failing = wrong_way | at_limit(raised, shares, self.beta >= self.beta_bound)
@@ -281,18 +302,19 @@ class FASLossWrapper(nn.Module):
         active = present & ~held
         shares = active / active.sum().clamp(min=1)
         measure = means.error() if self.mode == "error" else means.divergence()
-        excess = (measure - (measure * shares).sum()) * active
+        excess = (measure - measure.dot(shares)) * active
         if self.mode == "error":
-            self.beta.add_(excess.clamp(-self.loss_cap, self.loss_cap) * samples, alpha=self.beta_step / _STEP_SAMPLES)
+            excess.clamp_(-self.loss_cap, self.loss_cap)
+            self.beta.addcmul_(excess, samples, value=self.beta_step / _STEP_SAMPLES)
             # An absent group's term goes back to zero, and so does the mean of the terms that were set against it.
-            fade = torch.expm1(samples / -_MEAN_WINDOW) * ((means.sizes > 0) & ~present).any()
-            self.beta.addcmul_(torch.where(active, (self.beta * shares).sum(), self.beta), fade)
+            fade = torch.expm1(samples / -MEAN_WINDOW) * ((means.sizes > 0) & ~present).any()
+            self.beta.addcmul_(torch.where(active, self.beta.dot(shares), self.beta), fade)
         else:
             self.beta.copy_(excess)
         self.beta.clamp_(-self.beta_bound, self.beta_bound)
 
     def _released_weights(self, losses: Tensor, entries: Entries, group: Tensor) -> Tensor:
-        labelled = torch.ones_like(losses).bool() if entries.labelled is None else entries.labelled.any(dim=1)
+        labelled = torch.ones_like(losses).bool() if entries.labelled is None else as_rows(entries.labelled).any(dim=1)
         samples = over_processes(labelled.sum()).clamp(min=1)
         beta = averaging_gradient(self.beta.clone())
         individual = losses
@@ -303,54 +325,61 @@ class FASLossWrapper(nn.Module):
         own = z.logsumexp(dim=0)
         return samples * z.softmax(dim=0) * (own - from_all(own).logsumexp(dim=0)).exp()
 
-    def _running_weights(self, entries: Entries, batch: "_Batch", group: Tensor, index: Tensor | None) -> Tensor:
-        base = self.base_weights.take(batch.places) if self.balance else torch.ones_like(batch.counts)
-        if not self.budget:
-            return base.clamp(max=self.max_weight)
-        individual = losses = _sample_means(entries.finite_losses, batch.counts)
-        if index is not None:
-            individual = self.past_loss[index].where(self.visited[index], losses)
-            self._remember(losses, batch.counted, index)
-        # The padding is the place of the unknown group, -1.
-        mass = (base * batch.counts).mean(dim=1).masked_fill_(F.pad(self.giving_up.groups, (0, 1))[group], 0)
-        fade = batch.samples / -_MEAN_WINDOW
-        self.recent.mul_(fade.exp()).add_(over_processes(torch.stack([mass, mass * losses]).sum(dim=1)))
-        total_mass = self.recent[0].clamp(min=1e-12)
-        if self.individual == "deviation":
-            individual = (individual - self.recent[1] / total_mass).abs()
-        individual = individual.clamp(-self.loss_cap, self.loss_cap)
-        z = individual.lerp(F.pad(self.beta, (0, 1))[group], self.c) / self.tau
-        # The sum of b * exp(z) is kept as a logarithm, which no temperature can overflow.
-        total = logsumexp_over_processes(z + mass.log())
-        torch.logaddexp(self.log_total + fade, total, out=self.log_total)
-        factor = ((z - self.log_total).exp() * total_mass).masked_fill_(mass == 0, 1)
-        return base.lerp(base * factor[:, None], self.budget).clamp(max=self.max_weight)
+    def _current_tables(self, entries: int) -> Tables:
+        if self._tables is None:
+            base = self.base_weights if self.balance else torch.ones_like(self.base_weights)
+            self._tables = tabulate(
+                base, self.beta, self.giving_up.groups, budget=self.budget, scale=self.c / self.tau, entries=entries
+            )
+        return self._tables
 
-    def _remember(self, losses: Tensor, finite: Tensor, index: Tensor) -> None:
-        """Store each sample's loss: the mean, if the batch holds the sample more than once."""
-        if several_processes():
-            totals = losses.new_zeros(2, len(self.past_loss))
-            count, total = over_processes(totals.index_add_(1, index, torch.stack([finite.float(), losses])))
-            self.past_loss.copy_(torch.where(count > 0, total / count, self.past_loss))
-            self.visited.logical_or_(count > 0)
-        else:
-            past = self.past_loss
-            losses = losses.where(finite, past[index])
-            # The samples' own places count the repeats. scatter_reduce would fill a tensor as long as the history.
-            repeats = past.index_fill_(0, index, 0).index_add_(0, index, torch.ones_like(losses))[index]
-            past.index_fill_(0, index, 0).index_add_(0, index, losses / repeats)
-            self.visited[index] |= finite
+    def _running_weights(self, entries: Entries, batch: "_Batch", codes: "_Codes") -> Tensor:
+        tables, normaliser = self._current_tables(entries.width), self.normaliser
+        if not self.budget:
+            return tables.fixed.take(batch.places).clamp(max=self.max_weight)
+        individual = losses = _sample_means(entries)
+        if codes.index is not None:
+            index = _by_sample(codes.index, entries)
+            individual = exchange(self.past_loss, self.visited, index, losses, batch.counted, distinct=codes.distinct)
+        places = batch.places.where(batch.counted, tables.uncounted)
+        mass = _of_counted(tables.mass.take(places), entries, 0)
+        normaliser.add_mass(batch.samples, mass, losses if self.individual == "deviation" else None)
+        if self.individual == "deviation":
+            individual = (individual - normaliser.mean_loss()).abs()
+        individual = individual.clamp(-self.loss_cap, self.loss_cap)
+        log_raised = torch.add(tables.log_raised.take(places), individual, alpha=(1 - self.c) / self.tau)
+        normaliser.add_raised(batch.samples, _of_counted(log_raised, entries, -math.inf))
+        share = (log_raised - normaliser.log_total).exp()
+        weights = torch.addcmul(tables.fixed.take(places), share, normaliser.mass, value=self.budget * entries.width)
+        return weights.clamp(max=self.max_weight)
+
+
+class _Codes(NamedTuple):
+    group: Tensor
+    index: Tensor | None
+    distinct: bool  # whether the index is known to have no repeats
 
 
 class _Batch(NamedTuple):
     places: Tensor  # each entry's pair of group and class
-    counts: Tensor  # 1 for an entry that counts
-    counted: Tensor  # whether a sample has one
+    counted: Tensor  # whether a sample has an entry that counts
     samples: Tensor  # how many have, over all processes
 
 
-def _sample_means(losses: Tensor, count: Tensor) -> Tensor:
-    return losses[:, 0] if losses.shape[1] == 1 else losses.sum(dim=1) / count.sum(dim=1).clamp(min=1)
+def _by_sample(values: Tensor, entries: Entries) -> Tensor:
+    """One value a sample, with the axes of the entries."""
+    return values if entries.losses.ndim == 1 else values[:, None]
+
+
+def _sample_means(entries: Entries) -> Tensor:
+    if entries.width == 1:
+        return entries.finite_losses
+    return entries.finite_losses.sum(dim=1, keepdim=True) / entries.counted.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+def _of_counted(values: Tensor, entries: Entries, nothing: float) -> Tensor:
+    """The tables leave out whole samples. This leaves out single labels of the others."""
+    return values if entries.width == 1 else values.where(entries.counted, nothing)
 
 
 def _weighted_mean(entries: Entries, weights: Tensor) -> Tensor:

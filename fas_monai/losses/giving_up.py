@@ -21,7 +21,7 @@ def at_chance(means: Means) -> Tensor:
     Calibrated logits have a distance between the classes equal to their variance. At under half of it, their
     cross-entropy is above a constant's. Scores that still rank well, with an AUC of about 0.7, are only overconfident.
     """
-    distance, variance = means.separation()
+    distance, variance = means.separation
     return (distance < SLOPE * variance) & (distance < SEPARATION * variance.sqrt())
 
 
@@ -35,7 +35,7 @@ def backwards(means: Means, others: Tensor, num_samples: int | None) -> Tensor:
 
     Swapped labels look so. They must be caught before they get more weight, under which a model learns them by heart.
     """
-    distance, variance = means.separation()
+    distance, variance = means.separation
     separation, sizes = distance / variance.sqrt(), means.sizes * others
     weighted = (separation * sizes).nan_to_num(0, 0, 0)
     rest = (weighted.sum() - weighted) / (sizes.sum() - sizes)
@@ -61,7 +61,7 @@ class GivingUp(nn.Module):
         self.in_vain.add_(torch.where(failing, samples, -samples)).clamp_(min=0)
         new = self.in_vain >= self.patience
         self.groups.logical_or_(new)
-        self.in_vain.mul_(~new)
+        self.in_vain.masked_fill_(new, 0)
         return new.any()
 
     def announce(self, names: Sequence[str]) -> None:

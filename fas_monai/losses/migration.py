@@ -7,10 +7,22 @@ from torch import Tensor
 
 from fas_monai.losses.record import COUNT, HISTOGRAM, MARGIN
 
-_FIRST_BUFFERS = ("beta", "past_loss", "visited", "recent", "log_total")
+_FIRST_BUFFERS = ("beta", "past_loss", "visited", "normaliser.")
 
 
 def migrate(stored: dict[str, Any], prefix: str, own: dict[str, Tensor]) -> None:
+    _gather_normaliser(stored, prefix)
+    _add_slow_state(stored, prefix, own)
+
+
+def _gather_normaliser(stored: dict[str, Any], prefix: str) -> None:
+    """Its totals were buffers of the wrapper itself."""
+    if f"{prefix}recent" in stored and f"{prefix}log_total" in stored:
+        stored[f"{prefix}normaliser.mass"], stored[f"{prefix}normaliser.loss"] = stored.pop(f"{prefix}recent")
+        stored[f"{prefix}normaliser.log_total"] = stored.pop(f"{prefix}log_total")
+
+
+def _add_slow_state(stored: dict[str, Any], prefix: str, own: dict[str, Tensor]) -> None:
     """Release 0.1 kept no scores, balance or schedule. They start empty, in the shapes of the module's `own` state."""
     totals = stored.get(f"{prefix}record.totals")
     if totals is None or f"{prefix}record.pending" in stored:

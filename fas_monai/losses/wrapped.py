@@ -1,5 +1,6 @@
 """Calls the wrapped loss, and finds which of its values have a label."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,9 +22,9 @@ _PARTLY_LABELLED = (
 
 
 class Values(NamedTuple):
-    """A batch's losses. The first two have shape (samples, values for each sample)."""
+    """A batch's losses. The first two have shape (samples,) or (samples, values for each sample)."""
 
-    losses: Tensor  # zero where there is no label
+    losses: Tensor  # to be left out where there is no label
     labelled: Tensor | None  # None if all have one
     y_pred: Tensor
     y: Tensor  # zero where it was masked or NaN
@@ -74,6 +75,10 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(len(tensor), -1)
 
 
+def _flat_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 1 else as_rows(tensor)
+
+
 def _padded(tensor: Tensor, axes: int) -> Tensor:
     return tensor if tensor.ndim >= axes else tensor.reshape(*tensor.shape, *[1] * (axes - tensor.ndim))
 
@@ -116,13 +121,14 @@ def _of_one_output(loss: LossFunction, outputs: Any, y: Tensor, mask: Any, one_b
     if y.shape == y_pred.shape and not y.is_floating_point():
         y = y.to(y_pred.dtype)
     labelled = y == y if y.is_floating_point() else None
+    # What stands in for a missing label must not reach the loss: NaN there would be NaN in every gradient.
     if mask is not None:
         mask = _checked_mask(mask, y_pred, y)
         labelled = mask if labelled is None else mask & labelled
-    if labelled is not None:
-        # What stands in for a missing label must not reach the loss: NaN there would be NaN in every gradient.
         of_y = labelled.any(dim=1, keepdim=True) if y.shape[1:2] == (1,) != labelled.shape[1:2] else labelled
         y = y.masked_fill(~of_y, 0)
+    elif labelled is not None:
+        y = y.nan_to_num(0, math.inf, -math.inf)
     values = unreduced_losses(loss, outputs, y, one_by_one=one_by_one)
     if labelled is not None:
         labelled = _spread(labelled, values, y, loss)
@@ -132,9 +138,7 @@ def _of_one_output(loss: LossFunction, outputs: Any, y: Tensor, mask: Any, one_b
         if (ignored := option(loss, "ignore_index")) is not None:
             kept &= y != ignored
         labelled = kept if labelled is None else kept & labelled
-    if labelled is None:
-        return Values(as_rows(values), None, y_pred, y)
-    return Values(as_rows(values * labelled), as_rows(labelled), y_pred, y)
+    return Values(_flat_rows(values), None if labelled is None else _flat_rows(labelled), y_pred, y)
 
 
 def _of_levels(loss: DeepSupervisionLoss, levels: list[Tensor], y: Tensor, mask: Any) -> Values:
@@ -152,7 +156,7 @@ def _of_levels(loss: DeepSupervisionLoss, levels: list[Tensor], y: Tensor, mask:
         parts.append(_of_one_output(loss.loss, level, resized(y, size), resized(mask, size), one_by_one))
     weights = loss.get_weights(len(levels))
     total = torch.stack([weight * row_means(part) for weight, part in zip(weights, parts, strict=True)]).sum(dim=0)
-    labelled = None if parts[0].labelled is None else parts[0].labelled.any(dim=1, keepdim=True)
+    labelled = None if parts[0].labelled is None else as_rows(parts[0].labelled).any(dim=1, keepdim=True)
     return parts[0]._replace(losses=total, labelled=labelled)
 
 
@@ -165,11 +169,12 @@ def evaluate(loss: LossFunction, y_pred: Tensor | Sequence[Tensor], y: Tensor, m
 
 def row_means(values: Values) -> Tensor:
     """Each sample's mean over its labelled values, with shape (samples, 1)."""
-    if values.losses.shape[1] == 1:
-        return values.losses
+    losses = as_rows(values.losses if values.labelled is None else values.losses * values.labelled)
+    if losses.shape[1] == 1:
+        return losses
     if values.labelled is None:
-        return values.losses.mean(dim=1, keepdim=True)
-    return values.losses.sum(dim=1, keepdim=True) / values.labelled.sum(dim=1, keepdim=True).clamp(min=1)
+        return losses.mean(dim=1, keepdim=True)
+    return losses.sum(dim=1, keepdim=True) / values.labelled.sum(dim=1, keepdim=True).clamp(min=1)
 
 
 def plain_mean(loss: LossFunction, values: Values) -> Tensor:
@@ -179,5 +184,5 @@ def plain_mean(loss: LossFunction, values: Values) -> Tensor:
     counts, weight, function = values.labelled, option(loss, "weight"), function_of(loss)
     by_class = isinstance(function, (nn.CrossEntropyLoss, nn.NLLLoss)) or function in (F.cross_entropy, F.nll_loss)
     if by_class and weight is not None and _holds_indices(values.y_pred, values.y):
-        counts = weight[as_rows(values.y).long() * counts] * counts
-    return values.losses.sum() / counts.sum()
+        counts = weight[_flat_rows(values.y).long() * counts] * counts
+    return (values.losses * values.labelled).sum() / counts.sum()
