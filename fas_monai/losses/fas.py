@@ -338,8 +338,8 @@ class FASLossWrapper(nn.Module):
         if not self.budget:
             return tables.fixed.take(batch.places).clamp(max=self.max_weight)
         individual = losses = _sample_means(entries)
-        if codes.index is not None:
-            index = _by_sample(codes.index, entries)
+        if codes.positions is not None:
+            index = _by_sample(codes.positions, entries)
             individual = exchange(self.past_loss, self.visited, index, losses, batch.counted, distinct=codes.distinct)
         places = batch.places.where(batch.counted, tables.uncounted)
         mass = _of_counted(tables.mass.take(places), entries, 0)
@@ -356,8 +356,8 @@ class FASLossWrapper(nn.Module):
 
 class _Codes(NamedTuple):
     group: Tensor
-    index: Tensor | None
-    distinct: bool  # whether the index is known to have no repeats
+    positions: Tensor | None  # in the data set
+    distinct: bool  # whether they are known to have no repeats
 
 
 class _Batch(NamedTuple):
