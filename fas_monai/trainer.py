@@ -51,7 +51,12 @@ class _Grouped(TorchDataset):
 
     def __getitem__(self, index: int) -> Any:
         item, added = self.dataset[index], self.added[index]
-        return [{**crop, **added} for crop in item] if isinstance(item, list) else {**item, **added}
+
+        def grouped(own: Mapping[str, Any]) -> dict[str, Any]:
+            # A key that the transforms dropped stays out, or the items of a batch would differ in their keys.
+            return {**own, **{key: value for key, value in added.items() if key in own or key in (_GROUP, _INDEX)}}
+
+        return list(map(grouped, item)) if isinstance(item, list) else grouped(item)
 
 
 def _give_groups(engine: Workflow, attribute: str) -> _Grouped:

@@ -8,10 +8,12 @@ import pytest
 import torch
 from conftest import ROOT
 from monai.bundle import create_workflow
-from monai.data import DataLoader, SmartCacheDataset
+from monai.data import DataLoader, Dataset, SmartCacheDataset, list_data_collate
+from monai.transforms import SelectItemsd
 from sklearn.metrics import roc_auc_score
 
 from fas_monai import FASTrainer, compute_es_auc
+from fas_monai.trainer import _Grouped
 
 OVERLAY = ROOT / "bundles" / "fas_overlay.json"
 
@@ -130,3 +132,9 @@ def test_a_data_set_that_changes_its_order_is_refused():
 
 def test_the_guide_shows_the_shipped_overlay():
     assert OVERLAY.read_text() in (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
+
+
+def test_a_key_that_the_transforms_drop_stays_out():
+    items = [{"image": 0.0, "sex": sex} for sex in ("F", "NA", "M")]
+    dataset = _Grouped(Dataset(items, SelectItemsd("image")), "sex")
+    assert list_data_collate(list(map(dataset.__getitem__, range(3))))["fas_group"].tolist() == [0, -1, 1]

@@ -67,3 +67,10 @@ def test_overwrite_replaces_only_a_manifest_of_ours(command, tmp_path):
     with pytest.raises(SystemExit, match="not a manifest that this command wrote"):
         command("manifest", "odir", tmp_path, "--out", source, "--overwrite")
     assert "Patient Age" in source.read_text()
+
+
+def test_a_report_of_another_kind_is_not_half_replaced(predictions, command, tmp_path):
+    predictions.to_csv(path := tmp_path / "p.csv", index=False)
+    command("compare", path, path, "--id", "id", *FLAGS, "--out", tmp_path / "out")
+    with pytest.raises(SystemExit, match="report of another kind"):
+        command("audit", path, *FLAGS, "--out", tmp_path / "out")

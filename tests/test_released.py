@@ -42,7 +42,10 @@ def test_todays_format_is_stored():
 def test_a_run_and_its_export_give_the_stored_probabilities(stored, command, tmp_path):
     expected = scores(stored / "run" / "predictions.csv")
     assert expected.std() > 0.01
-    command("export", stored / "run", "--out", tmp_path / "again")
+    if json.loads((stored / "run" / "run.json").read_text())["format_version"] < 4:  # Its finding was only assumed.
+        with pytest.raises(SystemExit, match="--finding"):
+            command("export", stored / "run", "--out", tmp_path / "again")
+    command("export", stored / "run", "--out", tmp_path / "again", "--finding", "synthetic stripes")
     today = {"config_file": config("fundus_resnet_fas", "inference"), "output_dir": str(stored / "run")}
     exports = [
         {"config_file": str(path / "configs" / "inference.json")} for path in (stored / "export", tmp_path / "again")

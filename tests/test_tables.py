@@ -298,3 +298,27 @@ def test_training_takes_the_flags_for_labels_and_groups(tiny, command, tmp_path)
     assert "as their label is ungradable: 1." in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     command("compare", tmp_path / "run", tmp_path / "run", "--replicates", 20, "--out", tmp_path / "out")
     assert "NA" in set(pd.read_csv(tmp_path / "out" / "comparison.csv", keep_default_na=False).group)
+
+
+@pytest.mark.parametrize("parts", [("train", "eval"), ("train", "val", "internal_test", "external_test")])
+def test_a_split_in_other_words_is_never_ignored(parts, predictions):
+    rows = predictions.assign(set=np.resize(np.repeat(parts, 2), len(predictions)))
+    with pytest.raises(InputError, match="--split_column"):
+        metrics(rows, groups="sex")
+    with pytest.raises(InputError, match="--split_column"):
+        metrics(predictions.assign(split=predictions.index // 2 % 3), groups="sex")
+    named = predictions.assign(set=np.resize(np.repeat(["Training set", "Test set"], 2), len(predictions)))
+    assert metrics(named, groups="sex")["n"].max() == 600
+
+
+@pytest.mark.parametrize("name", ["hash_mrn", "eid", "RID", "pseudonym", "chart_no", "individual"])
+def test_other_names_of_a_repeating_id_are_refused(name, predictions):
+    with pytest.raises(InputError, match=f"--patient '{name}'"):
+        metrics(predictions.drop(columns="id").rename(columns={"patient": name}), groups="sex")
+
+
+@pytest.mark.parametrize("sides", [("_LE", "_RE"), ("_lefteye", "_righteye"), ("LeftEye", "RightEye")])
+def test_other_names_of_two_eyes_are_refused(sides, predictions):
+    files = [f"{row // 2}{sides[row % 2]}.jpg" for row in predictions.index]
+    with pytest.raises(InputError, match="two eyes of one patient"):
+        metrics(predictions.drop(columns=["id", "patient"]).assign(image=files), groups="sex")

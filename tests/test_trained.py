@@ -107,3 +107,32 @@ def test_a_run_that_is_absent_of_another_kind_or_too_new_is_refused(trained, tmp
     (copy / "run.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="upgrade"):
         run_config("evaluate", output_dir=copy)
+
+
+def test_evaluation_knows_training_patients(tiny, pictures, tmp_path):
+    rows = pd.read_csv(pictures, dtype=str)
+    rows[::2].to_csv(tmp_path / "left.csv", index=False)
+    rows[1::2].drop(columns="split").to_csv(tmp_path / "right.csv", index=False)
+    run_config(
+        "train",
+        output_dir=tmp_path / "run",
+        **tiny | {"manifest": tmp_path / "left.csv", "dataset_dir": pictures.parent},
+    )
+    flags = {
+        "output_dir": tmp_path / "run",
+        "manifest": tmp_path / "right.csv",
+        "eval_dir": tmp_path / "site",
+        "replicates": 50,
+    }
+    run_config("evaluate", dataset_dir=pictures.parent, **flags)
+    assert scores(tmp_path / "site" / "predictions.csv").count() == 12
+    for name in rows["image"][1::2]:  # Elsewhere, equal ids need not be the same people.
+        shutil.copy(pictures.parent / name, tmp_path)
+    run_config("evaluate", **flags)
+    assert scores(tmp_path / "site" / "predictions.csv").count() == 60
+    assert "id of a training patient: 48" in (tmp_path / "site" / "report.html").read_text()
+    pd.read_csv(tmp_path / "site" / "predictions.csv").assign(comment="mine").to_csv(
+        tmp_path / "site" / "predictions.csv"
+    )
+    with pytest.raises(InputError, match="did not write it as it is"):
+        run_config("evaluate", **flags)

@@ -152,3 +152,22 @@ def test_weights_come_from_a_local_file(quick, tmp_path):
     run_config("train", output_dir=tmp_path / "run", **quick | flags)
     stored = torch.load(tmp_path / "run" / "models" / "model.pt", weights_only=True)
     assert torch.equal(stored["backbone.conv1.0.weight"], weights["conv1.0.weight"])
+
+
+def test_a_run_begun_under_earlier_rules_for_tables_keeps_its_split_groups_and_epochs(
+    tiny, pictures, tmp_path, monkeypatch
+):
+    rows = table(pictures.parent, pictures.name).drop(columns="split").rename(columns={"patient": "patient_id"})
+    rows.assign(group=rows["group"].replace("minority", "NA").mask(rows.index < 20, "other")).to_csv(
+        tmp_path / "m.csv", index=False
+    )
+    flags = tiny | {"manifest": tmp_path / "m.csv", "dataset_dir": pictures.parent}
+    earlier = flags | {"patient_column": "none", "known": "NA"}
+    run_config("train", output_dir=tmp_path / "whole", **earlier)
+    interrupt(monkeypatch, output_dir=tmp_path / "run", **earlier)
+    stored = record(tmp_path / "run")
+    del stored["orientation"], stored["settings"]["known"]
+    stored["settings"]["patient_column"] = None
+    (tmp_path / "run" / "run.json").write_text(json.dumps(stored | {"format_version": 3}))
+    run_config("train", output_dir=tmp_path / "run", **{key: value for key, value in flags.items() if key != "epochs"})
+    assert table(tmp_path / "run").equals(table(tmp_path / "whole"))

@@ -99,7 +99,7 @@ def open_table(data: Predictions, name: str, options: Options, *columns: str) ->
     wanted = [*columns, options.label, options.patient or "", options.split_column or "", *columns_of(options.groups)]
 
     def may_be_needed(column: str, cells: list[str]) -> bool:
-        is_ours = column_key(column) in map(column_key, (*STATUS_COLUMNS, *NOTE_COLUMNS))
+        is_ours = column_key(column) in map(column_key, (*STATUS_COLUMNS, *NOTE_COLUMNS, "split"))
         return is_ours or may_name_patients(column) or names_a_split(cells)
 
     return read_table(data, wanted, keep=may_be_needed, encoding=options.encoding)

@@ -13,6 +13,7 @@ from fas_monai.files import replacing, write_text
 from fas_monai.tables.writing import has_header, write_csv
 
 REPORT = "report.html"
+_KINDS = {"metrics.csv", "comparison.csv", "comparisons.csv"}  # An audit's table, a comparison's and a study's.
 
 # Each file's name, with its columns if it is a table.
 Files: TypeAlias = Mapping[str, Sequence[str]]
@@ -44,6 +45,10 @@ def check_folder(folder: Path, files: Files, inputs: Iterable[Any], flag: str = 
     for path in (Path(path).expanduser() for path in inputs if isinstance(path, (str, Path))):
         if path.exists() and any(map(path.samefile, there)):
             raise InputError(f"The report would replace its own input, {path}: pass another --{flag}.")
+    if folder / REPORT in there and (
+        others := sorted(name for name in _KINDS - set(files) if (folder / name).exists())
+    ):
+        raise InputError(f"{folder} holds a report of another kind, with {others[0]}. Pass another --{flag}.")
     if foreign := sorted(path.name for path in set(there) - set(own_files(folder, files))):
         raise InputError(
             f"The report would replace {listing(foreign)} in {folder}, which fas_monai did not write. "

@@ -1,5 +1,6 @@
 """Training, validation and test sets that share no patient."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,10 +15,32 @@ from fas_monai.tables.reading import Table
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
 _SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 _SPELLINGS |= {"validate": "val", "dev": "val", "tune": "val", "tuning": "val", "holdout": "test"}
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_MOST_PARTS = 8
+
+
+def _part(key: str) -> str:
+    key = re.sub(r"[\s_-]*(set|split|data)$", "", key)
+    return _SPELLINGS.get(key, key)
+
+
+def _parts(column: pd.Series) -> pd.Series:
+    keys = folded(column)
+    return keys.map({key: _part(key) for key in keys.unique()}).astype(object)
 
 
 def names_a_split(cells: Iterable[object]) -> bool:
-    return any(_SPELLINGS.get(key := fold(cell), key) in SHARES for cell in cells)
+    return any(_part(key := fold(cell)) in SHARES or _TRAINING.search(key) for cell in cells)
+
+
+def _is_split(parts: pd.Series) -> bool:
+    """A column that says "test" in every row, or in a few, may be about something else. One with a training part and
+    another is a split, though its other words may need correcting."""
+    known = parts[parts.isin(SHARES)]
+    if len(known) > len(parts) / 2 and known.nunique() > 1:
+        return True
+    shares = parts.value_counts(normalize=True)
+    return 1 < len(shares) <= _MOST_PARTS and sum(own for part, own in shares.items() if _TRAINING.search(part)) > 0.1
 
 
 def find_split(table: Table, named: str | None) -> str | None:
@@ -26,11 +49,12 @@ def find_split(table: Table, named: str | None) -> str | None:
         return None if named.casefold() == NONE else str(table.column(named).name)
     found = {}
     for name, column in table.frame.items():
-        if names_a_split(column.head(1000).astype(str).unique()):
-            split = folded(column).replace(_SPELLINGS)
-            is_named = name == table.find("split")
-            # A column that says "test" in every row, or in a few, may be about something else.
-            if is_named or (split.isin(SHARES).mean() > 0.5 and split[split.isin(SHARES)].nunique() > 1):
+        is_named = name == table.find("split")
+        if names_a_split(column.head(1000).astype(str).unique()) or (
+            is_named and 1 < column.nunique() <= 2 * _MOST_PARTS
+        ):
+            split = _parts(column)
+            if is_named or _is_split(split):
                 found[name] = tuple(split)
             if is_named:
                 return name
@@ -46,8 +70,10 @@ def default_split(split: np.ndarray | None) -> str:
 
 
 def read_split(column: pd.Series, patients: pd.Series | None, problems: Problems) -> np.ndarray:
-    split = folded(column).replace(_SPELLINGS)
-    report_cells(column[~split.isin(SHARES)], problems, "not train, val or test")
+    split = _parts(column)
+    report_cells(
+        column[~split.isin(SHARES)], problems, "not train, val or test: correct it, or pass --split_column none"
+    )
     if patients is not None:
         rows = pd.DataFrame({"patient": patients, "split": split})[split.isin(SHARES) & (patients != "")]
         for patient, own in rows[rows.groupby("patient")["split"].transform("nunique") > 1].groupby("patient"):

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,8 @@ class Cohort:
         many = isinstance(transform, Cachedd) and transform.make_room(items, shape) > WORTH_WORKERS
         self.signs = signs_of(items, settings.spatial_dims, cache, workers)
         self.split = manifest.split if manifest.split is not None else self._new_split(settings.split_seed)
+        if self.takes_all and earlier and folder.rows.exists():
+            self._keep_as_begun(load_tensors(folder.rows), earlier["groups"])
         self._used = self._thinned(settings)
         self.appearance = describe([self.signs[place] for place in np.flatnonzero(self.split == "train")])
         self.verdicts = self._admit(Admission(settings.image_size, self.appearance))
@@ -89,6 +92,18 @@ class Cohort:
     def _new_split(self, seed: int) -> np.ndarray:
         manifest, copies = self.manifest, None if self.takes_all else [own.content for own in self.signs]
         return split_by_patient(manifest.people(), manifest.labels, manifest.groups.codes, seed, copies)
+
+    def _keep_as_begun(self, rows: dict[str, list[Any]], names: list[str]) -> None:
+        """The run began under other rules for patients, splits and groups. Its own split and groups still hold."""
+        manifest = self.manifest
+        if rows["label"] != manifest.labels.tolist():
+            return
+        # Today's groups may only merge those of then, or call them unknown.
+        if len(set(zip(rows["group"], manifest.groups.codes, strict=True))) == len(set(rows["group"])):
+            manifest.groups = replace(manifest.groups, codes=np.array(rows["group"]), names=names)
+        if not manifest.table.find("split") and rows["split"] != self.split.tolist():
+            manifest.split, self.split = None, np.array(rows["split"])
+            manifest.cautions.append("The run began with a split that ignored a patient or split column: train again.")
 
     def _thinned(self, settings: TrainSettings) -> np.ndarray:
         """Which rows stay once the training set, or one group's part of it, is cut to --train_fraction."""

@@ -7,20 +7,23 @@ from typing import Any
 import numpy as np
 from monai.engines import SupervisedEvaluator
 
+from fas_monai.admission import Verdict
 from fas_monai.audit.folder import REPORT, check_folder, own_files
 from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.data.split import default_split
 from fas_monai.errors import InputError, listing
+from fas_monai.files import sha256, write_text
 from fas_monai.runs.scoring import SEEN, Result, has_image, report, score, write_predictions
 from fas_monai.runs.settings import EvaluateSettings
 from fas_monai.runs.trained import TrainedModel
 from fas_monai.tables.reading import read_table
-from fas_monai.tables.status import read_status
 
 logger = logging.getLogger(__name__)
 
 _COLUMNS = ("image_column", "label_column", "patient_column", "split_column")
+_DIGEST = ".predictions.sha256"
+_SEEN_PATIENT = Verdict("refused", "the model was trained or tuned on this patient")
 
 
 class Evaluation:
@@ -44,22 +47,18 @@ class Evaluation:
         self.items = trained.items(manifest.paths, manifest.table, self.places)
 
     def _check_folder(self) -> None:
-        """Our predictions end with our own columns, and have a status or our report beside them."""
+        """Our predictions are known by the digest beside them, or without one by our report and their last column."""
         folder = self.predictions.parent
         check_folder(folder, AUDIT_FILES, [self.settings.manifest], flag="eval_dir")
-        if not self.predictions.exists():
-            return
-        try:
-            table = read_table(self.predictions, ["probability"])
-            has_status = read_status(table, table.column("probability")) is not None
-            has_report = folder / REPORT in own_files(folder, AUDIT_FILES)
-            is_ours = (
-                "probability" in table.header[-3:-1] if has_status else has_report and table.header[-1] == "probability"
-            )
-        except InputError:
-            is_ours = False
+        is_ours = not self.predictions.exists()
+        if not is_ours and (folder / _DIGEST).exists():
+            is_ours = (folder / _DIGEST).read_text(encoding="ascii") == sha256(self.predictions)
+        elif not is_ours and folder / REPORT in own_files(folder, AUDIT_FILES):
+            is_ours = read_table(self.predictions, ["probability"]).header[-1] == "probability"
         if not is_ours:
-            raise InputError(f"{self.predictions} is there, and fas_monai did not write it: pass another --eval_dir.")
+            raise InputError(
+                f"{self.predictions} is there, and fas_monai did not write it as it is: pass another --eval_dir."
+            )
 
     def _read_manifest(self) -> Manifest:
         """A flag that is not given keeps the run's value. A column keeps the run's name, if the table has it."""
@@ -83,16 +82,41 @@ class Evaluation:
         layout = replace(Layout.of(flags), **{key: stored[key] for key in own if stored.get(key) and not flags[key]})
         return Manifest(table, layout, root, stored=not settings.manifest)
 
+    def _seen_patients(self, has_copies: bool) -> tuple[np.ndarray, bool]:
+        """Which rows have the id of a patient whom the model knows, and whether the two tables share their ids.
+
+        Another site may number its patients alike. Only images in common, or a folder in common, tell one source.
+        """
+        none = np.zeros(len(self.places), bool), False
+        if self.manifest.patients is None or "export" in self.trained.record or not self.trained.folder.split.exists():
+            return none
+        own = self.trained.manifest()
+        if own.patients is None:
+            return none
+        known = own.patients[own.split != "test"].str.casefold()
+        seen = self.manifest.patients.iloc[self.places].str.casefold().isin(known).to_numpy()
+        folders = {self.manifest.paths[place].parent for place in self.places} & {path.parent for path in own.paths}
+        return seen, has_copies or bool(folders)
+
     def _without_seen(self, results: list[Result]) -> tuple[list[Result], list[str]]:
-        """The results less those of images that the model knows, unless those were asked for, and any caution."""
+        """The results less those of images and patients that the model knows, unless asked for, and any cautions."""
         known, caution = self.trained.seen_contents()
-        seen = [result.content in known for result in results]
-        if any(seen) and self.settings.split in ("train", "val"):
-            caution = f"The model was trained or tuned on {sum(seen):,} of these images, which flatters it."
-            return results, [caution]
-        return [Result(SEEN) if is_seen else own for own, is_seen in zip(results, seen, strict=True)], [caution] * bool(
-            caution
-        )
+        copies, cautions = np.array([result.content in known for result in results]), [caution] * bool(caution)
+        if copies.any() and self.settings.split in ("train", "val"):
+            return results, [f"The model was trained or tuned on {copies.sum():,} of these images, which flatters it."]
+        patients, is_one_source = self._seen_patients(bool(copies.any()))
+        if count := np.count_nonzero(patients & ~copies):
+            cautions.append(
+                f"Other images of patients whom the model was trained or tuned on, which are left out: {count:,}."
+                if is_one_source
+                else f"Rows with the id of a training patient: {count:,}. If they are the same people, the metrics are "
+                "too high."
+            )
+        left_out = [
+            SEEN if copy else _SEEN_PATIENT if own and is_one_source else None
+            for copy, own in zip(copies, patients, strict=True)
+        ]
+        return [Result(why) if why else result for result, why in zip(results, left_out, strict=True)], cautions
 
     def run(self, evaluator: SupervisedEvaluator) -> None:
         threshold, settings = self.trained.load(evaluator.network, self.settings.threshold), self.settings
@@ -104,6 +128,7 @@ class Evaluation:
         stored, synthetic = self.trained.settings, self.trained.record["synthetic"]
         (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
         write_predictions(self.manifest, self.places, results, self.predictions, synthetic)
+        write_text(self.predictions.with_name(_DIGEST), sha256(self.predictions))
         data = "trained on SYNTHETIC phantoms" if synthetic else self.trained.outcome.title
         title = f"{stored['bundle']} ({stored['method']}), {data}: "
         title += "all rows" if self.split == "all" else f"{self.split} split"

@@ -80,7 +80,11 @@ def _given(config: dict[str, Any], files: list[dict[str, Any]]) -> set[str]:
     own = ConfigParser(files[0] if files else {})
     places = [*config, _EPOCHS, *(f"settings#{key}" for key in config["settings"])]
     merged = ConfigParser(config)
-    given |= {place for place in places if merged.get(place) != own.get(place)}
+
+    def text(parser: ConfigParser, place: str) -> str:
+        return json.dumps(parser.get(place)).replace("::", "#")  # MONAI respells the references.
+
+    given |= {place for place in places if text(merged, place) != text(own, place)}
     return {"epochs" if place == _EPOCHS else place.removeprefix("settings#") for place in given}
 
 

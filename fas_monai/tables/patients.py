@@ -12,14 +12,15 @@ from fas_monai.tables.reading import Table, column_key
 NONE = "none"
 _PERSON = "(patient|subject|participant|person)"
 _PATIENT = re.compile(
-    rf"{_PERSON}s?|.*{_PERSON}(id|uid|no|nr|num|number|code|key|identifier|#)|id{_PERSON}"
-    r"|(pat|pt|subj|sub|p)(id|no|num)|(patient)?mrn|(medicalrecord|nhs|hospital)(number|no)"
+    rf"{_PERSON}s?|.*{_PERSON}(id|uid|no|nr|num|number|code|key|identifier|hash|pseudonym|#)|id{_PERSON}"
+    r"|(pat|pt|u?subj|sub|p)(id|no|num)|(patient)?mrn|(medicalrecord|nhs|hospital)(number|no)"
 )
 _IDENTIFIER = re.compile(
-    r"(?i:(.*[\s_.-])?id|(case|study|record|exam|visit|accession)[\s_-]?(id|no|number)?|(patient[\s_-]?)?name)|.*[a-z]I[Dd]"
+    r"(?i:(.*[\s_.-])?id|(case|study|record|exam|visit|accession|chart|individual)[\s_-]?(id|no|number)?"
+    r"|(patient[\s_-]?)?name|[a-z]id|.*(mrn|pseudonym).*)|.*[a-z]I[Dd]"
 )
 _FILES = re.compile(r"(image|img|file|photo)?(id|idcode|name|path|file|filename)?")
-_EYE = r"(?<![a-z])(left|right|od|os|l|r)\d?(?![a-z])"
+_EYE = r"(?<![a-z])(left|right|od|os|le|re|l|r)(?:eye)?\d?(?![a-z])"
 _MOST_ROWS_EACH = 8  # An id with more rows than this on average names a site or a camera.
 
 
