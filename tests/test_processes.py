@@ -136,6 +136,8 @@ def train_one_epoch(flags):
 
     from fas_monai.runs import epochs
 
+    save = epochs.EpochKeeper._save
+    epochs.EpochKeeper._save = lambda keeper, trainer: (save(keeper, trainer), keeper.wait())
     epochs.logger.info = stop
     train(flags)
 
