@@ -75,13 +75,20 @@ def test_the_test_labels_change_nothing_in_the_model(quick, trained, pictures, t
 
 @pytest.mark.parametrize(
     "flags",
-    [{"seed": 1}, {"method": "plain"}, {"method": "oversample"}, {"fas_mode": "released"}, {"fas_mode": "divergence"}],
+    [{"seed": 1}, {"method": "plain"}, {"method": "oversample"}, {"fas_mode": "released"}],
     ids=str,
 )
 def test_each_method_and_seed_gives_a_model_of_its_own(flags, quick, trained, tmp_path):
     run_config("train", output_dir=tmp_path, **quick | flags)
     scores = table(tmp_path)["probability"]
     assert scores.between(0, 1).all() and not np.allclose(scores, table(trained)["probability"], atol=1e-6)
+
+
+def test_the_divergence_mode_gives_a_model_of_its_own(tiny, tmp_path):
+    """So short a run moves `beta` little, and only a low temperature makes that tell."""
+    for mode in ("error", "divergence"):
+        run_config("train", output_dir=tmp_path / mode, fas_mode=mode, fas_c=1, fas_tau=0.002, **tiny)
+    assert not np.allclose(*(table(tmp_path / mode)["probability"] for mode in ("error", "divergence")), atol=1e-6)
 
 
 def test_an_interrupted_run_ends_as_an_undisturbed_one(quick, trained, tmp_path, monkeypatch):
