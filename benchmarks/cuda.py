@@ -45,14 +45,14 @@ def _attempt(context, work, arguments, seconds):
                 os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             process.join()
-        lines = [line for line in log.read().splitlines() if line.strip() and "|" not in line and " INFO " not in line]
+        lines = [line for line in log.read().splitlines() if line.strip() and "%|" not in line and " INFO " not in line]
     return {"result": result, "seconds": round(time.perf_counter() - start, 1), "output": "\n".join(lines[-40:])}
 
 
 def run_steps(steps, device, out, seconds, most_each):
     """`steps` has a function and its arguments by name. `out` is written after each. Returns whether all passed."""
     deadline, context = time.perf_counter() + seconds, multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__spec__.name, "monai.handlers"])
+    context.set_forkserver_preload(["benchmarks.cuda_checks", "benchmarks.epoch_speed", "monai.handlers"])
     on_gpu = torch.device(device).type == "cuda"
     versions = {"python": platform.python_version(), "fas_monai": fas_monai.__version__, "torch": torch.__version__}
     versions |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version() if on_gpu else None}
@@ -69,16 +69,25 @@ def run_steps(steps, device, out, seconds, most_each):
     return all(step["result"] == "passed" for step in report["steps"].values())
 
 
-def main(device="cuda:0", out="runs/cuda.json", seconds=540):
-    """`--device cpu` tries the command without a GPU. The slower steps then run out of time."""
+def main(device="cuda:0", out="runs/cuda.json", seconds=540, only=None):
+    """`--device cpu` tries the command without a GPU. The slower steps then run out of time.
+
+    `--only` names some steps, with commas between.
+    """
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         sys.exit("There is no CUDA device.")
     os.environ["HF_HUB_OFFLINE"] = "1"
-    steps = {name: (check, device) for name, check in CHECKS.items()}
+    checks = {name: (check, device) for name, check in CHECKS.items()}
+    speeds = {f"epoch_speed_{bundle}": (epoch_speed.main, device, bundle) for bundle in epoch_speed.ON_GPU}
+    # The short steps come first, and then each bundle's two in turn, so that a slow machine gives some of each kind.
+    steps = {name: step for name, step in checks.items() if name not in epoch_speed.ON_GPU}
     steps["library_speed"] = library_speed.main, device
-    steps |= {f"epoch_speed of {bundle}": (epoch_speed.main, device, bundle) for bundle in epoch_speed.ON_GPU}
+    for bundle, (name, speed) in zip(epoch_speed.ON_GPU, speeds.items(), strict=True):
+        steps |= {bundle: checks[bundle], name: speed}
     steps["input_speed"] = input_speed.main, 16, device
-    passed = run_steps(steps, device, out, seconds, most_each=seconds / 5)
+    if only:
+        steps = {name: steps[name] for name in ([only] if isinstance(only, str) else only)}
+    passed = run_steps(steps, device, out, seconds, most_each=seconds / min(len(steps), 5))
     print(f"The results are in {out}")
     sys.exit(not passed)
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -47,7 +48,7 @@ def components(bundle, manifest, **flags):
 
 
 def seconds(work, device="cpu"):
-    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
+    wait = partial(torch.cuda.synchronize, device) if torch.device(device).type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
     work()

@@ -3,6 +3,8 @@
 import json
 import multiprocessing
 import os
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -188,3 +190,11 @@ def test_the_cuda_command_goes_on_after_a_failure_and_a_hang(tmp_path):
 @pytest.mark.parametrize("name", cuda_checks.CHECKS)
 def test_on_a_gpu(name):
     cuda_checks.CHECKS[name]("cuda:0")
+
+
+def test_scoring_works_after_a_program_has_used_the_newer_tf32_switch():
+    script = "import torch\nfrom fas_monai.runs.backends import full_precision\nmatmul = torch.backends.cuda.matmul\n"
+    script += "matmul.fp32_precision = 'tf32'\nwith full_precision():\n    print(matmul.fp32_precision)\n"
+    script += "print(matmul.fp32_precision)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout.split() == ["ieee", "tf32"], done.stderr

@@ -4,7 +4,7 @@ import ctypes
 import platform
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def seed_all(seed: int) -> None:
 
 
 @contextmanager
-def _setting(owner: Any, **values: bool) -> Iterator[None]:
+def _setting(owner: Any, **values: bool | str) -> Iterator[None]:
     with ExitStack() as undo:
         for name, value in values.items():
             if (before := getattr(owner, name)) != value:
@@ -34,8 +34,20 @@ def _setting(owner: Any, **values: bool) -> Iterator[None]:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """For scoring. CUDA would otherwise round float32 to 10 bits, and a score would depend on its batch."""
-    with _setting(torch.backends.cudnn, allow_tf32=False), _setting(torch.backends.cuda.matmul, allow_tf32=False):
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    with ExitStack() as undo:
+        for older, newer in ((cudnn, getattr(cudnn, "conv", None)), (matmul, matmul)):
+            try:
+                undo.enter_context(_setting(older, allow_tf32=False))
+            except RuntimeError:  # PyTorch bars the older switch once a program has used the newer.
+                undo.enter_context(_setting(newer, fp32_precision="ieee"))
         yield
+
+
+def fixed_kernels() -> AbstractContextManager[None]:
+    """For a pass that is timed once, which cuDNN's search for kernels would outlast."""
+    return _setting(torch.backends.cudnn, benchmark=False)
 
 
 @contextmanager

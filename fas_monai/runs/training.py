@@ -19,7 +19,7 @@ from fas_monai import __version__
 from fas_monai.files import replacing, write_text
 from fas_monai.networks import Classifier, GroupClassifier
 from fas_monai.runs import processes
-from fas_monai.runs.backends import for_training
+from fas_monai.runs.backends import fixed_kernels, for_training
 from fas_monai.runs.calibration import choose_threshold, fit_platt
 from fas_monai.runs.cohort import Cohort
 from fas_monai.runs.costs import Probe, count_parameters
@@ -148,7 +148,7 @@ class Training:
             if isinstance(module, Classifier):
                 module.views = module.design.views
         val_logits, places = self._calibrate(network, keeper.validator), self.cohort.places("test")
-        with Probe(network, keep_features=settings.save_features) as probe:
+        with fixed_kernels(), Probe(network, keep_features=settings.save_features) as probe:
             test_logits = score_rows(tester, "Testing", manifest, places)
         features = probe.features()
         if not processes.leads():

@@ -46,8 +46,8 @@ def _train(config_file: Path, overrides: dict[str, Any], log: Path) -> str:
         traceback.print_exc()
         return message_of(cause) if (cause := refusal_in(error)) else f"{type(error).__name__}: {error}"
     finally:
-        if multiprocessing.active_children():
-            gc.collect()  # The run's loader workers end with its loaders.
+        if multiprocessing.active_children() or torch.cuda.is_initialized():
+            gc.collect()  # The run's loader workers end with it, and the next run's must not inherit its tensors.
         sys.stdout.flush()
         sys.stderr.flush()
     return ""
