@@ -50,9 +50,8 @@ def find_split(table: Table, named: str | None) -> str | None:
     found = {}
     for name, column in table.frame.items():
         is_named = name == table.find("split")
-        if names_a_split(column.head(1000).astype(str).unique()) or (
-            is_named and 1 < column.nunique() <= 2 * _MOST_PARTS
-        ):
+        # Two or three codes under that name may stand for train and test. More are the folds of a cross-validation.
+        if names_a_split(column.head(1000).astype(str).unique()) or (is_named and 1 < column.nunique() <= len(SHARES)):
             split = _parts(column)
             if is_named or _is_split(split):
                 found[name] = tuple(split)
