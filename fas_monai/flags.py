@@ -1,5 +1,6 @@
 """Flags checked and given their types. A command line delivers `false` as text and `2024` as a number."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +22,21 @@ Replicates = Annotated[int, Field(ge=20, le=100_000)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
+@dataclass(frozen=True)
+class About:
+    """What a flag says of itself, as in ``epochs: Annotated[int, About("Passes over the training split.")] = 8``.
+
+    Attributes:
+        help: whole sentences, for the tables of the docs.
+        affects_model: whether another value trains another model, so that a run cannot continue with it.
+        private: whether its value may name a place on this machine, so that an export leaves it out.
+    """
+
+    help: str
+    affects_model: bool = True
+    private: bool = False
+
+
 class Flags(BaseModel):
     """Refuses all the bad flags in one `InputError`."""
 
@@ -36,3 +52,11 @@ class Flags(BaseModel):
                 for fault in error.errors()
             ]
             raise InputError("\n".join(dict.fromkeys(faults))) from None
+
+    @classmethod
+    def about(cls) -> dict[str, About]:
+        """Each flag's description, by its name."""
+        return {
+            name: next((note for note in field.metadata if isinstance(note, About)), About(""))
+            for name, field in cls.model_fields.items()
+        }
