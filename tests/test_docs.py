@@ -6,12 +6,14 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 import yaml
 from conftest import ROOT, config
 from monai.bundle import run
+from PIL import Image
 
 import fas_monai
 from fas_monai.study.grid import Grid
@@ -63,8 +65,21 @@ ELSEWHERE = ("pip ", "make ", "storescu ", "monai-deploy ", "torchrun ", "fas-mo
 ELSEWHERE += ("fas-monai manifest", "python -m monai.bundle run --config_file bundles/oct_densenet_fas")
 
 
-def test_the_commands_of_the_guides_run_in_an_empty_folder(tiny, predictions, command, tmp_path, monkeypatch):
+def run_commands(pages, tiny, command):
     """As typed, but with a tiny network, and each once."""
+    text = re.sub(r"(?s)```.*?```| \\\n +", " ", "".join(page.read_text(encoding="utf-8") for page in pages))
+    lines = [line for line in re.findall(r"(?m)^    ([a-z-]+\d? .*)", text) if not line.startswith(ELSEWHERE)]
+    small = {key: value for key, value in tiny.items() if key not in ("manifest", "attribute", "finding")}
+    for words in dict.fromkeys(tuple(shlex.split(line)) for line in lines):
+        flags = {key[2:]: value for key, value in pairwise(words) if key.startswith("--")}
+        if words[0] == "fas-monai":
+            shutil.rmtree(flags["out"], ignore_errors=True)
+            command(*words[1:])
+        else:
+            run(**flags | (small if flags["config_file"].endswith("train.json") else {}))
+
+
+def test_the_commands_of_the_guides_run_in_an_empty_folder(tiny, predictions, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "bundles", "bundles")
     rows, images = pd.read_csv(tiny["manifest"], dtype=str), Path("images")
@@ -76,18 +91,33 @@ def test_the_commands_of_the_guides_run_in_an_empty_folder(tiny, predictions, co
     for name in ("predictions.csv", "plain.csv", "fas.csv"):
         predictions[:200].rename(columns={"id": "image", "score": "probability"}).to_csv(name, index=False)
     pages = [ROOT / "README.md", *(ROOT / "docs" / f"{n}.md" for n in ("data", "bundles", "audit", "study", "deploy"))]
-    text = re.sub(r"(?s)```.*?```| \\\n +", " ", "".join(page.read_text(encoding="utf-8") for page in pages))
-    lines = [line for line in re.findall(r"(?m)^    ([a-z-]+\d? .*)", text) if not line.startswith(ELSEWHERE)]
-    small = {key: value for key, value in tiny.items() if key not in ("manifest", "attribute", "finding")}
-    for words in dict.fromkeys(tuple(shlex.split(line)) for line in lines):
-        flags = {key[2:]: value for key, value in pairwise(words) if key.startswith("--")}
-        if words[0] == "fas-monai":
-            shutil.rmtree(flags["out"], ignore_errors=True)
-            command(*words[1:])
-        else:
-            run(**flags | (small if flags["config_file"].endswith("train.json") else {}))
+    run_commands(pages, tiny, command)
     made = ["audit/report.html", "comparison/report.html", "site/report.html", "scores.csv", "model/models/model.ts"]
     assert [name for name in made if not Path(name).exists()] == []
+
+
+def test_the_tutorial_leads_from_a_folder_of_images_to_an_export(tiny, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, rows = ROOT / "docs" / "tutorial.md", pd.read_csv(tiny["manifest"], dtype={"patient": str})
+    rows["grade"] = np.where(rows["label"], 2 + rows.index % 3, rows.index % 2)
+    for row in rows.itertuples():
+        folder = Path("clinic" if row.split == "test" else f"photos/{row.grade}")
+        folder.mkdir(parents=True, exist_ok=True)
+        rows.loc[row.Index, "image"] = name = f"{folder}/{row.patient}_{('left', 'right')[row.Index % 2]}.jpg"
+        Image.fromarray(np.load(tiny["manifest"].parent / row.image)).save(name, quality=95)
+    rows[["patient", "sex"]].drop_duplicates().to_csv("patients.csv", index=False)
+    site = rows.query("split == 'test'")[["image", "grade", "patient", "sex"]]
+    site.to_csv("site.csv", index=False)
+
+    exec(blocks(page, "python")[0], {})
+    run_commands([page], tiny, command)
+
+    assert blocks(page, "text")[0].splitlines()[0] == Path("data.csv").read_text().splitlines()[0]
+    plain, fas = (pd.read_csv(f"runs/{method}/split.csv") for method in ("plain", "fas"))
+    assert plain.equals(fas) and len(fas) == 96 and fas.groupby("patient")["split"].nunique().max() == 1
+    assert pd.read_csv("site/predictions.csv")["image"].tolist() == site["image"].tolist()
+    assert Path("comparison/report.html").exists() and Path("site/report.html").exists()
+    assert "dr-screening 1.0.0: diabetic retinopathy of grade 2, 3 or 4" in Path("model/docs/README.md").read_text()
 
 
 def test_every_flag_on_the_bundles_page_is_a_key_of_a_config():
