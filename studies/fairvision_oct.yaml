@@ -1,4 +1,5 @@
-# The paper's experiment on Harvard-FairVision's OCT volumes. It needs GPUs, and has run only on synthetic files.
+# This is the paper's experiment on Harvard-FairVision's OCT volumes.
+# It needs GPUs, and has run only on synthetic files.
 #   fas-monai manifest fairvision DATA/fairvision --modality oct --out DATA/fairvision/oct.csv
 #   fas-monai study studies/fairvision_oct.yaml --data DATA --out runs/fairvision_oct
 title: Harvard-FairVision, OCT volumes

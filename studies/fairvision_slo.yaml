@@ -1,4 +1,5 @@
-# The paper's experiment on Harvard-FairVision's SLO fundus images. It needs GPUs, and has run only on synthetic files.
+# This is the paper's experiment on Harvard-FairVision's SLO fundus images.
+# It needs GPUs, and has run only on synthetic files.
 #   fas-monai manifest fairvision DATA/fairvision --modality slo --out DATA/fairvision/slo.csv
 #   fas-monai study studies/fairvision_slo.yaml --data DATA --out runs/fairvision_slo
 title: Harvard-FairVision, SLO fundus images

@@ -1,4 +1,6 @@
-# The paper's ODIR-5K experiment with every backbone fine-tuned. It needs GPUs. The commands are those of odir_frozen.yaml.
+# This is the paper's ODIR-5K experiment, with every backbone fine-tuned. It needs GPUs, and is untested.
+#   fas-monai manifest odir DATA/odir5k --out DATA/odir5k/manifest.csv
+#   fas-monai study studies/odir.yaml --data DATA --out runs/odir
 title: ODIR-5K
 bundle: fundus_resnet_fas
 settings: {manifest: odir5k/manifest.csv, image_size: 224, epochs: 10}

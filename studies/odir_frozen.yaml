@@ -1,4 +1,4 @@
-# The paper's ODIR-5K experiment on frozen backbones. Write the manifest first:
+# This is the paper's ODIR-5K experiment on frozen backbones. Write the manifest first:
 #   fas-monai manifest odir DATA/odir5k --out DATA/odir5k/manifest.csv
 #   fas-monai study studies/odir_frozen.yaml --data DATA --out runs/odir_frozen
 title: ODIR-5K on frozen backbones

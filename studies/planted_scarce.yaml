@@ -1,10 +1,10 @@
-# Plant the gap first:
+# A minority in ODIR-5K has few images, and they look different. Plant the gap, and then run the study:
 #   python -m benchmarks.planted_gaps DATA/odir5k/manifest.csv scarce runs/planted
 #   fas-monai study studies/planted_scarce.yaml --data runs --out runs/scarce
-title: A planted scarce gap
+title: A planted scarcity
 note: >-
-  The gap is planted in real ODIR-5K photographs. The minority's pictures are the green channel, inverted.
-  The minority is a random tenth of the patients. Each held-out picture is scored once by each group's rule.
+  The gap is planted in real ODIR-5K photographs. The minority's images are the green channel, inverted.
+  The minority is a random tenth of the patients. Each held-out image is scored once by each group's rule.
 bundle: fundus_resnet_fas
 settings:
   manifest: planted/scarce.csv

@@ -1,11 +1,11 @@
-# Plant the gap first:
+# A camera gives the label away in the majority of ODIR-5K. Plant the gap, and then run the study:
 #   python -m benchmarks.planted_gaps DATA/odir5k/manifest.csv shortcut runs/planted
 #   fas-monai study studies/planted_shortcut.yaml --data runs --out runs/shortcut
-title: A planted shortcut gap
+title: A planted shortcut
 note: >-
-  The gap is planted in real ODIR-5K photographs. A second camera gives red-free pictures, and in the majority
+  The gap is planted in real ODIR-5K photographs. A second camera gives red-free images, and in the majority
   it takes most positive patients and few negative ones.
-  The minority is a random tenth of the patients. Each held-out picture is scored once by each group's rule.
+  The minority is a random tenth of the patients. Each held-out image is scored once by each group's rule.
 bundle: fundus_resnet_fas
 settings:
   manifest: planted/shortcut.csv

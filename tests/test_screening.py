@@ -111,7 +111,7 @@ def test_export_asks_what_the_label_means(clinic, tmp_path):
     main(["export", str(clinic / "run"), "--out", str(tmp_path / "model"), "--finding", "cataract,193570009"])
     card = (tmp_path / "model" / "docs" / "README.md").read_text()
     assert "cataract, coded SCT 193570009" in card and "label 'grade' is 2 or 3" in card and "retinopathy" not in card
-    assert "On 15 test images" in card and "in no count or figure: 3." in card
+    assert "On 15 test images" in card and "in no count or metric: 3." in card
 
 
 def test_our_own_split_keeps_copies_together(tiny, pictures, tmp_path):
