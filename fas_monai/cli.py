@@ -1,22 +1,43 @@
 """The `fas-monai` command. Each command imports what it needs, so that an audit never loads torch."""
 
-import functools
 import logging
 import os
 import shlex
 import shutil
 import sys
-from collections import Counter
+from argparse import ArgumentParser
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from pkgutil import resolve_name
+from typing import Any, TypeAlias
 
-import fire
-
+from fas_monai.arguments import parse
 from fas_monai.errors import InputError, print_any_text
 
+Command: TypeAlias = Callable[..., None]
+COMMANDS: dict[str, tuple[Command, str | None]] = {}
 
+
+def command(options: str | None = None) -> Callable[[Command], Command]:
+    """Make a function a command, whose docstring is its help. Its parameters before `*` are positional.
+
+    `options` names a model of more flags as "module:Class". Those that the user gives arrive in `**flags`.
+    """
+
+    def register(function: Command) -> Command:
+        COMMANDS[function.__name__] = function, options
+        return function
+
+    return register
+
+
+def load_command(name: str) -> Command:
+    """The command with all its flags in its signature."""
+    function, options = COMMANDS[name]
+    return resolve_name(options).as_keywords(function) if options else function
+
+
+@command()
 def manifest(
     dataset: str,
     folder: str,
@@ -66,56 +87,14 @@ def _show(result: Any, out: str) -> None:
     print(f"{result}\n\nThe report is {report}")
 
 
-def audit(
-    file: str,
-    *,
-    score: str,
-    label: str,
-    groups: str,
-    out: str,
-    patient: str | None = None,
-    threshold: float | None = None,
-    positive: str | None = None,
-    unknown: str | None = None,
-    worse_eye: bool = False,
-    cross: bool = True,
-    replicates: int = 2000,
-    seed: int = 0,
-    title: str | None = None,
-    encoding: str | None = None,
-    negative: str | None = None,
-    ungradable: str | None = None,
-    known: str | None = None,
-    split: str | None = None,
-    split_column: str | None = None,
-    margin: float = 0.05,
-) -> None:
+@command("fas_monai.audit.options:AuditOptions")
+def audit(file: str, *, out: str, **flags: Any) -> None:
     """Report whether a model is worse for some group.
 
     Args:
-        file: a CSV or .xlsx file with a row for each prediction.
-        score: the column of scores.
-        label: the column of true labels.
-        groups: attributes with commas between, such as sex,age:40:60,race+sex.
-        out: the folder for report.html, metrics.csv and the plots.
-        patient: the column of patient ids, if its name does not say so. With none, each row is a patient.
-        threshold: a score at or above it is a positive decision.
-        positive: the labels that count as positive, such as 2,3,4.
-        unknown: more values that mean an unknown group.
-        worse_eye: score each patient once, by their highest score and label.
-        cross: also cross each pair of attributes.
-        replicates: of the bootstrap and of the permutations.
-        seed: of both.
-        title: the report's.
-        encoding: of a CSV file that is not UTF-8, UTF-16 or Windows-1252.
-        negative: the labels that count as negative, if --positive leaves several.
-        ungradable: more labels that mean ungradable. Their rows are left out and counted.
-        known: values that are groups though they look unknown, such as NA.
-        split: train, val, test or all. By default the test rows, if a column gives the split.
-        split_column: that column, if several could be it.
-        margin: the smallest gap that matters. An all-clear needs an interval that excludes it.
+        file: A CSV or .xlsx file with a row for each prediction.
+        out: The folder for report.html, metrics.csv and the plots.
     """
-    flags = {name: value for name, value in locals().items() if name not in ("file", "out")}
     from fas_monai.audit.folder import check_folder
     from fas_monai.audit.single import AUDIT_FILES, audit_predictions
 
@@ -123,62 +102,15 @@ def audit(
     _show(audit_predictions(file, **flags), out)
 
 
-def compare(
-    file_a: str,
-    file_b: str,
-    *,
-    out: str,
-    id: str | None = None,
-    score: str | None = None,
-    label: str | None = None,
-    groups: str | None = None,
-    patient: str | None = None,
-    threshold: float | None = None,
-    score_b: str | None = None,
-    threshold_b: float | None = None,
-    positive: str | None = None,
-    unknown: str | None = None,
-    worse_eye: bool = False,
-    replicates: int = 2000,
-    seed: int = 0,
-    title: str | None = None,
-    encoding: str | None = None,
-    negative: str | None = None,
-    ungradable: str | None = None,
-    known: str | None = None,
-    split: str | None = None,
-    split_column: str | None = None,
-    margin: float = 0.05,
-) -> None:
+@command("fas_monai.audit.options:CompareOptions")
+def compare(file_a: str, file_b: str, *, out: str, **flags: Any) -> None:
     """Report whether model B differs from model A on the same cases.
 
     Args:
-        file_a: the first model's predictions, or its run's folder. Two runs need no flag but --out.
-        file_b: the second's, in any order.
-        out: the folder for report.html, comparison.csv and the plot.
-        id: the column that names each row in both files.
-        score: the column of scores.
-        label: the column of true labels.
-        groups: attributes with commas between, such as sex,age:40:60,race+sex.
-        patient: the column of patient ids, if its name does not say so. With none, each row is a patient.
-        threshold: a score at or above it is a positive decision.
-        score_b: B's column of scores, if it has another name.
-        threshold_b: B's threshold, if it has its own.
-        positive: the labels that count as positive, such as 2,3,4.
-        unknown: more values that mean an unknown group.
-        worse_eye: score each patient once, by their highest score and label.
-        replicates: of the bootstrap.
-        seed: of the bootstrap.
-        title: the report's.
-        encoding: of CSV files that are not UTF-8, UTF-16 or Windows-1252.
-        negative: the labels that count as negative, if --positive leaves several.
-        ungradable: more labels that mean ungradable. Their rows are left out and counted.
-        known: values that are groups though they look unknown, such as NA.
-        split: train, val, test or all. By default the test rows, if a column gives the split.
-        split_column: that column, if several could be it.
-        margin: the smallest gap that matters. An all-clear needs an interval that excludes it.
+        file_a: The first model's predictions, or its run's folder. Two runs need no flag but --out.
+        file_b: The second model's predictions, in any order, or its run's folder.
+        out: The folder for report.html, comparison.csv and the plot.
     """
-    flags = {name: value for name, value in locals().items() if name not in ("file_a", "file_b", "out")}
     from fas_monai.audit.comparison import COMPARISON_FILES, compare_predictions
     from fas_monai.audit.folder import check_folder
 
@@ -186,6 +118,7 @@ def compare(
     _show(compare_predictions(file_a, file_b, **flags), out)
 
 
+@command()
 def study(file: str, *, out: str, data: str | None = None, workers: int | None = None, dry_run: bool = False) -> None:
     """Train a grid of models from one YAML file, and report on them. Repeat the command to continue.
 
@@ -202,6 +135,7 @@ def study(file: str, *, out: str, data: str | None = None, workers: int | None =
     run_study(Options(**flags))
 
 
+@command()
 def bundle(name: str, *, out: str) -> None:
     """Copy a bundle out of the installed package.
 
@@ -218,6 +152,7 @@ def bundle(name: str, *, out: str) -> None:
     print(f"Train it with: python -m monai.bundle run --config_file {shlex.quote(str(folder / 'configs/train.json'))}")
 
 
+@command()
 def export(
     run: str,
     *,
@@ -245,6 +180,7 @@ def export(
     export_run(Options(**flags))
 
 
+@command()
 def deploy(bundle: str, *, input: str, out: str, threshold: float | None = None) -> None:
     """Score a folder of ophthalmic DICOM with MONAI Deploy.
 
@@ -260,21 +196,14 @@ def deploy(bundle: str, *, input: str, out: str, threshold: float | None = None)
     start(Options(**flags))
 
 
-def _parse(arguments: list[str]) -> list[Callable[[], None]]:
-    """The command with its arguments, not yet run: Fire objects to a misspelt flag only after its call."""
-    flags = Counter(word.partition("=")[0][2:].replace("-", "_") for word in arguments if word.startswith("--"))
-    if repeated := [name for name, times in flags.items() if times > 1]:
-        raise InputError(f"--{repeated[0]} is given twice. Give it once, with commas between several values.")
-    calls: list[Callable[[], None]] = []
-
-    def held(command: Callable[..., None]) -> Callable[..., None]:
-        return functools.wraps(command)(lambda *args, **kwargs: calls.append(lambda: command(*args, **kwargs)))
-
-    # Fire would read 007 as a name, 1e3 as a number and a#b as a. Its own switch for that shows up in the help.
-    with patch("fire.parser.DefaultParseValue", str):
-        commands = (manifest, audit, compare, study, bundle, export, deploy)
-        fire.Fire({command.__name__: held(command) for command in commands}, arguments, "fas-monai")
-    return calls
+def _run(words: list[str]) -> None:
+    parser = ArgumentParser("fas-monai", epilog="fas-monai COMMAND --help describes a command's flags.")
+    choices = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
+    for name, (function, _) in COMMANDS.items():
+        choices.add_parser(name, help=(function.__doc__ or "").partition("\n")[0])
+    name = parser.parse_args(words[:1] or ["--help"]).name
+    function = load_command(name)
+    function(**parse(f"fas-monai {name}", function, words[1:]))
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -282,8 +211,7 @@ def main(arguments: list[str] | None = None) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("fas_monai").setLevel(logging.INFO)
     try:
-        for call in _parse(sys.argv[1:] if arguments is None else arguments):
-            call()
+        _run(sys.argv[1:] if arguments is None else arguments)
     except (InputError, OSError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:

@@ -1,13 +1,18 @@
 """Flags checked and given their types. A command line delivers `false` as text and `2024` as a number."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fas_monai.errors import InputError
 from fas_monai.tables.columns import split_option
+
+Result = TypeVar("Result")
 
 
 def _path(value: Any) -> Path:
@@ -42,6 +47,9 @@ class Flags(BaseModel):
 
     model_config = ConfigDict(coerce_numbers_to_str=True, extra="forbid", allow_inf_nan=False)
 
+    # Required flags that a caller may leave out, since their values can come from somewhere else.
+    found_elsewhere: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self, **flags: Any) -> None:
         try:
             super().__init__(**flags)
@@ -60,3 +68,26 @@ class Flags(BaseModel):
             name: next((note for note in field.metadata if isinstance(note, About)), About(""))
             for name, field in cls.model_fields.items()
         }
+
+    @classmethod
+    def as_keywords(cls, function: Callable[..., Result]) -> Callable[..., Result]:
+        """Decorate a function so that its `**keywords` are these flags, in its signature and under its `Args:`."""
+        own = inspect.signature(function)
+        parameters = [parameter for parameter in own.parameters.values() if parameter.kind is not parameter.VAR_KEYWORD]
+        lines = [inspect.getdoc(function) or ""]
+        for name, about in cls.about().items():
+            if name not in own.parameters:
+                field, absent = cls.model_fields[name], None if name in cls.found_elsewhere else inspect.Parameter.empty
+                default = absent if field.is_required() else field.get_default(call_default_factory=True)
+                parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+                lines.append(f"    {name}: {about.help}")
+        signature = own.replace(parameters=parameters)
+
+        @functools.wraps(function)
+        def checked(*arguments: Any, **keywords: Any) -> Result:
+            signature.bind(*arguments, **keywords)
+            return function(*arguments, **keywords)
+
+        checked.__doc__ = "\n".join(lines)
+        checked.__signature__ = signature  # type: ignore[attr-defined]
+        return checked

@@ -219,7 +219,7 @@ def test_a_file_as_a_spreadsheet_saves_it(predictions, tmp_path):
         (lambda rows: rows.assign(race=rows.patient), [], "600 groups and the limit is 50"),
         (lambda rows: rows, ["--threshold", "high"], "--threshold is 'high'"),
         (lambda rows: rows, ["--groups", "sex"], "given twice"),
-        (lambda rows: rows, ["--patinet", "patient"], "2"),
+        (lambda rows: rows, ["--patinet", "patient"], "no flag --patinet. Did you mean 'patient'"),
     ],
 )
 def test_the_command_refuses_bad_input_and_writes_nothing(predictions, tmp_path, command, change, flags, message):

@@ -1,8 +1,6 @@
 """Tables and images as people save them, and input past the limits, through the commands."""
 
-import inspect
 import io
-import re
 
 import numpy as np
 import pandas as pd
@@ -12,7 +10,7 @@ from conftest import run_config
 from dicom_files import ophthalmic, save
 from PIL import Image
 
-from fas_monai import InputError, cli
+from fas_monai import InputError
 from fas_monai.tables.text import MAX_ROWS
 
 AUDIT = ["--score", "score", "--label", "label", "--groups", "race", "--patient", "patient", "--replicates", 20]
@@ -156,13 +154,3 @@ def test_an_image_past_the_limit_is_refused_by_its_header(trained, tmp_path):
     with pytest.raises(InputError, match="No image could be scored"):
         run_config("inference", output_dir=trained, dataset_dir=tmp_path, predictions=tmp_path / "p.csv")
     assert pd.read_csv(tmp_path / "p.csv")["status"].str.contains("over the limit").tolist() == [True, True]
-
-
-@pytest.mark.parametrize("name", ["manifest", "audit", "compare", "study", "bundle", "export", "deploy"])
-def test_help_explains_every_argument(name, command, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        command(name, "--help")
-    shown, function = "".join(capsys.readouterr()), getattr(cli, name)
-    explained = dict(re.findall(r"^    (\w+): (.*)", inspect.getdoc(function), re.MULTILINE))
-    assert list(explained) == list(inspect.signature(function).parameters)
-    assert [words for words in explained.values() if words not in shown] == []

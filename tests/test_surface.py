@@ -15,7 +15,7 @@ from fas_monai import cli
 PROMISED = json.loads((Path(__file__).parent / "surface.json").read_text(encoding="utf-8"))
 LAYERS = [
     {"stats", "errors", "drawing"},
-    {"files", "shipped", "losses", "metrics", "networks"},
+    {"arguments", "files", "shipped", "losses", "metrics", "networks"},
     {"tables", "handlers"},
     {"flags", "data"},
     {"audit", "transforms", "admission", "trainer"},
@@ -30,13 +30,12 @@ def surface():
         return list(inspect.signature(function).parameters)
 
     names = {name: getattr(fas_monai, name) for name in fas_monai.__all__ if name != "InputError"}
-    commands = ("manifest", "audit", "compare", "study", "bundle", "export", "deploy")
     configs = {name: Path(config("fundus_resnet_fas", name)).read_text() for name in ("train", "evaluate", "inference")}
     return {
         "fas_monai": fas_monai.__all__,
         "fas_monai.deploy": fas_monai.deploy.__all__,
         **{name: parameters(value) for name, value in names.items()},
-        **{f"fas-monai {name}": parameters(getattr(cli, name)) for name in commands},
+        **{f"fas-monai {name}": parameters(cli.load_command(name)) for name in cli.COMMANDS},
         **{f"{name}.json": list(json.loads(text)) for name, text in configs.items()},
     }
 

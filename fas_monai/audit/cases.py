@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-from pydantic import Field
 
-from fas_monai.audit.wording import MARGIN, count
+from fas_monai.audit.options import Options
+from fas_monai.audit.wording import count
 from fas_monai.data.split import default_split, find_split, names_a_split, read_split
 from fas_monai.errors import InputError, Problems, listing
-from fas_monai.flags import Flags, Replicates, Seed, Values
 from fas_monai.stats.chance import varies_within
 from fas_monai.stats.groups import MISSING, UNKNOWN, fold
 from fas_monai.tables.attributes import CROSS, MAX_GROUPS, Attribute, columns_of, compact, cross, read_attribute
@@ -25,29 +24,6 @@ from fas_monai.tables.reading import Table, column_key, read_table
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
 
 Predictions: TypeAlias = pd.DataFrame | str | Path
-
-
-class Options(Flags):
-    """What `audit` and `compare` share."""
-
-    score: str
-    label: str
-    groups: Values
-    patient: str | None
-    threshold: float | None
-    positive: Values
-    unknown: Values
-    worse_eye: bool
-    replicates: Replicates
-    seed: Seed
-    title: str | None
-    encoding: str | None = None
-    negative: Values
-    ungradable: Values
-    known: Values
-    split: Literal["train", "val", "test", "all"] | None
-    split_column: str | None = None
-    margin: Annotated[float, Field(gt=0, lt=1)] = MARGIN
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The comparison of two models on the same cases."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,28 +9,23 @@ import pandas as pd
 from tqdm import tqdm
 
 from fas_monai.audit.account import Account
-from fas_monai.audit.cases import Options, Predictions, counted_cases, open_table, rows_of_split
+from fas_monai.audit.cases import Predictions, counted_cases, open_table, rows_of_split
 from fas_monai.audit.differences import COLUMNS, comparison_findings, comparison_verdict, difference_table
 from fas_monai.audit.findings import about_the_rows, cautions
 from fas_monai.audit.folder import REPORT, Files, check_folder
+from fas_monai.audit.options import CompareOptions
 from fas_monai.audit.page import write_report
 from fas_monai.audit.pairing import pair
 from fas_monai.audit.plots import Line, forest
 from fas_monai.audit.runs import options_of, read_run
 from fas_monai.audit.subsets import Measured, measure
-from fas_monai.audit.wording import LEVEL, MARGIN, NAMES, ends, number
+from fas_monai.audit.wording import LEVEL, NAMES, ends, number
 from fas_monai.drawing import plot_style
 from fas_monai.errors import InputError
 from fas_monai.stats.intervals import Estimate
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
 COMPARISON_FILES: Files = {REPORT: (), "comparison.csv": COLUMNS, "differences.svg": ()}
-
-
-class _CompareOptions(Options):
-    id: str
-    score_b: str | None
-    threshold_b: float | None
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,7 @@ class Comparison:
     _table: pd.DataFrame = field(repr=False)
     _account: Account = field(repr=False)
     _measured: list[Measured] = field(repr=False)
-    _options: _CompareOptions = field(repr=False)
+    _options: CompareOptions = field(repr=False)
     _sources: list[str] = field(repr=False)
 
     @property
@@ -90,44 +84,16 @@ class Comparison:
         )
 
 
-def compare_predictions(
-    a: Predictions,
-    b: Predictions,
-    *,
-    id: str | None = None,
-    score: str | None = None,
-    label: str | None = None,
-    groups: str | Sequence[str] | None = None,
-    patient: str | None = None,
-    threshold: float | None = None,
-    score_b: str | None = None,
-    threshold_b: float | None = None,
-    positive: Any = None,
-    unknown: Any = None,
-    worse_eye: bool = False,
-    replicates: int = 2000,
-    seed: int = 0,
-    title: str | None = None,
-    encoding: str | None = None,
-    negative: Any = None,
-    ungradable: Any = None,
-    known: Any = None,
-    split: str | None = None,
-    split_column: str | None = None,
-    margin: float = MARGIN,
-) -> Comparison:
-    """Test whether model B differs from model A. The other arguments are those of `audit_predictions`.
+@CompareOptions.as_keywords
+def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Comparison:
+    """Test whether model B differs from model A.
 
     Args:
-        a: the first model's predictions, or its run's folder, which knows its own columns, groups and threshold.
-        b: the second's, for the same cases in any order.
-        id: the column that names each row in both tables.
-        score_b: B's column of scores, if it has another name.
-        threshold_b: B's threshold, if it has its own.
+        a: The first model's predictions, or its run's folder, which knows its own columns, groups and threshold.
+        b: The second model's predictions, for the same cases in any order, or its run's folder.
     """
-    given = {name: value for name, value in locals().items() if name not in ("a", "b")}
     runs = read_run(a), read_run(b)
-    options = _CompareOptions(**options_of(*runs, given))
+    options = CompareOptions(**options_of(*runs, given))
     if options.threshold is None and options.threshold_b is not None:
         raise InputError("--threshold_b needs --threshold, which is A's.")
     scores = options.score, options.score_b or options.score

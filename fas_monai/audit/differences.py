@@ -10,9 +10,9 @@ from fas_monai.audit.findings import cohort_sentence
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number, p_is, rounded_up
 from fas_monai.errors import listing
-from fas_monai.stats.bootstrap import GRADABLE
-from fas_monai.stats.equity import equity_scaled, spread
+from fas_monai.stats.equity import equity_scaled, spread, worst_group
 from fas_monai.stats.intervals import Draws, Estimate
+from fas_monai.stats.metrics import GRADABLE
 from fas_monai.stats.paired import holm, paired_difference, paired_replicates
 from fas_monai.stats.roc import SPECIFICITIES
 
@@ -40,7 +40,7 @@ def _of_attribute(name: str, overall: tuple[Draws, Draws], a: list[Draws], b: li
         return
     groups = np.moveaxis(np.array([paired_replicates(x, y) for x, y in zip(a, b, strict=True)]), 0, -1)
     figures = {"es_auc": equity_scaled(np.array(paired_replicates(*overall)), groups)}
-    figures["worst_group_auc"] = groups.min(axis=-1)
+    figures["worst_group_auc"] = worst_group(groups)
     if len(a) > 1:
         figures["auc_range"] = spread(groups)
     for metric, (x, y) in figures.items():

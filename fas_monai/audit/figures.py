@@ -9,16 +9,15 @@ import pandas as pd
 from fas_monai.audit.cases import Cases
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.stats import intervals
-from fas_monai.stats.bootstrap import GRADABLE
 from fas_monai.stats.chance import chance_range, varies_within
 from fas_monai.stats.equity import DISPARITIES
 from fas_monai.stats.intervals import Estimate
+from fas_monai.stats.metrics import GRADABLE, METRICS
 from fas_monai.stats.pairwise import widest_range
 from fas_monai.stats.power import positives_needed
 from fas_monai.stats.roc import SPECIFICITIES
 
 COLUMNS = ["attribute", "group", "metric", "value", "se", "ci_low", "ci_high", "p", "n", "positives", "note"]
-_WITH_GAP = ("auc", *SPECIFICITIES, "sensitivity", "specificity", GRADABLE)
 _SCALED = (*SPECIFICITIES, "accuracy")
 _RANGES = {
     "auc_range": ["auc"],
@@ -66,8 +65,8 @@ def cases_needed(group: Subset, everyone: Subset, margin: float) -> int:
 
 
 def _why_undefined(subset: Subset, metric: str) -> str:
-    if metric in ("ppv", "npv"):
-        return f"undefined: no score is {'at or above' if metric == 'ppv' else 'below'} the threshold"
+    if (side := METRICS[metric].rests_on) in ("referred", "cleared"):
+        return f"undefined: no score is {'at or above' if side == 'referred' else 'below'} the threshold"
     return f"undefined: no {subset.lacks} cases"
 
 
@@ -80,7 +79,7 @@ def _of_subset(subset: Subset, everyone: Subset, margin: float) -> Iterator[Figu
             needed = cases_needed(subset, everyone, margin)
             note += f"; a gap of {margin:g} would take about {needed:,} positive cases to see"
         yield metric, draws.estimate, note
-        if metric in _WITH_GAP and subset is not everyone:
+        if METRICS[metric].has_gap and subset is not everyone:
             gap = intervals.gap(draws, everyone.figures[metric]) if draws.defined else Estimate()
             yield f"{metric}_gap", gap, note
 
@@ -126,7 +125,8 @@ def metrics_table(measured: Measured, chances: list[Chance], margin: float) -> p
     parts = [("", everyone, list(_of_subset(everyone, everyone, margin)))]
     if not measured.model.probabilities:
         why = "undefined: the scores are not all from 0 to 1"
-        parts.append(("", everyone, [(metric, Estimate(), why) for metric in ("brier", "calibration_error")]))
+        lacking = [name for name, metric in METRICS.items() if metric.needs == "probabilities"]
+        parts.append(("", everyone, [(name, Estimate(), why) for name in lacking]))
     for breakdown, chance in zip(measured.breakdowns, chances, strict=True):
         parts.append((breakdown.name, everyone, list(_of_attribute(breakdown, everyone, chance))))
         for group in breakdown.groups + breakdown.unknown:

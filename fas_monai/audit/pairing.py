@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.cases import Cases, Options, read_cases
+from fas_monai.audit.cases import Cases, read_cases
+from fas_monai.audit.options import Options
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.tables.attributes import Attribute, group_key
 from fas_monai.tables.columns import read_ids

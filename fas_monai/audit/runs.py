@@ -47,16 +47,16 @@ def options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) 
     own = {name: value for options in reversed(runs) for name, value in options.items() if name != "threshold"}
     if a and b:
         meanings = {(fold(run["label"]), *sorted(map(fold, run["positive"]))) for run in runs}
-        if len(meanings) > 1 and not given["label"]:
+        if len(meanings) > 1 and not given.get("label"):
             raise InputError("The two runs were trained on different labels. Name one with --label and --positive.")
         for name in ("groups", "negative", "ungradable"):
             own[name] = list(dict.fromkeys(runs[0][name] + runs[1][name]))
-        if given["threshold"] is None:
+        if given.get("threshold") is None:
             own |= {"threshold": runs[0]["threshold"], "threshold_b": runs[1]["threshold"]}
-    if given["label"] or given["positive"]:  # The runs' values belong to the runs' label.
-        is_same = not given["positive"] and fold(given["label"]) == fold(own.get("label"))
+    if given.get("label") or given.get("positive"):  # The runs' values belong to the runs' label.
+        is_same = not given.get("positive") and fold(given.get("label")) == fold(own.get("label"))
         own |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
-    options = given | {name: value for name, value in own.items() if given[name] is None}
-    if missing := [f"--{name}" for name in ("id", "score", "label", "groups") if options[name] is None]:
+    options = given | {name: value for name, value in own.items() if given.get(name) is None}
+    if missing := [f"--{name}" for name in ("id", "score", "label", "groups") if options.get(name) is None]:
         raise InputError(f"To compare two tables, pass {', '.join(missing)}. Two run folders need no flag.")
     return options

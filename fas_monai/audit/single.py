@@ -1,5 +1,6 @@
 """The audit of one model."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +14,6 @@ from fas_monai.audit import plots
 from fas_monai.audit.account import Account
 from fas_monai.audit.cases import (
     Cases,
-    Options,
     Predictions,
     counted_cases,
     crossed_pairs,
@@ -25,22 +25,28 @@ from fas_monai.audit.figures import COLUMNS, chance_of, metrics_table
 from fas_monai.audit.findings import about_the_rows, audit_findings, cautions, worse_unknowns
 from fas_monai.audit.folder import REPORT, Files, check_folder
 from fas_monai.audit.gaps import Gap, find_gaps
+from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.page import write_report
 from fas_monai.audit.plots import Line
 from fas_monai.audit.subsets import Breakdown, Measured, Subset, measure
 from fas_monai.audit.verdict import verdict
-from fas_monai.audit.wording import MARGIN, ends, number, p_is
+from fas_monai.audit.wording import ends, number, p_is
 from fas_monai.drawing import plot_style
 from fas_monai.errors import Problems
 from fas_monai.stats.intervals import Estimate
+from fas_monai.stats.metrics import METRICS
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
 _PLOTS = ("group_auc.svg", "crossed_auc.svg", "es_auc.svg", "roc.svg", "calibration.svg")
 AUDIT_FILES: Files = {REPORT: (), "metrics.csv": COLUMNS} | dict.fromkeys(_PLOTS, ())
 
 
-class _AuditOptions(Options):
-    cross: bool
+def _group_tables(measured: Measured) -> dict[str, list[str]]:
+    """The columns of each table of the groups' metrics, by its caption."""
+    tables: dict[str, list[str]] = defaultdict(list)
+    for name in measured.everyone.figures:
+        tables[METRICS[name].table] += METRICS[name].columns
+    return tables
 
 
 def _auc_line(subset: Subset) -> Line:
@@ -58,7 +64,7 @@ class Audit:
     _gaps: list[list[Gap]] = field(repr=False)
     _measured: Measured = field(repr=False)
     _cases: Cases = field(repr=False)
-    _options: Options = field(repr=False)
+    _options: AuditOptions = field(repr=False)
     _asked: int = field(repr=False)
     _source: Path | None = field(repr=False)
 
@@ -129,58 +135,19 @@ class Audit:
             measured=measured,
             options=self._options,
             figures={(row.attribute, row.group, row.metric): row for row in self.metrics.itertuples()},
+            group_tables=_group_tables(measured),
             most_curves=plots.MOST_CURVES,
         )
 
 
-def audit_predictions(
-    data: Predictions,
-    *,
-    score: str,
-    label: str,
-    groups: str | Sequence[str],
-    patient: str | None = None,
-    threshold: float | None = None,
-    positive: Any = None,
-    unknown: Any = None,
-    worse_eye: bool = False,
-    cross: bool = True,
-    replicates: int = 2000,
-    seed: int = 0,
-    title: str | None = None,
-    encoding: str | None = None,
-    negative: Any = None,
-    ungradable: Any = None,
-    known: Any = None,
-    split: str | None = None,
-    split_column: str | None = None,
-    margin: float = MARGIN,
-) -> Audit:
+@AuditOptions.as_keywords
+def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
     """Measure one model for everyone and for each group, with 95% intervals.
 
     Args:
-        data: a DataFrame, or the path of a CSV or .xlsx file, with a row for each prediction.
-        score: the column of scores. A higher one means the positive class.
-        label: the column of true labels.
-        groups: the attributes: columns (sex), columns cut into bands (age:40:60) or crosses (race+sex).
-        patient: the column of patient ids, if its name does not say so. With "none", each row is a patient.
-        threshold: a score at or above it is a positive decision.
-        positive: the labels that count as positive, if the labels are not 0 and 1.
-        unknown: more values that mean an unknown group, beside an empty cell, NA, -1 and the like.
-        worse_eye: score each patient once, by their highest score and label.
-        cross: also cross each pair of attributes.
-        replicates: of the bootstrap, and of the permutations for the chance range.
-        seed: of both.
-        title: the report's.
-        encoding: of a CSV file that is not UTF-8, UTF-16 or Windows-1252.
-        negative: the labels that count as negative, if `positive` leaves several.
-        ungradable: more labels that mean ungradable. Their rows are left out and counted.
-        known: values that are groups though they look unknown, such as NA.
-        split: train, val, test or all. By default the test rows, if a column gives the split.
-        split_column: that column, if several could be it.
-        margin: the smallest gap that matters. An all-clear needs an interval that excludes it.
+        data: A DataFrame, or the path of a CSV or .xlsx file, with a row for each prediction.
     """
-    options = _AuditOptions(**{name: value for name, value in locals().items() if name != "data"})
+    options = AuditOptions(**keywords)
     table = open_table(data, "The table", options, options.score)
     table, notes = rows_of_split(table, options.score, options)
     cases = read_cases(table, options.score, options, Problems(table.source))

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fas_monai.audit.cases import Cases, Options
-from fas_monai.stats.bootstrap import DECISIONS, GRADABLE, Model, bootstrap
+from fas_monai.audit.cases import Cases
+from fas_monai.audit.options import Options
+from fas_monai.stats.bootstrap import Model, bootstrap
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.stats.intervals import Draws
+from fas_monai.stats.metrics import METRICS
 
 WIDEST_INTERVAL = 0.2
 
@@ -41,7 +43,8 @@ class Subset:
     def counts(self, metric: str) -> tuple[int, int]:
         """How many rows the metric rests on, and how many of them are positive."""
         own = metric.removeprefix("es_").removesuffix("_gap").removesuffix("_range")
-        of_all = own in (*DECISIONS, GRADABLE, "demographic_parity", "equal_opportunity", "equalised_odds")
+        of_decisions = ("demographic_parity", "equal_opportunity", "equalised_odds")
+        of_all = not METRICS[own].needs_a_score if own in METRICS else own in of_decisions
         return (self.n, self.positives) if of_all else (len(self.ranked), self.ranked_positives)
 
     def judged(self, metric: str = "auc") -> bool:

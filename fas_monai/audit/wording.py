@@ -5,43 +5,27 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fas_monai.stats.intervals import Estimate
+from fas_monai.stats.metrics import METRICS
 
 LEVEL = 0.05
 MARGIN = 0.05  # The smallest gap that matters, unless the user says otherwise.
 
 NAMES = {
-    "auc": "AUC",
-    "auc_gap": "AUC gap",
+    **{name: title for metric in METRICS.values() for name, title in metric.columns.items()},
     "es_auc": "ES-AUC",
     "es_auc_chance": "ES-AUC by chance",
     "worst_group_auc": "Worst group's AUC",
     "auc_range": "Highest minus lowest AUC",
     "mean_disparity": "Mean disparity",
     "max_disparity": "Max disparity",
-    "sensitivity_at_spec90": "Sensitivity at specificity 0.90",
-    "sensitivity_at_spec95": "Sensitivity at specificity 0.95",
     "es_sensitivity_at_spec90": "ES-sensitivity at specificity 0.90",
     "es_sensitivity_at_spec95": "ES-sensitivity at specificity 0.95",
-    "sensitivity_at_spec90_gap": "Sensitivity gap at specificity 0.90",
-    "sensitivity_at_spec95_gap": "Sensitivity gap at specificity 0.95",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "sensitivity_gap": "Sensitivity gap",
-    "specificity_gap": "Specificity gap",
     "specificity_range": "Highest minus lowest specificity",
-    "ppv": "Positive predictive value",
-    "npv": "Negative predictive value",
-    "accuracy": "Accuracy",
     "es_accuracy": "ES-accuracy",
-    "positive_rate": "Positive rate",
     "demographic_parity": "Demographic parity difference",
     "equal_opportunity": "Equal opportunity difference",
     "equalised_odds": "Equalised odds difference",
-    "gradable_share": "Gradable share",
-    "gradable_share_gap": "Gradable share gap",
     "gradable_share_range": "Highest minus lowest gradable share",
-    "brier": "Brier score",
-    "calibration_error": "Calibration error",
 }
 
 

@@ -22,6 +22,15 @@ def equity_scaled(overall: np.ndarray | float, groups: np.ndarray) -> np.ndarray
     return scaled(overall, summed_gaps(groups - np.expand_dims(overall, -1)))
 
 
+def worst_group(groups: np.ndarray) -> np.ndarray:
+    """The lowest value among the groups that have one, or NaN if none has.
+
+    >>> float(worst_group(np.array([0.8, np.nan, 0.7])))
+    0.7
+    """
+    return np.fmin.reduce(groups, axis=-1, initial=np.nan)
+
+
 def spread(groups: np.ndarray) -> np.ndarray:
     return np.ptp(groups, axis=-1)
 

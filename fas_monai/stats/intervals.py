@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fas_monai.stats.equity import disparity, equity_scaled, scaled, summed_gaps
+from fas_monai.stats.equity import disparity, equity_scaled, scaled, summed_gaps, worst_group
 from fas_monai.stats.power import Z95, Variance, score_interval
 
 FEW = 10
@@ -95,7 +95,7 @@ def gap(group: Draws, overall: Draws) -> Estimate:
 
 def worst(groups: Sequence[Draws]) -> Estimate:
     """The lowest of noisy figures is biased low, so its upper end is the lowest of their upper ends."""
-    return _estimate(_side_by_side(groups).min(axis=-1), high=min(group.estimate.high for group in groups))
+    return _estimate(worst_group(_side_by_side(groups)), high=min(group.estimate.high for group in groups))
 
 
 def equity(overall: Draws, groups: Sequence[Draws]) -> Estimate:

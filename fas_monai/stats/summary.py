@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fas_monai.stats.equity import DISPARITIES, disparity, equity_scaled, summed_gaps
+from fas_monai.stats.equity import DISPARITIES, disparity, equity_scaled, summed_gaps, worst_group
 from fas_monai.stats.groups import UNKNOWN, Groups
 from fas_monai.stats.roc import SPECIFICITIES, observed, ratio
 
@@ -37,7 +37,7 @@ def _named(table: np.ndarray, sizes: list[int], group_names: list[str]) -> dict[
         result[f"es_{name}"] = float(equity_scaled(row[0], defined)) if len(defined) else np.nan
     auc, group_aucs = table[0, 0], table[0, 1:-1]
     defined = group_aucs[~np.isnan(group_aucs)]
-    result["worst_group_auc"] = float(defined.min()) if len(defined) else np.nan
+    result["worst_group_auc"] = float(worst_group(group_aucs))
     for name, measure in DISPARITIES.items():
         result[name] = float(disparity(measure(defined), auc)) if len(defined) > 1 else np.nan
     rows = [

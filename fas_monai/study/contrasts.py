@@ -10,7 +10,7 @@ from scipy.stats import ttest_rel
 
 from fas_monai.audit.wording import LEVEL
 from fas_monai.stats.bootstrap import Model, bootstrap
-from fas_monai.stats.equity import equity_scaled
+from fas_monai.stats.equity import equity_scaled, worst_group
 from fas_monai.stats.paired import holm, paired_difference
 from fas_monai.study.grid import Cell
 from fas_monai.study.results import Results, Scored
@@ -38,7 +38,7 @@ class Contrasts:
         if defined := [group for group in groups if group.defined]:
             table, enough = np.stack([group.plain for group in defined], -1), all(group.enough for group in defined)
             figures["es_auc", ""] = equity_scaled(everyone.plain, table), enough
-            figures["worst_group_auc", ""] = table.min(axis=-1), enough
+            figures["worst_group_auc", ""] = worst_group(table), enough
         named = zip(attribute.names, groups, strict=True)
         return figures | {("auc", name): (group.plain, group.enough) for name, group in named if group.defined}
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.cases import Cases, Options, read_cases
+from fas_monai.audit.cases import Cases, read_cases
+from fas_monai.audit.options import Options
 from fas_monai.errors import Problems
 from fas_monai.stats.power import auc_variance, score_interval
 from fas_monai.stats.summary import summarise

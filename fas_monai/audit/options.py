@@ -1,0 +1,56 @@
+"""The options of an audit and of a comparison. The commands' flags and the functions' keywords come from here."""
+
+# ruff: noqa: RUF012 - pydantic copies a default list for each instance.
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fas_monai.audit.wording import MARGIN
+from fas_monai.flags import About, Flags, Replicates, Seed, Values
+
+
+class Options(Flags):
+    """What `audit` and `compare` share."""
+
+    score: Annotated[str, About("The column of scores. A higher score means the positive class.")]
+    label: Annotated[str, About("The column of true labels.")]
+    groups: Annotated[
+        Values, About("The attributes: columns (sex), columns cut into bands (age:40:60) or crosses (race+sex).")
+    ]
+    patient: Annotated[
+        str | None, About("The column of patient ids, if its name does not say so. With none, each row is a patient.")
+    ] = None
+    threshold: Annotated[float | None, About("A score at or above it is a positive decision.")] = None
+    positive: Annotated[Values, About("The labels that count as positive, if the labels are not 0 and 1.")] = []
+    negative: Annotated[Values, About("The labels that count as negative, if the positive ones leave several.")] = []
+    ungradable: Annotated[Values, About("More labels that mean ungradable. Their rows are left out and counted.")] = []
+    unknown: Annotated[Values, About("More values that mean an unknown group, beside an empty cell, NA and -1.")] = []
+    known: Annotated[Values, About("Values that are groups though they look unknown, such as NA.")] = []
+    split: Annotated[
+        Literal["train", "val", "test", "all"] | None,
+        About("The rows to use: train, val, test or all. By default they are the test rows, if there is a split."),
+    ] = None
+    split_column: Annotated[str | None, About("The column that gives the split, if several could be it.")] = None
+    worse_eye: Annotated[bool, About("Score each patient once, by their highest score and label.")] = False
+    margin: Annotated[
+        float, Field(gt=0, lt=1), About("The smallest gap that matters. An all-clear needs an interval within it.")
+    ] = MARGIN
+    replicates: Annotated[Replicates, About("The number of random draws, from 20 to 100,000.")] = 2000
+    seed: Annotated[Seed, About("The seed of the random draws.")] = 0
+    title: Annotated[str | None, About("The title of the report.")] = None
+    encoding: Annotated[str | None, About("The encoding of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")] = (
+        None
+    )
+
+
+class AuditOptions(Options):
+    cross: Annotated[bool, About("Also cross each pair of attributes.")] = True
+
+
+class CompareOptions(Options):
+    found_elsewhere = ("id", "score", "label", "groups")  # A run's folder knows them.
+
+    id: Annotated[str, About("The column that names each row in both tables.")]
+    score_b: Annotated[str | None, About("B's column of scores, if it has another name.")] = None
+    threshold_b: Annotated[float | None, About("B's threshold, if it has its own.")] = None

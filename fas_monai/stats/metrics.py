@@ -1,0 +1,117 @@
+"""The metrics that an audit gives for everyone and for each group.
+
+A new one is an entry of `METRICS`. Its intervals, its rows in `metrics.csv` and its columns in the report follow.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from fas_monai.stats.calibration import brier_and_excess
+from fas_monai.stats.roc import SPECIFICITIES, Curves, ratio
+
+GRADABLE = "gradable_share"
+
+
+@dataclass(frozen=True)
+class Counts:
+    """One set of rows, with a value for each bootstrap replicate.
+
+    `curves` hold the rows that have a score. The counts include ungradable images, as referred. `hits` and `clears`
+    are the true positives and true negatives. `pooled` gives everyone's threshold at a specificity.
+    """
+
+    curves: Curves
+    pooled: Callable[[float], np.ndarray]
+    positives: np.ndarray
+    negatives: np.ndarray
+    ungradable: np.ndarray
+    hits: np.ndarray
+    clears: np.ndarray
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.positives + self.negatives
+
+    @property
+    def referred(self) -> np.ndarray:
+        return self.hits + self.negatives - self.clears
+
+    @cached_property
+    def calibration(self) -> tuple[np.ndarray, np.ndarray]:
+        return brier_and_excess(self.curves)
+
+
+@dataclass(frozen=True)
+class AuditMetric:
+    """A value from 0 to 1 for any set of rows.
+
+    Attributes:
+        name: its name in `metrics.csv`.
+        title: its name in the report.
+        compute: its value in each replicate, or NaN where it has none.
+        needs: what the table or the flags must give.
+        table: the caption of the report's table that shows it.
+        has_gap: whether each group also gets its value minus everyone's.
+        rests_on: the rows whose patients decide whether there are too few for the bootstrap alone.
+    """
+
+    name: str
+    title: str
+    compute: Callable[[Counts], np.ndarray]
+    needs: Literal["scores", "probabilities", "threshold", "status"] = "threshold"
+    table: str = "Decisions at the threshold"
+    has_gap: bool = False
+    rests_on: Literal["all", "positive", "negative", "referred", "cleared", "rarer class"] = "all"
+
+    @property
+    def needs_a_score(self) -> bool:
+        """Whether it leaves ungradable images out."""
+        return self.needs in ("scores", "probabilities")
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """Its title, and that of its gap, by their names."""
+        subject, at, where = self.title.partition(" at ")
+        return {self.name: self.title} | ({f"{self.name}_gap": f"{subject} gap{at}{where}"} if self.has_gap else {})
+
+
+def _sensitivity_at(name: str, specificity: float) -> AuditMetric:
+    def compute(counts: Counts) -> np.ndarray:
+        return counts.curves.sensitivity(counts.pooled(specificity))
+
+    title = f"Sensitivity at specificity {specificity:.2f}"
+    return AuditMetric(name, title, compute, "scores", "Ranking", has_gap=True, rests_on="positive")
+
+
+def _error(name: str, side: Literal["positive", "negative"], compute: Callable[[Counts], np.ndarray]) -> AuditMetric:
+    return AuditMetric(name, name.capitalize(), compute, table="Errors at the threshold", has_gap=True, rests_on=side)
+
+
+def _calibration(name: str, title: str, compute: Callable[[Counts], np.ndarray]) -> AuditMetric:
+    return AuditMetric(name, title, compute, "probabilities", "Calibration")
+
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        AuditMetric("auc", "AUC", lambda c: c.curves.auc(), "scores", "Ranking", has_gap=True, rests_on="rarer class"),
+        *(_sensitivity_at(name, specificity) for name, specificity in SPECIFICITIES.items()),
+        _error("sensitivity", "positive", lambda c: ratio(c.hits, c.positives)),
+        _error("specificity", "negative", lambda c: ratio(c.clears, c.negatives)),
+        AuditMetric("ppv", "Positive predictive value", lambda c: ratio(c.hits, c.referred), rests_on="referred"),
+        AuditMetric(
+            "npv", "Negative predictive value", lambda c: ratio(c.clears, c.rows - c.referred), rests_on="cleared"
+        ),
+        AuditMetric("accuracy", "Accuracy", lambda c: ratio(c.hits + c.clears, c.rows)),
+        AuditMetric("positive_rate", "Positive rate", lambda c: ratio(c.referred, c.rows)),
+        AuditMetric(
+            GRADABLE, "Gradable share", lambda c: 1 - ratio(c.ungradable, c.rows), "status", "Gradable images", True
+        ),
+        _calibration("brier", "Brier score", lambda c: c.calibration[0]),
+        _calibration("calibration_error", "Calibration error", lambda c: np.abs(c.calibration[1]).sum(axis=1)),
+    )
+}
