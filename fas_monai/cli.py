@@ -187,13 +187,27 @@ def deploy(bundle: str, *, input: str, out: str, threshold: float | None = None)
     Args:
         bundle: the folder that export wrote.
         input: the folder of DICOM files, at any depth and with any names. It is never changed.
-        out: the folder for a DICOM report on each image, and for results.csv.
+        out: the folder for the reports, results.csv and referrals.csv.
         threshold: a probability at or above it is a positive decision. By default the model's own.
     """
     flags = dict(locals())
     from fas_monai.deploy.command import Options, start
 
     start(Options(**flags))
+
+
+@command("fas_monai.serve.options:ServeOptions")
+def serve(bundle: str, *, out: str, **flags: Any) -> None:
+    """Receive ophthalmic DICOM over the network, score it, and send the reports to an archive.
+
+    Args:
+        bundle: The folder that export wrote.
+        out: The folder for the reports, results.csv and referrals.csv.
+    """
+    from fas_monai.serve.command import run_service
+    from fas_monai.serve.options import ServeOptions
+
+    run_service(bundle, out, ServeOptions(**flags))
 
 
 def _run(words: list[str]) -> None:

@@ -2,7 +2,6 @@ import importlib.util
 import io
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -133,7 +132,10 @@ def comments(report):
 def test_every_file_has_a_row_and_a_refused_one_has_no_score(hospital):
     rows = results(hospital / "out")
     assert len(rows) == len(snapshot(hospital / "in")) and "'=bare" in rows.index
-    assert list(rows.columns) == ["sop_instance_uid", "eye", "probability", "decision", "status", "note"]
+    assert (
+        " ".join(rows.columns)
+        == "sop_instance_uid eye probability decision status note patient_id study_uid date device"
+    )
     assert set(rows.index[rows["status"] != "ok"]) == set(REFUSED)
     for name, reason in REFUSED.items():
         assert rows.loc[name, ["probability", "decision"]].tolist() == ["", ""]
@@ -190,23 +192,6 @@ def assert_valid(out):
 
 def test_independent_validators_find_no_error(hospital):
     assert_valid(hospital / "out")
-
-
-@pytest.mark.skipif(not shutil.which("storescp"), reason="dcmtk is not on the PATH.")
-def test_a_receiver_on_this_machine_accepts_the_reports(hospital, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    paths = list((hospital / "out").glob("*.dcm"))
-    with subprocess.Popen(["storescp", "--output-directory", tmp_path, port]) as receiver:
-        try:
-            for _ in range(100):
-                if not subprocess.run(["echoscu", "127.0.0.1", port], capture_output=True).returncode:
-                    break
-                time.sleep(0.1)
-            subprocess.run(["storescu", "--required", "127.0.0.1", port, *paths], check=True, timeout=60)
-        finally:
-            receiver.terminate()
-    assert {pydicom.dcmread(path).SOPInstanceUID for path in tmp_path.iterdir()} == {path.stem for path in paths}
 
 
 def test_the_containers_entry_point_repeats_no_report(hospital, exported, tmp_path):

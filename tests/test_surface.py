@@ -21,6 +21,7 @@ LAYERS = [
     {"audit", "transforms", "admission", "trainer"},
     {"runs"},
     {"study", "export", "deploy"},
+    {"serve"},
     {"cli"},
 ]
 

@@ -75,6 +75,11 @@ def _named(items: list[Dataset], names: dict[str, str]) -> list[str]:
     return [name for value, name in names.items() if name in meanings or Code(value, "SCT", "") in codes]
 
 
+def sop_classes(spatial_dims: int) -> tuple[uid.UID, ...]:
+    """Those that a model may take."""
+    return _TAKES[spatial_dims][1]
+
+
 def check_kind(header: Dataset, spatial_dims: int) -> None:
     takes, classes, modalities = _TAKES[spatial_dims]
     kind = uid.UID(str(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or ""))

@@ -16,8 +16,6 @@ class ScreeningApplication(Application):
         self.model, self.source, self.out = model, Path(source).resolve(), Path(out).resolve()
         if self.out.is_relative_to(self.source):
             raise InputError(f"--out {self.out} is inside --input, which is never changed: pass another --out.")
-        if self.out.is_file():
-            raise InputError(f"--out {self.out} is a file, not a folder.")
 
     def compose(self) -> None:
         reader = OphthalmicReaderOperator(self, folder=self.source, model=self.model, name="reader")

@@ -11,6 +11,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fas_monai.deploy.ledger import SUPERSEDED
 from fas_monai.errors import InputError, require_extra
 from fas_monai.flags import Flags, Place
 
@@ -53,10 +54,17 @@ def _run(options: Options) -> None:
         raise InputError(f"It stopped after {len(rows):,} files. The same command goes on, and repeats no report.")
     count = Counter(row.status for row in rows)
     print(f"Scored {count['ok']:,} files, found {count['ungradable']:,} ungradable, and refused {count['refused']:,}.")
-    if superseded := application.writer.superseded:
-        print(f"Earlier reports that no longer hold: {superseded:,}. They are now in {options.out / 'superseded'}.")
+    deployment, referrals = application.writer.deployment, application.writer.referrals
+    counts = ", ".join(f"{referrals[name]:,} {name}" for name in ("refer", "no referral", "retake"))
+    print(f"Visits with a new answer: {counts}.")
+    if deployment.superseded:
+        print(
+            f"Earlier reports that no longer hold: {deployment.superseded:,}. They are in {options.out / SUPERSEDED}."
+        )
         print("If you sent them to an archive, withdraw them there.")
-    print(f"The results are in {options.out / 'results.csv'}")
+    print(
+        f"The results are in {' and '.join(map(str, filter(Path.exists, (deployment.results, deployment.referrals))))}"
+    )
 
 
 def _end_with(parent: int) -> None:

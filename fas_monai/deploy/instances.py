@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +18,11 @@ from fas_monai.data.discovery import group_volumes, walk
 from fas_monai.data.headers import check_kind, read_eye
 from fas_monai.data.series import natural_order
 from fas_monai.deploy.model import ExportedModel
+from fas_monai.deploy.origin import Origin
 from fas_monai.errors import InputError
 
+BATCH_SIZES = {2: 8, 3: 2}
+_MODALITIES = {2: "OP", 3: "OPT"}
 _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
 
 
@@ -29,6 +32,7 @@ class Instance:
 
     `identity` tells the image, and `variant` that its result is not that of its plain pixels.
     `others` has the header of each further file of a volume, by the file's name.
+    `is_of_visit` says that it was taken to screen an eye, so that its visit needs an answer even if it is refused.
     """
 
     file: str
@@ -43,6 +47,18 @@ class Instance:
     ungradable: str = ""
     others: dict[str, pydicom.Dataset] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    origin: Origin = field(default_factory=Origin)
+    is_of_visit: bool = False
+
+    @property
+    def headers(self) -> list[pydicom.Dataset]:
+        """One for each of its instances, of which a file may be a copy."""
+        assert self.header
+        return list({own.SOPInstanceUID: own for own in (*self.others.values(), self.header)}.values())
+
+    @property
+    def has_result(self) -> bool:
+        return not self.refusal and (self.probability is not None or bool(self.ungradable))
 
     @property
     def verdict(self) -> Verdict:
@@ -87,8 +103,8 @@ def _identity(header: pydicom.Dataset, pixels: np.ndarray) -> str:
 class Reader:
     """`images` has the files of each image. Only an OCT volume can have several."""
 
-    def __init__(self, root: Path, model: ExportedModel) -> None:
-        self.root, self.model, self.paths = root, model, list_files(root)
+    def __init__(self, paths: Sequence[Path], name: Callable[[Path], str], model: ExportedModel) -> None:
+        self.paths, self._name, self.model = paths, name, model
         volumes = group_volumes(self.paths, model.admission.b_scans) if model.spatial_dims == 3 else None
         self.images = sorted(volumes or zip(self.paths), key=lambda paths: natural_order(paths[0]))
         holders: dict[str, list[Path]] = defaultdict(list)
@@ -97,6 +113,13 @@ class Reader:
                 holders[str(_header(path).SOPInstanceUID)].append(path)
         self._clashes = {uid for uid, paths in holders.items() if len(paths) > 1 and self._differ(paths)}
 
+    @classmethod
+    def of_folder(cls, root: Path, model: ExportedModel) -> "Reader":
+        def name(path: Path) -> str:
+            return path.relative_to(root).as_posix().encode(errors="backslashreplace").decode()
+
+        return cls(list_files(root), name, model)
+
     def _differ(self, paths: list[Path]) -> bool:
         identities = set()
         for path in paths:
@@ -104,26 +127,34 @@ class Reader:
                 identities.add(_identity(_header(path), read_frames(path)))
         return len(identities) > 1
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self.root).as_posix().encode(errors="backslashreplace").decode()
-
-    def _check_references(self, header: pydicom.Dataset) -> None:
-        check_kind(header, self.model.spatial_dims)
-        if missing := [keyword for keyword in _UIDS if not header.get(keyword)]:
-            raise InputError(f"it has no {missing[0]}, so no report could refer to it")
-        if header.SOPInstanceUID in self._clashes:
-            raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
-
-    def read(self, paths: Sequence[Path]) -> Instance:
+    def identify(self, paths: Sequence[Path]) -> Instance:
+        """All that the headers say. No pixel is decoded."""
         instance = Instance(self._name(paths[0]), others={self._name(path): pydicom.Dataset() for path in paths[1:]})
         with instance.refusing("it cannot be read"):
             instance.header = header = _header(paths[0])
+            instance.origin = Origin.of(header)
             instance.sop_instance_uid, instance.eye = str(header.get("SOPInstanceUID", "")), read_eye(header)
             instance.others = {self._name(path): _header(path) for path in paths[1:]}
-            for own in (header, *instance.others.values()):
-                self._check_references(own)
+            headers = header, *instance.others.values()
+            missing = [keyword for own in headers for keyword in _UIDS if not own.get(keyword)]
+            # Where the retina cannot be seen, a photographer takes the front of the eye.
+            instance.is_of_visit = not missing and header.get("Modality") == _MODALITIES[self.model.spatial_dims]
+            for own in headers:
+                check_kind(own, self.model.spatial_dims)
+            if missing:
+                raise InputError(f"it has no {missing[0]}, so no report could refer to it")
+            instance.is_of_visit = True
+            if any(own.SOPInstanceUID in self._clashes for own in headers):
+                raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
+        return instance
+
+    def read(self, paths: Sequence[Path]) -> Instance:
+        if (instance := self.identify(paths)).refusal:
+            return instance
+        assert instance.header
+        with instance.refusing("it cannot be read"):
             verdict, (signs, pixels, retina) = self.model.admission.read(paths)
-            instance.identity = "" if pixels is None else _identity(header, pixels)
+            instance.identity = "" if pixels is None else _identity(instance.header, pixels)
             if verdict.status == "refused" or pixels is None:
                 raise InputError(verdict.reason)
             instance.ungradable = verdict.reason
@@ -131,3 +162,14 @@ class Reader:
             if not verdict.reason:
                 instance.image = self.model.prepare({"image": torch.from_numpy(pixels), "retina": retina})["image"]
         return instance
+
+
+def score(instances: Sequence[Instance], model: ExportedModel) -> None:
+    """Give each instance that has an image its probability, and let go of the image."""
+    if ready := [(instance, instance.image) for instance in instances if instance.image is not None]:
+        for (instance, _), value in zip(ready, model.probabilities([image for _, image in ready]), strict=True):
+            instance.image = None
+            if np.isnan(value):
+                instance.refusal = "its score is not finite"
+            else:
+                instance.probability = float(value)

@@ -1,12 +1,10 @@
 """`results.csv`, which only grows."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
-from filelock import FileLock
 
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.model import ExportedModel
@@ -15,6 +13,7 @@ from fas_monai.tables.columns import read_numbers
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.writing import write_csv
 
+RESULTS = "results.csv"
 _ROUNDING = 1e-4
 
 
@@ -26,6 +25,10 @@ class Row(NamedTuple):
     decision: int | None
     status: str
     note: str
+    patient_id: str
+    study_uid: str
+    date: str
+    device: str
 
 
 def rows_of(instance: Instance, model: ExportedModel) -> list[Row]:
@@ -36,34 +39,41 @@ def rows_of(instance: Instance, model: ExportedModel) -> list[Row]:
     files = {instance.file: instance.sop_instance_uid} | files
     shared = [f"{len(files)} files from {instance.file} on hold this one volume."] * (len(files) > 1)
     note = ". ".join(filter(None, [reason, " ".join([*instance.notes, *shared, *model.notes])]))
-    return [Row(name, uid, instance.eye, probability, decision, status, note) for name, uid in files.items()]
+    result = instance.eye, probability, decision, status, note
+    return [Row(name, uid, *result, *instance.origin) for name, uid in files.items()]
 
 
-def earlier_images(path: Path) -> set[str]:
-    """The SOP Instance UID of each image that has a report from an earlier run."""
+def read_results(path: Path) -> tuple[list[dict[str, Any]], list[float]]:
+    """The rows with all their columns, and each one's probability, or -1."""
     if not path.exists():
-        return set()
+        return [], []
     table = read_table(path, Row._fields)
-    return set(table.column("sop_instance_uid")[table.column("status") != "refused"])
+    for name in ("file", "sop_instance_uid", "eye", "status"):
+        table.column(name)
+    scores = read_numbers(table.column("probability").replace("", "-1"), Problems(table.source))
+    frame = table.frame.rename(columns={table.find(name): name for name in Row._fields})
+    return frame.assign(**{name: "" for name in Row._fields if name not in frame}).to_dict("records"), list(scores)
+
+
+def _repeats(row: Row, last: dict[str, Any], score: float) -> bool:
+    # A spreadsheet drops an id's leading zeros, and a row of format 1 may lack its patient.
+    visit = last["study_uid"], last["patient_id"].lstrip("0")
+    return (
+        (last["status"], last["eye"]) == (row.status, row.eye)
+        and visit in ((row.study_uid, row.patient_id.lstrip("0")), ("", ""))
+        and abs(score - (-1 if row.probability is None else row.probability)) <= _ROUNDING
+    )
 
 
 def add_results(rows: Sequence[Row], path: Path) -> None:
-    """Add the rows that the table lacks. Its own rows stay, and so does any column that a user has added."""
-    with FileLock(path.with_name(".lock")):
-        parts, known = [], defaultdict(list)
-        if path.exists():
-            table = read_table(path, Row._fields)
-            scores = read_numbers(table.column("probability").replace("", "-1"), Problems(table.source))
-            names = (table.column(name) for name in ("file", "sop_instance_uid", "status"))
-            for *key, score in zip(*names, scores, strict=True):
-                known[tuple(key)].append(score)
-            parts.append(table.frame)
-
-        def is_new(row: Row) -> bool:
-            score = -1 if row.probability is None else row.probability
-            return not any(
-                abs(old - score) <= _ROUNDING for old in known[row.file.strip(), row.sop_instance_uid, row.status]
-            )
-
-        if new := list(filter(is_new, rows)):
-            write_csv(pd.concat([*parts, pd.DataFrame(new, columns=Row._fields, dtype=object)]), path)
+    """Add each row unless it repeats its file's last. The table's rows stay, and any column that a user has added."""
+    table, scores = read_results(path)
+    last = {(own["file"], own["sop_instance_uid"]): (own, score) for own, score in zip(table, scores, strict=True)}
+    count = len(table)
+    for row in rows:
+        key = row.file.strip(), row.sop_instance_uid
+        if key not in last or not _repeats(row, *last[key]):
+            table.append(row._asdict())
+            last[key] = table[-1], -1 if row.probability is None else row.probability
+    if len(table) > count:
+        write_csv(pd.DataFrame(table, dtype=object), path)

@@ -1,0 +1,52 @@
+"""A folder of format 1 has no ledger. Its reports hold all that one needs, except devices and features."""
+
+from pathlib import Path
+
+import pandas as pd
+from pydicom import Dataset, dcmread
+
+from fas_monai.deploy.documents import EYES, PROBABILITY
+from fas_monai.deploy.ledger import Image, Ledger, Report
+from fas_monai.deploy.origin import Origin, visit_header
+from fas_monai.deploy.results import RESULTS, read_results
+from fas_monai.errors import InputError
+from fas_monai.tables.writing import write_csv
+
+
+def _images_in(report: Dataset) -> list[Image]:
+    items = [item for element in report.iterall() if element.keyword == "ContentSequence" for item in element.value]
+    values = {item.ConceptCodeSequence[0].CodeValue for item in items if item.ValueType == "CODE"}
+    eye = next((side for side, code in EYES.items() if code.value in values), "unknown")
+    numbers = {
+        item.ConceptNameCodeSequence[0].CodeValue: item.MeasuredValueSequence[0].FloatingPointValue
+        for item in items
+        if item.ValueType == "NUM"
+    }
+    probability, origin, own = numbers.get(PROBABILITY.value), Origin.of(report), str(report.SOPInstanceUID)
+    visit = origin.study, origin.patient, own, eye, origin.date if report.StudyDate else "", ""
+    result = "ungradable" if probability is None else "ok", probability, own
+    return [
+        Image(image.ReferencedSOPInstanceUID, image.ReferencedSOPClassUID, series.SeriesInstanceUID, *visit, *result)
+        for series in report.CurrentRequestedProcedureEvidenceSequence[0].ReferencedSeriesSequence
+        for image in series.ReferencedSOPSequence
+    ]
+
+
+def from_format_1(folder: Path, ledger: Ledger) -> None:
+    """Enter the folder's reports, and give the rows of `results.csv` their patient, study and date."""
+    rows, _ = read_results(folder / RESULTS)
+    known: dict[str, set[tuple[str, str, str]]] = {}
+    for path in sorted(folder.glob("2.25.*.dcm")):
+        try:
+            images = _images_in(report := dcmread(path))
+        except Exception as error:  # A damaged file raises one of many types.
+            raise InputError(f"{path} is not a whole report ({error}). Move it out of the folder.") from error
+        ledger.add_report(Report(path.stem, report.StudyInstanceUID, report.SeriesInstanceUID), None)
+        for image in images:
+            ledger.add_image(image, visit_header(report))
+            known.setdefault(image.uid, set()).add((image.patient, image.study, image.date))
+    for row in rows:
+        if len(visits := known.get(row["sop_instance_uid"], set())) == 1 and row["status"] != "refused":
+            row |= zip(("patient_id", "study_uid", "date"), *visits, strict=True)
+    if rows:
+        write_csv(pd.DataFrame(rows, dtype=object), folder / RESULTS)

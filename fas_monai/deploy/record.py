@@ -1,0 +1,27 @@
+"""`deploy.json`, which ties a deployment's folder to one model and threshold."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fas_monai.deploy.ledger import LEDGER
+from fas_monai.errors import InputError
+
+FORMAT_VERSION = 2
+RECORD = "deploy.json"
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """It is empty if the folder holds no deployment."""
+    if not (path := folder / RECORD).exists():
+        return {}
+    try:
+        record = json.loads(path.read_bytes())
+        is_newer = record["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or fas_monai did not write it.") from error
+    if is_newer:
+        raise InputError(f"{folder} was written by a newer fas_monai. Upgrade this one.")
+    if record["format_version"] > 1 and not (folder / LEDGER).exists():
+        raise InputError(f"{folder} has lost its {LEDGER}. Restore the folder from a backup, or use another.")
+    return record

@@ -1,0 +1,1 @@
+"""`fas-monai serve`: a DICOM storage server that scores what it receives, and forwards its reports."""
