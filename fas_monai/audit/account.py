@@ -1,18 +1,22 @@
 """What a report says in words."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from fas_monai.audit.wording import Finding
 
 
 @dataclass(frozen=True)
 class Account:
-    """The `verdict` has at most five lines. `cautions` stand under it, and `notes` say how the input was read."""
+    """The `verdict` has a few lines. `cautions` stand under it, and `notes` say how the input was read."""
 
     verdict: list[Finding]
     cautions: list[str]
     notes: list[str]
     findings: list[Finding]
+
+    def extended(self, notes: Sequence[str], cautions: Sequence[str]) -> "Account":
+        return replace(self, notes=[*self.notes, *notes], cautions=[*self.cautions, *cautions])
 
     @property
     def opening(self) -> list[str]:

@@ -10,20 +10,25 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.audit.options import Options
-from fas_monai.audit.wording import count
 from fas_monai.data.split import default_split, find_split, names_a_split, read_split
-from fas_monai.errors import InputError, Problems, listing
-from fas_monai.stats.chance import varies_within
-from fas_monai.stats.groups import MISSING, UNKNOWN, fold
+from fas_monai.errors import InputError, Problems, listing, nearest
+from fas_monai.stats.bootstrap import Threshold
+from fas_monai.stats.groups import MISSING
 from fas_monai.tables.attributes import CROSS, MAX_GROUPS, Attribute, columns_of, compact, cross, read_attribute
 from fas_monai.tables.cells import folded
 from fas_monai.tables.columns import read_numbers
-from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels
+from fas_monai.tables.eyes import may_name_eyes
+from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels, is_unlabelled
 from fas_monai.tables.patients import describe_patients, find_patients, may_name_patients, read_patients
 from fas_monai.tables.reading import Table, column_key, read_table
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
+from fas_monai.tables.units import Units, read_units
 
 Predictions: TypeAlias = pd.DataFrame | str | Path
+
+
+class OneClassError(InputError):
+    """The rows that can be counted are all positive or all negative."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Cases:
     """`scores` has an array for each model, with NaN where it gave no result. Without `patients`, each row is one.
 
     `left_out` marks the rows that belong in no metric, under the reason. `notes` say how the table was read.
+    `thresholds` has each model's. `units` say how the rows are to be merged, and `noun` what a row is.
     """
 
     scores: list[np.ndarray]
@@ -41,6 +47,9 @@ class Cases:
     has_status: bool = False
     synthetic: bool = False
     notes: tuple[str, ...] = ()
+    thresholds: list[Threshold] = field(default_factory=list)
+    units: Units | None = None
+    noun: str = "row"
 
     @property
     def ranked(self) -> np.ndarray:
@@ -63,6 +72,8 @@ class Cases:
             patients=None if self.patients is None else self.patients[rows].remove_unused_categories(),
             attributes=[compact(own.codes[rows], own.names, own.name, own.remarks) for own in self.attributes],
             left_out={reason: marked[rows] for reason, marked in self.left_out.items()},
+            thresholds=[own[rows] if isinstance(own, np.ndarray) else own for own in self.thresholds],
+            units=self.units and self.units.take(rows),
         )
 
     def name_patients(self, codes: np.ndarray) -> str:
@@ -73,15 +84,16 @@ def open_table(data: Predictions, name: str, options: Options, *columns: str) ->
     if isinstance(data, pd.DataFrame):
         return Table.from_frame(data, name)
     wanted = [*columns, options.label, options.patient or "", options.split_column or "", *columns_of(options.groups)]
+    wanted += [name for name in (options.eye, options.threshold) if isinstance(name, str)]
 
     def may_be_needed(column: str, cells: list[str]) -> bool:
         is_ours = column_key(column) in map(column_key, (*STATUS_COLUMNS, *NOTE_COLUMNS, "split"))
-        return is_ours or may_name_patients(column) or names_a_split(cells)
+        return is_ours or may_name_patients(column) or may_name_eyes(column) or names_a_split(cells)
 
     return read_table(data, wanted, keep=may_be_needed, encoding=options.encoding)
 
 
-def _patient_column(table: Table, score: str, options: Options) -> str | None:
+def patient_column(table: Table, score: str, options: Options) -> str | None:
     return find_patients(table, options.patient, "patient", [score, options.label, *columns_of(options.groups)])
 
 
@@ -92,7 +104,7 @@ def rows_of_split(table: Table, score: str, options: Options) -> tuple[Table, li
         raise InputError(f"--split {options.split} needs a column of train, val and test, and {table.source} has none.")
     if name is None or (not options.split and name in map(table.find, columns_of(options.groups))):
         return table, []
-    problems, patient = Problems(table.source), _patient_column(table, score, options)
+    problems, patient = Problems(table.source), patient_column(table, score, options)
     patients = read_patients(table.column(patient), Problems(table.source)) if patient else None
     split = read_split(table.column(name), patients, problems)
     if problems.found:
@@ -108,39 +120,62 @@ def rows_of_split(table: Table, score: str, options: Options) -> tuple[Table, li
     return table.select(rows), [f"By the column '{name}', {rows.sum():,} rows are in the {chosen} split. {others}"]
 
 
-def _read_scores(
-    column: pd.Series, optional: np.ndarray, status: np.ndarray | None, options: Options, problems: Problems
-) -> np.ndarray:
+def _read_scores(column: pd.Series, optional: np.ndarray, status: np.ndarray | None, problems: Problems) -> np.ndarray:
     """NaN where the status withholds a row, or where a row that needs no score has none."""
     scored = ~optional if status is None else status == "ok"
     if status is None:
         scored[optional] = ~folded(column[optional]).isin(MISSING)
     scores = np.full(len(column), np.nan)
     scores[scored] = read_numbers(column[scored], problems)
-    if (options.threshold or 0) > 1 and any(str(cell).endswith("%") for cell in column.head(100)):
-        raise InputError(f"'{column.name}' holds percentages, which are read as shares: 50% is --threshold 0.5.")
     return scores
 
 
-def read_cases(table: Table, score: str, options: Options, problems: Problems) -> Cases:
-    """Raises one error with every bad cell, and with what `problems` already holds."""
-    status = read_status(table, table.column(score))
-    label = Classes(options.positive, options.negative, options.ungradable).read(table.column(options.label), problems)
-    left_out = {"whose label is ungradable": label == UNGRADABLE}
-    if status is not None:
-        left_out["whose image was refused"] = status == "refused"
-    scores = _read_scores(table.column(score), label == UNGRADABLE, status, options, problems)
-    patient = _patient_column(table, score, options)
-    patients = read_patients(table.column(patient), problems) if patient else None
+def _read_threshold(
+    table: Table, score: pd.Series, scored: np.ndarray, given: float | str | None, problems: Problems
+) -> Threshold:
+    """A column gives NaN in the rows that have no score."""
+    threshold: Threshold
+    if isinstance(given, str):
+        if table.find(given) is None:
+            hint = nearest(given, table.header)
+            raise InputError(f"--threshold is {given!r}: neither a number nor a column of {table.source}.{hint}")
+        threshold = np.full(len(scored), np.nan)
+        threshold[scored] = read_numbers(table.column(given)[scored], problems)
+    else:
+        threshold = given
+    if threshold is not None and np.any(threshold > 1) and any(str(cell).endswith("%") for cell in score.head(100)):
+        raise InputError(f"'{score.name}' holds percentages, which are read as shares: 50% is --threshold 0.5.")
+    return threshold
+
+
+def read_attributes(table: Table, options: Options, problems: Problems) -> list[Attribute]:
     specs = list({table.find(spec) or spec: spec for spec in options.groups}.values())
     attributes = [read_attribute(table, spec, options.unknown, problems, options.known) for spec in specs]
+    names = [attribute.name for attribute in attributes]
+    return [replace(a, name=s) if names.count(a.name) > 1 else a for a, s in zip(attributes, specs, strict=True)]
+
+
+def read_cases(table: Table, score: str, options: Options, problems: Problems, optional_labels: bool = False) -> Cases:
+    """Raises one error with every bad cell, and with what `problems` already holds."""
+    status, labels = read_status(table, table.column(score)), table.column(options.label)
+    label, empty = np.full(len(labels), UNGRADABLE, np.int8), np.zeros(len(labels), bool)
+    if optional_labels:
+        empty = is_unlabelled(labels, [*options.positive, *options.negative])
+    label[~empty] = Classes(options.positive, options.negative, options.ungradable).read(labels[~empty], problems)
+    left_out = {"without a label": empty, "whose label is ungradable": label == UNGRADABLE}
+    if status is not None:
+        left_out["whose image was refused"] = status == "refused"
+    scores = _read_scores(table.column(score), label == UNGRADABLE, status, problems)
+    threshold = _read_threshold(table, table.column(score), ~np.isnan(scores), options.threshold, problems)
+    patient = patient_column(table, score, options)
+    patients = read_patients(table.column(patient), problems) if patient else None
+    attributes = read_attributes(table, options, problems)
     problems.raise_any()
     if not {0, 1} <= set(np.unique(label)):
         kind = "positive" if 1 in label else "negative" if 0 in label else "ungradable"
-        raise InputError(f"Every row of {table.source} is {kind} in '{options.label}'. An AUC needs both classes.")
-    names = [attribute.name for attribute in attributes]
-    attributes = [replace(a, name=s) if names.count(a.name) > 1 else a for a, s in zip(attributes, specs, strict=True)]
-    notes = [describe_patients(patient), describe_labels(table.column(options.label), label)]
+        kind += " or empty" * bool(empty.any())
+        raise OneClassError(f"Every row of {table.source} is {kind} in '{options.label}'. An AUC needs both classes.")
+    notes = [describe_patients(patient), describe_labels(labels, label)]
     return Cases(
         [scores],
         label,
@@ -150,59 +185,9 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems) -
         has_status=status is not None,
         synthetic=is_synthetic(table),
         notes=tuple(dict.fromkeys([*notes, *(remark for own in attributes for remark in own.remarks)])),
+        thresholds=[threshold],
+        units=None if options.unit == "image" else read_units(table, options.unit, patient, options.eye),
     )
-
-
-def counted_cases(cases: Cases, worse_eye: bool) -> tuple[Cases, list[str]]:
-    """The cases that the metrics count, and a phrase for each kind of row that is left out."""
-    phrases, gone = [], np.zeros(len(cases.label), bool)
-    for reason, rows in cases.left_out.items():
-        phrases += [f"{count(amount, 'row')} {reason}"] if (amount := int((rows & ~gone).sum())) else []
-        gone |= rows
-    total, cases = len(cases.label), replace(cases.take(cases.usable), left_out={})
-    cases = by_worse_eye(cases) if worse_eye and len(cases.label) else cases
-    for label, kind in enumerate(("negative", "positive")):
-        if label not in cases.label[cases.ranked]:
-            raise InputError(
-                f"Of the {total:,} rows, no {kind} case has a score: the images are ungradable or refused. "
-                "An AUC needs both classes."
-            )
-    return cases, phrases
-
-
-def by_worse_eye(cases: Cases) -> Cases:
-    """One row for each patient, with the highest of their scores and of their labels.
-
-    A patient with an ungradable image is ungradable, since that eye may be the worse one.
-    """
-    if cases.patients is None:
-        raise InputError("--worse_eye needs --patient, the column that says which rows are one patient's.")
-    if nameless := [name for name in cases.patients.categories if fold(name) in MISSING]:
-        raise InputError(
-            f"--worse_eye would take all the rows whose id is {nameless[0]!r} for one patient's. Fill it in."
-        )
-    patient = cases.patient
-
-    def highest(values: np.ndarray) -> np.ndarray:
-        return pd.Series(values).groupby(patient).max().to_numpy()
-
-    def worse(score: np.ndarray) -> np.ndarray:
-        return np.where(highest(np.isnan(score)), np.nan, highest(score))
-
-    attributes = []
-    for attribute in cases.attributes:
-        known = attribute.codes != UNKNOWN
-        if known.any() and len(mixed := varies_within(attribute.codes[known], patient[known])):
-            raise InputError(
-                f"--worse_eye needs one '{attribute.name}' for each patient, "
-                f"and these have several: {cases.name_patients(mixed)}."
-            )
-        attributes.append(replace(attribute, codes=highest(attribute.codes)))
-    label = highest(cases.label)
-    if label.all():
-        raise InputError("With --worse_eye every patient is positive. An AUC needs both classes.")
-    patients = pd.Categorical(cases.patients.categories, cases.patients.categories)
-    return replace(cases, scores=list(map(worse, cases.scores)), label=label, patients=patients, attributes=attributes)
 
 
 def crossed_pairs(attributes: Sequence[Attribute]) -> tuple[list[Attribute], list[str]]:

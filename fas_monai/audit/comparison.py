@@ -9,7 +9,8 @@ import pandas as pd
 from tqdm import tqdm
 
 from fas_monai.audit.account import Account
-from fas_monai.audit.cases import Predictions, counted_cases, open_table, rows_of_split
+from fas_monai.audit.cases import Predictions, open_table, rows_of_split
+from fas_monai.audit.counting import counted_cases
 from fas_monai.audit.differences import COLUMNS, comparison_findings, comparison_verdict, difference_table
 from fas_monai.audit.findings import about_the_rows, cautions
 from fas_monai.audit.folder import REPORT, Files, check_folder
@@ -67,7 +68,7 @@ class Comparison:
 
     def save(self, folder: str | Path) -> Path:
         """Write `report.html`, `comparison.csv` and the plot. Returns the report's path."""
-        folder = Path(folder).expanduser()
+        folder, everyone = Path(folder).expanduser(), self._measured[0].everyone
         check_folder(folder, COMPARISON_FILES, self._sources)
         return write_report(
             folder,
@@ -76,10 +77,10 @@ class Comparison:
             {"differences.svg": self._plot()},
             account=self._account,
             measured=self._measured[0],
-            thresholds=[own.model.threshold for own in self._measured],
+            thresholds=[own.threshold for own in self._options.of_each],
             options=self._options,
             sources=self._sources,
-            by_patient=self._measured[0].everyone.patients < self._measured[0].everyone.n or self._options.worse_eye,
+            by_patient=everyone.patients < everyone.n or everyone.noun != "row" or self._options.worse_eye,
             rows=list(self._table.itertuples()),
         )
 
@@ -96,17 +97,15 @@ def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Compari
     options = CompareOptions(**options_of(*runs, given))
     if options.threshold is None and options.threshold_b is not None:
         raise InputError("--threshold_b needs --threshold, which is A's.")
-    scores = options.score, options.score_b or options.score
     (first, notes), (second, _) = (
-        rows_of_split(open_table(run.predictions if run else data, name, options, options.id, column), column, options)
-        for run, data, name, column in zip(runs, (a, b), ("Table A", "Table B"), scores, strict=True)
+        rows_of_split(open_table(run.predictions if run else data, name, own, own.id, own.score), own.score, own)
+        for run, data, name, own in zip(runs, (a, b), ("Table A", "Table B"), options.of_each, strict=True)
     )
-    cases, sources = pair((first, second), options.id, scores, options), [first.source, second.source]
+    cases, sources = pair((first, second), options), [first.source, second.source]
     del first, second
-    cases, uncounted = counted_cases(cases, options.worse_eye)
-    thresholds = options.threshold, options.threshold if options.threshold_b is None else options.threshold_b
+    cases, counting = counted_cases(cases, options)
     with tqdm(total=options.replicates, desc="Resampling", mininterval=0.5) as bar:
-        measured = measure(cases, thresholds, options, bar.update)
+        measured = measure(cases, cases.thresholds, options, bar.update)
     table = difference_table(*measured)
     synthetic = cases.synthetic or any(run.synthetic for run in runs if run)
     doubts = [*[f"{SYNTHETIC}."] * synthetic, *(caution for run in runs if run for caution in run.cautions)]
@@ -114,7 +113,7 @@ def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Compari
         doubts += cautions(own, options.replicates, whose)
     if np.array_equal(cases.scores[0], cases.scores[1], equal_nan=True):
         doubts.append("A and B have the same scores.")
-    notes += [*cases.notes, *about_the_rows(measured[0], uncounted)]
+    notes += [*cases.notes, *counting, *about_the_rows(measured[0])]
     if not np.array_equal(*np.isnan(cases.scores)):
         notes.append(
             "A and B find different images ungradable. Ranking and calibration are compared on those that both graded, "

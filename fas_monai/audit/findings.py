@@ -7,7 +7,7 @@ import numpy as np
 from fas_monai.audit.figures import Chance, cases_needed
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
-from fas_monai.audit.wording import LEVEL, Finding, count, ends, number, p_is, with_interval
+from fas_monai.audit.wording import LEVEL, Finding, at_threshold, count, ends, number, p_is, with_interval
 from fas_monai.errors import listing
 from fas_monai.stats.intervals import equity, gap
 from fas_monai.stats.paired import holm
@@ -57,8 +57,8 @@ def cautions(measured: Measured, replicates: int, whose: str = "The") -> Iterato
         yield f"{whose} AUC is below 0.5. A higher score must mean the positive class: check the score and the label."
     if ((score == low) | (score == high)).all():
         yield f"{whose} scores take at most two values. An AUC needs the model's scores, not its decisions."
-    if threshold is not None and not low < threshold <= high:
-        yield f"{whose} scores run from {low:.4g} to {high:.4g}, so threshold {threshold:.4g} gives all one decision."
+    if threshold is not None and np.ptp(measured.model.refers(measured.everyone.ranked) * 1) == 0:
+        yield f"{whose} scores run from {low:.4g} to {high:.4g}, so {at_threshold(threshold)} gives all one decision."
     if replicates < _STEADY_REPLICATES:
         yield f"With {replicates} replicates the intervals and p-values are rough. Use 2,000 for a publication."
 
@@ -70,16 +70,15 @@ def worse_unknowns(measured: Measured, margin: float) -> Iterator[str]:
             auc, overall = rows.figures["auc"], measured.everyone.figures["auc"]
             if auc.enough and (lead := gap(auc, overall)).high < 0 and lead.value < -margin:
                 value = number(auc.estimate.value)
-                yield f"The AUC is only {value} in {rows.n:,} rows of unknown {breakdown.name}, which no gap covers."
+                where = f"{count(rows.n, rows.noun)} of unknown {breakdown.name}"
+                yield f"The AUC is only {value} in {where}, which no gap covers."
 
 
-def about_the_rows(measured: Measured, left_out: list[str]) -> Iterator[str]:
+def about_the_rows(measured: Measured) -> Iterator[str]:
     everyone = measured.everyone
-    if left_out:
-        yield f"Left out of every metric: {'; '.join(left_out)}."
     if ungradable := everyone.n - len(everyone.ranked):
-        text = f"Ungradable: {ungradable:,} of {count(everyone.n, 'row')}. The AUC and the other metrics of ranking "
-        text += f"and calibration use the other {len(everyone.ranked):,}."
+        text = f"Ungradable: {ungradable:,} of {count(everyone.n, everyone.noun)}. The AUC and the other "
+        text += f"metrics of ranking and calibration use the other {len(everyone.ranked):,}."
         if measured.model.threshold is not None:
             text += " Sensitivity, specificity and the other metrics of a decision count ungradable as referred."
         yield text
@@ -87,7 +86,7 @@ def about_the_rows(measured: Measured, left_out: list[str]) -> Iterator[str]:
 
 def cohort_sentence(everyone: Subset) -> str:
     patients = f" of {count(everyone.patients, 'patient')}" if everyone.patients < everyone.n else ""
-    return f"{count(everyone.n, 'row')}{patients}, {everyone.positives:,} of them positive"
+    return f"{count(everyone.n, everyone.noun)}{patients}, {everyone.positives:,} of them positive"
 
 
 def audit_findings(
@@ -98,7 +97,7 @@ def audit_findings(
     among = "on" if len(everyone.ranked) == everyone.n else f"on the {len(everyone.ranked):,} gradable of"
     text = f"The AUC is {figures['auc']} {among} {cohort_sentence(everyone)}."
     if threshold is not None:
-        text += f" At threshold {threshold:.4g}, sensitivity is {figures['sensitivity']}"
+        text += f" At {at_threshold(threshold)}, sensitivity is {figures['sensitivity']}"
         text += f" and specificity is {figures['specificity']}."
     yield Finding("fact", "Overall:", text)
     adjusted = holm(np.array([chance.estimate.p for chance in chances]))
@@ -107,5 +106,5 @@ def audit_findings(
         yield from _against_chance(breakdown, everyone, chance, p_holm)
         yield from _too_small(breakdown, everyone, margin)
         for rows in breakdown.unknown:
-            text = f"{count(rows.n, 'row')}, counted in the overall metrics and in no comparison of groups."
+            text = f"{count(rows.n, rows.noun)}, counted in the overall metrics and in no comparison of groups."
             yield Finding("fact", f"Unknown {breakdown.name}:", text)

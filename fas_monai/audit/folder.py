@@ -23,7 +23,7 @@ def _is_ours(path: Path, columns: Sequence[str]) -> bool:
     if not path.is_file() or path.is_symlink():
         return False
     if columns:
-        return has_header(path, columns) or has_header(path, [*columns, "note"])
+        return any(has_header(path, form) for form in (columns, [*columns, "note"], ["view", *columns]))
     content, page = path.read_bytes(), path.with_name(REPORT)
     if path == page:
         return b'<meta name="format-version"' in content and b"The analysis used fas_monai" in content

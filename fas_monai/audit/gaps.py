@@ -33,11 +33,11 @@ class Gap:
     bound: float
 
     @classmethod
-    def of(cls, breakdown: Breakdown, metric: str, margin: float) -> "Gap":
+    def of(cls, breakdown: Breakdown, metric: str, margin: float, views: int = 1) -> "Gap":
         groups = breakdown.having(metric)
         if len(groups) < 2:
             return cls(breakdown, metric, "open", [], 1.0)
-        found = all_pairs(breakdown.draws(metric), metric)
+        found = all_pairs(breakdown.draws(metric), metric, views)
         pairs, extent = [Pair(groups[j], groups[i], found.pair(i, j)) for i, j in found.ranked()], found.range
         if extent.high <= margin and len(groups) == len(breakdown.groups):
             return cls(breakdown, metric, "bounded", pairs, extent.high)
@@ -82,7 +82,7 @@ class Gap:
         return Finding(self.kind, f"{self.name}: {self.answer}.", " ".join(self._sentences()))
 
 
-def find_gaps(measured: Measured, margin: float) -> list[list[Gap]]:
+def find_gaps(measured: Measured, margin: float, views: int = 1) -> list[list[Gap]]:
     """A row for each attribute, and a column for each metric that the audit has."""
     metrics = [metric for metric in TESTED if metric in measured.everyone.figures]
-    return [[Gap.of(breakdown, metric, margin) for metric in metrics] for breakdown in measured.breakdowns]
+    return [[Gap.of(breakdown, metric, margin, views) for metric in metrics] for breakdown in measured.breakdowns]

@@ -2,12 +2,15 @@
 
 # ruff: noqa: RUF012 - pydantic copies a default list for each instance.
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fas_monai.audit.wording import MARGIN
 from fas_monai.flags import About, Flags, Replicates, Seed, Values
+from fas_monai.tables.units import Unit
+
+NumberOrColumn = Annotated[float | str | None, Field(union_mode="left_to_right")]
 
 
 class Options(Flags):
@@ -21,7 +24,9 @@ class Options(Flags):
     patient: Annotated[
         str | None, About("The column of patient ids, if its name does not say so. With none, each row is a patient.")
     ] = None
-    threshold: Annotated[float | None, About("A score at or above it is a positive decision.")] = None
+    threshold: Annotated[
+        NumberOrColumn, About("A score at or above it is a positive decision. It may name a column of thresholds.")
+    ] = None
     positive: Annotated[Values, About("The labels that count as positive, if the labels are not 0 and 1.")] = []
     negative: Annotated[Values, About("The labels that count as negative, if the positive ones leave several.")] = []
     ungradable: Annotated[Values, About("More labels that mean ungradable. Their rows are left out and counted.")] = []
@@ -32,6 +37,12 @@ class Options(Flags):
         About("The rows to use: train, val, test or all. By default they are the test rows, if there is a split."),
     ] = None
     split_column: Annotated[str | None, About("The column that gives the split, if several could be it.")] = None
+    unit: Annotated[
+        Unit, About("What to count: image, eye or patient. An eye's images are averaged, and either eye can refer.")
+    ] = "image"
+    eye: Annotated[
+        str | None, About("The column of eyes for --unit, if its name does not say so. With none, each row is an eye.")
+    ] = None
     worse_eye: Annotated[bool, About("Score each patient once, by their highest score and label.")] = False
     margin: Annotated[
         float, Field(gt=0, lt=1), About("The smallest gap that matters. An all-clear needs an interval within it.")
@@ -43,8 +54,20 @@ class Options(Flags):
         None
     )
 
+    @model_validator(mode="after")
+    def _one_way_to_count(self) -> Self:
+        if self.worse_eye and self.unit != "image":
+            raise ValueError("--worse_eye and --unit each say what to count. Pass one of them.")
+        if self.eye and self.worse_eye:
+            raise ValueError("--worse_eye takes each row for an eye. To use --eye, pass --unit patient instead.")
+        return self
+
 
 class AuditOptions(Options):
+    sensitivity: Annotated[
+        Annotated[float, Field(gt=0, lt=1)] | None,
+        About("A floor, such as 0.85. The report adds the threshold at which every group meets it, and its cost."),
+    ] = None
     cross: Annotated[bool, About("Also cross each pair of attributes.")] = True
 
 
@@ -53,4 +76,10 @@ class CompareOptions(Options):
 
     id: Annotated[str, About("The column that names each row in both tables.")]
     score_b: Annotated[str | None, About("B's column of scores, if it has another name.")] = None
-    threshold_b: Annotated[float | None, About("B's threshold, if it has its own.")] = None
+    threshold_b: Annotated[NumberOrColumn, About("B's threshold, if it has its own.")] = None
+
+    @property
+    def of_each(self) -> tuple[Self, Self]:
+        """The options with which to read A's table, and B's."""
+        threshold = self.threshold if self.threshold_b is None else self.threshold_b
+        return self, self.model_copy(update={"score": self.score_b or self.score, "threshold": threshold})

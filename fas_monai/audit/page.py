@@ -16,10 +16,8 @@ from fas_monai.stats.intervals import FEWEST_PATIENTS
 FORMAT_VERSION = 1
 
 
-def write_report(
-    folder: Path, template: str, tables: Mapping[str, pd.DataFrame], plots: Mapping[str, str | None], **content: Any
-) -> Path:
-    """A plot that is None does not apply. Its file is removed, so that none is left from an earlier report."""
+def render(template: str, **content: Any) -> str:
+    """With a `prefix` for its ids, the page is only a section of another."""
     pages = Environment(
         loader=PackageLoader("fas_monai", "."),
         autoescape=True,
@@ -29,5 +27,11 @@ def write_report(
     )
     pages.globals.update(words=wording, version=__version__, format_version=FORMAT_VERSION)
     pages.globals.update(fewest_patients=FEWEST_PATIENTS, widest_interval=WIDEST_INTERVAL)
-    page = pages.get_template(template).render(plots=plots, **content)
-    return write_files(folder, page, {**tables, **plots})
+    return pages.get_template(template).render({"prefix": ""} | content)
+
+
+def write_report(
+    folder: Path, template: str, tables: Mapping[str, pd.DataFrame], plots: Mapping[str, str | None], **content: Any
+) -> Path:
+    """A plot that is None does not apply. Its file is removed, so that none is left from an earlier report."""
+    return write_files(folder, render(template, plots=plots, **content), {**tables, **plots})

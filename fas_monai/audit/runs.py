@@ -56,6 +56,8 @@ def options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) 
     if given.get("label") or given.get("positive"):  # The runs' values belong to the runs' label.
         is_same = not given.get("positive") and fold(given.get("label")) == fold(own.get("label"))
         own |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
+    if given.get("worse_eye") and not given.get("unit"):
+        own |= {"unit": "image", "eye": None}
     options = given | {name: value for name, value in own.items() if given.get(name) is None}
     if missing := [f"--{name}" for name in ("id", "score", "label", "groups") if options.get(name) is None]:
         raise InputError(f"To compare two tables, pass {', '.join(missing)}. Two run folders need no flag.")

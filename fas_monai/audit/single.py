@@ -15,30 +15,31 @@ from fas_monai.audit.account import Account
 from fas_monai.audit.cases import (
     Cases,
     Predictions,
-    counted_cases,
     crossed_pairs,
     open_table,
     read_cases,
     rows_of_split,
 )
+from fas_monai.audit.counting import counted_cases
 from fas_monai.audit.figures import COLUMNS, chance_of, metrics_table
 from fas_monai.audit.findings import about_the_rows, audit_findings, cautions, worse_unknowns
 from fas_monai.audit.folder import REPORT, Files, check_folder
 from fas_monai.audit.gaps import Gap, find_gaps
+from fas_monai.audit.operating import OperatingPoints, operating_points
 from fas_monai.audit.options import AuditOptions
-from fas_monai.audit.page import write_report
+from fas_monai.audit.page import render, write_report
 from fas_monai.audit.plots import Line
 from fas_monai.audit.subsets import Breakdown, Measured, Subset, measure
 from fas_monai.audit.verdict import verdict
-from fas_monai.audit.wording import ends, number, p_is
+from fas_monai.audit.wording import NAMES, ends, number, p_is, threshold
 from fas_monai.drawing import plot_style
 from fas_monai.errors import Problems
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.metrics import METRICS
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
-_PLOTS = ("group_auc.svg", "crossed_auc.svg", "es_auc.svg", "roc.svg", "calibration.svg")
-AUDIT_FILES: Files = {REPORT: (), "metrics.csv": COLUMNS} | dict.fromkeys(_PLOTS, ())
+PLOTS = ("group_auc.svg", "crossed_auc.svg", "es_auc.svg", "roc.svg", "calibration.svg")
+AUDIT_FILES: Files = {REPORT: (), "metrics.csv": COLUMNS} | dict.fromkeys(PLOTS, ())
 
 
 def _group_tables(measured: Measured) -> dict[str, list[str]]:
@@ -60,9 +61,10 @@ class Audit:
     """`metrics` has the rows of `metrics.csv`. Printing an audit gives its verdict and the AUC of each group."""
 
     metrics: pd.DataFrame
-    _account: Account = field(repr=False)
-    _gaps: list[list[Gap]] = field(repr=False)
-    _measured: Measured = field(repr=False)
+    account: Account = field(repr=False)
+    gaps: list[list[Gap]] = field(repr=False)
+    measured: Measured = field(repr=False)
+    floor: OperatingPoints | None = field(repr=False)
     _cases: Cases = field(repr=False)
     _options: AuditOptions = field(repr=False)
     _asked: int = field(repr=False)
@@ -70,11 +72,11 @@ class Audit:
 
     @property
     def verdict(self) -> list[str]:
-        return [str(line) for line in self._account.verdict]
+        return [str(line) for line in self.account.verdict]
 
     @property
     def findings(self) -> list[str]:
-        return self._account.details
+        return self.account.details
 
     def with_notes(self, notes: Sequence[str] = (), cautions: Sequence[str] = ()) -> "Audit":
         """The audit with sentences of the caller's, such as a run's account of the rows that it left out.
@@ -83,19 +85,28 @@ class Audit:
             notes: facts, which stand under "What was counted".
             cautions: reasons to doubt the metrics, which stand under the verdict.
         """
-        own = self._account
-        return replace(self, _account=replace(own, notes=[*own.notes, *notes], cautions=[*own.cautions, *cautions]))
+        return replace(self, account=self.account.extended(notes, cautions))
 
-    def __str__(self) -> str:
+    @property
+    def by_patient(self) -> bool:
+        return self._cases.patients is not None
+
+    @property
+    def auc_table(self) -> str:
+        """The AUC of everyone and of each group, as text."""
         rows = self.metrics[self.metrics["metric"] == "auc"]
         table = rows[["attribute", "group", "n", "positives"]].replace({"group": {"": "everyone"}})
         table["AUC"] = rows["value"].map(number)
         table["95% CI"] = [ends(*pair) for pair in zip(rows["ci_low"], rows["ci_high"], strict=True)]
-        parts = (self._account.opening, [table.to_string(index=False)], self._account.notes)
+        return table.to_string(index=False)
+
+    def __str__(self) -> str:
+        rules = map(str, self.floor.findings() if self.floor else [])
+        parts = ([*self.account.opening, *rules], [self.auc_table], self.account.notes)
         return "\n\n".join([self._options.title or "", *map("\n".join, parts)])
 
     def _forest(self, breakdowns: Sequence[Breakdown]) -> str:
-        everyone = self._measured.everyone
+        everyone = self.measured.everyone
         lines = [_auc_line(everyone)]
         for breakdown in breakdowns:
             lines += [Line(breakdown.name), *map(_auc_line, breakdown.groups + breakdown.unknown)]
@@ -108,12 +119,11 @@ class Audit:
             text = f"{number(own.value)}, {'no chance range' if np.isnan(own.p) else p_is(own.p)}"
             band = Estimate(low=noise.ci_low, high=noise.ci_high)
             lines.append(Line(own.attribute, Estimate(own.value, low=own.ci_low, high=own.ci_high), text, band=band))
-        return plots.forest(lines, "ES-AUC", self._measured.everyone.figures["auc"].estimate.value)
+        return plots.forest(lines, "ES-AUC", self.measured.everyone.figures["auc"].estimate.value)
 
-    def save(self, folder: str | Path) -> Path:
-        """Write `report.html`, `metrics.csv` and the plots. Returns the report's path."""
-        folder, measured = Path(folder).expanduser(), self._measured
-        check_folder(folder, AUDIT_FILES, [self._source])
+    def _content(self) -> dict[str, Any]:
+        """What the page's template takes."""
+        measured, given = self.measured, self._options.threshold
         asked, crossed = measured.breakdowns[: self._asked], measured.breakdowns[self._asked :]
         curves = (asked, measured.everyone, measured.model.score, self._cases.label)
         with plot_style():
@@ -124,20 +134,37 @@ class Audit:
                 plots.roc_curves(*curves),
                 plots.calibration_curves(*curves) if measured.model.probabilities else None,
             ]
-        return write_report(
-            folder,
-            "audit/audit.html",
-            {"metrics.csv": self.metrics},
-            dict(zip(_PLOTS, drawn, strict=True)),
-            account=self._account,
-            gaps=self._gaps,
-            by_patient=self._cases.patients is not None,
-            measured=measured,
-            options=self._options,
-            figures={(row.attribute, row.group, row.metric): row for row in self.metrics.itertuples()},
-            group_tables=_group_tables(measured),
-            most_curves=plots.MOST_CURVES,
-        )
+        return {
+            "plots": dict(zip(PLOTS, drawn, strict=True)),
+            "account": self.account,
+            "gaps": self.gaps,
+            "by_patient": self.by_patient,
+            "measured": measured,
+            "options": self._options,
+            "figures": {row[1:4]: row for row in self.metrics.itertuples() if row.metric in NAMES},
+            "group_tables": _group_tables(measured),
+            "most_curves": plots.MOST_CURVES,
+            "floor": self.floor,
+            "decision": "" if given is None else f"A score of {threshold(given)} or more",
+        }
+
+    def section(self, prefix: str) -> str:
+        """The report as a part of another page, with this prefix for its ids."""
+        return render("audit/audit.html", prefix=prefix, **self._content())
+
+    def save(self, folder: str | Path) -> Path:
+        """Write `report.html`, `metrics.csv` and the plots. Returns the report's path."""
+        folder = Path(folder).expanduser()
+        check_folder(folder, AUDIT_FILES, [self._source])
+        return write_report(folder, "audit/audit.html", {"metrics.csv": self.metrics}, **self._content())
+
+
+def source_of(data: Predictions) -> Path | None:
+    return None if isinstance(data, pd.DataFrame) else Path(data)
+
+
+def title_of(options: AuditOptions, source: Path | None) -> str:
+    return options.title or (f"Fairness audit of {source.name}" if source else "Fairness audit")
 
 
 @AuditOptions.as_keywords
@@ -152,37 +179,51 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
     table, notes = rows_of_split(table, options.score, options)
     cases = read_cases(table, options.score, options, Problems(table.source))
     del table  # Its text takes more memory than all that follows.
-    cases, uncounted = counted_cases(cases, options.worse_eye)
+    options.title = title_of(options, source := source_of(data))
+    return audit_cases(cases, options, notes, source)
+
+
+def audit_cases(cases: Cases, options: AuditOptions, notes: Sequence[str], source: Path | None) -> Audit:
+    """The audit of a table that has been read, with `notes` on how its rows were chosen."""
+    cases, counting = counted_cases(cases, options)
     # One order for any order of the file, so that the same seed gives the same draws.
-    cases = cases.take(np.lexsort([cases.patient, *(a.codes for a in cases.attributes), cases.label, *cases.scores]))
+    columns = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
+    columns += [*(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores]
+    cases = cases.take(np.lexsort(columns))
     asked = len(cases.attributes)
     crosses, left_out = crossed_pairs(cases.attributes if options.cross else [])
     cases = replace(cases, attributes=cases.attributes + crosses)
     replicates = options.replicates
     with tqdm(total=replicates * (1 + len(cases.attributes)), desc="Resampling", mininterval=0.5) as bar:
-        (measured,) = measure(cases, [options.threshold], options, bar.update)
+        (measured,) = measure(cases, cases.thresholds, options, bar.update)
         chances = [
             chance_of(cases, *pair, replicates, options.seed, bar.update) for pair in enumerate(measured.breakdowns)
         ]
     gaps = find_gaps(measured, options.margin)
+    floor = None
+    if options.sensitivity is not None:
+        floor = operating_points(cases, measured.everyone, measured.breakdowns[:asked], options.sensitivity, options)
+    if floor and isinstance(options.threshold, str):
+        left_out.append("If several models gave the scores, as in cross-validation, the floor is promised for none.")
     account = Account(
-        list(verdict(measured, gaps, options.margin, cases.synthetic)),
+        [*verdict(measured, gaps, options.margin, cases.synthetic), *([floor.verdict] if floor else [])],
         [
             *[f"{SYNTHETIC}."] * cases.synthetic,
             *cautions(measured, replicates),
             *worse_unknowns(measured, options.margin),
         ],
-        [*notes, *cases.notes, *about_the_rows(measured, uncounted), *left_out],
-        list(audit_findings(measured, gaps, chances, options.margin)),
+        [*notes, *cases.notes, *counting, *about_the_rows(measured), *left_out],
+        [*audit_findings(measured, gaps, chances, options.margin), *(floor.findings() if floor else [])],
     )
     metrics = metrics_table(measured, chances, options.margin)
-    source = None if isinstance(data, pd.DataFrame) else Path(data)
-    options.title = options.title or (f"Fairness audit of {source.name}" if source else "Fairness audit")
+    if floor and floor.points:
+        metrics = pd.concat([metrics, floor.metrics], ignore_index=True)
     return Audit(
         marked_synthetic(metrics) if cases.synthetic else metrics,
         account,
         gaps,
         measured,
+        floor,
         cases,
         options,
         asked,

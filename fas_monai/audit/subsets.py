@@ -7,7 +7,7 @@ import numpy as np
 
 from fas_monai.audit.cases import Cases
 from fas_monai.audit.options import Options
-from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.bootstrap import Model, Threshold, bootstrap
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.stats.intervals import Draws
 from fas_monai.stats.metrics import METRICS
@@ -17,7 +17,10 @@ WIDEST_INTERVAL = 0.2
 
 @dataclass(frozen=True)
 class Subset:
-    """`ranked` are those of `rows` that have a score, which the ranking and calibration metrics need."""
+    """`ranked` are those of `rows` that have a score, which the ranking and calibration metrics need.
+
+    `noun` says what a row is.
+    """
 
     name: str
     rows: np.ndarray
@@ -26,6 +29,7 @@ class Subset:
     ranked: np.ndarray
     ranked_positives: int
     figures: dict[str, Draws]
+    noun: str = "row"
 
     @property
     def n(self) -> int:
@@ -79,7 +83,7 @@ class Measured:
 
 
 def measure(
-    cases: Cases, thresholds: Sequence[float | None], options: Options, progress: Callable[[int], object]
+    cases: Cases, thresholds: Sequence[Threshold], options: Options, progress: Callable[[int], object]
 ) -> list[Measured]:
     ranked = cases.ranked
     models = [
@@ -92,7 +96,9 @@ def measure(
 
     def subset(name: str, rows: np.ndarray, figures: dict[str, Draws]) -> Subset:
         own, people = rows[ranked[rows]], len(np.unique(patient[rows]))
-        return Subset(name, rows, int(cases.label[rows].sum()), people, own, int(cases.label[own].sum()), figures)
+        return Subset(
+            name, rows, int(cases.label[rows].sum()), people, own, int(cases.label[own].sum()), figures, cases.noun
+        )
 
     results = []
     tallied = bootstrap(models, cases.label, patient, members, options.replicates, options.seed, progress)

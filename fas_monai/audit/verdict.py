@@ -16,12 +16,12 @@ def _overall(measured: Measured, synthetic: bool) -> Finding:
     metrics = [name for name in ("auc", "sensitivity", "specificity") if name in everyone.figures]
     values = ", ".join(f"{in_a_sentence(name)} {number(everyone.figures[name].estimate.value)}" for name in metrics)
     patients = count(everyone.patients, "SYNTHETIC patient" if synthetic else "patient")
-    patients = f"{everyone.n:,} rows of {patients}" if everyone.patients < everyone.n else patients
+    patients = f"{everyone.n:,} {everyone.noun}s of {patients}" if everyone.patients < everyone.n else patients
     ungradable = 1 - len(everyone.ranked) / everyone.n
     return Finding("fact", "Overall:", f"{values} in {patients}{f', {ungradable:.1%} ungradable' * bool(ungradable)}.")
 
 
-def _by_metric(gaps: list[Gap], attributes: int) -> str:
+def by_metric(gaps: list[Gap], attributes: int) -> str:
     """Such as "AUC and sensitivity by race, sex; specificity by sex"."""
     names, metrics = defaultdict(list), defaultdict(list)
     for gap in gaps:
@@ -36,7 +36,7 @@ def _found(gaps: list[Gap], attributes: int) -> Finding:
     clearest = max(gaps, key=lambda gap: gap.pair.difference.low)
     values = f"{clearest.value_of(clearest.pair.lower)} against {clearest.value_of(clearest.pair.higher)}"
     which = f"The clearest is {in_a_sentence(clearest.metric)}," if len(gaps) > 1 else "It is"
-    return Finding("shown", "Gaps found:", f"{_by_metric(gaps, attributes)}. {which} {values}.")
+    return Finding("shown", "Gaps found:", f"{by_metric(gaps, attributes)}. {which} {values}.")
 
 
 def _missed_in(group: Subset, unit: str = "") -> str:
@@ -47,7 +47,9 @@ def _missed_in(group: Subset, unit: str = "") -> str:
 def _missed(measured: Measured, gaps: list[Gap]) -> Finding:
     """Names the groups with a gap in sensitivity. If there is none, it names the worst that is not too small."""
     everyone = measured.everyone
-    text = _missed_in(everyone, " positive rows" if everyone.patients < everyone.n else " positive patients")
+    text = _missed_in(
+        everyone, f" positive {everyone.noun}s" if everyone.patients < everyone.n else " positive patients"
+    )
     shown = [gap for gap in gaps if gap.metric == "sensitivity" and gap.kind == "shown"]
     groups = [gap.pair.lower for gap in sorted(shown, key=lambda gap: -gap.pair.difference.low)[:_MOST_NAMED]]
     having = [group for breakdown in measured.breakdowns for group in breakdown.having("sensitivity")]
@@ -70,8 +72,8 @@ def verdict(measured: Measured, table: list[list[Gap]], margin: float, synthetic
     if has_threshold:
         yield _missed(measured, gaps)
     if bounded:
-        yield Finding("bounded", f"No gap over {margin:g}:", f"{_by_metric(bounded, len(table))}.")
-    unjudged = [f"too few cases for {_by_metric(open_, len(table))}"] if open_ else []
+        yield Finding("bounded", f"No gap over {margin:g}:", f"{by_metric(bounded, len(table))}.")
+    unjudged = [f"too few cases for {by_metric(open_, len(table))}"] if open_ else []
     unjudged += [] if table else ["no --groups to compare"]
     unjudged += [] if has_threshold else ["no --threshold to count missed cases at"]
     if unjudged:

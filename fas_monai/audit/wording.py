@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.metrics import METRICS
 
@@ -43,6 +45,14 @@ class Finding:
 
 def number(value: float, sign: str = "") -> str:
     return "undefined" if math.isnan(value) else f"{value:{sign}z.3f}"
+
+
+def threshold(value: float | str) -> str:
+    return f"each row's value of '{value}'" if isinstance(value, str) else f"{value:.6g}"
+
+
+def at_threshold(value: float | np.ndarray) -> str:
+    return "each row's own threshold" if isinstance(value, np.ndarray) else f"threshold {value:.4g}"
 
 
 def rounded_up(bound: float) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from fas_monai.stats.metrics import METRICS, AuditMetric, Counts
 from fas_monai.stats.power import auc_variance, share_variance
 from fas_monai.stats.resampling import bootstrap_weights
 from fas_monai.stats.roc import Curves, Ranking
+
+Threshold: TypeAlias = float | np.ndarray | None  # An array has each row's own.
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Model:
     """
 
     score: np.ndarray
-    threshold: float | None = None
+    threshold: Threshold = None
     probabilities: bool = False
     ranked: np.ndarray | None = None
 
@@ -34,7 +37,8 @@ class Model:
         return [metric for metric in METRICS.values() if has[metric.needs]]
 
     def refers(self, rows: np.ndarray) -> np.ndarray:
-        return ~(self.score[rows] < (np.inf if self.threshold is None else self.threshold))
+        threshold = np.broadcast_to(np.inf if self.threshold is None else self.threshold, self.score.shape)
+        return ~(self.score[rows] < threshold[rows])
 
     def split(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those of the rows that are ranked, and the others."""
@@ -51,11 +55,15 @@ class _Tally:
         positive, referred = label[others].astype(bool), model.refers(others)
         kinds = (positive & referred, ~positive & ~referred, positive, ~positive, np.isnan(model.score[others]))
         self.unranked = [others[kind] for kind in kinds]
+        self.referred = [model.refers(own) for own in (self.ranking.positives, self.ranking.negatives)]
         self.parts: list[dict[str, np.ndarray]] = []
 
     def add(self, weights: np.ndarray, curves: Curves, pooled: Callable[[float], np.ndarray]) -> None:
         hits, clears, positives, negatives, ungradable = (weights[:, rows].sum(axis=1) for rows in self.unranked)
-        if (threshold := self.model.threshold) is not None:
+        if isinstance(threshold := self.model.threshold, np.ndarray):
+            hits = hits + curves.positive_weights[:, self.referred[0]].sum(axis=1)
+            clears = clears + curves.negative_weights[:, ~self.referred[1]].sum(axis=1)
+        elif threshold is not None:
             hits, clears = hits + curves.true_positives(threshold), clears + curves.true_negatives(threshold)
         positives, negatives = positives + curves.positives, negatives + curves.negatives
         counts = Counts(curves, pooled, positives, negatives, ungradable, hits, clears)

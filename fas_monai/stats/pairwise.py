@@ -64,11 +64,11 @@ def _margins(group: Draws, critical: float) -> tuple[float, float]:
     return value - low, high - value
 
 
-def all_pairs(groups: Sequence[Draws], metric: str) -> Pairs:
-    """Of two groups or more, each of which has the metric."""
+def all_pairs(groups: Sequence[Draws], metric: str, views: int = 1) -> Pairs:
+    """Of two groups or more, each of which has the metric. The level is shared among this many `views`."""
     values = np.array([group.estimate.value for group in groups])
     errors = np.array([group.widened[1:] for group in groups]) - values[:, None]
-    critical = _critical_value(errors, _LEVELS.get(metric, 0.05))
+    critical = _critical_value(errors, _LEVELS.get(metric, 0.05) / views)
     below, above = np.array([_margins(group, critical) for group in groups]).T
     covariance = np.cov(errors)
     spread = np.sqrt(np.maximum(np.diag(covariance), 1e-24))

@@ -88,6 +88,22 @@ class Classes:
         return labels.fillna(FAULTY).to_numpy(np.int8)
 
 
+def is_unlabelled(column: pd.Series, named: Sequence[str]) -> np.ndarray:
+    """Which cells are empty or say NA, unless a class has that name. -1 is often a class."""
+    return _keys(column).isin(MISSING - {"-1", *map(fold, named)}).to_numpy()
+
+
+def read_classes(
+    column: pd.Series, names: Sequence[str], ungradable: Sequence[str], problems: Problems, optional: bool = True
+) -> np.ndarray:
+    """Each row's place in `names`, or a negative number. If labels are `optional`, a row may have none."""
+    keys = _keys(column).replace("-0", "0")  # Rounding a regression's -0.3 gives -0.0.
+    codes = keys.map({fold(name): code for code, name in enumerate(names)})
+    lacking = keys.str.fullmatch(_UNGRADABLE) | keys.isin([*map(fold, ungradable)]) | is_unlabelled(column, names)
+    report_cells(column[codes.isna() & ~(lacking & optional)], problems, f"not one of {listing(names)}")
+    return codes.fillna(FAULTY).to_numpy(np.intp)
+
+
 def describe_labels(column: pd.Series, labels: np.ndarray) -> str:
     """Which values were read as which class."""
     positive, negative = (listing(sorted(set(_keys(column[labels == code])))) or "nothing" for code in (1, 0))

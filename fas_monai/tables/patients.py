@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+import numpy as np
 import pandas as pd
 
 from fas_monai.errors import InputError, Problems, listing
@@ -24,9 +25,12 @@ _EYE = r"(?<![a-z])(left|right|od|os|le|re|l|r)(?:eye)?\d?(?![a-z])"
 _MOST_ROWS_EACH = 8  # An id with more rows than this on average names a site or a camera.
 
 
+def may_name_files(name: str) -> bool:
+    return bool((key := column_key(name)) and _FILES.fullmatch(key))
+
+
 def may_name_patients(name: str) -> bool:
-    key = column_key(name)
-    return bool(_PATIENT.fullmatch(key) or _IDENTIFIER.fullmatch(name) or (key and _FILES.fullmatch(key)))
+    return bool(_PATIENT.fullmatch(column_key(name)) or _IDENTIFIER.fullmatch(name) or may_name_files(name))
 
 
 def _without_eye(names: pd.Series) -> pd.DataFrame:
@@ -47,6 +51,13 @@ def _both_eyes(names: pd.Series) -> list[str]:
     return paired.sort_values("person", kind="stable")["name"].head(2).tolist()
 
 
+def sides_in_names(names: pd.Series) -> np.ndarray | None:
+    """Each file name's `left`, `right` or empty text. None if the letters that suggest an eye seem to be chance."""
+    sides = _without_eye(names)["side"].map({"l": "left", "r": "right", "": ""}).to_numpy(str)
+    has_both = "left" in sides and "right" in sides
+    return sides if has_both and ((sides != "").mean() > 0.9 or _both_eyes(names)) else None
+
+
 def _repeats(ids: pd.Series) -> bool:
     ids = ids[ids.notna() & (ids != "")]
     distinct = ids.nunique()
@@ -60,8 +71,7 @@ def sign_of_patients(table: Table, used: Iterable[str], images: str | None = Non
         if _IDENTIFIER.fullmatch(name) and _repeats(table.column(name)):
             return name, f"the values of '{name}' repeat"
     for name in table.frame.columns:
-        is_of_files = name == images or (column_key(name) and _FILES.fullmatch(column_key(name)))
-        if is_of_files and (pair := _both_eyes(table.column(name))):
+        if (name == images or may_name_files(name)) and (pair := _both_eyes(table.column(name))):
             return name, f"{pair[0]} and {pair[1]} look like two eyes of one patient"
     return None
 

@@ -1,0 +1,103 @@
+"""From the rows of a table to the images, eyes or patients that the metrics count."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.audit.cases import Cases, OneClassError
+from fas_monai.audit.options import Options
+from fas_monai.audit.wording import count
+from fas_monai.errors import InputError
+from fas_monai.stats.bootstrap import Threshold
+from fas_monai.stats.groups import UNKNOWN
+from fas_monai.tables.attributes import compact
+from fas_monai.tables.units import Units, refuse_nameless
+
+
+def _mixed(units: Units, codes: np.ndarray) -> np.ndarray:
+    """The patients of the units whose rows are in several groups."""
+    return units.patients()[(units.groups(codes) == UNKNOWN) & (units.highest(codes) != UNKNOWN)]
+
+
+def _merged(cases: Cases, units: Units) -> Cases:
+    """A row for each unit."""
+
+    def shared(threshold: Threshold) -> Threshold:
+        if not isinstance(threshold, np.ndarray):
+            return threshold
+        if len(mixed := units.patients()[units.varies(threshold)]):
+            raise InputError(
+                f"The rows of one {units.unit} must share a threshold, and these patients' do not: "
+                f"{cases.name_patients(mixed)}. Cross-validation must keep each patient in one fold."
+            )
+        return units.highest(threshold)
+
+    assert cases.patients is not None
+    if (label := units.labels(cases.label)).all():
+        raise OneClassError(f"Every {units.unit} is positive. An AUC needs both classes.")
+    return replace(
+        cases,
+        scores=list(map(units.scores, cases.scores)),
+        thresholds=list(map(shared, cases.thresholds)),
+        label=label,
+        patients=pd.Categorical.from_codes(units.patients(), cases.patients.categories),
+        attributes=[compact(units.groups(own.codes), own.names, own.name, own.remarks) for own in cases.attributes],
+        units=None,
+    )
+
+
+def _by_worse_eye(cases: Cases) -> Cases:
+    """As `--unit patient`, but each row is an eye of its own."""
+    if cases.patients is None:
+        raise InputError("--worse_eye needs --patient, the column that says which rows are one patient's.")
+    refuse_nameless(cases.patients, "--worse_eye")
+    units = Units("patient", cases.patient, np.full(len(cases.label), ""))
+    for attribute in cases.attributes:
+        if len(mixed := _mixed(units, attribute.codes)):
+            raise InputError(
+                f"--worse_eye needs one '{attribute.name}' for each patient, "
+                f"and these have several: {cases.name_patients(mixed)}."
+            )
+    return _merged(cases, units)
+
+
+def _about_the_units(cases: Cases, units: Units) -> Iterator[str]:
+    yield f"The metrics count {count(units.codes.max() + 1, units.unit)}, from {count(len(units.codes), 'row')}."
+    if units.eye_column is None:
+        yield "No column names eyes, so each row counted as an eye of its own."
+    else:
+        yield f"The column '{units.eye_column}' said which eye each row shows."
+        if unknown := int((units.side == "").sum()):
+            yield f"The eye is unknown in {count(unknown, 'row')}, and each of those counted as an eye of its own."
+    if differing := int(replace(units, unit="eye").varies(cases.label).sum()):
+        yield f"In {count(differing, 'eye')} the images' labels differ, and the eye counted as positive."
+    if units.eyes.max() + 1 < len(units.eyes) and any(((own < 0) | (own > 1)).any() for own in cases.scores):
+        yield "The scores are not probabilities, and an eye's were averaged as they are."
+    for attribute in cases.attributes:
+        if len(mixed := _mixed(units, attribute.codes)):
+            yield f"'{attribute.name}' varies within {count(len(mixed), units.unit)}, whose group counted as unknown."
+
+
+def counted_cases(cases: Cases, options: Options) -> tuple[Cases, list[str]]:
+    """The cases that the metrics count, and sentences on the rows that were left out or merged."""
+    phrases, gone = [], np.zeros(len(cases.label), bool)
+    for reason, rows in cases.left_out.items():
+        phrases += [f"{count(amount, 'row')} {reason}"] if (amount := int((rows & ~gone).sum())) else []
+        gone |= rows
+    notes = [f"Left out of every metric: {'; '.join(phrases)}."] if phrases else []
+    total, cases = len(cases.label), replace(cases.take(cases.usable), left_out={})
+    if options.worse_eye and len(cases.label):
+        cases = _by_worse_eye(cases)
+    elif cases.units is not None and cases.patients is not None and len(cases.label):
+        units = replace(cases.units, patient=cases.patient)
+        notes += _about_the_units(cases, units)
+        cases = replace(_merged(cases, units), noun=units.unit)
+    for label, kind in enumerate(("negative", "positive")):
+        if label not in cases.label[cases.ranked]:
+            raise OneClassError(
+                f"Of the {total:,} rows, no {kind} case has a score: the images are ungradable or refused. "
+                "An AUC needs both classes."
+            )
+    return cases, notes
