@@ -15,6 +15,7 @@ from fas_monai.admission import examine
 from fas_monai.admission.examination import examine_pixels
 from fas_monai.data.decode import decode
 from fas_monai.runs import TrainedModel
+from fas_monai.transforms import Preparation
 
 
 def _sample(data, count):
@@ -60,16 +61,14 @@ def spoiled(run, data, count=100):
 def surrounds(run, data, count=100):
     """How far each surround moves the probability of admitted photographs."""
     trained = TrainedModel(run)
-    network, prepare = trained.network(), trained.preparation()
+    network, prepare = trained.predictor().network, Preparation(trained.preprocessing)
 
     def probability(pixels):
         signs, image, retina = _examined(pixels)
         if trained.admission.judge(signs).status != "ok":
             return np.nan
         with torch.no_grad():
-            return (
-                network(prepare({"image": torch.from_numpy(image), "retina": retina})["image"][None]).sigmoid().item()
-            )
+            return network(prepare(image, retina).float()[None]).sigmoid().item()
 
     photographs = _admitted(trained.admission, data, count)
     bare = np.array(list(map(probability, photographs)))

@@ -15,10 +15,10 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.harness import write_images
 from fas_monai import FASLossWrapper
+from fas_monai.backends import full_precision
 from fas_monai.networks import Classifier
-from fas_monai.runs import TrainingInferer
-from fas_monai.runs.backends import full_precision
 from fas_monai.shipped import BUNDLES
+from fas_monai.training import TrainingInferer
 from fas_monai.transforms.batches import batched
 
 METHODS = ("plain", "fas", "balance", "oversample", "adversarial", "transfer", "group_dro")
@@ -114,7 +114,7 @@ def each_method_trains_and_resumes(device):
         for method in METHODS:
             flags |= {"method": method, "output_dir": Path(name, method)}
             try:
-                with patch("fas_monai.runs.epochs.write_history", side_effect=KeyboardInterrupt):
+                with patch("fas_monai.training.epochs.write_history", side_effect=KeyboardInterrupt):
                     _run("fundus_resnet_fas", "train", **flags)
             except KeyboardInterrupt:
                 _run("fundus_resnet_fas", "train", **flags)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from fas_monai.files import digest, replacing
 from fas_monai.networks.backbones import IMAGENET_COLOURS
-from fas_monai.transforms import LoadImageFiled, Prepared
+from fas_monai.transforms import LoadImageFiled, PrepareRetinad
 
 SHARD, BATCH = 128, 16
 
@@ -23,7 +23,7 @@ def backbone():
 
 def load(path, red_free):
     image = LoadImageFiled("image", 2)({"image": path})["image"]
-    return Prepared("image", (224, 224), "colour")({"image": image[1:2] if red_free else image})["image"]
+    return PrepareRetinad("image", (224, 224), "colour")({"image": image[1:2] if red_free else image})["image"]
 
 
 @torch.no_grad()

@@ -136,11 +136,23 @@ def study(file: str, *, out: str, data: str | None = None, workers: int | None =
 
 
 @command()
+def upgrade(folder: str) -> None:
+    """Rewrite the configs that an earlier release wrote. Your changes are kept, and so are the old files.
+
+    Args:
+        folder: an export, or a copy of a bundle.
+    """
+    from fas_monai.upgrade import upgrade_configs
+
+    upgrade_configs(Path(folder).expanduser().resolve())
+
+
+@command()
 def bundle(name: str, *, out: str) -> None:
     """Copy a bundle out of the installed package.
 
     Args:
-        name: fundus_densenet_fas, fundus_resnet_fas, oct_densenet_fas or oct_resnet_fas.
+        name: a shipped bundle, such as fundus_resnet_fas or oct_densenet_fas.
         out: the new or empty folder that becomes the bundle.
     """
     from fas_monai.files import new_folder

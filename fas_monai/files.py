@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
@@ -51,6 +53,23 @@ def sync_folder(folder: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def _json_lines(value: Any, indent: int, taken: int) -> str:
+    line = json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, (dict, list)) or (indent and taken + len(line) < 120):
+        return line
+    keys = [f"{json.dumps(key)}: " for key in value] if isinstance(value, dict) else [""] * len(value)
+    parts, inner = value.values() if isinstance(value, dict) else value, indent + 2
+    rows = [
+        " " * inner + key + _json_lines(part, inner, inner + len(key)) for key, part in zip(keys, parts, strict=True)
+    ]
+    return line[0] + "\n" + ",\n".join(rows) + "\n" + " " * indent + line[-1]
+
+
+def json_text(value: Any) -> str:
+    """JSON as a person would lay out a config: a list or a mapping stays on one line where it fits."""
+    return _json_lines(value, 0, 0) + "\n"
 
 
 def remove_partial(folder: Path) -> None:

@@ -24,6 +24,7 @@ def _path(value: Any) -> Path:
 Place = Annotated[Path, BeforeValidator(_path)]
 Values = Annotated[list[str], BeforeValidator(split_option)]
 Replicates = Annotated[int, Field(ge=20, le=100_000)]
+Count = Annotated[int, Field(strict=True, ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -34,12 +35,16 @@ class About:
     Attributes:
         help: whole sentences, for the tables of the docs.
         affects_model: whether another value trains another model, so that a run cannot continue with it.
+        after_training: whether it acts only once the epochs are over, so that a run can continue with another value.
         private: whether its value may name a place on this machine, so that an export leaves it out.
+        default: the default in words, where it is no single value.
     """
 
     help: str
     affects_model: bool = True
+    after_training: bool = False
     private: bool = False
+    default: str = ""
 
 
 class Flags(BaseModel):

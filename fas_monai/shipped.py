@@ -1,6 +1,8 @@
 """The bundles that come with the package."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from fas_monai.errors import InputError, listing
 
@@ -14,3 +16,7 @@ def shipped_bundle(name: str) -> Path:
     if name not in names:
         raise InputError(f"There is no bundle {name!r}. The bundles are {listing(names)}.")
     return BUNDLES / name
+
+
+def shipped_config(bundle: str, name: str) -> dict[str, Any]:
+    return json.loads((shipped_bundle(bundle) / "configs" / f"{name}.json").read_text(encoding="utf-8"))

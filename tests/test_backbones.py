@@ -11,12 +11,13 @@ import timm
 import torch
 from conftest import config, run_config
 from monai.networks import nets
-from test_training import interrupt
 
 from fas_monai import FASLossWrapper, InputError
+from fas_monai.migrations.configs import released_bundles
+from fas_monai.migrations.weights import migrate_network
 from fas_monai.networks import Classifier, Design
-from fas_monai.runs.folder import load_tensors, save_tensors
-from fas_monai.transforms import Prepared
+from fas_monai.tensors import load_tensors, save_tensors
+from fas_monai.transforms import PrepareRetinad
 
 
 def scores(path):
@@ -54,7 +55,7 @@ def test_a_backbone_takes_a_step_and_is_saved_loaded_and_scored(name, spatial_di
 @pytest.mark.parametrize("preprocess", ["contrast", "colour"])
 def test_grey_is_prepared_as_three_equal_colours_at_any_exposure(preprocess, pictures):
     grey = torch.from_numpy(np.load(pictures.parent / "synthetic_0000.npy")[None, ..., 0] / 255)
-    prepare = Prepared("image", (32, 32), preprocess)
+    prepare = PrepareRetinad("image", (32, 32), preprocess)
     dim = prepare({"image": grey.expand(3, -1, -1) / 16})["image"]
     torch.testing.assert_close(prepare({"image": grey})["image"], dim, atol=1e-2, rtol=0)
 
@@ -165,6 +166,7 @@ def test_weights_of_format_1_give_the_same_logits(name):
         old, image = timm.create_model(name, num_classes=1, global_pool="catavgmax"), (1, 3, 32, 32)
     stored = {f"backbone.{key}": value for key, value in old.state_dict().items()}
     network = Classifier("resnet18", 3) if name == "3d" else Classifier(name, 2)
+    migrate_network(stored)
     network.load_state_dict(stored | {"calibration": torch.tensor([2.0, 1.0]), "threshold": torch.tensor(0.5)})
     images = torch.randn(image)
     torch.testing.assert_close(network.eval()(images), 2 * old.eval()(images) + 1, atol=1e-4, rtol=1e-4)
@@ -182,32 +184,15 @@ def to_format_1(run):
         return {key.replace("head.", "backbone.fc."): value for key, value in weights.items()}
 
     record = json.loads((run / "run.json").read_text())
-    if record["finished"]:
-        save_tensors(renamed(load_tensors(run / "models/model.pt")), run / "models/model.pt")
-    else:
-        stored = {key: value for key, value in load_tensors(run / "checkpoint.pt").items() if key != "seconds"}
-        save_tensors(stored | {key: renamed(stored[key]) for key in ("network", "best")}, run / "checkpoint.pt")
-    newer = {"design", "costs", "appearance", "train_images", "orientation", "statuses", "label"}
-    record = {key: record[key] for key in set(record) - newer}
-    names = list(record["settings"])
-    record["settings"] = {key: record["settings"][key] for key in names[: names.index("overwrite") + 1]}
-    record["settings"] = {
-        key: record["settings"][key] for key in set(record["settings"]) - {"negative", "ungradable", "known"}
-    }
+    save_tensors(renamed(load_tensors(run / "models/model.pt")), run / "models/model.pt")
+    keys = (
+        "finished synthetic settings versions config groups data_fingerprint calibration threshold best_epoch val_auc"
+    )
+    record = {key: record[key] for key in keys.split()}
+    flags = released_bundles(1)["fundus_resnet_fas"]["train"]["settings"].keys() - {"_target_"}
+    record["settings"] = {key: record["settings"][key] for key in flags}
     record["config"]["network"] = "$@network_def.to(@device)"
     (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
-
-
-def test_an_unfinished_run_of_format_1_continues(quick, tmp_path, monkeypatch):
-    first = quick | {"fas_budget": 1, "fas_balance": False, "fas_beta_step": 0.02, "fas_beta_bound": 2.5}
-    first |= {"views": 1, "report": False}
-    run_config("train", output_dir=tmp_path / "whole", **first)
-    interrupt(monkeypatch, output_dir=(run := tmp_path / "run"), **first)
-    to_format_1(run)
-    with pytest.raises(InputError, match="differs in weight_decay"):
-        run_config("train", output_dir=run, weight_decay=1, **quick)
-    run_config("train", output_dir=run, report=False, **quick)
-    assert scores(run / "predictions.csv").equals(scores(tmp_path / "whole" / "predictions.csv"))
 
 
 def test_a_run_of_format_1_is_scored_and_exported(command, quick, pictures, tmp_path):

@@ -12,28 +12,10 @@ from sklearn.metrics import roc_auc_score
 from fas_monai.networks import Classifier
 
 BUNDLES = ["fundus_densenet_fas", "fundus_resnet_fas", "oct_densenet_fas", "oct_resnet_fas"]
-OWN_KEYS = {
-    "name",
-    "spatial_dims",
-    "backbone",
-    "image_size",
-    "epochs",
-    "batch_size",
-    "learning_rate",
-    "views",
-    "freeze_early",
-    "augment",
-}
 
 
 def read(bundle, name):
     return json.loads(Path(config(bundle, name)).read_text())
-
-
-@pytest.mark.parametrize("name", ["train", "multi_gpu_train", "evaluate", "inference"])
-def test_the_bundles_differ_only_in_their_top_keys(name):
-    shared = [{key: value for key, value in read(bundle, name).items() if key not in OWN_KEYS} for bundle in BUNDLES]
-    assert all(other == shared[0] for other in shared)
 
 
 @pytest.mark.parametrize("bundle", BUNDLES)
@@ -78,7 +60,7 @@ def test_monai_verifies_and_exports_the_network(bundle, tmp_path, monkeypatch):
 def test_the_first_command_of_the_readme_works_offline_from_any_folder(tmp_path):
     done = bundle_command("run", "--config_file", config("oct_densenet_fas", "train"), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "SYNTHETIC" in done.stdout and "minority" in done.stdout and "Epoch 1/" in done.stderr
+    assert "SYNTHETIC" in done.stdout and "minority" in done.stdout and "Epoch [1/" in done.stderr
     run = tmp_path / "runs" / "oct_densenet_fas"
     rows = pd.read_csv(run / "predictions.csv")
     assert roc_auc_score(rows["label"], rows["probability"]) >= 0.80

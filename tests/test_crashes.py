@@ -20,7 +20,8 @@ from test_training import interrupt
 
 from fas_monai import InputError
 from fas_monai.cli import main
-from fas_monai.runs import RunFolder, epochs
+from fas_monai.runs import RunFolder
+from fas_monai.training import epochs
 
 
 def train(flags):
@@ -74,9 +75,9 @@ def test_training_killed_at_ten_random_moments_ends_as_if_undisturbed(method, ti
     attempt(train, flags | {"output_dir": tmp_path / "whole"})
     _, seconds = attempt(train, flags | {"output_dir": tmp_path / "timed"})
     rng, codes = np.random.default_rng([0, len(method)]), []
-    # A run saves 3 files at its start, 3 in each epoch and 4 at its end.
+    # A run saves 3 files at its start, 2 in each epoch and 6 at its end.
     moments = [{"after": share * seconds} for share in rng.uniform(0.3, 0.95, 5)]
-    moments += [{"in_save": save} for save in rng.choice(16, 5, replace=False)]
+    moments += [{"in_save": save} for save in rng.choice(15, 5, replace=False)]
     for number, moment in enumerate(moments):
         run = flags["output_dir"] = tmp_path / str(number)
         codes.append(attempt(train, flags, **moment)[0])

@@ -123,7 +123,7 @@ def test_the_tutorial_leads_from_a_folder_of_images_to_an_export(tiny, command, 
 def test_every_flag_on_the_bundles_page_is_a_key_of_a_config():
     keys = {key for name in ("train", "evaluate", "inference") for key in read_config(name)}
     flags = set(re.findall(r"--([a-z]\w+)", (ROOT / "docs" / "bundles.md").read_text(encoding="utf-8")))
-    assert flags - keys == {"config_file", "out"}
+    assert flags - keys == {"config_file", "out", "tracking", "use_trace"}
 
 
 def read_config(name):

@@ -17,12 +17,12 @@ from monai.bundle import run, verify_metadata
 from sklearn.metrics import roc_auc_score
 
 from fas_monai.export.disclosure import may_show
-from fas_monai.transforms import LoadImageFiled, Prepared
+from fas_monai.transforms import LoadImageFiled, PrepareRetinad
 
 
 def run_inputs(trained, pictures):
     rows = pd.read_csv(trained / "predictions.csv")
-    load, prepare = LoadImageFiled("image", 2), Prepared("image", (32, 32))
+    load, prepare = LoadImageFiled("image", 2), PrepareRetinad("image", (32, 32))
     images = [prepare(load({"image": pictures.parent / name}))["image"] for name in rows["image"]]
     return torch.stack(images), rows["probability"].to_numpy()
 

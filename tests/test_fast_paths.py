@@ -16,24 +16,26 @@ from scipy.stats import chi2_contingency, ks_2samp
 
 from benchmarks.cuda_checks import check_gradients, gradient, shaken
 from fas_monai import InputError
-from fas_monai.runs import BatchAugmentation, Cachedd, TrainingInferer
-from fas_monai.transforms import LoadImageFiled, Prepared
+from fas_monai.datasets import cache
+from fas_monai.training import BatchAugmentation, TrainingInferer
+from fas_monai.transforms import LoadImageFiled, Preparation, PrepareRetinad
 from fas_monai.transforms.batches import batched
 
 
-def test_the_cache_decodes_once_and_notices_a_change(pictures, tmp_path):
+def test_the_cache_decodes_once_and_notices_a_change(pictures, tmp_path, monkeypatch):
     image, decoded = shutil.copy(pictures.with_name("synthetic_0000.npy"), tmp_path), []
     item = {"image": image}
 
-    def steps(size):
-        return [lambda data: decoded.append(size) or data, LoadImageFiled("image", 2), Prepared("image", size)]
+    decode = cache.decode
+    monkeypatch.setattr(cache, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
 
     def read(size=(32, 32)):
-        return Cachedd(steps(size), tmp_path / "cache", size)(item)["image"]
+        preparation = Preparation({"_target_": "fas_monai.transforms.PrepareRetinad", "keys": "image", "size": size})
+        return cache.PreparedImages(preparation, 2, tmp_path / "cache")(item)["image"]
 
     first = read()
     assert torch.equal(read(), first) and len(decoded) == 1
-    assert torch.equal(first, T.Compose(steps((32, 32))[1:])(item)["image"])
+    assert torch.equal(first, T.Compose([LoadImageFiled("image", 2), PrepareRetinad("image", (32, 32))])(item)["image"])
     (entry,) = (tmp_path / "cache").iterdir()
     os.truncate(entry, 500)
     assert torch.equal(read(), first) and len(decoded) == 2
@@ -91,9 +93,10 @@ def test_a_batched_transform_draws_as_monais_does(transform, shape, device):
         assert counts.notna().all(axis=None) and chi2_contingency(counts).pvalue > 0.001
 
 
-def test_a_transform_with_no_batched_form_keeps_its_place():
+def test_a_transform_with_no_batched_form_keeps_its_place(monkeypatch):
     steps = [T.RandFlipd("image", 1, 0), T.ShiftIntensityd("image", 1), T.RandScaleIntensityd("image", (1, 1), 1)]
-    augmentation = BatchAugmentation(T.Compose(steps), PrepareBatchDefault())
+    monkeypatch.setattr(cache.PreparedImages, "__call__", lambda _, item: item)
+    augmentation = BatchAugmentation(cache.PreparedImages(Preparation([]), 2, None), steps, PrepareBatchDefault())
     item = {"image": torch.tensor([[[1.0], [2.0]]]), "label": 0}
     assert augmentation(list_data_collate([augmentation.per_sample(item)]))[0].flatten().tolist() == [6, 4]
     assert augmentation(list_data_collate([item]))[0].flatten().tolist() == [1, 2]

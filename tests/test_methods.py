@@ -5,9 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import run_config
+from conftest import config, run_config
 from hypothesis import given
 from hypothesis import strategies as st
+from ignite.engine import Events
+from monai.bundle import create_workflow
 from test_training import interrupt
 from torch import nn
 
@@ -16,7 +18,6 @@ from fas_monai.data.split import share_of_patients
 from fas_monai.losses.baselines import AdversarialLoss, GroupDROLoss
 from fas_monai.losses.giving_up import GivingUp
 from fas_monai.networks import Classifier, Design, GroupClassifier
-from fas_monai.runs.weighting import describe_weighting
 
 BCE = nn.BCEWithLogitsLoss(reduction="none")
 
@@ -93,12 +94,60 @@ def test_the_balance_alone_keeps_each_groups_share_and_fas_says_what_it_did(tiny
             run_config("train", output_dir=tmp_path / method, method=method, **flags)
         records[method] = json.loads((tmp_path / method / "run.json").read_text())
     assert not np.allclose(*(scores(tmp_path / method / "predictions.csv") for method in ("plain", "balance")))
-    assert records["balance"]["settings"]["fas_budget"] == 0 and records["plain"]["weighting"] is None
-    shares = pytest.approx({"majority": 36 / 58, "minority": 22 / 58}, abs=0.04)
-    assert records["balance"]["weighting"] == {"weight_shares": shares, "given_up": []}
-    assert records["fas"]["weighting"]["given_up"] == ["minority"]
-    said = describe_weighting(records["fas"])
-    assert "(with 37.9% of the training images)" in said["notes"][0] and "gave up on minority" in said["cautions"][0]
+    shares = pd.read_csv(tmp_path / "balance" / "history.csv").iloc[-1][["fas_share_majority", "fas_share_minority"]]
+    assert shares.tolist() == pytest.approx([36 / 58, 22 / 58], abs=0.04)
+    assert records["plain"]["notes"] == records["balance"]["cautions"] == []
+    assert "(with 37.9% of the training images)" in records["fas"]["notes"][0]
+    assert "gave up on minority" in records["fas"]["cautions"][0]
+
+
+@pytest.fixture
+def watched(tiny, tmp_path):
+    """Trains on 36 images of the majority and 12 of the minority. Gives the trainer, and the groups that it drew."""
+    rows = pd.read_csv(tiny["manifest"], dtype=str)
+    minority = rows.query("split == 'train' and group == 'minority'").index
+    rows.drop(minority.difference(minority[::3])).to_csv(tmp_path / "m.csv", index=False)
+    paths = {"manifest": tmp_path / "m.csv", "dataset_dir": tiny["manifest"].parent, "output_dir": tmp_path / "run"}
+    fixed = tiny | paths | {"cache_dir": tmp_path / "cache", "overwrite": True, "frozen": True, "hidden": 8}
+
+    def train(**flags):
+        flags = fixed | {"batch_size": 12, "device": "cpu"} | flags
+        workflow = create_workflow(config_file=config("fundus_resnet_fas", "train"), **flags)
+        trainer, drawn = workflow.parser.get_parsed_content("train#trainer"), []
+        trainer.add_event_handler(Events.ITERATION_STARTED, lambda: drawn.extend(trainer.state.batch["group"].tolist()))
+        workflow.run()
+        return trainer, np.bincount(drawn).tolist()
+
+    return train
+
+
+def same_weights(a, b):
+    return torch.allclose(a.network.hidden[0].weight, b.network.hidden[0].weight, atol=1e-6)
+
+
+def test_oversampling_draws_the_small_group_as_often_as_the_large(watched):
+    assert watched(method="plain")[1] == [2 * 36, 2 * 12] and watched(method="oversample")[1] == [2 * 36, 2 * 36]
+
+
+def test_group_dro_is_oversampling_until_its_weights_move(watched):
+    oversampled, still, moved = (
+        watched(method=name, dro_step=step)[0]
+        for name, step in [("oversample", 1), ("group_dro", 0), ("group_dro", 50)]
+    )
+    assert same_weights(still, oversampled) and not same_weights(moved, oversampled)
+    assert moved.loss_function.log_weight.min() < -0.1
+
+
+def test_the_adversary_learns_the_group_and_a_weight_makes_the_features_hide_it(watched):
+    flags = {"epochs": 30, "learning_rate": 0.03, "batch_size": 24}
+    plain, _ = watched(method="plain", **flags)
+    losses = {}
+    for weight in (0, 3):
+        trainer, _ = watched(method="adversarial", adversary_weight=weight, **flags)
+        losses[weight] = trainer.state.metrics["train_loss"]
+        assert same_weights(trainer, plain) == (weight == 0)
+    # An adversary that only guesses adds ln 2 to the loss.
+    assert losses[0] - plain.state.metrics["train_loss"] < np.log(2) - 0.2 and losses[3] > losses[0] + 0.2
 
 
 def test_transfer_asks_for_the_group_and_gives_a_stranger_the_global_model(quick, pictures, tmp_path):

@@ -134,7 +134,7 @@ def train_one_epoch(flags):
     def stop(*_):
         os._exit(0)
 
-    from fas_monai.runs import epochs
+    from fas_monai.training import epochs
 
     save = epochs.EpochKeeper._save
     epochs.EpochKeeper._save = lambda keeper, trainer: (save(keeper, trainer), keeper.wait())

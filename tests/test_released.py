@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tarfile
 from pathlib import Path
 from unittest.mock import patch
@@ -13,12 +14,14 @@ from conftest import config, run_config
 from monai.bundle import ConfigParser, create_workflow, run
 
 from fas_monai import FASLossWrapper, InputError
-from fas_monai.runs import TrainedModel, TrainSettings
+from fas_monai.migrations.configs import released_bundles
+from fas_monai.runs import TrainedModel
 from fas_monai.runs.folder import FORMAT_VERSION
-from fas_monai.shipped import BUNDLES
+from fas_monai.settings import TrainSettings
+from fas_monai.shipped import BUNDLES, shipped_config
 from tests.released.make import FLAGS, ROOT, thin_weights
 
-ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
+ARCHIVES = sorted(Path(__file__).with_name("released").glob("format*.tar.xz"))
 
 
 @pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
@@ -46,9 +49,10 @@ def test_a_run_and_its_export_give_the_stored_probabilities(stored, command, tmp
         with pytest.raises(SystemExit, match="--finding"):
             command("export", stored / "run", "--out", tmp_path / "again")
     command("export", stored / "run", "--out", tmp_path / "again", "--finding", "synthetic stripes")
+    command("upgrade", shutil.copytree(stored / "export", tmp_path / "export"))
     today = {"config_file": config("fundus_resnet_fas", "inference"), "output_dir": str(stored / "run")}
     exports = [
-        {"config_file": str(path / "configs" / "inference.json")} for path in (stored / "export", tmp_path / "again")
+        {"config_file": str(path / "configs" / "inference.json")} for path in (tmp_path / "export", tmp_path / "again")
     ]
     for flags in (today, *exports):
         run(**flags, manifest=str(stored / "manifest.csv"), predictions=str(tmp_path / "p.csv"), device="cpu")
@@ -56,21 +60,29 @@ def test_a_run_and_its_export_give_the_stored_probabilities(stored, command, tmp
 
 
 @pytest.mark.parametrize("bundle", ["stored", "today's"])
-def test_an_unfinished_run_continues(bundle, stored, tmp_path, monkeypatch):
+def test_an_unfinished_run_continues(bundle, stored, command, tmp_path, monkeypatch):
     # Another CPU rounds the prepared pictures otherwise, and the run's cache is not in the archive.
-    monkeypatch.setattr("fas_monai.runs.training.check_same_data", lambda *_: None)
+    monkeypatch.setattr("fas_monai.training.job.check_same_data", lambda *_: None)
     for name in ("run.json", "checkpoint.pt"):
         (tmp_path / name).write_bytes((stored / "unfinished" / name).read_bytes())
     first_epoch = torch.load(tmp_path / "checkpoint.pt")["history"][0]
-    file = stored / "bundle" / "configs" / "train.json" if bundle == "stored" else config("fundus_resnet_fas", "train")
+    command("upgrade", copy := shutil.copytree(stored / "bundle", tmp_path / "bundle"))
+    file = copy / "configs" / "train.json" if bundle == "stored" else config("fundus_resnet_fas", "train")
     paths = {"manifest": stored / "manifest.csv", "weights": stored / "start.pt", "output_dir": tmp_path}
     began = json.loads((tmp_path / "run.json").read_text())["settings"]
     flags = FLAGS | {key: str(path) for key, path in paths.items()}
+    if json.loads((tmp_path / "run.json").read_text())["format_version"] < 3:
+        with pytest.raises(InputError, match="Finish it with the release that began it"):
+            run_config("train", **flags)
+        return
     workflow = create_workflow(config_file=str(file), report=False, **flags)
     workflow.run()
-    fas, ended = workflow.parser.get_parsed_content("fas"), json.loads((tmp_path / "run.json").read_text())["settings"]
-    assert fas.beta_step == ended["fas_beta_step"] == began.get("fas_beta_step", 0.02)
-    assert fas.beta_bound == ended["fas_beta_bound"] == began.get("fas_beta_bound", 2.5)
+    fas, ended = (
+        workflow.parser.get_parsed_content("train#loss_function"),
+        json.loads((tmp_path / "run.json").read_text())["settings"],
+    )
+    assert fas.beta_step == ended["fas_beta_step"] == began["fas_beta_step"]
+    assert fas.beta_bound == ended["fas_beta_bound"] == began["fas_beta_bound"]
     assert fas.budget == ended["fas_budget"] == began.get("fas_budget", 1)
     assert fas.balance == ended["fas_balance"] == began.get("fas_balance", False)
     history = pd.read_csv(tmp_path / "history.csv")
@@ -86,13 +98,70 @@ def test_the_state_of_a_stored_loss_loads_and_trains_on(stored):
     assert fas.group_error.isfinite().all() and fas(torch.zeros(2), torch.ones(2), [0, 1], [0, 1]).isfinite()
 
 
-def test_a_stored_bundle_trains_with_the_rule_that_its_record_names(stored, tiny, tmp_path):
-    flags = {key: str(value) if isinstance(value, Path) else value for key, value in tiny.items() if key != "views"}
-    flags |= {"config_file": str(stored / "bundle" / "configs" / "train.json"), "output_dir": str(tmp_path)}
-    parser = create_workflow(**flags, device="cpu").parser
-    fas, settings = parser.get_parsed_content("fas"), parser.get_parsed_content("settings")
-    assert (fas.budget, fas.balance) == (settings.fas_budget, settings.fas_balance) == (1 / 3, True)
-    assert fas.beta_bound == settings.fas_beta_bound
+@pytest.fixture
+def old_bundle(tmp_path):
+    (tmp_path / "bundle" / "configs").mkdir(parents=True)
+    for name, content in released_bundles(3)["fundus_resnet_fas"].items():
+        (tmp_path / "bundle" / "configs" / f"{name}.json").write_text(json.dumps(content))
+    return tmp_path / "bundle" / "configs"
+
+
+def edit(path, changes):
+    parser = ConfigParser(json.loads(path.read_text()))
+    parser.update(changes)
+    path.write_text(json.dumps(parser.get()))
+    return path.read_bytes()
+
+
+def test_an_upgrade_keeps_the_users_values_and_the_old_files(old_bundle, tiny, command, tmp_path):
+    file = old_bundle / "train.json"
+    changes = {"seed": 5, "fas_c": 0.25, "momentum": 0.8, "prepare#preprocess": "colour", "lr_scheduler#pct_start": 0.3}
+    changes["optimizer"] = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "momentum": "@momentum"}
+    changes["sample_loss"] = {"_target_": "FocalLoss", "reduction": "none"}
+    changes["train#handlers"] = [
+        *json.loads(file.read_text())["train"]["handlers"],
+        {"_target_": "StatsHandler", "iteration_log": False},
+    ]
+    before = edit(file, changes)
+    with pytest.raises(SystemExit, match="fas-monai upgrade"):
+        run(config_file=str(file))
+    for _ in range(2):
+        command("upgrade", old_bundle.parent)
+    assert [path.read_bytes() for path in old_bundle.glob("train.json.old*")] == [before]
+    workflow = create_workflow(config_file=str(file), output_dir=str(tmp_path / "run"), device="cpu", **tiny)
+    workflow.run()
+    part, record = workflow.parser.get_parsed_content, TrainedModel(tmp_path / "run").record
+    fas = part("train#loss_function")
+    assert (type(fas.loss).__name__, fas.c, fas.beta_bound, record["settings"]["seed"]) == ("FocalLoss", 0.25, 6, 5)
+    assert part("optimizer").defaults["momentum"] == 0.8 and part("lr_scheduler#pct_start") == 0.3
+    assert record["preprocessing"]["transforms"][1]["preprocess"] == "colour"
+    assert (
+        type(part("train#handlers")[-1]).__name__ == "StatsHandler" and json.loads(file.read_text())["finding"] is None
+    )
+
+
+def test_an_upgrade_names_the_changes_that_it_cannot_keep(old_bundle, command, tmp_path):
+    edit(old_bundle / "train.json", {"test#dataloader#batch_size": 1, "weight_decay": "$len(@cached.transforms)"})
+    with pytest.raises(SystemExit, match=r"'weight_decay' of train.json, 'test#dataloader#batch_size' of train.json\."):
+        command("upgrade", old_bundle.parent)
+    assert json.loads((old_bundle / "train.json").read_text()) == shipped_config("fundus_resnet_fas", "train")
+    with pytest.raises(SystemExit, match="holds no configs"):
+        command("upgrade", tmp_path)
+
+
+def test_a_study_that_a_release_finished_trains_nothing(command, tmp_path, capsys):
+    """The archive has the records and the predictions of that release's study on synthetic phantoms."""
+    with tarfile.open(Path(__file__).with_name("released") / "study1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    then = pd.read_csv(tmp_path / "out" / "results.csv")
+    command("study", tmp_path / "study.yaml", "--out", tmp_path / "out")
+    assert "4 runs, and 0 are still to do" in capsys.readouterr().out
+    assert pd.read_csv(tmp_path / "out" / "results.csv")["mean"].tolist() == pytest.approx(then["mean"].tolist())
+    text = (tmp_path / "study.yaml").read_text()
+    for changed in (text.replace("hidden: 4", "hidden: 8"), text.replace("hidden: 4, ", "")):
+        (tmp_path / "study.yaml").write_text(changed)
+        command("study", tmp_path / "study.yaml", "--out", tmp_path / "out", "--dry_run")
+        assert "4 runs, and 4 are still to do" in capsys.readouterr().out
 
 
 def test_an_unfinished_run_keeps_its_own_settings_and_ends_as_it_would_have(quick, tmp_path):
@@ -101,7 +170,10 @@ def test_an_unfinished_run_keeps_its_own_settings_and_ends_as_it_would_have(quic
     flags |= {"weights": tmp_path / "start.pt", "report": False, "views": 1, "batch_size": 36}
     old = {"epochs": 8, "freeze_early": True, "fas_budget": 1, "fas_balance": False, "seed": 3}
     run_config("train", output_dir=tmp_path / "whole", **flags | old)
-    with patch("fas_monai.runs.epochs.write_history", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        patch("fas_monai.training.epochs.write_history", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         run_config("train", output_dir=tmp_path / "cut", **flags | old)
     with pytest.raises(InputError, match=r"epochs \(it was 8\)"):
         run_config("train", output_dir=tmp_path / "cut", epochs=7, **flags)
@@ -116,7 +188,6 @@ def test_an_unfinished_run_keeps_its_own_settings_and_ends_as_it_would_have(quic
     ("flags", "epochs", "freeze_early"),
     [
         ({}, 7, False),
-        ({"method": "transfer", "transfer_epochs": 7}, 8, False),
         ({"backbone": "resnet50"}, 8, True),
         ({"frozen": True}, 8, True),
         ({"manifest": None}, 8, True),

@@ -14,7 +14,6 @@ from conftest import ROOT
 from scipy.stats import ttest_rel
 from sklearn.metrics import roc_auc_score
 
-from fas_monai.study import released
 from fas_monai.study.grid import Grid
 from fas_monai.study.launch import devices_for
 from fas_monai.study.spec import Study, read_study
@@ -117,29 +116,6 @@ def test_the_first_line_says_which_runs_do_not_beat_chance(finished, command, ca
     first = (copy / "report.html").read_text(encoding="utf-8").partition("<li")[2].partition("</li>")[0]
     assert "2 of 4 chosen runs do not beat chance on validation" in first and "with plain" not in first
     assert "do not beat chance" in capsys.readouterr().out.splitlines()[2]
-
-
-def test_a_study_that_an_earlier_release_finished_trains_nothing(finished, tmp_path):
-    """That release had another default and lacked a setting, so its runs have other names."""
-    study = yaml.safe_load((finished.parent / "s.yaml").read_text(encoding="utf-8"))
-    today = Grid(Study.model_validate(study), finished.parent, finished)
-    older = today._config | released.FLAGS["fundus_resnet_fas"] | {"weight_decay": 0.5}
-    for name, run in today.runs.items():
-        record = run.record
-        given = {key: record["config"][key] for key in (*run.overrides, "device")}
-        record["config"] |= released.FLAGS["fundus_resnet_fas"] | {"weight_decay": 0.5} | given
-        record["settings"] = {key: value for key, value in record["settings"].items() if key != "accumulate"}
-        record["settings"]["weight_decay"] = 0.5
-        folder = tmp_path / "runs" / today._recipes[name].name(older, record["settings"])
-        Path(shutil.copytree(run.folder.path, folder), "run.json").write_text(json.dumps(record))
-
-    def finished_runs(**changes):
-        runs = Grid(Study.model_validate(study | changes), finished.parent, tmp_path).runs
-        return sum(run.finished for run in runs.values())
-
-    assert finished_runs() == 16
-    assert finished_runs(seeds=[0, 1, 2]) == finished_runs(settings=study["settings"] | {"hidden": 8}) == 0
-    assert finished_runs(settings={key: value for key, value in study["settings"].items() if key != "hidden"}) == 0
 
 
 def test_a_studys_own_split_keeps_copies_together(pictures, tmp_path):

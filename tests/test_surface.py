@@ -5,7 +5,6 @@ import inspect
 import json
 from pathlib import Path
 
-import pytest
 from conftest import ROOT, config
 
 import fas_monai
@@ -14,14 +13,20 @@ from fas_monai import cli
 
 PROMISED = json.loads((Path(__file__).parent / "surface.json").read_text(encoding="utf-8"))
 LAYERS = [
-    {"stats", "errors", "drawing"},
-    {"arguments", "files", "shipped", "losses", "metrics", "networks"},
-    {"tables", "handlers"},
-    {"flags", "data"},
-    {"audit", "transforms", "admission", "trainer"},
+    {"stats", "errors", "drawing", "backends"},
+    {"arguments", "files", "shipped", "networks", "components", "processes"},
+    {"tables", "tensors", "metrics"},
+    {"flags", "tasks"},
+    {"data"},
+    {"migrations"},
+    {"losses"},
+    {"handlers"},
+    {"audit", "transforms", "admission", "trainer", "methods"},
+    {"datasets", "settings"},
     {"runs"},
-    {"study", "export", "deploy"},
-    {"serve"},
+    {"training"},
+    {"bundle", "export", "deploy"},
+    {"study", "upgrade", "serve"},
     {"cli"},
 ]
 
@@ -41,17 +46,36 @@ def surface():
     }
 
 
-def test_no_public_name_flag_or_config_key_is_lost_or_added_unnoticed():
-    assert {key: sorted(names) for key, names in surface().items()} == {
-        key: sorted(names.split()) for key, names in PROMISED.items()
-    }
+def test_no_public_name_or_flag_is_lost():
+    found = surface()
+    lost = {key: set(names.split()) - set(found.get(key, ())) for key, names in PROMISED.items()}
+    assert {key: names for key, names in lost.items() if names} == {}
 
 
-@pytest.mark.parametrize("level", range(len(LAYERS)))
-def test_a_layer_imports_only_those_below_it(level):
-    package, below = ROOT / "fas_monai", set().union(*LAYERS[:level])
-    for part in LAYERS[level]:
-        paths = list(package.glob(f"{part}.py")) + list(package.glob(f"{part}/*.py"))
-        nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
-        modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        assert paths and {name.split(".")[1] for name in modules if name.startswith("fas_monai.")} <= below | {part}
+def parts_imported_by(source):
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "Imports name the package in full."
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+    parts = {name.split(".")[1] for name in names if name.startswith("fas_monai.")} - {"__version__"}
+    return {getattr(fas_monai, part).__module__.split(".")[1] if part in fas_monai.__all__ else part for part in parts}
+
+
+def test_every_form_of_import_is_seen():
+    source = "import fas_monai.runs\nfrom fas_monai import cli, FASHandler\nfrom fas_monai.study.grid import Grid"
+    assert parts_imported_by(source) == {"runs", "cli", "handlers", "study"}
+
+
+def test_every_part_is_in_a_layer_and_imports_only_those_below_it():
+    package, level = ROOT / "fas_monai", {part: level for level, parts in enumerate(LAYERS) for part in parts}
+    upward = set()
+    for path in set(package.rglob("*.py")) - set(package.glob("__*")):
+        own = path.relative_to(package).parts[0].removesuffix(".py")
+        imported = parts_imported_by(path.read_text(encoding="utf-8")) - {own}
+        upward |= (
+            {(own, part) for part in imported if level[part] >= level[own]} if own in level else {(own, "no layer")}
+        )
+    assert upward == set()

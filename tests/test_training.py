@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from sklearn.metrics import roc_auc_score
 
 from fas_monai import InputError
-from fas_monai.runs import epochs
+from fas_monai.training import epochs
 
 
 def table(folder, name="predictions.csv"):
@@ -173,7 +173,7 @@ def test_a_run_begun_under_earlier_rules_for_tables_keeps_its_split_groups_and_e
     run_config("train", output_dir=tmp_path / "whole", **earlier)
     interrupt(monkeypatch, output_dir=tmp_path / "run", **earlier)
     stored = record(tmp_path / "run")
-    del stored["orientation"], stored["settings"]["known"]
+    del stored["orientation"], stored["preprocessing"], stored["settings"]["known"]
     stored["settings"]["patient_column"] = None
     (tmp_path / "run" / "run.json").write_text(json.dumps(stored | {"format_version": 3}))
     run_config("train", output_dir=tmp_path / "run", **{key: value for key, value in flags.items() if key != "epochs"})

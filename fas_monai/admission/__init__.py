@@ -2,6 +2,6 @@
 
 from fas_monai.admission.appearance import describe
 from fas_monai.admission.examination import Examination, Signs, examine
-from fas_monai.admission.verdict import Admission, Verdict
+from fas_monai.admission.verdict import SEEN, Admission, Verdict
 
-__all__ = ["Admission", "Examination", "Signs", "Verdict", "describe", "examine"]
+__all__ = ["SEEN", "Admission", "Examination", "Signs", "Verdict", "describe", "examine"]

@@ -27,6 +27,9 @@ class Verdict(NamedTuple):
         return f"{self.status}: {self.reason}" if self.reason else self.status
 
 
+SEEN = Verdict("refused", "the model was trained or tuned on this image")
+
+
 def _times(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape))
 

@@ -13,7 +13,7 @@ from fas_monai.data.paths import image_paths, matching_files, one_of
 from fas_monai.data.split import find_split, read_split
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.tables.attributes import Attribute, columns_of, group_key, read_crossed
-from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels
+from fas_monai.tables.labels import Classes
 from fas_monai.tables.patients import (
     NONE,
     describe_patients,
@@ -23,6 +23,7 @@ from fas_monai.tables.patients import (
     sign_of_patients,
 )
 from fas_monai.tables.reading import Table, read_table
+from fas_monai.tasks import Binary, Task
 
 __all__ = ["Layout", "Manifest", "image_paths"]
 
@@ -51,6 +52,9 @@ class Layout:
     @property
     def classes(self) -> Classes:
         return Classes(self.positive, self.negative, self.ungradable)
+
+    def make_task(self) -> Task:
+        return Binary(self.label_column, self.classes)
 
     @property
     def _used(self) -> list[str]:
@@ -116,14 +120,16 @@ class Manifest:
         table, layout, self.cautions = layout.fitted(table, stored=stored)
         self.problems = problems = Problems(table.source)
         self.notes: list[str] = []
-        labels = layout.classes.read(table.column(layout.label_column), problems)
-        read_as = describe_labels(table.column(layout.label_column), labels)
-        if left_out := np.count_nonzero(labels == UNGRADABLE):
-            if left_out == len(labels):
+        self.task = task = layout.make_task()
+        targets = task.read(table, problems)
+        read_as, is_labelled = task.describe(table, targets), ~np.isnan(targets).all(axis=1)
+        if left_out := np.count_nonzero(~is_labelled):
+            if left_out == len(targets):
                 raise InputError(f"Every label in {table.source} is ungradable.")
             self.notes.append(f"Rows of the manifest that were left out, as their label is ungradable: {left_out:,}.")
-            table, labels = table.select(labels != UNGRADABLE), labels[labels != UNGRADABLE]
-        self.table, self.layout, self.root, self.labels = table, layout, root, labels
+            table, targets = table.select(is_labelled), targets[is_labelled]
+        self.table, self.layout, self.root = table, layout, root
+        self.targets, self.labels = targets, task.strata(targets)
         self.rows: list[int] = table.frame.index.tolist()
         self.paths = self._read_paths()
         patient, split = (None if name == NONE else name for name in (layout.patient_column, layout.split_column))
@@ -168,6 +174,10 @@ class Manifest:
         if group_key(name) not in names:
             raise InputError(f"There is no group {name!r}. The groups are {listing(self.groups.names) or 'not named'}.")
         return names.index(group_key(name))
+
+    def has_image(self, place: int) -> bool:
+        """A row that names no file is a slip in the manifest, and not an image without a result."""
+        return bool(self.table.column(self.layout.image_column).iloc[place]) and self.paths[place].exists()
 
     def add_image_problem(self, place: int, problem: str) -> None:
         cell = self.table.column(self.layout.image_column).iloc[place]

@@ -20,6 +20,7 @@ from fas_monai.data.series import natural_order
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.origin import Origin
 from fas_monai.errors import InputError
+from fas_monai.runs.predictor import Reading
 
 BATCH_SIZES = {2: 8, 3: 2}
 _MODALITIES = {2: "OP", 3: "OPT"}
@@ -153,23 +154,23 @@ class Reader:
             return instance
         assert instance.header
         with instance.refusing("it cannot be read"):
-            verdict, (signs, pixels, retina) = self.model.admission.read(paths)
+            reading = self.model.predictor.read(paths)
+            assert reading.examination
+            verdict, (signs, pixels, _) = reading.verdict, reading.examination
             instance.identity = "" if pixels is None else _identity(instance.header, pixels)
             if verdict.status == "refused" or pixels is None:
                 raise InputError(verdict.reason)
             instance.ungradable = verdict.reason
             instance.variant = " ungradable" if verdict.reason else " reframed" * signs.reframed
-            if not verdict.reason:
-                instance.image = self.model.prepare({"image": torch.from_numpy(pixels), "retina": retina})["image"]
+            instance.image = reading.image
         return instance
 
 
 def score(instances: Sequence[Instance], model: ExportedModel) -> None:
     """Give each instance that has an image its probability, and let go of the image."""
-    if ready := [(instance, instance.image) for instance in instances if instance.image is not None]:
-        for (instance, _), value in zip(ready, model.probabilities([image for _, image in ready]), strict=True):
-            instance.image = None
-            if np.isnan(value):
-                instance.refusal = "its score is not finite"
-            else:
-                instance.probability = float(value)
+    ready = [instance for instance in instances if instance.image is not None]
+    results = model.predictor.score([Reading(instance.verdict, instance.image) for instance in ready])
+    for instance, result in zip(ready, results, strict=True):
+        instance.image, instance.refusal = None, result.verdict.reason
+        if result.logits is not None:
+            instance.probability = float(model.task.columns(result.logits[None])["probability"][0])

@@ -10,16 +10,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fas_monai import __version__
 from fas_monai.audit import wording
+from fas_monai.components import targets
 from fas_monai.data.manifest import Manifest
 from fas_monai.data.split import SHARES
 from fas_monai.export.disclosure import FEWEST_TO_SHOW, may_show
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.outcome import Outcome
-from fas_monai.runs.scoring import audit_of
+from fas_monai.runs.predictions import audit_of
+from fas_monai.runs.trained import network_name
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.attributes import read_attribute
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.status import read_status
+from fas_monai.transforms import Preparation
 
 _HIDDEN = "not shown"
 _OF_GROUPS = ("gradable_share", "auc", "sensitivity", "specificity")
@@ -82,6 +85,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
     # ES-AUC and the worst group's AUC would give away a hidden group's.
     hidden = {attribute for attribute, allowed in zip(kinds, shown, strict=True) if not allowed[-1]}
     attributes = [name for name in metrics["attribute"].unique() if name and name not in hidden]
+    optimizer = trained.record["config"].get("optimizer", {})
     pages = Environment(
         loader=PackageLoader("fas_monai.export", "."),
         finalize=_literal,
@@ -93,6 +97,11 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         record=record,
         settings=record["settings"],
         model=record["export"],
+        network=network_name(record),
+        own_steps=[] if Preparation(record["preprocessing"]).standard_step else targets(record["preprocessing"]),
+        optimizer=str(optimizer.get("_target_", "AdamW")).rpartition(".")[2]
+        if isinstance(optimizer, dict)
+        else "its own optimiser",
         groups=groups,
         unnamed=unnamed,
         equity={name: [_figure(metrics, name, "", metric) for metric in _OF_ATTRIBUTES] for name in attributes},

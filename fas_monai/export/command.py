@@ -9,20 +9,39 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from fas_monai.components import targets
 from fas_monai.errors import InputError, require_extra
 from fas_monai.export.app import write_app
 from fas_monai.export.card import model_card
+from fas_monai.export.configs import exported_config, template_name
 from fas_monai.export.formats import write_onnx, write_torchscript
-from fas_monai.files import new_folder, sha256
+from fas_monai.files import json_text, new_folder, sha256
 from fas_monai.flags import Flags, Place, Values
 from fas_monai.runs import RunFolder, TrainedModel
-from fas_monai.runs.folder import save_tensors
 from fas_monai.runs.outcome import Outcome, label_of
-from fas_monai.runs.settings import Finding, StatedFinding
+from fas_monai.runs.trained import network_name
+from fas_monai.settings import Finding, StatedFinding, TrainSettings
 from fas_monai.shipped import shipped_bundle
+from fas_monai.tensors import save_tensors
+from fas_monai.transforms import Preparation
 
-_PRIVATE = ("output_dir", "manifest", "dataset_dir", "weights", "cache_dir")
-_KEPT = ("finished", "synthetic", "versions", "calibration", "threshold", "best_epoch", "val_auc", "statuses")
+_PRIVATE = [name for name, about in TrainSettings.about().items() if about.private]
+_KEPT = (
+    "finished",
+    "synthetic",
+    "versions",
+    "calibration",
+    "threshold",
+    "best_epoch",
+    "val_auc",
+    "statuses",
+    "thresholds",
+    "preprocessing",
+    "input_shape",
+    "network",
+    "wraps_network",
+    "balances_classes",
+)
 
 
 class Options(Flags):
@@ -36,7 +55,7 @@ class Options(Flags):
 
 
 def _record(trained: TrainedModel, finding: Finding | None) -> dict[str, Any]:
-    """The run's record, less all that could name a patient or a place on this machine."""
+    """The run's record, without all that could name a patient or a place on this machine."""
     settings: dict[str, Any] = trained.settings | dict.fromkeys(_PRIVATE)
     if Path(settings["backbone"]).is_absolute() or settings["backbone"].startswith((".", "~")):
         settings["backbone"] = f"local/{trained.design.config['model_type']}"  # type: ignore[index]
@@ -58,8 +77,11 @@ def _metadata(template: Path, record: dict[str, Any]) -> dict[str, Any]:
     settings, model = record["settings"], record["export"]
     data = "SYNTHETIC phantoms" if record["synthetic"] else "the developers' own images"
     image = metadata["network_data_format"]["inputs"]["image"]
-    image["spatial_shape"] = settings["image_size"]
-    if record["design"]["preprocess"] == "colour":
+    image["num_channels"], *image["spatial_shape"] = record["input_shape"]
+    if not Preparation(record["preprocessing"]).standard_step:
+        channels = {str(channel): "as the preprocessing gives it" for channel in range(image["num_channels"])}
+        image |= {"format": "the preprocessing of run.json", "value_range": [], "channel_def": channels}
+    elif record["design"]["preprocess"] == "colour":
         image |= {"format": "colour", "value_range": [0, 1]}
     packages = ["fas_monai", "pytorch-ignite", "timm", *["transformers"] * bool(record["design"]["config"])]
     return metadata | {
@@ -71,46 +93,43 @@ def _metadata(template: Path, record: dict[str, Any]) -> dict[str, Any]:
         "numpy_version": version("numpy"),
         "required_packages_version": {package: version(package) for package in packages},
         "task": f"Detection of {Outcome.of(record).title}",
-        "description": f"{settings['backbone']}, trained on {data} with the method {settings['method']}.",
+        "description": f"{network_name(record)}, trained on {data} with the method {settings['method']}.",
         "authors": "Not recorded",
         "copyright": "The weights belong to those who trained them. LICENSE covers the code and the configs.",
         "data_source": data,
     }
 
 
-def _write_configs(template: Path, folder: Path, metadata: dict[str, Any], settings: dict[str, Any]) -> None:
+def _write_configs(template: Path, folder: Path, metadata: dict[str, Any], record: dict[str, Any]) -> None:
     folder.mkdir()
     shutil.copy(template / "configs" / "logging.conf", folder)
     (folder / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n", encoding="utf-8")
-    for name in ("inference.json", "evaluate.json"):
-        config = json.loads((template / "configs" / name).read_text(encoding="utf-8"))
-        config |= {key: settings[key] for key in ("backbone", "image_size")}
-        config |= {"name": metadata["name"], "bundle_root": "$fas_monai.runs.bundle_root()"}
-        config["output_dir"] = "@bundle_root"
-        (folder / name).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    for name in ("inference", "evaluate"):
+        (folder / f"{name}.json").write_text(json_text(exported_config(name, record)), encoding="utf-8")
 
 
 def export_run(options: Options) -> None:
     trained = TrainedModel(options.run)
-    if trained.needs_group:
+    trained.require_finished()
+    if trained.record["wraps_network"]:
         raise InputError(
-            "A transfer model cannot be exported: it needs each patient's group to choose a network, "
-            "and a deployed model is given no demographics. Train with another --method."
+            f"A {trained.settings['method']} model cannot be exported. Its method wraps the network, as one does that "
+            "needs each patient's group, and a deployed model is one network that is given no demographics."
         )
     if "export" in trained.record:
         raise InputError(f"{options.run} is an exported bundle already.")
     if options.onnx:
         require_extra("onnx", "--onnx", "onnx", "onnxscript", "onnxruntime")
     with new_folder(options.out) as folder:
-        network, record, bundle = trained.network(), _record(trained, options.finding), RunFolder(folder)
-        settings, shape = record["settings"], trained.preparation().shape
+        network, record, bundle = trained.predictor().network, _record(trained, options.finding), RunFolder(folder)
+        settings, shape = record["settings"], record["input_shape"]
         save_tensors({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, bundle.model)
         name = options.name or settings["bundle"]
         record["export"] = {"name": name, "version": options.version, "weights_sha256": sha256(bundle.model)}
         bundle.write_record(record)
-        template = shipped_bundle("fundus_resnet_fas" if settings["spatial_dims"] == 2 else "oct_resnet_fas")
+        template = shipped_bundle(template_name(settings["spatial_dims"]))
         metadata = _metadata(template, record)
-        _write_configs(template, folder / "configs", metadata, settings)
+        _write_configs(template, folder / "configs", metadata, record)
         shutil.copy(template / "LICENSE", folder)
         (folder / "docs").mkdir()
         (folder / "docs" / "README.md").write_text(model_card(trained, record, options.groups), encoding="utf-8")
@@ -120,4 +139,7 @@ def export_run(options: Options) -> None:
             errors["ONNX"] = write_onnx(network, shape, bundle.model.with_suffix(".onnx"))
     for kind, error in errors.items():
         print(f"The {kind} model is within {error:.1e} of the trained one.")
+    modules = {name.partition(".")[0] for name in targets([record["network"], record["preprocessing"]])}
+    if own := sorted(modules - {"fas_monai", "monai", "timm", "torch", "torchvision"}):
+        print(f"Wherever the model is used, these modules of yours must be installed: {', '.join(own)}.")
     print(f"The bundle is {options.out}. Complete its model card, docs/README.md, where it says 'not recorded'.")

@@ -14,12 +14,12 @@ from fas_monai.losses.entries import Entries, sort_into_classes
 from fas_monai.losses.giving_up import PATIENCE, GivingUp, at_chance, at_limit, backwards
 from fas_monai.losses.history import exchange, without_repeats
 from fas_monai.losses.inputs import checked_codes
-from fas_monai.losses.migration import migrate
 from fas_monai.losses.normaliser import MEAN_WINDOW, Normaliser
 from fas_monai.losses.record import WINDOW, GroupRecord, Means
 from fas_monai.losses.schedule import Schedule
 from fas_monai.losses.tables import Tables, tabulate
 from fas_monai.losses.wrapped import LossFunction, as_rows, check_unreduced, evaluate, plain_mean, row_means
+from fas_monai.migrations.weights import migrate_loss
 
 _STEP_SAMPLES = 32
 _ABSENCE = 1000
@@ -152,7 +152,7 @@ class FASLossWrapper(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         self._catch_up()
         self._tables = None
-        migrate(state_dict, prefix, self.state_dict())
+        migrate_loss(state_dict, prefix, self.state_dict())
         if (stored := state_dict.get(f"{prefix}base_weights")) is not None:
             self.base_weights = self.base_weights.new_ones(self.num_groups + 1, stored.shape[1])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -25,7 +25,6 @@ class Backbone:
     colours: Colours = IMAGENET_COLOURS
     side: int | None = None
     config: dict[str, Any] | None = None
-    head_name: str | None = None  # Where format 1 of a run kept the head.
 
 
 class _MeanAndMax(nn.Module):
@@ -35,9 +34,9 @@ class _MeanAndMax(nn.Module):
         return torch.cat([features.mean(dim=[2, 3]), features.amax(dim=[2, 3])], dim=1)
 
 
-def zero_head(width: int) -> nn.Linear:
+def zero_head(width: int, outputs: int = 1) -> nn.Linear:
     """Random weights here would send noise into pretrained features."""
-    head = nn.Linear(width, 1)
+    head = nn.Linear(width, outputs)
     nn.init.zeros_(head.weight)
     return head
 
@@ -57,7 +56,7 @@ def volume_backbone(name: str) -> Backbone:
     else:
         # MONAI's default stride of 1 in the first convolution costs eight times as much in 3D.
         network, head = nets.resnet18(spatial_dims=3, n_input_channels=1, num_classes=1, conv1_t_stride=2), "fc"
-    return Backbone(network, _take_head(network, head), head_name=head)
+    return Backbone(network, _take_head(network, head))
 
 
 @contextmanager
@@ -112,7 +111,7 @@ def timm_backbone(name: str, pretrained: bool, weights: Path | None, side: int |
     head_name = next(key for key, module in network.named_modules() if module is network.get_classifier())
     head = _take_head(network, head_name)
     nn.init.zeros_(head.weight)
-    return Backbone(network, head, colours, side, head_name=head_name)
+    return Backbone(network, head, colours, side)
 
 
 def freeze_early_layers(network: nn.Module) -> None:

@@ -25,6 +25,7 @@ class Design:
     hidden: int = 0
     config: dict[str, Any] | None = None
     views: int = 1
+    outputs: int = 1
 
 
 def _backbone(name: str, spatial_dims: int, pretrained: bool, weights: Path | None, design: Design) -> Backbone:
@@ -37,10 +38,29 @@ def _backbone(name: str, spatial_dims: int, pretrained: bool, weights: Path | No
     return transformers_backbone(name, pretrained, weights, side, design.config)
 
 
-class Classifier(nn.Module):
-    """Gives a logit of shape (N, 1), whose sigmoid is the calibrated probability once a run has finished.
+class Calibrated(nn.Module):
+    """Gives logits of shape (N, outputs), which are calibrated once a run has finished.
 
     The calibration and the threshold are buffers, so every copy and export of the weights has them.
+    """
+
+    calibration: Tensor
+    threshold: Tensor
+    __jit_ignored_attributes__ = ("design",)
+
+    def __init__(self, design: Design) -> None:
+        super().__init__()
+        self.design, self.views = design, design.views
+        each = (design.outputs,) if design.outputs > 1 else ()
+        self.register_buffer("calibration", torch.stack([torch.ones(each), torch.zeros(each)]))
+        self.register_buffer("threshold", torch.full(each, 0.5, dtype=torch.float64))
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return logits.float() * self.calibration[0] + self.calibration[1]
+
+
+class Classifier(Calibrated):
+    """A named backbone under a linear head.
 
     Args:
         backbone: the network's name.
@@ -51,10 +71,6 @@ class Classifier(nn.Module):
         design: the other choices.
         width: leave out the backbone, and take this many of its features in place of an image.
     """
-
-    calibration: Tensor
-    threshold: Tensor
-    __jit_ignored_attributes__ = ("design",)
 
     def __init__(
         self,
@@ -67,15 +83,15 @@ class Classifier(nn.Module):
         design: Design | None = None,
         width: int | None = None,
     ) -> None:
-        super().__init__()
         design = design or Design()
+        super().__init__(design)
+        self.name = backbone
         self.is_2d = not width and resolve(backbone, spatial_dims)[0] != "volume"
         if width:
             parts = Backbone(nn.Identity(), zero_head(width), config=design.config)
         else:
             parts = _backbone(backbone, spatial_dims, pretrained, weights, design)
-        self.design, self._head_name = replace(design, config=parts.config), parts.head_name or ""
-        self.views, self.adapter = design.views, nn.Sequential()
+        self.design, self.adapter = replace(design, config=parts.config), nn.Sequential()
         if self.is_2d and spatial_dims == 3:
             self.adapter.append(BScansAsChannels((design.image_size or [32])[0]))
         if parts.side:
@@ -90,16 +106,8 @@ class Classifier(nn.Module):
         self.width = parts.head.in_features
         self.standardise = Standardise((self.width,)) if design.frozen else nn.Identity()
         self.hidden = nn.Sequential(*([nn.Linear(self.width, design.hidden), nn.ReLU()] if design.hidden else []))
-        self.head = zero_head(design.hidden) if design.hidden else parts.head
-        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
-        self.register_buffer("threshold", torch.tensor(0.5, dtype=torch.float64))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Format 1 kept the head inside the backbone.
-        for name in ("weight", "bias"):
-            if (old := state_dict.pop(f"{prefix}backbone.{self._head_name}.{name}", None)) is not None:
-                state_dict[f"{prefix}head.{name}"] = old.reshape(1, -1) if name == "weight" else old
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        fits = not design.hidden and design.outputs == 1
+        self.head = parts.head if fits else zero_head(design.hidden or self.width, design.outputs)
 
     def encode(self, image: Tensor) -> Tensor:
         image = self.adapter(image)
@@ -110,9 +118,8 @@ class Classifier(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         views = 1 if self.training else self.views
         features = self.hidden(self.standardise(self.encode(image)))
-        # A lesion is smaller than the network's stride, so each turn of the picture sees it a little differently.
+        # A lesion is smaller than the network's stride, so each rotation of the image sees it a little differently.
         for view in range(1, views):
             turned = image.rot90(view * 4 // views, [2, 3])
             features = features + self.hidden(self.standardise(self.encode(turned)))
-        logit = self.head(features / views)
-        return logit.float() * self.calibration[0] + self.calibration[1]
+        return self.calibrated(self.head(features / views))

@@ -6,22 +6,19 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from fas_monai.networks.classifier import Classifier
+from fas_monai.networks.classifier import Calibrated
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class GroupClassifier(nn.Module):
+class GroupClassifier(Calibrated):
     """Scores each image with its group's copy once `branch` has been called. Group -1 gets the model for everyone."""
 
-    calibration: Tensor
-    threshold: Tensor
-
-    def __init__(self, everyone: Classifier, num_groups: int) -> None:
-        super().__init__()
-        self.everyone, self.design, self.branched = everyone, everyone.design, False
+    def __init__(self, everyone: Calibrated, num_groups: int) -> None:
+        super().__init__(everyone.design)
+        self.everyone, self.branched = everyone, False
         shared = {id(everyone.backbone): everyone.backbone} if everyone.design.frozen else {}
         self.copies = nn.ModuleList(deepcopy(everyone, dict(shared)) for _ in range(num_groups))
-        self.register_buffer("calibration", everyone.calibration.clone())
-        self.register_buffer("threshold", everyone.threshold.clone())
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.branched)
@@ -38,7 +35,7 @@ class GroupClassifier(nn.Module):
         super().train(mode)
         # A group's share of a batch can be one image, too few for batch statistics.
         for module in (self if self.branched else self.copies).modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if isinstance(module, _BATCH_NORMS):
                 module.eval()
         return self
 
@@ -46,7 +43,7 @@ class GroupClassifier(nn.Module):
         if not self.branched:
             logit = self.everyone(image)
         else:
-            logit = image.new_zeros(len(image), 1, dtype=torch.float32)
+            logit = image.new_zeros(len(image), self.design.outputs, dtype=torch.float32)
             for code in group.unique().tolist():
                 # The groups are on the host. A mask on the device would have to be counted there, and waited for.
                 rows = (group == code).nonzero()[:, 0].to(image.device, non_blocking=image.is_cuda)
@@ -54,5 +51,5 @@ class GroupClassifier(nn.Module):
                     scored = (self.copies[code] if code >= 0 else self.everyone)(image.index_select(0, rows))
                 logit = logit.index_copy(0, rows, scored)
             if self.training and not logit.requires_grad:
-                logit = logit + 0 * self.copies[0].head.bias  # type: ignore[union-attr,operator]
-        return logit * self.calibration[0] + self.calibration[1]
+                logit = logit + 0 * list(self.copies[0].parameters())[-1].sum()
+        return self.calibrated(logit)

@@ -2,21 +2,20 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from monai.engines import SupervisedEvaluator
 
-from fas_monai.admission import Verdict
+from fas_monai.admission import SEEN, Verdict
 from fas_monai.audit.folder import REPORT, check_folder, own_files
 from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.data.split import default_split
 from fas_monai.errors import InputError, listing
 from fas_monai.files import sha256, write_text
-from fas_monai.runs.scoring import SEEN, Result, has_image, report, score, write_predictions
-from fas_monai.runs.settings import EvaluateSettings
+from fas_monai.runs.predictions import report, write_predictions
+from fas_monai.runs.predictor import Image, Result
 from fas_monai.runs.trained import TrainedModel
+from fas_monai.settings import EvaluateSettings
 from fas_monai.tables.reading import read_table
 
 logger = logging.getLogger(__name__)
@@ -27,9 +26,11 @@ _SEEN_PATIENT = Verdict("refused", "the model was trained or tuned on this patie
 
 
 class Evaluation:
+    """Checks the manifest and the folder when it is made. `run` takes the results of its `images`."""
+
     def __init__(self, settings: EvaluateSettings, trained: TrainedModel) -> None:
         self.settings, self.trained = settings, trained
-        self.items: list[dict[str, Any]] = []
+        self.images: list[Image] = []
         if not trained.finished:
             return  # `run` refuses.
         self.predictions = (settings.eval_dir or trained.beside("_eval")) / "predictions.csv"
@@ -40,11 +41,12 @@ class Evaluation:
         self.places = np.flatnonzero(np.full(len(manifest.rows), self.split == "all") | (manifest.split == self.split))
         if not len(self.places):
             raise InputError(f"{manifest.table.source} has no rows in the {self.split} split.")
-        for place in (place for place in self.places.tolist() if not has_image(manifest, place)):
+        for place in (place for place in self.places.tolist() if not manifest.has_image(place)):
             manifest.add_image_problem(place, "there is no such file")
         manifest.problems.raise_any()
         logger.info("Scoring %d of %d rows (--split %s).", len(self.places), len(manifest.rows), self.split)
-        self.items = trained.items(manifest.paths, manifest.table, self.places)
+        images = trained.images([[path] for path in manifest.paths], manifest.table)
+        self.images = [images[place] for place in self.places]
 
     def _check_folder(self) -> None:
         """Our predictions are known by the digest beside them, or without one by our report and their last column."""
@@ -99,7 +101,7 @@ class Evaluation:
         return seen, has_copies or bool(folders)
 
     def _without_seen(self, results: list[Result]) -> tuple[list[Result], list[str]]:
-        """The results less those of images and patients that the model knows, unless asked for, and any cautions."""
+        """The results without those of images and patients that the model knows, unless asked for, and any cautions."""
         known, caution = self.trained.seen_contents()
         copies, cautions = np.array([result.content in known for result in results]), [caution] * bool(caution)
         if copies.any() and self.settings.split in ("train", "val"):
@@ -118,9 +120,10 @@ class Evaluation:
         ]
         return [Result(why) if why else result for result, why in zip(results, left_out, strict=True)], cautions
 
-    def run(self, evaluator: SupervisedEvaluator) -> None:
-        threshold, settings = self.trained.load(evaluator.network, self.settings.threshold), self.settings
-        results, cautions = self._without_seen(score(evaluator, "Scoring"))
+    def run(self, results: list[Result]) -> None:
+        self.trained.require_finished()
+        settings, (results, cautions) = self.settings, self._without_seen(results)
+        threshold = self.trained.record["threshold"] if settings.threshold is None else settings.threshold
         if all(result.verdict.reason for result in results):
             reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
             advice = " To see how it fits those, pass --split train." if any(r.verdict == SEEN for r in results) else ""

@@ -7,29 +7,15 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
+import ignite.distributed as idist
 
+from fas_monai import processes
 from fas_monai.audit.folder import own_files
 from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.errors import InputError
-from fas_monai.files import locked, remove_partial, replacing, write_text
-from fas_monai.runs import processes
+from fas_monai.files import locked, remove_partial, write_text
 
 FORMAT_VERSION = 4
-
-
-def save_tensors(content: dict[str, Any], path: Path) -> None:
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save(content, file)
-
-
-def load_tensors(path: Path) -> dict[str, Any]:
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged file raises one of many types.
-        raise InputError(
-            f"{path} is missing or damaged, or holds more than tensors ({type(error).__name__})."
-        ) from error
 
 
 class RunFolder:
@@ -45,6 +31,7 @@ class RunFolder:
         self.split = path / "split.csv"
         self.predictions = path / "predictions.csv"
         self.validation = path / "val_predictions.csv"
+        self.validation_features = path / "val_features.npy"
         self.history = path / "history.csv"
         self.curves = path / "curves.svg"
         self.tensorboard = path / "tensorboard"
@@ -54,7 +41,7 @@ class RunFolder:
     def outputs(self) -> list[Path]:
         """What a run leaves, and so all that an overwrite may remove."""
         files = [self.model, self.checkpoint, self.split, self.predictions, self.validation, self.history, self.curves]
-        files += [self.backbone, self.features, self.rows, self.seen]
+        files += [self.backbone, self.features, self.validation_features, self.rows, self.seen]
         return [*files, self.tensorboard, *(self.path / name for name in AUDIT_FILES), self.record]
 
     def _own_outputs(self) -> list[Path]:
@@ -121,5 +108,5 @@ class RunFolder:
             if processes.leads():
                 for folder in (self.model.parent, self.tensorboard, self.phantoms):
                     remove_partial(folder)
-            processes.wait_for_all()
+            idist.barrier()
             yield

@@ -2,20 +2,17 @@
 
 import logging
 from collections import Counter
-from typing import Any
 
 import pandas as pd
-from monai.engines import SupervisedEvaluator
-from scipy.special import expit
 
 from fas_monai.admission import Verdict
 from fas_monai.data.discovery import find_images
 from fas_monai.data.eyes import image_rows
 from fas_monai.data.manifest import image_paths
 from fas_monai.errors import InputError
-from fas_monai.runs.scoring import Result, score
-from fas_monai.runs.settings import InferenceSettings
+from fas_monai.runs.predictor import Image, Result, logits_of
 from fas_monai.runs.trained import TrainedModel
+from fas_monai.settings import InferenceSettings
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import has_header, write_csv
@@ -26,6 +23,8 @@ COLUMNS = ["image", "probability", "decision", "status"]
 
 
 class Inference:
+    """Finds the images when it is made. `run` takes the results of its `images`."""
+
     def __init__(self, settings: InferenceSettings, trained: TrainedModel) -> None:
         self.settings, self.trained = settings, trained
         self.predictions = path = settings.predictions or trained.beside("_inference.csv")
@@ -38,7 +37,7 @@ class Inference:
             and not (has_header(path, COLUMNS) or has_header(path, [*COLUMNS, "note"]))
         ):
             raise InputError(f"{path} is there, and inference did not write it: pass another --predictions.")
-        self.items: list[dict[str, Any]] = []  # `run` refuses if there is no model or no source of images.
+        self.images: list[Image] = []  # `run` refuses if there is no model or no source of images.
         if trained.finished and settings.manifest:
             name = settings.image_column or trained.settings["image_column"] or "image"
             table = read_table(settings.manifest, [name, *name.split(","), "image"], encoding=settings.encoding)
@@ -46,25 +45,24 @@ class Inference:
             table, name = image_rows(table, name if has_own else "image")
             column = table.column(name)
             self.names, paths = column.tolist(), image_paths(column, settings.dataset_dir or settings.manifest.parent)
-            self.items = trained.items(paths, table)
+            self.images = trained.images([[path] for path in paths], table)
         elif trained.finished and settings.dataset_dir:
             found = find_images(settings.dataset_dir, trained.settings["spatial_dims"], trained.admission.b_scans)
             found = [source for source in found if source.name != path]
             self.names = [source.name.relative_to(settings.dataset_dir).as_posix() for source in found]
-            items = trained.items([source.name for source in found], None)
-            self.items = [item | {"files": source.paths} for item, source in zip(items, found, strict=True)]
+            self.images = trained.images([source.paths for source in found], None)
 
-    def run(self, evaluator: SupervisedEvaluator) -> None:
-        threshold = self.trained.load(evaluator.network, self.settings.threshold)
-        if not self.items:
+    def run(self, results: list[Result]) -> None:
+        self.trained.require_finished()
+        if not self.images:
             raise InputError("Name the images to score with --dataset_dir or --manifest.")
         nameless = Result(Verdict("refused", "the row names no image"))
-        results = [own if name else nameless for own, name in zip(score(evaluator, "Scoring"), self.names, strict=True)]
-        probability = pd.Series(expit([result.logit for result in results]))
-        decision = (probability >= threshold).astype("Int8").mask(probability.isna())
-        names = [name.encode(errors="backslashreplace").decode() for name in self.names]
-        columns = (names, probability, decision, [str(result.verdict) for result in results])
-        rows = pd.DataFrame(dict(zip(COLUMNS, columns, strict=True)))
+        results = [own if name else nameless for own, name in zip(results, self.names, strict=True)]
+        task, thresholds = self.trained.task, self.trained.thresholds(self.settings.threshold)
+        logits, threshold = logits_of(results, task.outputs), thresholds[task.views[0].output]
+        rows = pd.DataFrame({"image": [name.encode(errors="backslashreplace").decode() for name in self.names]})
+        rows = rows.assign(**task.columns(logits)).join(pd.DataFrame(task.decisions(logits, thresholds)).astype("Int8"))
+        rows["status"] = [str(result.verdict) for result in results]
         write_csv(marked_synthetic(rows) if self.trained.record["synthetic"] else rows, self.predictions)
         count = Counter(result.verdict.status for result in results)
         if count["refused"] == len(results):

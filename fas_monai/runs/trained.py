@@ -1,10 +1,10 @@
-"""A finished run, read and never changed."""
+"""A finished run or an export, read and never changed."""
 
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,46 +12,79 @@ import numpy as np
 import torch
 
 from fas_monai.admission import Admission, Signs, describe
+from fas_monai.components import Description, build
 from fas_monai.data.decode import AsStored
 from fas_monai.data.manifest import Layout, Manifest
+from fas_monai.datasets.cache import image_item
+from fas_monai.datasets.signs import signs_of
 from fas_monai.errors import InputError, Problems, listing
-from fas_monai.networks import Classifier, Design, GroupClassifier
-from fas_monai.runs.cache import image_item
-from fas_monai.runs.folder import RunFolder, load_tensors
-from fas_monai.runs.migrations import migrate
-from fas_monai.runs.orientation import stored_orientation
+from fas_monai.methods import METHODS, Method
+from fas_monai.migrations.orientation import stored_orientation
+from fas_monai.migrations.records import migrate
+from fas_monai.migrations.weights import migrate_network
+from fas_monai.networks import Calibrated, Classifier, Design, OwnClassifier
+from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.outcome import Outcome
-from fas_monai.runs.signs import signs_of
+from fas_monai.runs.predictor import Image, ImageReader, Predictor, Result
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.tables.attributes import CROSS, group_key, read_crossed
 from fas_monai.tables.reading import Table
-from fas_monai.transforms import Prepared
+from fas_monai.tasks import Task
+from fas_monai.tensors import load_tensors
+from fas_monai.transforms import Preparation
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE = 200
 
 
+def network_name(record: dict[str, Any]) -> str:
+    return record["network"]["_target_"] if record["network"] else record["settings"]["backbone"]
+
+
 class TrainedModel:
-    """The run in `output_dir`. It may be absent until `load`, since MONAI's checks build every component."""
+    """The run in `output_dir`. It may be absent until it is used, since MONAI's checks build every component."""
 
     def __init__(self, output_dir: Any, spatial_dims: int | None = None) -> None:
         self.folder = RunFolder(Path(str(output_dir)).expanduser().resolve())
         self.record = migrate(record) if (record := self.folder.read_record()) else {}
         self.settings: dict[str, Any] = self.record.get("settings", {})
         self.finished = bool(self.record.get("finished"))
-        self.design = Design(**self.record.get("design", {"image_size": self.settings.get("image_size")}))
-        self.needs_group = self.settings.get("method") == "transfer"
-        if spatial_dims and self.settings.get("spatial_dims", spatial_dims) != spatial_dims:
+        self.design = Design(**self.record.get("design", {}))
+        self.preprocessing: Description | None = self.record.get("preprocessing")
+        self.spatial_dims = self.settings.get("spatial_dims", spatial_dims)
+        if spatial_dims not in (None, self.spatial_dims):
             raise InputError(f"{self.folder.path} holds a model of {self.settings['bundle']}: use that bundle.")
 
-    def _require_finished(self) -> None:
+    def require_finished(self) -> None:
         if not self.record:
             raise InputError(f"There is no trained model in {self.folder.path}: pass the run's --output_dir.")
         if not self.finished:
             raise InputError(f"The run in {self.folder.path} has not finished: repeat its command to continue it.")
-        if self.record["synthetic"]:
-            logger.warning("This model was trained on SYNTHETIC phantoms. Its scores say nothing about patients.")
+
+    @property
+    def task(self) -> Task:
+        return Layout.of(self.settings).make_task()
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.of(self.record)
+
+    @property
+    def wrapper(self) -> Method | None:
+        """The method, if it has wrapped the network. A model of any other needs nothing of its method's."""
+        if not self.record.get("wraps_network"):
+            return None
+        if (method := METHODS.get(self.settings["method"])) is None:
+            raise InputError(f"This model needs its method, {self.settings['method']}: pass --plugin with its file.")
+        return method(**{flag: self.settings[flag] for flag in method.model_fields if flag in self.settings})
+
+    def thresholds(self, first: float | None = None) -> list[float]:
+        """One for each output. `first` takes the place of the one that decides a referral."""
+        values = list(self.record.get("thresholds") or [self.record["threshold"]])
+        if first is not None:
+            values[self.task.views[0].output] = first
+        return values
 
     @cached_property
     def admission(self) -> Admission:
@@ -63,9 +96,85 @@ class TrainedModel:
                 appearance = describe(self._examine(sample, as_stored))
         return Admission(self.settings["image_size"], appearance, as_stored)
 
-    @property
-    def outcome(self) -> Outcome:
-        return Outcome.of(self.record)
+    def reader(self, preprocessing: Description | None) -> ImageReader | None:
+        if not self.finished or preprocessing is None:
+            return None
+        return ImageReader(self.admission, Preparation(preprocessing), self.record["input_shape"])
+
+    def network_def(self, untrained_backbone: str = "") -> Calibrated:
+        """The network without its weights, which takes `models/model.pt` as it is stored."""
+        if self.record.get("network"):
+            return OwnClassifier(build(self.record["network"]), self.design)
+        network = Classifier(self.settings.get("backbone", untrained_backbone), self.spatial_dims, design=self.design)
+        encoder = cache(lambda: load_tensors(self.folder.backbone))
+        lacks_encoder = self.design.frozen and "export" not in self.record
+
+        def complete(module: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+            if lacks_encoder:
+                weights.update({prefix + name: tensor for name, tensor in encoder().items()})
+            if not prefix:
+                migrate_network(weights)
+
+        network.register_load_state_dict_pre_hook(complete)
+        return network
+
+    def load(self, network_def: torch.nn.Module) -> Calibrated:
+        """That network as the method had it, with the weights if the run has finished."""
+        network = network_def if isinstance(network_def, Calibrated) else OwnClassifier(network_def, self.design)
+        if self.finished:
+            network = self.wrapper.wrap(network, len(self.record["groups"])) if self.wrapper else network
+            try:
+                network.load_state_dict(load_tensors(self.folder.model))
+            except RuntimeError as error:
+                raise InputError(f"{self.folder.model} does not fit the run's {network_name(self.record)}.") from error
+            if self.record["synthetic"]:
+                logger.warning("This model was trained on SYNTHETIC phantoms. Its scores say nothing about patients.")
+        return network.eval()
+
+    def predictor(self, device: torch.device | str = "cpu", **options: Any) -> Predictor:
+        """`options` are those of `Predictor`."""
+        self.require_finished()
+        reader: Any = self.reader(self.preprocessing)
+        return Predictor(self.load(self.network_def()).to(device), reader, device, **options)
+
+    def predict(self, images: Sequence[Image | Path], device: torch.device | str = "cpu") -> list[Result]:
+        return self.predictor(device).predict(images)
+
+    def images(self, files: Sequence[Sequence[Path]], table: Table | None) -> list[Image]:
+        """Each with its group, from its row of the table, if the network needs that."""
+        if self.wrapper and self.wrapper.needs_group_in_use:
+            return list(map(Image, files, self._groups(table)))
+        return list(map(Image, files))
+
+    def _groups(self, table: Table | None) -> list[int]:
+        specs, method = self.settings["attribute"], self.settings["method"]
+        needs = f"This {method} model needs each image's group: pass a --manifest with {listing(specs)}."
+        if table is None:
+            raise InputError(needs)
+        problems = Problems(table.source)
+        kept = [*self.settings["known"], *(part for name in self.record["groups"] for part in name.split(CROSS))]
+        try:
+            groups = read_crossed(table, specs, self.settings["unknown"], problems, kept)
+        except InputError as error:
+            raise InputError(f"{needs} {error}") from error
+        problems.raise_any()
+        known = {group_key(name): code for code, name in enumerate(self.record["groups"])}
+        codes = np.array([*(known.get(group_key(name), UNKNOWN) for name in groups.names), UNKNOWN])[groups.codes]
+        if count := np.count_nonzero(codes == UNKNOWN):
+            logger.warning("%d rows are in none of the groups (%s) and get the global model.", count, listing(known))
+        return codes.tolist()
+
+    def manifest(self, attribute: Sequence[str] = ()) -> Manifest:
+        """The run's own table, with each row's split."""
+        return self._read_manifest(attribute) if attribute else self._own_manifest
+
+    @cached_property
+    def _own_manifest(self) -> Manifest:
+        return self._read_manifest(self.settings["attribute"])
+
+    def _read_manifest(self, attribute: Sequence[str]) -> Manifest:
+        root, layout = self.image_root(), replace(Layout.of(self.settings), attribute=attribute)
+        return Manifest(layout.read(self.folder.split), layout, root, stored=True)
 
     def _paths_of(self, *splits: str) -> list[Path]:
         manifest = self.manifest()
@@ -87,69 +196,6 @@ class TrainedModel:
             return set(), f"The run lacks its table of training images, {unchecked}"
         is_lost = any(own.unreadable for own in signs)
         return {own.content for own in signs} - {""}, f"The run's images have moved, {unchecked}" * is_lost
-
-    def adapt(self, network: Classifier) -> torch.nn.Module:
-        return GroupClassifier(network, len(self.record["groups"])) if self.needs_group else network
-
-    def items(self, paths: Sequence[Path], table: Table | None, places: Any = slice(None)) -> list[dict[str, Any]]:
-        """The data list of these images. Their groups are read from their table, if the model needs them."""
-        items: list[dict[str, Any]] = [{"image": str(path), "admission": self.admission} for path in paths]
-        if self.needs_group:
-            items = [item | {"group": code} for item, code in zip(items, self._groups(table), strict=True)]
-        return [items[place] for place in np.arange(len(items))[places]]
-
-    def _groups(self, table: Table | None) -> list[int]:
-        specs = self.settings["attribute"]
-        needs = f"This transfer model needs each image's group: pass a --manifest with {listing(specs)}."
-        if table is None:
-            raise InputError(needs)
-        problems = Problems(table.source)
-        kept = [*self.settings["known"], *(part for name in self.record["groups"] for part in name.split(CROSS))]
-        try:
-            groups = read_crossed(table, specs, self.settings["unknown"], problems, kept)
-        except InputError as error:
-            raise InputError(f"{needs} {error}") from error
-        problems.raise_any()
-        known = {group_key(name): code for code, name in enumerate(self.record["groups"])}
-        codes = np.array([*(known.get(group_key(name), UNKNOWN) for name in groups.names), UNKNOWN])[groups.codes]
-        if count := np.count_nonzero(codes == UNKNOWN):
-            logger.warning("%d rows are in none of the groups (%s) and get the global model.", count, listing(known))
-        return codes.tolist()
-
-    def load(self, network: torch.nn.Module, threshold: float | None) -> float:
-        """Put the weights into the network. Returns the threshold: the one given, or else the model's."""
-        self._require_finished()
-        design = getattr(network, "design", self.design)
-        if replace(design, image_size=None, config=None) != replace(self.design, image_size=None, config=None):
-            raise InputError("This copy of the bundle is older than the run: get one with fas-monai bundle.")
-        weights = load_tensors(self.folder.model)
-        if self.design.frozen and "export" not in self.record:
-            encoder = load_tensors(self.folder.backbone)
-            for name, module in network.named_modules():
-                if isinstance(module, Classifier):
-                    weights |= {f"{name}.{key}".lstrip("."): tensor for key, tensor in encoder.items()}
-        try:
-            network.load_state_dict(weights)
-        except RuntimeError as error:
-            raise InputError(f"{self.folder.model} does not fit the run's {self.settings['backbone']}.") from error
-        return float(weights["threshold"]) if threshold is None else threshold
-
-    def network(self) -> Classifier:
-        """The trained network, in `eval` mode. This is not for a transfer model."""
-        if not self.finished:
-            self._require_finished()
-        network = Classifier(self.settings["backbone"], self.settings["spatial_dims"], design=self.design)
-        self.load(network, None)
-        return network.eval()
-
-    def preparation(self) -> Prepared:
-        return Prepared("image", self.settings["image_size"], self.design.preprocess)
-
-    def manifest(self, attribute: Sequence[str] = ()) -> Manifest:
-        """The run's own table, with each row's split."""
-        root, layout = self.image_root(), Layout.of(self.settings)
-        layout = replace(layout, attribute=attribute or layout.attribute)
-        return Manifest(layout.read(self.folder.split), layout, root, stored=True)
 
     def beside(self, suffix: str) -> Path:
         return self.folder.path.with_name(self.folder.path.name + suffix)

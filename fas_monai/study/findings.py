@@ -39,8 +39,9 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
     cells = [cell for cell in results.chosen if cell.fraction == 1 and cell.method != baseline]
     if alone := {cell.method for cell in cells if (cell.backbone, cell.attribute, cell.method) not in compared}:
         yield f"Not compared, for want of a plain run with the same seed and test rows: {listing(sorted(alone))}."
-    if any(run.settings.method == "transfer" for run in grid.runs.values()):
-        yield "A transfer model needs each patient's group when it is used. The other methods do not."
+    methods = {run.settings.method: run.settings.training_method for run in grid.runs.values()}
+    for name in (name for name, method in methods.items() if method.needs_group_in_use):
+        yield f"A {name} model needs each patient's group when it is used. The other methods do not."
 
 
 def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Finding]:

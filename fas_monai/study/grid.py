@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections import UserString
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import product
@@ -13,15 +14,21 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 
 from fas_monai.data.manifest import Layout
 from fas_monai.errors import InputError, listing, nearest, refusal_in
-from fas_monai.files import stamp
+from fas_monai.files import sha256, stamp
+from fas_monai.methods import method_flags
+from fas_monai.migrations import studies
+from fas_monai.migrations.configs import is_outdated, released_bundles
 from fas_monai.networks import Classifier
-from fas_monai.runs import RunFolder, TrainSettings
-from fas_monai.shipped import shipped_bundle
+from fas_monai.runs import RunFolder
+from fas_monai.settings import TrainSettings, load_plugin_flag
+from fas_monai.shipped import shipped_bundle, shipped_config
 from fas_monai.study.data import StudyData
-from fas_monai.study.naming import PATHS, Recipe, applies, earlier_names
+from fas_monai.study.naming import Recipe, applies
 from fas_monai.study.spec import Entry, Study
+from fas_monai.tables.columns import split_option
 
 MAX_RUNS = 20_000
+_PATHS = [key for key, about in TrainSettings.about().items() if about.private and key != "plugin"]
 _NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", "encoding", *asdict(Layout())}
 
 
@@ -72,7 +79,7 @@ def _rate_factors() -> Iterator[float]:
 def _as_text(value: Any) -> Any:
     """MONAI would take text that starts with $, @ or % for code or a reference."""
     if isinstance(value, str) and value.startswith(("$", "@", "%")):
-        return f"$bytes.fromhex('{value.encode().hex()}').decode()"
+        return UserString(value)
     if isinstance(value, dict):
         return {key: _as_text(part) for key, part in value.items()}
     return [_as_text(part) for part in value] if isinstance(value, list) else value
@@ -86,6 +93,10 @@ class Grid:
         own = root / Path(study.bundle).expanduser() / "configs" / "train.json"
         self.config_file = own if own.is_file() else shipped_bundle(study.bundle) / "configs" / "train.json"
         self._config = json.loads(self.config_file.read_text(encoding="utf-8"))
+        if is_outdated(self._config):
+            raise InputError(f"An earlier release wrote {self.config_file}. Run: fas-monai upgrade {own.parents[1]}")
+        for settings in (study.settings, *(method.settings for method in study.methods)):
+            load_plugin_flag(self._plugins(settings))
         self.data: dict[str, StudyData] = {}
         self._refused_data: dict[str, InputError] = {}
         self._checked_keys: set[frozenset[str]] = set()
@@ -108,7 +119,12 @@ class Grid:
     def _take_earlier_runs(self, *, is_shipped: bool) -> bool:
         if all(run.finished for run in self.runs.values()):
             return False
-        names = earlier_names(self._recipes, self.out / "runs", self._config, is_shipped=is_shipped)
+        if is_shipped:
+            configs = [own["train"] for own in released_bundles(studies.FORMAT).values()]
+            configs = [config for config in configs if config["name"] == self.study.bundle]
+        else:
+            configs = [json.loads(old.read_bytes()) for old in self.config_file.parent.glob("train.json.old*")]
+        names = studies.released_names(self._recipes, self.out / "runs", configs)
         if not names:
             return False
         runs = {
@@ -166,18 +182,24 @@ class Grid:
                 run = self._run(fixed | candidate | part | {"seed": seed})
                 yield Trial(Cell(backbone.name, attribute, fraction, method.name), label, seed, run)
 
+    def _plugins(self, flags: dict[str, Any]) -> list[str]:
+        return [str(self.root / Path(file).expanduser()) for file in split_option(flags.get("plugin"))]
+
     def _overrides(self, flags: dict[str, Any]) -> dict[str, Any]:
-        paths = {key: str(self.root / Path(str(flags[key])).expanduser()) for key in PATHS if flags.get(key)}
+        paths: dict[str, Any] = {k: str(self.root / Path(str(flags[k])).expanduser()) for k in _PATHS if flags.get(k)}
+        paths |= {"plugin": self._plugins(flags)} if flags.get("plugin") else {}
         if (folder := self.root / str(flags.get("backbone"))).is_dir() and "/" in str(flags.get("backbone")):
             paths["backbone"] = str(folder.resolve())
         flags = {"cache_dir": str(self.out / "cache")} | flags | paths
-        return {key: _as_text(value) if key in TrainSettings.model_fields else value for key, value in flags.items()}
+        plain = {*TrainSettings.model_fields, *method_flags()}
+        return {key: _as_text(value) if key in plain else value for key, value in flags.items()}
 
     def _settings(self, flags: dict[str, Any]) -> TrainSettings:
-        overrides = self._overrides(flags)
+        # With overwrite, an unfinished run in the bundle's default folder does not lend its settings.
+        overrides = self._overrides(flags | {"overwrite": True})
         if frozenset(flags) not in self._checked_keys:
             for key in flags:
-                if (top := key.replace("::", "#").partition("#")[0]) not in self._config:
+                if (top := key.replace("::", "#").partition("#")[0]) not in {*self._config, *method_flags()}:
                     hint = nearest(f"fas_{top}" if f"fas_{top}" in self._config else top, self._config)
                     raise InputError(f"The bundle has no key '{key}'.{hint}")
             logging.getLogger(ConfigWorkflow.__module__).setLevel(logging.ERROR)  # It warns that it keeps no log.
@@ -211,11 +233,13 @@ class Grid:
                 )
             data_stamp = data.stamp
             changes |= data.changes
-            if settings.method == "plain" and settings.select_by == "auc" and not settings.fraction_group:
+            if not settings.training_method.uses_groups and settings.select_by == "auc" and not settings.fraction_group:
                 changes["attribute"] = None  # The attribute then changes nothing, so one run serves them all.
         elif self.study.attributes != ["group"]:
             raise InputError("Without a manifest under settings, the study runs on phantoms, whose attribute is group.")
-        weights = [stamp(path) for path in (settings.weights, Path(settings.backbone)) if path and path.is_absolute()]
+        files = [path for path in (settings.weights, Path(settings.backbone)) if path and path.is_absolute()]
+        weights: list[Any] = list(map(stamp, files))
+        weights += map(sha256, settings.plugin)
         recipe = Recipe(flags, changes, settings.model_dump(mode="json"), data_stamp, weights)
         name = recipe.name(self._config)
         self._recipes.setdefault(name, recipe)
@@ -225,6 +249,8 @@ class Grid:
 
     def check_backbones(self) -> None:
         """Build each network that is still needed, which fetches its weights."""
-        needed = [run.settings for run in self.runs.values() if not run.finished]
+        waiting = (run for run in self.runs.values() if not run.finished)
+        stock = self._config["network_def"] == shipped_config("fundus_resnet_fas", "train")["network_def"]
+        needed = [run.settings for run in waiting if stock and "network_def" not in run.overrides]
         for s in {repr((s.backbone, s.pretrained, s.weights, s.image_size)): s for s in needed}.values():
             Classifier(s.backbone, s.spatial_dims, bool(s.pretrained), s.weights, design=s.design())

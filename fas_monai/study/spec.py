@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from fas_monai.errors import InputError, nearest
 from fas_monai.flags import Replicates, Seed, Values
+from fas_monai.methods import METHODS
 
 FORMAT_VERSION = 1
 _FAS_MODES = {f"fas_{mode}": {"method": "fas", "fas_mode": mode} for mode in ("error", "divergence", "released")}
@@ -40,7 +41,9 @@ def _entry(key: str) -> BeforeValidator:
         own = {part: settings.pop(part) for part in ("name", "tune", "tuned") if part in settings}
         name = settings[key]
         if key == "method":
-            settings |= _FAS_MODES.get(name.casefold(), {"method": name.casefold()})
+            settings |= _FAS_MODES.get(
+                name.casefold(), {"method": name.casefold() if name.casefold() in METHODS else name}
+            )
         return {"name": name, **own, "settings": settings}
 
     return BeforeValidator(read)

@@ -34,8 +34,8 @@ def _prepare_oct(volume: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     return (volume - volume.mean()) / volume.std().clamp(min=1e-12)
 
 
-class Prepared(MapTransform):
-    """Makes a network's input of the given `size`: a fundus picture for two numbers, an OCT volume for three.
+class PrepareRetinad(MapTransform):
+    """Makes a network's input of the given `size`: a fundus photograph for two numbers, an OCT volume for three.
 
     Values are rounded to half precision, so that a cache of half the size gives exactly the same input.
     The key `retina`, if it is there, has the mask that admission found, and is used up.

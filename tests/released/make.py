@@ -51,7 +51,7 @@ def write_release(root):
     flags["config_file"] = str(root / "bundle" / "configs" / "train.json")
     run(output_dir=str(root / "run"), **flags)
     main(["export", str(root / "run"), "--out", str(root / "export")])
-    with patch("fas_monai.runs.epochs.write_history", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+    with patch("fas_monai.training.epochs.write_history", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
         run(output_dir=str(root / "unfinished"), **flags)
     for folder in ("all", "run/tensorboard", "unfinished/cache", "export/app"):
         shutil.rmtree(root / folder)

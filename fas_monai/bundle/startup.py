@@ -1,0 +1,127 @@
+"""What a config asks of the command that runs it: its flags, its own keys, and its errors as messages."""
+
+import inspect
+import json
+import sys
+from collections import UserString
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeVar
+
+import ignite.distributed as idist
+from monai.bundle import ConfigParser, ConfigWorkflow, create_workflow
+
+from fas_monai import processes
+from fas_monai.backends import seed_all
+from fas_monai.bundle.overrides import EPOCHS, changed_flags, unknown_keys
+from fas_monai.components import describe
+from fas_monai.errors import InputError, message_of, print_any_text, refusal_in
+from fas_monai.flags import Flags
+from fas_monai.methods import method_flags
+from fas_monai.settings import SETTINGS, load_plugin_flag
+from fas_monai.training.resuming import continued_settings
+
+T = TypeVar("T")
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _caller(kind: type[T]) -> T | None:
+    """MONAI gives a config no way to see its own keys, so find the object that is evaluating it."""
+    return next((found for frame in _frames() if isinstance(found := frame.f_locals.get("self"), kind)), None)
+
+
+def running_config() -> ConfigParser:
+    if (config := _caller(ConfigParser)) is None:
+        raise RuntimeError("Only a bundle's config can call this.")
+    return config
+
+
+def description(key: str) -> Any:
+    """A key of the running config as plain data."""
+    return describe(running_config(), key)
+
+
+def bundle_root() -> str:
+    """The folder of the bundle that is running. MONAI's own default is the working directory."""
+    workflow = _caller(ConfigWorkflow)
+    return str(Path(workflow.config_root_path).resolve().parent) if workflow else "."
+
+
+def _own_files() -> dict[str, dict[str, Any]]:
+    """The configs of the running bundle, as they lie on the disk."""
+    workflow = _caller(ConfigWorkflow)
+    paths = {name: Path(workflow.config_root_path, f"{name}.json") for name in SETTINGS} if workflow else {}
+    return {name: json.loads(path.read_text(encoding="utf-8")) for name, path in paths.items() if path.is_file()}
+
+
+def _value(config: ConfigParser, key: str) -> Any:
+    return _as_typed(config.get_parsed_content(key))
+
+
+def _as_typed(value: Any) -> Any:
+    """A `UserString` is how a program gives MONAI text that starts with $, @ or %, and is no expression."""
+    if isinstance(value, dict):
+        return {key: _as_typed(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_typed, value))
+    return str(value) if isinstance(value, UserString) else value
+
+
+def read_settings(kind: str) -> Flags:
+    """The running config's flags, checked. `kind` is train, evaluate or inference."""
+    config = running_config()
+    load_plugin_flag(_value(config, "plugin"))
+    if kind != "train":
+        return SETTINGS[kind](**{name: _value(config, name) for name in SETTINGS[kind].model_fields if name in config})
+    places = {name: name for name in (*SETTINGS[kind].model_fields, *method_flags())} | {
+        "bundle": "name",
+        "epochs": EPOCHS,
+    }
+    flags = {name: _value(config, key) for name, key in places.items() if key in config}
+    # Only the command's own arguments tell a flag that repeats its default from one that was left out.
+    command = next((frame for frame in _frames() if frame.f_code is create_workflow.__code__), None)
+    given = {"epochs" if key == EPOCHS else key for key in command.f_locals["kwargs"]} if command else set()
+    return continued_settings(flags, given | changed_flags(config, _own_files().get("train", {})))
+
+
+@contextmanager
+def _refusals_as_messages() -> Iterator[None]:
+    """On MONAI's command line a refusal ends the process with its message. A program gets the exception."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        program = getattr(sys.modules["__main__"], "__spec__", None)
+        if not (cause := refusal_in(error)) or getattr(program, "name", "") != "monai.bundle.__main__":
+            raise
+        sys.exit("Interrupted." if isinstance(cause, KeyboardInterrupt) else f"Error: {message_of(cause)}")
+
+
+def start(distributed: bool = False) -> None:
+    """A config's first step. It joins the other processes if it is `distributed`, and checks the keys and the flags."""
+    print_any_text()
+    with _refusals_as_messages():
+        config, workflow = running_config(), _caller(ConfigWorkflow)
+        if distributed:
+            processes.join(config.get_parsed_content("device"))
+        idist.sync()  # A program may have joined them itself.
+        load_plugin_flag(_value(config, "plugin"))
+        steps = [workflow.init_id, workflow.run_id, workflow.final_id] if workflow else []
+        allowed = [*steps, *(method_flags() if "train" in config else ())]
+        if faults := unknown_keys(config.get(), list(_own_files().values()), allowed):
+            raise InputError("\n".join(faults))
+        if hasattr(settings := config.get_parsed_content("settings"), "seed"):
+            seed_all(settings.seed)
+
+
+def run(key: str) -> None:
+    """Evaluate a key of the running config, with all that it refers to."""
+    with _refusals_as_messages():
+        running_config().get_parsed_content(key)

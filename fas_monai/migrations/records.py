@@ -1,0 +1,47 @@
+"""Brings the record that any release stored in run.json to today's form."""
+
+from typing import Any
+
+OLDEST_TO_CONTINUE = 3
+
+# What a run did before there was a setting for it.
+_BEFORE_THE_SETTING: dict[str, Any] = {
+    **{"preprocess": "contrast", "frozen": False, "hidden": 0, "views": 1, "weight_decay": 0.05, "accumulate": 1},
+    **{"train_fraction": 1.0, "fraction_group": None, "val_interval": 1, "save_features": False},
+    **{"negative": [], "ungradable": [], "known": [], "plugin": []},
+}
+_BEFORE_IN_FAS = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5, "fas_budget": 1.0, "fas_balance": False}
+ASSUMED_FINDING = {"name": "diabetic retinopathy", "code": "4855003", "scheme": "SCT"}
+
+
+def _preprocessing(size: list[int], preprocess: str) -> dict[str, Any]:
+    load = {"_target_": "fas_monai.transforms.LoadImageFiled", "keys": "image", "spatial_dims": len(size)}
+    prepare = {"_target_": "fas_monai.transforms.PrepareRetinad", "keys": "image", "size": size}
+    return {"_target_": "monai.transforms.Compose", "transforms": [load, prepare | {"preprocess": preprocess}]}
+
+
+def migrate(record: dict[str, Any]) -> dict[str, Any]:
+    """A copy that says all that the run did. Its `format_version` stays that of its writer."""
+    if "preprocessing" in record:
+        return record
+    is_fas = record["settings"]["method"] == "fas"
+    settings = _BEFORE_THE_SETTING | (_BEFORE_IN_FAS if is_fas else {}) | record["settings"]
+    # Bundles without --negative had a default finding, which says nothing of the label.
+    config = record.get("config", {})
+    if "negative" not in config and config.get("finding") == settings["finding"] == ASSUMED_FINDING:
+        settings["finding"] = None
+    size = settings["image_size"]
+    design = record.get("design", {"image_size": size})
+    balances = settings["method"] == "balance" or (
+        is_fas and settings["fas_balance"] and settings["fas_mode"] != "released"
+    )
+    return record | {
+        "settings": settings,
+        "config": {"augment": config.get("augment")},  # Its other keys were wired differently.
+        "design": design,
+        "preprocessing": _preprocessing(size, design.get("preprocess", "contrast")),
+        "input_shape": [3 if len(size) == 2 else 1, *size],
+        "network": None,
+        "wraps_network": settings["method"] == "transfer",
+        "balances_classes": balances,
+    }

@@ -1,0 +1,139 @@
+"""From the best epoch to a finished run: the calibration, the threshold, the test split and its report."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fas_monai import processes
+from fas_monai.admission import Verdict
+from fas_monai.backends import fixed_kernels
+from fas_monai.datasets import CohortDataset
+from fas_monai.datasets.cache import PreparedImages
+from fas_monai.datasets.cohort import Cohort
+from fas_monai.datasets.features import FrozenFeatures
+from fas_monai.files import replacing, write_text
+from fas_monai.networks import Calibrated
+from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.outcome import Outcome
+from fas_monai.runs.predictions import report, write_predictions
+from fas_monai.runs.predictor import Predictor, Reading, Result, logits_of
+from fas_monai.settings import TrainSettings
+from fas_monai.stats.roc import observed
+from fas_monai.tasks.calibration import choose_threshold
+from fas_monai.tensors import save_tensors
+from fas_monai.training.epochs import EpochKeeper
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _CachedReader:
+    """The cohort has admitted its images, and its cache has prepared them."""
+
+    dataset: CohortDataset
+    with_group: bool
+
+    def __call__(self, index: int) -> Reading:
+        item = self.dataset[index]
+        return Reading(Verdict(), item["image"], group=item["group"] if self.with_group else None)
+
+
+def _save_features(results: Sequence[Result], path: Path) -> None:
+    if features := [result.features for result in results if result.features is not None]:
+        with replacing(path) as scratch:
+            np.save(scratch, features)
+
+
+@dataclass(frozen=True)
+class Finishing:
+    settings: TrainSettings
+    folder: RunFolder
+    record: dict[str, Any]
+    cohort: Cohort
+    images: PreparedImages | FrozenFeatures
+    device: torch.device | str
+
+    def _predict(self, network: Calibrated, split: str, title: str) -> tuple[list[Result], float]:
+        """The results of the split's admitted images, and the seconds for each. One that fails now is an error."""
+        settings, manifest, places = self.settings, self.cohort.manifest, self.cohort.places(split)
+        dataset = CohortDataset(self.cohort.items(split), self.images)
+        read = _CachedReader(dataset, settings.training_method.needs_group_in_use)
+        workers = 0 if settings.frozen else settings.num_workers
+        predictor = Predictor(network, read, self.device, settings.batch_size, workers)
+        with fixed_kernels():
+            results = predictor.predict(range(len(places)), split == "val" or settings.save_features, title)
+        for place, result in zip(places, results, strict=True):
+            if result.verdict.reason:
+                manifest.add_image_problem(place, result.verdict.reason)
+        manifest.problems.raise_any()
+        return results, predictor.seconds / predictor.scored
+
+    def _calibrate(self, network: Calibrated) -> list[Result]:
+        """Store the calibration and the thresholds in the network. Returns the calibrated validation results."""
+        task, targets = self.cohort.manifest.task, self.cohort.manifest.targets[self.cohort.places("val")]
+        results, _ = self._predict(network, "val", "Calibrating")
+        raw = logits_of(results, task.outputs)
+        network.calibration.copy_(torch.tensor(task.calibration(raw, targets)).view_as(network.calibration))
+        logits = network.calibrated(torch.from_numpy(raw).float().to(self.device)).cpu().double().numpy()
+        thresholds, aucs = [], []
+        for scores, labels in zip(task.probabilities(logits).T, targets.T, strict=True):
+            scores, labels = scores[~np.isnan(labels)], labels[~np.isnan(labels)]
+            thresholds.append(choose_threshold(scores, labels, self.settings.specificity, self.settings.sensitivity))
+            aucs.append(observed(scores, labels, np.arange(len(labels))).auc()[0])
+        network.threshold.copy_(torch.tensor(thresholds, dtype=torch.float64).view_as(network.threshold))
+        self.record["calibration"] = dict(zip(("slope", "intercept"), network.calibration.tolist(), strict=True))
+        self.record.update(threshold=thresholds[task.views[0].output], thresholds=thresholds)
+        self.record["val_auc"] = float(np.mean(np.take(aucs, task.selecting)))
+        return [result._replace(logits=own) for result, own in zip(results, logits, strict=True)]
+
+    def _write_results(self, split: str, results: Sequence[Result], path: Path) -> list[Result]:
+        cohort, scored = self.cohort, dict(zip(self.cohort.places(split), results, strict=True))
+        results = [scored.get(place, Result(cohort.verdicts[place])) for place in cohort.rows(split)]
+        write_predictions(cohort.manifest, cohort.rows(split), results, path, self.record["synthetic"])
+        return results
+
+    def _costs(self, network: Calibrated, training_seconds: float, seconds_per_image: float) -> dict[str, float]:
+        frozen = self.images if isinstance(self.images, FrozenFeatures) else None
+        return {
+            "parameters": sum(own.numel() for own in network.parameters()) + (frozen.parameters if frozen else 0),
+            "trained_parameters": sum(own.numel() for own in network.parameters() if own.requires_grad),
+            "training_seconds": training_seconds,
+            "seconds_per_image": seconds_per_image + (frozen.seconds_per_image if frozen else 0),
+        }
+
+    def run(self, network: Calibrated, keeper: EpochKeeper, remarks: tuple[list[str], list[str]]) -> None:
+        """`remarks` are the method's notes and cautions."""
+        folder, settings, cohort, record = self.folder, self.settings, self.cohort, self.record
+        network.load_state_dict(keeper.best_weights)
+        for module in network.modules():
+            if isinstance(module, Calibrated):
+                module.views = module.design.views
+        validated = self._calibrate(network)
+        tested, seconds_per_image = self._predict(network, "test", "Testing")
+        if not processes.leads():
+            return
+        save_tensors({name: tensor.cpu() for name, tensor in network.state_dict().items()}, folder.model)
+        if isinstance(self.images, FrozenFeatures):
+            self.images.keep_weights(folder.backbone)
+        self._write_results("val", validated, folder.validation)
+        results = self._write_results("test", tested, folder.predictions)
+        write_text(folder.seen, "\n".join(sorted(cohort.contents("train", "val"))))
+        _save_features(validated, folder.validation_features)
+        _save_features(tested, folder.features)
+        record["costs"] = self._costs(network, keeper.seconds, seconds_per_image)
+        record.update(notes=remarks[0], cautions=remarks[1], best_epoch=keeper.best_epoch, orientation=cohort.as_stored)
+        kept = keeper.best_epoch, record["val_auc"], record["threshold"]
+        logger.info("Kept epoch %d, with validation AUC %.4f. Threshold %.4f.", *kept)
+        if settings.report:
+            outcome = Outcome.of(record)
+            data = "SYNTHETIC phantoms" if record["synthetic"] else outcome.title
+            options = {"threshold": record["threshold"], "replicates": settings.replicates}
+            options["title"] = f"{settings.bundle} ({settings.method}), {data}: test split"
+            notes = [outcome.sentence, *cohort.notes(), *remarks[0]]
+            report(cohort.manifest, folder.predictions, results, notes, remarks[1], **options)
+        folder.finish(record)

@@ -1,0 +1,209 @@
+"""A training run from its checks to its last epoch. The training itself is the config's `SupervisedTrainer`."""
+
+import json
+import logging
+import platform
+import warnings
+from dataclasses import asdict, fields, replace
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import ignite.distributed as idist
+import numpy as np
+import torch
+from monai.bundle import ConfigParser
+from monai.engines import SupervisedTrainer
+
+from fas_monai import __version__, processes
+from fas_monai.backends import for_training
+from fas_monai.components import describe
+from fas_monai.data.manifest import Manifest
+from fas_monai.data.phantoms import write_phantoms
+from fas_monai.datasets.cache import PreparedImages
+from fas_monai.datasets.cohort import Cohort, Selection
+from fas_monai.datasets.features import FrozenFeatures
+from fas_monai.errors import InputError, listing
+from fas_monai.methods import Samples
+from fas_monai.migrations.orientation import stored_orientation
+from fas_monai.migrations.unfinished import BegunBeforeAdmission, began_before_admission
+from fas_monai.networks import Calibrated, Classifier
+from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.outcome import label_of
+from fas_monai.settings import TrainSettings
+from fas_monai.tables.status import marked_synthetic
+from fas_monai.tables.writing import write_csv
+from fas_monai.tensors import load_tensors, save_tensors
+from fas_monai.training.epochs import EpochKeeper
+from fas_monai.training.finishing import Finishing
+from fas_monai.training.forward import batch_preparation
+from fas_monai.training.own_parts import as_module, own_network, sample_loss
+from fas_monai.training.resuming import check_same_data, run_to_continue
+from fas_monai.transforms import Preparation
+
+logger = logging.getLogger(__name__)
+
+_PACKAGES = ("monai", "torch", "pytorch-ignite", "timm", "numpy", "pillow", "pydicom")
+
+
+class Training:
+    """Checks the folder and the manifest when it is made. Nothing of an earlier run is removed until all checks pass.
+
+    Attributes:
+        images: gives an item of the cohort its input: the prepared image, or a frozen backbone's features.
+        design: for the config's `Classifier`, as is `feature_width`.
+        workers: for the loaders. Features are in memory, and need none.
+    """
+
+    def __init__(self, settings: TrainSettings, config: ConfigParser, device: torch.device | str) -> None:
+        self.settings, self.config, self.device = settings, config, device
+        self.folder, self.method = RunFolder(settings.output_dir), settings.training_method
+        self.prepare_batch = batch_preparation(self.method.needs_group_in_use)
+        self.record: dict[str, Any] = {
+            "finished": False,
+            "synthetic": settings.manifest is None,
+            "settings": settings.model_dump(mode="json"),
+            "versions": {"fas_monai": __version__, "python": platform.python_version()}
+            | {package: version(package) for package in _PACKAGES},
+            "config": json.loads(json.dumps({k: v for k, v in config.get().items() if k != "_meta_"}, default=str)),
+            "preprocessing": describe(config, "preprocessing"),
+            "balances_classes": self.method.balances_classes,
+        }
+        preparation = Preparation(self.record["preprocessing"])
+        with self.folder.locked():
+            self.folder.check_free(settings.manifest, settings.weights, phantoms=settings.manifest is None)
+            self.earlier = None if settings.overwrite else run_to_continue(self.folder, self.record)
+            self.manifest = self._read_manifest()
+        self.task = self.manifest.task
+        self.design = replace(settings.design(), outputs=self.task.outputs)
+        self.feature_width, self.workers = None, settings.num_workers
+        cache = None if settings.frozen else settings.image_cache(self.folder.cache)
+        self.images: PreparedImages | FrozenFeatures = PreparedImages(preparation, settings.spatial_dims, cache)
+        if settings.frozen:
+            source = settings.backbone, bool(settings.pretrained), settings.weights, self.design
+            self.images = FrozenFeatures(self.images, *source, settings.cache_dir or self.folder.cache.parent, device)
+            self.design, self.feature_width, self.workers = self.images.design, self.images.width, 0
+
+    @cached_property
+    def _begun(self) -> BegunBeforeAdmission | None:
+        if not (self.earlier and began_before_admission(self.earlier)):
+            return None
+        rows = load_tensors(self.folder.rows) if self.folder.rows.exists() else {}
+        return BegunBeforeAdmission(rows, self.earlier["groups"])
+
+    def _read_manifest(self) -> Manifest:
+        settings, phantoms = self.settings, self.folder.phantoms
+        if not settings.manifest:
+            logger.warning("No --manifest: training on SYNTHETIC phantoms. The results say nothing about patients.")
+            if processes.leads():
+                write_phantoms(phantoms, settings.spatial_dims)
+            idist.barrier()
+        path, layout = settings.manifest or phantoms / "manifest.csv", settings.layout()
+        table = layout.read(path, settings.encoding if settings.manifest else None)
+        if not settings.attribute and (self.method.uses_groups or settings.select_by != "auc"):
+            columns = listing(table.header, most=60)
+            raise InputError(f"Name the column of the groups with --attribute. The manifest's columns are {columns}.")
+        return Manifest(table, layout, settings.dataset_dir or path.parent, stored=bool(self._begun))
+
+    @cached_property
+    def cohort(self) -> Cohort:
+        """Raises one error with every problem of the manifest and its images."""
+        settings, manifest = self.settings, self.manifest
+        selection = Selection(*(getattr(settings, field.name) for field in fields(Selection)))
+        as_stored = stored_orientation(self.earlier, lambda: manifest.paths) if self.earlier else None
+        # Its loaders draw random numbers, and how many depends on what is cached.
+        with self.folder.locked(), torch.random.fork_rng(devices=[]):
+            cohort = Cohort(
+                manifest, self.images, settings.image_size, selection, settings.num_workers, as_stored, self._begun
+            )
+        if not (manifest.problems.found and any(signs.unreadable for signs in cohort.signs)):
+            self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
+        manifest.problems.raise_any()
+        if self.earlier:
+            check_same_data(self.folder, self.earlier, cohort)
+        return cohort
+
+    def _check_groups(self, cohort: Cohort) -> None:
+        codes, problems, val = self.manifest.groups.codes, self.manifest.problems, cohort.places("val")
+        if self.method.uses_groups and len(set(codes[cohort.places("train")]) - {-1}) < 2:
+            problems.add(-1, f"--method {self.method.name} needs two known groups or more in the train split")
+        targets = self.manifest.targets[val][:, self.task.selecting]
+        with_classes = [code for code in set(codes[val]) - {-1} if _has_both_classes(targets[codes[val] == code])]
+        if (select_by := self.settings.select_by) != "auc" and len(with_classes) < 2:
+            problems.add(-1, f"--select_by {select_by} needs two groups with both classes in the val split")
+
+    @cached_property
+    def samples(self) -> Samples:
+        places, manifest, settings = self.cohort.places("train"), self.manifest, self.settings
+        groups = manifest.groups
+        return Samples(groups.codes[places], groups.names, manifest.targets[places], settings.seed, settings.epochs)
+
+    def network(self, network_def: Any) -> Calibrated:
+        """The config's network, fitted to the cohort and wrapped by the method, on the device."""
+        items, network, description = self.cohort.items("train"), network_def, None
+        if type(network) is not Classifier:
+            images = torch.stack([self.images(item)["image"] for item in items[:2]])
+            network, description = own_network(network, describe(self.config, "network_def"), self.design, images)
+        elif (network.name, network.design.outputs) != (self.settings.backbone, self.task.outputs):
+            raise InputError("Choose a Classifier's network with --backbone, and leave its 'network_def' as it is.")
+        elif self.settings.frozen:
+            network.standardise.fit(torch.stack([self.images(item)["image"] for item in items]))  # type: ignore[operator]
+        network.views = 1  # For each epoch's validation, which would otherwise take as long as the epoch.
+        wrapped = self.method.wrap(network, len(self.samples.names))
+        self.record |= {"network": description, "design": asdict(network.design)}
+        self.record["wraps_network"] = wrapped is not network
+        if self.method.needs_group_in_use:
+            logger.warning("This model needs each image's group when it is used, and cannot be exported.")
+        return wrapped.to(self.device)
+
+    def loss_function(self, loss: Any, network: Calibrated) -> torch.nn.Module:
+        """The config's loss as the method weights it, on the device."""
+        torch.manual_seed(self.settings.seed)  # A loss may have layers of its own.
+        loss = self.method.loss(sample_loss(loss, self.samples.targets), network, self.samples)
+        return as_module(loss).to(self.device)
+
+    def selecting(self, output: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The validator's logits and targets, of the outputs that pick the epoch."""
+        logits, targets = (output[key].detach().cpu()[:, self.task.selecting] for key in ("pred", "label"))
+        return logits, targets
+
+    def run(self, trainer: SupervisedTrainer, keeper: EpochKeeper) -> None:
+        with self.folder.locked(), for_training(self.settings.repeatable), warnings.catch_warnings():
+            # The report says which groups have no AUC, by name. Here they are codes.
+            warnings.filterwarnings("ignore", "ES-AUC is undefined|These groups lack a class")
+            # The schedule counts batches, also those of which only the gradients are kept.
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+            trainer.state.max_epochs = self.settings.epochs  # A run that continues has its own.
+            if self.earlier:
+                keeper.restore(trainer)
+            if processes.leads():
+                self._begin()
+            if trainer.state.epoch < self.settings.epochs:
+                with keeper.while_training:
+                    trainer.run()
+            finishing = Finishing(self.settings, self.folder, self.record, self.cohort, self.images, self.device)
+            finishing.run(trainer.network, keeper, self.method.remarks(keeper.history[-1], self.samples))  # type: ignore[arg-type]
+
+    def _begin(self) -> None:
+        folder, cohort, manifest, record = self.folder, self.cohort, self.manifest, self.record
+        if not self.earlier:
+            folder.clear()
+        record |= {"device": str(self.device), "processes": idist.get_world_size(), "input_shape": cohort.shape}
+        record |= {"groups": self.samples.names, "data_fingerprint": cohort.fingerprint}
+        record["train_images"] = {"all": len(self.samples.groups), "groups": self.samples.counts}
+        record |= {"appearance": cohort.appearance, "statuses": cohort.statuses(), "label": label_of(manifest)}
+        record |= {} if cohort.begun else {"orientation": cohort.as_stored}
+        folder.write_record(record)
+        save_tensors(cohort.content, folder.rows)
+        rows = manifest.table.frame
+        rows = rows if manifest.split is not None else rows.assign(split=cohort.split)
+        write_csv(marked_synthetic(rows) if record["synthetic"] else rows, folder.split)
+        sizes = ", ".join(f"{len(cohort.places(name)):,} {name}" for name in ("train", "val", "test"))
+        where = f"{record['processes']} processes" if record["processes"] > 1 else self.device
+        logger.info("Training on %s with --method %s: %s images.", where, self.method.name, sizes)
+        for sentence in cohort.notes():
+            logger.warning(sentence)
+
+
+def _has_both_classes(targets: np.ndarray) -> bool:
+    return bool(((targets == 0).any(axis=0) & (targets == 1).any(axis=0)).all())

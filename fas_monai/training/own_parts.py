@@ -1,0 +1,87 @@
+"""Fits a config's own network and loss to a run, and refuses before the first epoch what could not work."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fas_monai.components import Description, build
+from fas_monai.errors import InputError
+from fas_monai.networks import Design, OwnClassifier
+
+
+def _trying(what: str, step: Callable[[], Any]) -> Any:
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return step()
+    except InputError:
+        raise
+    except Exception as error:  # A user's code may raise anything.
+        raise InputError(f"{what} ({type(error).__name__}: {' '.join(str(error).split())[:300]}).") from error
+
+
+def own_network(network: Any, description: Any, design: Design, images: Tensor) -> tuple[OwnClassifier, Description]:
+    """The network with a calibration, and the description from which it is built again without any download."""
+    if design.frozen or design.hidden:
+        raise InputError("--frozen and --hidden are for a --backbone, and not for a 'network_def' of your own.")
+    shape = tuple(images.shape)
+    logits = _trying(f"'network_def' cannot take a batch of shape {shape}", lambda: network.eval()(images))
+    wanted = [(len(images), width) for width in sorted({design.outputs, max(design.outputs, 2)})]
+    if (found := tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__) not in wanted:
+        raise InputError(
+            f"'network_def' must give logits of shape {' or '.join(map(str, wanted))} for a batch of shape {shape}, "
+            f"and gave {found}."
+        )
+    untrained = {"pretrained": False, "weights": None}
+    description = description | {key: value for key, value in untrained.items() if key in description}
+
+    def again() -> Tensor:
+        copy = build(description).eval()
+        copy.load_state_dict(network.state_dict())
+        return copy(images)
+
+    if not torch.allclose(_trying("'network_def' cannot be built again", again), logits, atol=1e-4, equal_nan=True):
+        raise InputError("'network_def' gives other logits when it is built again from its arguments and its weights.")
+    return OwnClassifier(network.train(), design), description
+
+
+class _TwoClasses(nn.Module):
+    """A cross-entropy of two logits, for the one logit that is their difference."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, logit: Tensor, target: Tensor) -> Tensor:
+        return self.loss(torch.cat([-logit, logit], dim=1) / 2, torch.cat([1 - target, target], dim=1))[:, None]
+
+
+def sample_loss(loss: Any, targets: np.ndarray) -> Any:
+    """The loss with a value for each sample. `targets` are the training split's."""
+    if hasattr(loss, "reduction"):
+        loss.reduction = "none"
+    if isinstance(loss, nn.CrossEntropyLoss) and targets.shape[1] == 1:
+        loss = _TwoClasses(loss)
+    y = torch.from_numpy(np.unique(np.nan_to_num(targets), axis=0))
+    what = f"'loss' cannot take logits and float targets, both of shape {tuple(y.shape)}"
+    right, wrong = _trying(what, lambda: [loss(side * (4 * y - 2), y) for side in (1, -1)])
+    if right.shape[:1] != y.shape[:1]:
+        raise InputError("'loss' must give a value for each sample, as a loss with reduction='none' does.")
+    if not right.mean() < wrong.mean():
+        raise InputError("'loss' must be lower for right logits than for wrong ones, as BCEWithLogitsLoss is.")
+    return loss
+
+
+class _FunctionLoss(nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self.function(logits, targets)
+
+
+def as_module(loss: Callable[..., Tensor]) -> nn.Module:
+    return loss if isinstance(loss, nn.Module) else _FunctionLoss(loss)

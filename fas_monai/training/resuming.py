@@ -1,0 +1,109 @@
+"""Whether a command starts a run, continues one, or is refused."""
+
+import logging
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from fas_monai.datasets.cohort import Cohort
+from fas_monai.errors import InputError, listing
+from fas_monai.methods import METHODS, method_flags
+from fas_monai.migrations.records import OLDEST_TO_CONTINUE, migrate
+from fas_monai.runs.folder import RunFolder
+from fas_monai.settings import TrainSettings
+from fas_monai.tensors import load_tensors
+
+logger = logging.getLogger(__name__)
+
+# The keys of a config, beside its flags, that decide what is learned.
+_WIRING = ("preprocessing", "augment", "network_def", "loss", "optimizer", "lr_scheduler", "train", "validate")
+
+
+def _differs(folder: RunFolder, what: str) -> InputError:
+    return InputError(
+        f"{folder.path} holds an unfinished run that differs in {what}. "
+        "Repeat its command to continue it, pass another --output_dir, or pass --overwrite true to start again."
+    )
+
+
+def _unfinished(folder: RunFolder) -> dict[str, Any] | None:
+    """The record of a run that has an epoch to continue from."""
+    record = folder.read_record()
+    if record is None or record["finished"] or not folder.checkpoint.exists():
+        return None
+    if record["format_version"] < OLDEST_TO_CONTINUE:
+        raise InputError(
+            f"{folder.path} holds an unfinished run of format {record['format_version']}. Finish it with the release "
+            "that began it, or pass --overwrite true to start again."
+        )
+    return migrate(record)
+
+
+def _is_still_there(key: str, value: Any) -> bool:
+    """The checkpoint has replaced the first weights, and a cache can be filled again."""
+    return key in ("manifest", "dataset_dir") or not isinstance(value, Path) or value.exists()
+
+
+def continued_settings(flags: Mapping[str, Any], given: Collection[str]) -> TrainSettings:
+    """The settings of these flags. If their folder holds an unfinished run, its values replace the defaults.
+
+    `given` are the flags that the command names. They stay, so that `run_to_continue` can refuse a conflict.
+    """
+    settings = TrainSettings(**flags)
+    record = None if settings.overwrite else _unfinished(RunFolder(settings.output_dir))
+    if record is None or record["settings"]["bundle"] != settings.bundle:
+        return settings
+    own = TrainSettings(**record["settings"] | ({"plugin": settings.plugin} if settings.plugin else {}))
+    method = METHODS[own.method]
+    now = dict(settings) | dict(method(**{flag: flags[flag] for flag in method.model_fields if flag in flags}))
+    kept = {*given, *(("dataset_dir", "encoding") if settings.manifest else ())}
+    for key, about in TrainSettings.about().items():
+        if not about.affects_model and (now[key] not in (None, []) or not _is_still_there(key, getattr(own, key))):
+            kept.add(key)
+    if taken := {key for key, value in own if key not in kept and value != now[key]}:
+        named = ", ".join(f"--{key} {value}" for key, value in own.model_dump(mode="json", include=taken).items())
+        logger.warning("%s holds an unfinished run, which continues with its own settings: %s.", own.output_dir, named)
+    if "method" in kept and settings.method != own.method:
+        raise _differs(RunFolder(settings.output_dir), f"method (it was {own.method!r})")
+    return own.model_copy(update={key: now[key] for key, _ in own if key in kept})
+
+
+def _without_handlers(node: Any) -> Any:
+    """Handlers watch a run, and `--tracking` adds some."""
+    return {key: part for key, part in node.items() if key != "handlers"} if isinstance(node, dict) else node
+
+
+def run_to_continue(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any] | None:
+    """The record of the unfinished run that `record` continues, or None if it starts anew."""
+    if (folder.read_record() or {}).get("finished"):
+        raise InputError(
+            f"{folder.path} holds a finished run. Pass another --output_dir, or --overwrite true to replace it."
+        )
+    if (earlier := _unfinished(folder)) is None:
+        return None
+    fixed = {key for key, about in TrainSettings.about().items() if about.affects_model and not about.after_training}
+    then, now = earlier["settings"], record["settings"]
+    changed = [key for key in now if key in fixed | method_flags() and then.get(key, now[key]) != now[key]]
+    if changed:
+        raise _differs(folder, listing(f"{key} (it was {then[key]!r})" for key in changed))
+    then, now = earlier["config"], record["config"]
+    if changed := [k for k in _WIRING if k in then and _without_handlers(then[k]) != _without_handlers(now.get(k))]:
+        raise _differs(folder, listing(changed))
+    return earlier
+
+
+def check_same_data(folder: RunFolder, earlier: dict[str, Any], cohort: Cohort) -> None:
+    if earlier["groups"] != cohort.manifest.groups.names:
+        raise _differs(folder, f"its groups (they were {listing(earlier['groups'])})")
+    if earlier["data_fingerprint"] == cohort.fingerprint:
+        return
+    if not folder.rows.exists():
+        raise _differs(folder, "the images, labels, groups or split")
+    then, rows = load_tensors(folder.rows), cohort.manifest.rows
+    if len(then["label"]) != len(rows):
+        raise _differs(folder, f"its number of rows (it was {len(then['label']):,}, and is {len(rows):,})")
+    changes = {
+        name: [row for row, old, new in zip(rows, then[name], column, strict=True) if old != new]
+        for name, column in cohort.content.items()
+    }
+    raise _differs(folder, "; ".join(f"the {name} of rows {listing(at)}" for name, at in changes.items() if at))

@@ -1,0 +1,68 @@
+"""`fas-monai upgrade`: the configs of an export or of a copied bundle, as today's release writes them."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+from fas_monai.errors import InputError, listing
+from fas_monai.export.configs import exported_config, template_name
+from fas_monai.files import json_text, write_text
+from fas_monai.migrations.configs import Config, carry_over, edits, is_outdated, released_bundles
+from fas_monai.runs import TrainedModel
+from fas_monai.shipped import shipped_config
+
+_NAMES = ("train", "evaluate", "inference", "multi_gpu_train")
+_RELEASES = (3, 2, 1)
+
+
+def _read(path: Path) -> Config:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a config in JSON: {error}") from error
+
+
+def _origins(name: str, trained: TrainedModel) -> Iterator[tuple[Config, Config]]:
+    """Each config from which this one may come, with today's in its place."""
+    for bundle, configs in (pair for release in _RELEASES for pair in released_bundles(release).items()):
+        if name not in configs:
+            continue
+        if "export" not in trained.record:
+            yield configs[name], shipped_config(bundle, name)
+        elif bundle == template_name(trained.spatial_dims):
+            written = {key: trained.settings[key] for key in ("backbone", "image_size")}
+            written |= {"name": trained.record["export"]["name"], "output_dir": "@bundle_root"}
+            written["bundle_root"] = "$fas_monai.runs.bundle_root()"
+            yield configs[name] | written, exported_config(name, trained.record)
+
+
+def _free_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.old{number if number > 1 else ''}") for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def upgrade_configs(folder: Path) -> None:
+    folder = folder.parent if folder.name == "configs" else folder
+    own = {path: _read(path) for name in _NAMES if (path := folder / "configs" / f"{name}.json").is_file()}
+    if not any("fas_monai" in json.dumps(config) for config in own.values()):
+        raise InputError(
+            f"{folder} holds no configs of fas_monai. Runs, studies and deployment folders need no upgrade."
+        )
+    outdated = {path: config for path, config in own.items() if is_outdated(config)}
+    trained, lost = TrainedModel(folder), []
+    for path, config in outdated.items():
+        old, new = min(_origins(path.stem, trained), key=lambda pair: len(list(edits(pair[0], config))))
+        upgraded, keys = carry_over(config, old, new)
+        lost += [f"'{key}' of {path.name}" for key in keys]
+        shutil.copy2(path, kept := _free_name(path))
+        write_text(path, json_text(upgraded))
+        print(f"Rewrote {path}. The old file is {kept.name}.")
+    if not outdated:
+        print(f"The configs in {folder} are up to date.")
+    if lost:
+        raise InputError(
+            f"These changes of yours have no place in today's configs, and are only in the old files: "
+            f"{listing(lost, most=50)}. Make them again by hand before you use the bundle."
+        )
