@@ -222,6 +222,20 @@ def serve(bundle: str, *, out: str, **flags: Any) -> None:
     run_service(bundle, out, ServeOptions(**flags))
 
 
+@command("fas_monai.monitor.options:MonitorOptions")
+def monitor(folder: str, *, out: str, **flags: Any) -> None:
+    """Report whether a deployed model still fits its images, by month and by device.
+
+    Args:
+        folder: The --out of deploy or serve.
+        out: The folder for report.html, months.csv, alerts.csv and the plots.
+    """
+    from fas_monai.monitor.command import monitor_folder
+    from fas_monai.monitor.options import MonitorOptions
+
+    monitor_folder(Path(folder).expanduser(), Path(out).expanduser(), MonitorOptions(**flags))
+
+
 def _run(words: list[str]) -> None:
     parser = ArgumentParser("fas-monai", epilog="fas-monai COMMAND --help describes a command's flags.")
     choices = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)

@@ -35,7 +35,7 @@ def _origins(name: str, trained: TrainedModel) -> Iterator[tuple[Config, Config]
             written = {key: trained.settings[key] for key in ("backbone", "image_size")}
             written |= {"name": trained.record["export"]["name"], "output_dir": "@bundle_root"}
             written["bundle_root"] = "$fas_monai.runs.bundle_root()"
-            yield configs[name] | written, exported_config(name, trained.record)
+            yield configs[name] | written, exported_config(name, trained)
 
 
 def _free_name(path: Path) -> Path:

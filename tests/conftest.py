@@ -161,3 +161,13 @@ def volumes(tmp_path_factory):
     rows = pd.read_csv(write_phantoms(folder, 3)).groupby(["split", "group", "label"]).head(2)
     rows.to_csv(folder / "few.csv", index=False)
     return folder / "few.csv"
+
+
+@pytest.fixture(scope="session")
+def exported_oct(tmp_path_factory):
+    """A model of the bundle's own phantoms. Its run is beside it, in `run`."""
+    root = tmp_path_factory.mktemp("oct")
+    flags = {"backbone": "resnet10t", "epochs": 1, "batch_size": 60, "report": False, "replicates": 50, "amp": False}
+    run_config("train", "oct_resnet_fas", output_dir=root / "run", **flags)
+    main(["export", str(root / "run"), "--out", str(root / "model")])
+    return root / "model"

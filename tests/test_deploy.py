@@ -234,13 +234,10 @@ def test_real_slo_files_are_scored_by_a_model_of_grey_images(quick, pictures, re
     assert_valid(tmp_path)
 
 
-def test_an_oct_model_of_phantoms_says_so_in_every_result(tmp_path):
+def test_an_oct_model_of_phantoms_says_so_in_every_result(exported_oct, tmp_path):
     from fas_monai.deploy import ExportedModel, ScreeningApplication
 
-    run, bundle, out = tmp_path / "run", tmp_path / "bundle", tmp_path / "out"
-    flags = {"backbone": "resnet10t", "epochs": 1, "batch_size": 60, "report": False, "replicates": 50, "amp": False}
-    run_config("train", "oct_resnet_fas", output_dir=run, **flags)
-    main(["export", str(run), "--out", str(bundle)])
+    run, bundle, out = exported_oct.with_name("run"), exported_oct, tmp_path / "out"
     expected = pd.read_csv(run / "predictions.csv").head(3)
     for name in expected["image"]:
         save(ophthalmic(np.load(run / "phantoms" / name), volume=True), tmp_path / "in" / f"{name}.dcm")

@@ -211,7 +211,7 @@ def test_a_folder_that_cannot_be_continued_is_refused(clinic, tmp_path):
     record = json.loads((tmp_path / "out" / "deploy.json").read_text())
     for name, content, message in (
         ("deploy.json", json.dumps(record | {"format_version": 99}), "newer"),
-        ("deploy.json", None, "in the way"),
+        ("deploy.json", None, "lost its deploy.json"),
         ("deploy.sqlite", None, "has lost its"),
         ("deploy.sqlite", "text " * 99, "damaged"),
     ):

@@ -14,7 +14,6 @@ from contextlib import contextmanager
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import run_config
 from dicom_files import in_stack, ophthalmic, save
 from hospital import FORWARD, SERVICE_PORT, Hospital, lacking, until
 from pydicom import uid
@@ -303,18 +302,17 @@ def test_a_table_that_cannot_be_written_for_a_while_loses_no_row(exported, pixel
     assert len(results(tmp_path)) == len(referrals(tmp_path)) == 1
 
 
-def test_a_volume_in_two_parts_is_scored_whole(volumes, command, tmp_path):
-    flags = {"backbone": "resnet10t", "epochs": 1, "report": False, "amp": False, "method": "plain", "replicates": 50}
-    flags |= {"pretrained": False, "image_size": [32] * 3}
-    run_config("train", "oct_resnet_fas", output_dir=tmp_path / "run", manifest=volumes, **flags)
-    command("export", tmp_path / "run", "--out", tmp_path / "model", "--finding", "synthetic lesions")
-    expected = pd.read_csv(tmp_path / "run" / "predictions.csv").iloc[0]
-    whole, series = np.load(volumes.parent / expected["image"]), {"SeriesInstanceUID": "1.3", "StudyInstanceUID": "1.4"}
+def test_a_volume_in_two_parts_is_scored_whole(exported_oct, tmp_path):
+    expected = pd.read_csv(exported_oct.with_name("run") / "predictions.csv").iloc[0]
+    whole, series = (
+        np.load(exported_oct.with_name("run") / "phantoms" / expected["image"]),
+        {"SeriesInstanceUID": "1.3", "StudyInstanceUID": "1.4"},
+    )
     parts = [in_stack(ophthalmic(whole[i : i + 16], volume=True, **series), range(i + 1, i + 17)) for i in (16, 0)]
-    assert not waiting(tmp_path / "model", tmp_path, parts[:1], wait=99).step()
-    assert waiting(tmp_path / "model", tmp_path, parts[1:]).step()
+    assert not waiting(exported_oct, tmp_path, parts[:1], wait=99).step()
+    assert waiting(exported_oct, tmp_path, parts[1:]).step()
     assert results(tmp_path)["probability"].astype(float).tolist() == pytest.approx(
         [expected["probability"]] * 2, abs=1e-4
     )
-    assert waiting(tmp_path / "model", tmp_path, parts[1:]).step()  # A part that comes again withdraws nothing.
+    assert waiting(exported_oct, tmp_path, parts[1:]).step()  # A part that comes again withdraws nothing.
     assert len(list(tmp_path.glob("*.dcm"))) == 1 and not (tmp_path / "superseded").exists()

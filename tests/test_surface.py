@@ -26,7 +26,7 @@ LAYERS = [
     {"runs"},
     {"training"},
     {"bundle", "export", "deploy"},
-    {"study", "upgrade", "serve"},
+    {"study", "upgrade", "serve", "monitor"},
     {"cli"},
 ]
 

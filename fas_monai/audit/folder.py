@@ -13,7 +13,8 @@ from fas_monai.files import replacing, write_text
 from fas_monai.tables.writing import has_header, write_csv
 
 REPORT = "report.html"
-_KINDS = {"metrics.csv", "comparison.csv", "comparisons.csv"}  # An audit's table, a comparison's and a study's.
+# Each kind of report has a table of its own.
+_KINDS = {"metrics.csv", "comparison.csv", "comparisons.csv", "months.csv"}
 
 # Each file's name, with its columns if it is a table.
 Files: TypeAlias = Mapping[str, Sequence[str]]

@@ -1,9 +1,9 @@
 """A deployment's folder, which `deploy` and `serve` both write through."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,7 +18,7 @@ from fas_monai.deploy.referrals import answer_for, cells_of, write_referrals
 from fas_monai.deploy.report import image_report, image_report_uid, visit_report, visit_report_of
 from fas_monai.deploy.results import RESULTS, Row, add_results, read_results, rows_of
 from fas_monai.errors import InputError
-from fas_monai.files import digest, remove_partial, replacing, sync_folder, write_text
+from fas_monai.files import digest, json_text, remove_partial, replacing, sync_folder, write_text
 
 _VISITS_AT_ONCE = 16
 
@@ -49,18 +49,21 @@ class Deployment:
         record, ledger = read_record(self.folder), self.folder / LEDGER
         if record and any(record[key] != value for key, value in own.items()):
             raise InputError(f"{self.folder} holds results of another model or threshold: pass another --out.")
-        if record and record["format_version"] == FORMAT_VERSION:
-            return
-        for path in [self.referrals, *[self.results] * (not record)]:
-            if path.exists():
-                raise InputError(f"{path} is in the way: move it, or pass another --out.")
         if not ledger.exists():
+            for path in [self.referrals, *[self.results] * (not record)]:
+                if path.exists():
+                    raise InputError(f"{path} is in the way: move it, or pass another --out.")
             with replacing(ledger) as scratch:
                 create(scratch)
                 with transaction(scratch) as new:
                     if record:
                         from_format_1(self.folder, new)
-        write_text(self.folder / RECORD, json.dumps({"format_version": FORMAT_VERSION} | own, indent=2) + "\n")
+        elif not record and self.results.exists():
+            raise InputError(f"{self.folder} has lost its {RECORD}. Restore the folder from a backup, or use another.")
+        # The monitor needs no model, so what it must know of one is here.
+        own |= {"synthetic": bool(self.model.notes), "reference": self.model.reference or record.get("reference")}
+        if record != (own := {"format_version": FORMAT_VERSION} | own):
+            write_text(self.folder / RECORD, json_text(own))
 
     def _file_reports(self) -> None:
         """Bring the reports' files into line with the ledger."""
@@ -108,7 +111,7 @@ class Deployment:
 
     def _enter(self, ledger: Ledger, instance: Instance) -> None:
         assert instance.header
-        patient, study, date, device = instance.origin
+        patient, study, *_ = instance.origin
         namesakes = [image for own in instance.headers for image in ledger.images_named(str(own.SOPInstanceUID))]
         earlier = [image for image in namesakes if image.patient == patient]
         scans = {image.scan for image in earlier if image.report}
@@ -123,11 +126,20 @@ class Deployment:
         report = self._report_on(ledger, instance, earlier)
         for image in earlier:
             ledger.remove_scan(image)
-        scan = report or instance.sop_instance_uid, instance.eye, date, device
-        result = instance.verdict.status, instance.probability, report
         for own in instance.headers:
-            uids = str(own.SOPInstanceUID), str(own.SOPClassUID), str(own.SeriesInstanceUID)
-            ledger.add_image(Image(*uids, study, patient, *scan, *result), visit_header(instance.header))
+            image = Image(
+                uid=str(own.SOPInstanceUID),
+                sop_class=str(own.SOPClassUID),
+                series=str(own.SeriesInstanceUID),
+                scan=report or instance.sop_instance_uid,
+                eye=instance.eye,
+                status=instance.verdict.status,
+                probability=instance.probability,
+                report=report,
+                features=instance.features if report else None,
+                **instance.origin._asdict(),
+            )
+            ledger.add_image(image, visit_header(instance.header))
 
     def add(self, instances: Sequence[Instance]) -> list[Row]:
         """Write the images' reports. Once this returns, their results are safe, and the images are not needed."""
@@ -168,7 +180,9 @@ class Deployment:
         """Answer each visit whose last image came before this time. Yields the referrals that are new."""
         while True:
             with self._changing() as ledger:
-                due = [visit for visit in ledger.open_visits(before) if is_complete(visit.study)][:_VISITS_AT_ONCE]
+                due = list(
+                    islice((own for own in ledger.open_visits(before) if is_complete(own.study)), _VISITS_AT_ONCE)
+                )
                 referrals = [self._answer(ledger, visit) for visit in due]
             yield from filter(None, referrals)
             if len(due) < _VISITS_AT_ONCE:

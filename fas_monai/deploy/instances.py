@@ -21,6 +21,7 @@ from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.origin import Origin
 from fas_monai.errors import InputError
 from fas_monai.runs.predictor import Reading
+from fas_monai.stats.drift import sketch
 
 BATCH_SIZES = {2: 8, 3: 2}
 _MODALITIES = {2: "OP", 3: "OPT"}
@@ -50,6 +51,7 @@ class Instance:
     notes: list[str] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
     is_of_visit: bool = False
+    features: bytes | None = None
 
     @property
     def headers(self) -> list[pydicom.Dataset]:
@@ -169,8 +171,10 @@ class Reader:
 def score(instances: Sequence[Instance], model: ExportedModel) -> None:
     """Give each instance that has an image its probability, and let go of the image."""
     ready = [instance for instance in instances if instance.image is not None]
-    results = model.predictor.score([Reading(instance.verdict, instance.image) for instance in ready])
+    results = model.predictor.score([Reading(instance.verdict, instance.image) for instance in ready], features=True)
     for instance, result in zip(ready, results, strict=True):
         instance.image, instance.refusal = None, result.verdict.reason
         if result.logits is not None:
             instance.probability = float(model.task.columns(result.logits[None])["probability"][0])
+        if result.features is not None:
+            instance.features = sketch(result.features).tobytes()

@@ -117,10 +117,10 @@ class Ledger:
         self._run("DELETE FROM images WHERE study = ? AND patient = ? AND scan = ?", (*visit, image.scan))
         self._run("UPDATE visits SET changed = ? WHERE study = ? AND patient = ?", (time.time(), *visit))
 
-    def open_visits(self, before: float) -> list[Visit]:
+    def open_visits(self, before: float) -> Iterator[Visit]:
         """Those that lack an answer to their last image, which came before this time."""
         query = f"SELECT {', '.join(Visit._fields)} FROM visits WHERE changed <= ? ORDER BY changed"
-        return [Visit(row[0], row[1], json.loads(row[2]), *row[3:]) for row in self._run(query, (before,))]
+        return (Visit(row[0], row[1], json.loads(row[2]), *row[3:]) for row in self._run(query, (before,)))
 
     def answer(self, visit: Visit, cells: Sequence[str]) -> None:
         self._run(
@@ -160,7 +160,7 @@ class Ledger:
 
     def mark_filed(self) -> None:
         self._run("UPDATE reports SET is_filed = 1 WHERE is_filed = 0")
-        self._run("DELETE FROM contents")
+        self._run("DELETE FROM contents WHERE 1")  # Without a condition, it writes to the disk even when it is empty.
 
     def unsent(self) -> list[Report]:
         return self._reports("is_sent = 0 AND is_filed = 1")

@@ -1,5 +1,6 @@
 """A folder of format 1 has no ledger. Its reports hold all that one needs, except devices and features."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -32,16 +33,22 @@ def _images_in(report: Dataset) -> list[Image]:
     ]
 
 
-def from_format_1(folder: Path, ledger: Ledger) -> None:
-    """Enter the folder's reports, and give the rows of `results.csv` their patient, study and date."""
-    rows, _ = read_results(folder / RESULTS)
-    known: dict[str, set[tuple[str, str, str]]] = {}
+def stored_reports(folder: Path) -> Iterator[tuple[Dataset, list[Image]]]:
     for path in sorted(folder.glob("2.25.*.dcm")):
         try:
             images = _images_in(report := dcmread(path))
         except Exception as error:  # A damaged file raises one of many types.
             raise InputError(f"{path} is not a whole report ({error}). Move it out of the folder.") from error
-        ledger.add_report(Report(path.stem, report.StudyInstanceUID, report.SeriesInstanceUID), None)
+        if path.stem == report.SOPInstanceUID:  # A user's copy of a report is not another.
+            yield report, images
+
+
+def from_format_1(folder: Path, ledger: Ledger) -> None:
+    """Enter the folder's reports, and give the rows of `results.csv` their patient, study and date."""
+    rows, _ = read_results(folder / RESULTS)
+    known: dict[str, set[tuple[str, str, str]]] = {}
+    for report, images in stored_reports(folder):
+        ledger.add_report(Report(report.SOPInstanceUID, report.StudyInstanceUID, report.SeriesInstanceUID), None)
         for image in images:
             ledger.add_image(image, visit_header(report))
             known.setdefault(image.uid, set()).add((image.patient, image.study, image.date))

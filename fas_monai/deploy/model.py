@@ -33,4 +33,5 @@ class ExportedModel:
         self.name, self.version = stored["name"], f"{stored['version']}+{stored['weights_sha256'][:12]}"
         self.outcome, self.spatial_dims = trained.outcome, trained.settings["spatial_dims"]
         self.admission = trained.admission
+        self.reference = trained.record.get("reference")
         self.notes = [SYNTHETIC] if trained.record["synthetic"] else []

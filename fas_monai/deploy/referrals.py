@@ -34,6 +34,10 @@ class Answer(NamedTuple):
     images: Sequence[Image]
     notes: list[str]
 
+    @property
+    def date(self) -> str:
+        return min(filter(None, (image.date for image in self.images)), default="")
+
 
 def _scores(images: Sequence[Image]) -> list[float]:
     """A volume counts once, however many files hold it."""
@@ -73,8 +77,7 @@ def answer_for(images: Sequence[Image], threshold: float) -> Answer:
 
 
 def cells_of(patient: str, study: str, answer: Answer, notes: Sequence[str]) -> list[str]:
-    date = min(filter(None, (image.date for image in answer.images)), default="")
-    return [patient, study, date, answer.left.state, answer.right.state, answer.referral, " ".join(notes)]
+    return [patient, study, answer.date, answer.left.state, answer.right.state, answer.referral, " ".join(notes)]
 
 
 def write_referrals(answers: Sequence[Sequence[str]], path: Path) -> None:

@@ -13,8 +13,9 @@ from fas_monai.components import targets
 from fas_monai.errors import InputError, require_extra
 from fas_monai.export.app import write_app
 from fas_monai.export.card import model_card
-from fas_monai.export.configs import exported_config, template_name
+from fas_monai.export.configs import exported_config, operator_config, template_name
 from fas_monai.export.formats import write_onnx, write_torchscript
+from fas_monai.export.reference import reference_of
 from fas_monai.files import json_text, new_folder, sha256
 from fas_monai.flags import Flags, Place, Values
 from fas_monai.runs import RunFolder, TrainedModel
@@ -69,7 +70,7 @@ def _record(trained: TrainedModel, finding: Finding | None) -> dict[str, Any]:
             f"Say what {Outcome.of(record).rule} means, as the model's DICOM reports will name it: pass "
             "--finding NAME or NAME,CODE with a SNOMED CT code, such as --finding 'diabetic retinopathy,4855003'."
         )
-    return record
+    return record | {"reference": reference_of(trained)}
 
 
 def _metadata(template: Path, record: dict[str, Any]) -> dict[str, Any]:
@@ -100,12 +101,12 @@ def _metadata(template: Path, record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _write_configs(template: Path, folder: Path, metadata: dict[str, Any], record: dict[str, Any]) -> None:
+def _write_configs(template: Path, folder: Path, metadata: dict[str, Any], exported: TrainedModel) -> None:
     folder.mkdir()
     shutil.copy(template / "configs" / "logging.conf", folder)
     (folder / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n", encoding="utf-8")
     for name in ("inference", "evaluate"):
-        (folder / f"{name}.json").write_text(json_text(exported_config(name, record)), encoding="utf-8")
+        (folder / f"{name}.json").write_text(json_text(exported_config(name, exported)), encoding="utf-8")
 
 
 def export_run(options: Options) -> None:
@@ -128,13 +129,14 @@ def export_run(options: Options) -> None:
         record["export"] = {"name": name, "version": options.version, "weights_sha256": sha256(bundle.model)}
         bundle.write_record(record)
         template = shipped_bundle(template_name(settings["spatial_dims"]))
-        metadata = _metadata(template, record)
-        _write_configs(template, folder / "configs", metadata, record)
+        metadata, exported = _metadata(template, record), TrainedModel(folder)
+        _write_configs(template, folder / "configs", metadata, exported)
         shutil.copy(template / "LICENSE", folder)
         (folder / "docs").mkdir()
         (folder / "docs" / "README.md").write_text(model_card(trained, record, options.groups), encoding="utf-8")
         write_app(folder / "app", name, options.version, bool(trained.design.config))
-        errors = {"TorchScript": write_torchscript(network, shape, metadata, bundle.model.with_suffix(".ts"))}
+        configs = {"metadata.json": metadata, "inference.json": operator_config(exported)}
+        errors = {"TorchScript": write_torchscript(network, shape, configs, bundle.model.with_suffix(".ts"))}
         if options.onnx:
             errors["ONNX"] = write_onnx(network, shape, bundle.model.with_suffix(".onnx"))
     for kind, error in errors.items():

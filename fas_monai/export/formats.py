@@ -34,16 +34,18 @@ def _check(kind: str, exported: Callable[[Tensor], Tensor], network: torch.nn.Mo
     return error
 
 
-def write_torchscript(network: torch.nn.Module, shape: Sequence[int], metadata: dict[str, Any], path: Path) -> float:
+def write_torchscript(network: torch.nn.Module, shape: Sequence[int], configs: dict[str, Any], path: Path) -> float:
+    """`configs` go into the file, by their names."""
     traced = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # Of sizes that become constants, and of TorchScript's retirement.
         module = torch.jit.trace(network, _images(2, shape), check_trace=False)
-        torch.jit.save(module, traced, _extra_files={"metadata.json": json.dumps(metadata)})
+        torch.jit.save(module, traced, _extra_files={name: json.dumps(config) for name, config in configs.items()})
         with zipfile.ZipFile(traced) as source, zipfile.ZipFile(path, "w") as target:
             for member in source.infolist():
                 if not member.filename.endswith(".debug_pkl"):  # These name the source files.
-                    target.writestr(member, source.read(member))
+                    # MONAI Deploy finds the configs only in a folder that is named as the file is.
+                    target.writestr(f"{path.stem}/{member.filename.partition('/')[2]}", source.read(member))
         with path.open("rb") as file, torch.jit.optimized_execution(False):
             return _check("TorchScript", torch.jit.load(file), network, shape)
 

@@ -45,10 +45,14 @@ class Forwarder:
         return link
 
     def _fault(self, link: Association, report: Report) -> str:
-        """Why this one report is not in the archive now, if it is not."""
+        """Why this one report must be offered again, if it must."""
+        places = (report._replace(is_superseded=has_moved).path(self.folder) for has_moved in (False, True))
+        if not (path := next(filter(Path.exists, places), None)):
+            logger.warning("The report %s cannot be sent, since its file was removed.", report.uid)
+            return ""
         try:
-            answer = link.send_c_store(dcmread(report.path(self.folder)))
-        except Exception as error:  # Its file is missing or damaged, which must not hold up the others.
+            answer = link.send_c_store(dcmread(path))
+        except Exception as error:  # Its file is damaged, which must not hold up the others.
             if not link.is_established:
                 raise ConnectionError("it broke off") from error
             return f"its file cannot be read ({type(error).__name__})"

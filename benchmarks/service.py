@@ -1,0 +1,172 @@
+"""`fas-monai serve` between dcmtk's storescu and Orthanc. See docs/serve.md.
+
+python -m benchmarks.service visits BUNDLE DEEPDRID_FOLDER
+python -m benchmarks.service endurance
+"""
+
+import os
+import re
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fire
+import numpy as np
+import pandas as pd
+from PIL import Image
+from scipy.stats import binomtest
+
+from benchmarks.harness import BUNDLE_RUN, measure, train_config, write_images
+from fas_monai.deploy.ledger import LEDGER, transaction
+from tests.dicom_files import ophthalmic, save
+from tests.hospital import FORWARD, Hospital, until
+from tests.retinas import retina
+
+
+def cited(report):
+    evidence = report.CurrentRequestedProcedureEvidenceSequence[0].iterall()
+    return {element.value for element in evidence if element.keyword == "ReferencedSOPInstanceUID"}
+
+
+def is_finished(out, images):
+    """Every image has its row, every visit its answer, and the archive every report."""
+    with transaction(out / LEDGER) as ledger:
+        if list(ledger.open_visits(np.inf)) or ledger.unsent() or ledger.unfiled() or ledger.unwritten_rows():
+            return False
+        return sum(1 for _ in ledger.images()) == images and not any((out / "incoming").glob("*.dcm"))
+
+
+def usage(process):
+    """Its seconds of CPU, and its resident megabytes."""
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return seconds, int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def share(hits):
+    low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
+    return f"{hits.sum()} of {len(hits)}, {hits.mean():.2f} ({low:.2f} to {high:.2f})"
+
+
+def visits(bundle, data):
+    """DeepDRiD's test patients through `serve`, and through `deploy` for its speed. Both times include the start."""
+    rows = pd.read_csv(Path(data, "manifest.csv"), dtype={"patient": str}).query("split == 'test'")
+    with tempfile.TemporaryDirectory() as name, Hospital(name) as hospital:
+        root, paths = Path(name), []
+        rows["uid"] = [f"1.3.{place}" for place in rows.index]
+        for row in rows.itertuples():
+            who = {"PatientID": row.patient, "StudyInstanceUID": f"1.2.{row.patient}", "SOPInstanceUID": row.uid}
+            pixels = np.asarray(Image.open(Path(data, row.image)).convert("RGB"))
+            paths.append(save(ophthalmic(pixels, ImageLaterality=row.eye[0].upper(), **who), root / "in" / row.uid))
+        folder = measure("fas_monai", "deploy", bundle, "--input", root / "in", "--out", root / "deployed")
+        hospital.start_archive()
+        start = time.perf_counter()
+        service = hospital.start_service(bundle, "--forward", FORWARD, "--wait", 2)
+        assert hospital.send(paths) == paths
+        until(lambda: is_finished(hospital.out, len(paths)), 3600, 0.5)
+        seconds, (cpu, _) = time.perf_counter() - start, usage(service)
+        service.terminate()
+        service.wait()
+        archived = hospital.archived()
+        served, deployed = (pd.read_csv(out / "results.csv", index_col=1) for out in (hospital.out, root / "deployed"))
+        answers = pd.read_csv(hospital.out / "referrals.csv", dtype=str, index_col=0)["referral"]
+    of_visits, expected = [own for own in archived if own.SeriesNumber == 9001], rows.groupby("patient")["uid"].agg(set)
+    right = sum(cited(report) == expected[report.PatientID] for report in of_visits)
+    print(
+        f"Orthanc holds {len(archived)} reports, {len(of_visits)} of visits. {right} cite just their patient's images."
+    )
+    print(f"The images: {dict(Counter(served['status']))}. The visits: {dict(Counter(answers))}.")
+    print(
+        f"The probabilities are within {(served['probability'] - deployed['probability']).abs().max():.1e} of deploy's."
+    )
+    is_referable, is_sent_home = rows.groupby("patient")["grade"].max()[answers.index] >= 2, answers == "no referral"
+    print(f"With a retake counted as referred, sensitivity is {share(~is_sent_home[is_referable])},")
+    print(f"and specificity is {share(is_sent_home[~is_referable])}. Retakes are {share(answers == 'retake')}.")
+    for kind, ours in (("seconds", seconds), ("cpu_seconds", cpu)):
+        print(
+            f"In {kind}, deploy takes {folder[kind]:.0f} and serve {ours:.0f}: {folder[kind] / ours:.0%} of its speed."
+        )
+
+
+def tiny_model(root):
+    manifest = write_images(root / "training", (128, 128), 16)
+    flags = ["--backbone", "test_resnet", "--image_size", 32, "--pretrained", "false", "--views", 1, "--epochs", 1]
+    flags += ["--manifest", manifest, "--method", "plain", "--report", "false", "--output_dir", root / "run"]
+    measure(*BUNDLE_RUN, train_config("fundus_resnet_fas"), *flags)
+    measure("fas_monai", "export", root / "run", "--out", root / "model", "--finding", "synthetic lesions")
+    return root / "model"
+
+
+def endurance(images=1000, senders=4, kills=20, seed=0):
+    """Synthetic images and a tiny network. A camera sends a visit at a time, and repeats what was not confirmed.
+
+    The archive is killed for the middle third of the kills. Then one process gets as many images again, for memory.
+    """
+    rng, pixels = np.random.default_rng(seed), [retina(i, 128) for i in range(20)]
+    with tempfile.TemporaryDirectory() as name, Hospital(name) as hospital, ThreadPoolExecutor(senders) as cameras:
+        root, confirmed, paths = Path(name), [], []
+        for i in range(2 * images):
+            who = {"PatientID": str(i // 4), "StudyInstanceUID": f"1.2.{i // 4}", "SOPInstanceUID": f"1.3.{i}"}
+            paths.append(save(ophthalmic(pixels[i % 20], ImageLaterality="LR"[i % 2], **who), root / "in" / f"1.3.{i}"))
+
+        def camera(own):
+            for start in range(0, len(own), 4):
+                visit = own[start : start + 4]
+                while visit := visit[len(done := hospital.send(visit)) :]:
+                    confirmed.extend(done)
+                    time.sleep(0.5)
+                confirmed.extend(done)
+                time.sleep(0.8)
+
+        def send(part):
+            return [
+                cameras.submit(camera, [p for i, p in enumerate(part) if i // 4 % senders == n]) for n in range(senders)
+            ]
+
+        flags, archive = (tiny_model(root), "--forward", FORWARD, "--wait", 1), hospital.start_archive()
+        sending, busy = send(paths[:images]), 0
+        for kill in range(kills):
+            service = hospital.start_service(*flags)
+            time.sleep(rng.uniform(0.5, 4))
+            if kill == kills // 3:
+                archive.kill()
+            if kill == 2 * kills // 3:
+                archive = hospital.start_archive()
+            service.kill()
+            service.wait()
+            busy += not is_finished(hospital.out, images)
+        service = hospital.start_service(*flags)
+        for job in sending:
+            job.result()
+        until(lambda: is_finished(hospital.out, images), 3600, 0.5)
+        rows, archived = pd.read_csv(hospital.out / "results.csv"), hospital.archived()
+        once = Counter(path.name for path in confirmed)
+        in_archive = Counter(uid for report in archived if report.SeriesNumber == 9000 for uid in cited(report))
+        replaced = {
+            element.value
+            for report in archived
+            for item in report.get("PredecessorDocumentsSequence", ())
+            for element in item.iterall()
+            if element.keyword == "ReferencedSOPInstanceUID"
+        }
+        latest = [own for own in archived if own.SeriesNumber == 9001 and own.SOPInstanceUID not in replaced]
+        print(f"Kills with work in hand: {busy} of {kills}. Images confirmed: {len(once)}.")
+        print(f"One row each: {Counter(rows.sop_instance_uid) == once}. One archived report: {in_archive == once}.")
+        print(f"Image reports in the folder: {len(list(hospital.out.glob('*.dcm')))}. {dict(Counter(rows['status']))}")
+        print(
+            f"Visits' reports that hold: {len(latest)}, of which {sum(len(cited(own)) == 4 for own in latest)} cite all"
+        )
+        print(f"four images. Earlier answers that they replace: {len(replaced)}.")
+        memory = []
+        for part in np.array_split(np.array(paths[images:]), 5):
+            list(cameras.map(hospital.send, np.array_split(part, senders)))
+            until(lambda part=part: is_finished(hospital.out, paths.index(part[-1]) + 1), 3600, 0.5)
+            memory.append(round(usage(service)[1]))
+        print(f"Resident megabytes after each further {images // 5} images: {memory}.")
+        print(f"Tracebacks in the log: {len(re.findall('Traceback', hospital.log.read_text()))}.")
+
+
+if __name__ == "__main__":
+    fire.Fire({"visits": visits, "endurance": endurance})

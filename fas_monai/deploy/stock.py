@@ -1,0 +1,87 @@
+"""An export's `preprocessing` and `postprocessing`, for MONAI Deploy's own `MonaiBundleInferenceOperator`.
+
+That operator hands over an array and not a file, and does not say where the bundle is. So these need no file.
+"""
+
+import logging
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Compose, Identityd, MapTransform
+
+from fas_monai.admission import Admission, Verdict
+from fas_monai.admission.examination import examine_pixels
+from fas_monai.data.pixels import check_size, unit_range
+from fas_monai.errors import InputError
+from fas_monai.transforms import Preparation
+
+logger = logging.getLogger(__name__)
+
+
+def _decoded(image: MetaTensor, spatial_dims: int) -> np.ndarray:
+    """As our decoder gives it: channel first, and from 0 to 1."""
+    values, is_channel_first = image.detach().cpu().numpy(), image.meta.get("original_channel_dim") == 0
+    if "row_pixel_spacing" in image.meta:  # The SDK has turned a volume from its series into columns, rows, frames.
+        values = values.swapaxes(0, 2)
+    if values.ndim > spatial_dims and len(values) == 1:  # The SDK stacks a series, even of one instance.
+        values = values[0]
+    check_size(values.shape)
+    if values.ndim == spatial_dims:
+        values = values[None]
+    elif not is_channel_first:
+        values = np.moveaxis(values, -1, 0)
+    if values.ndim != spatial_dims + 1 or len(values) not in ((1, 3) if spatial_dims == 2 else (1,)):
+        wanted = "rows, columns and 1 or 3 channels" if spatial_dims == 2 else "B-scans, rows and columns"
+        raise InputError(f"its shape is {tuple(image.shape)}, and the model takes {wanted}")
+    return np.ascontiguousarray(unit_range(values))
+
+
+class ArrayPreprocessing(Compose):
+    """Admits the array under `image` and prepares it with `transforms`, as `deploy` does a file. It adds `status`.
+
+    Args:
+        input_shape: the network's.
+        admission: the arguments of the model's `Admission`.
+    """
+
+    def __init__(self, transforms: list[Any], input_shape: Sequence[int], admission: dict[str, Any]) -> None:
+        super().__init__([Identityd("image")])  # The operator passes a dictionary if the first transform takes one.
+        self.preparation, self.input_shape = Preparation(transforms), input_shape
+        self.admission = Admission(**admission)
+
+    def _read(self, image: MetaTensor) -> tuple[Verdict, torch.Tensor | None]:
+        try:
+            pixels = _decoded(image, len(self.admission.image_size))
+            if as_stored := self.admission.as_stored:
+                pixels = np.flip(pixels, tuple(np.flatnonzero(as_stored["flips"]) + 1)).copy()
+            signs, _, retina = examine_pixels(pixels)
+            verdict = self.admission.judge(signs)
+            return verdict, None if verdict.reason else self.preparation(pixels, retina)
+        except InputError as error:
+            return Verdict("refused", str(error)), None
+
+    def __call__(self, data: Mapping[Hashable, Any], *_: Any, **__: Any) -> dict[Hashable, Any]:  # type: ignore[override]
+        verdict, prepared = self._read(data["image"])
+        if prepared is None:  # The operator cannot skip an image, and an error would end the application.
+            logger.warning("This image gets no probability. It is %s.", verdict)
+            prepared = torch.zeros(*self.input_shape)
+        return {**data, "image": MetaTensor(prepared.float()), "status": verdict.status}
+
+
+class Probabilitiesd(MapTransform):
+    """From calibrated logits to probabilities, which are NaN unless the image's `status` is ok."""
+
+    def __init__(self, keys: str, softmax: bool = False) -> None:
+        super().__init__(keys)
+        self.softmax = softmax
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        result = dict(data)
+        for key in self.keys:
+            logits = torch.as_tensor(data[key]).as_subclass(torch.Tensor).cpu().double()
+            logits = logits if data["status"] == "ok" else logits * torch.nan
+            result[key] = logits.softmax(-1) if self.softmax else logits.sigmoid()
+        return result

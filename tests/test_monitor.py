@@ -1,0 +1,228 @@
+"""`fas-monai monitor`, on synthetic deployments with planted changes."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from conftest import run_config
+from scipy import stats
+from scipy.special import expit
+from sklearn.metrics import recall_score, roc_auc_score
+
+from fas_monai.deploy.ledger import LEDGER, Image, create, transaction
+from fas_monai.monitor.drift import Alert, Comparison, compare, find_alerts
+from fas_monai.monitor.months import month_range
+from fas_monai.monitor.visits import visit_table
+from fas_monai.stats.drift import Moments, shift, sketch
+
+STANDARD = {
+    "scores": Moments(400, np.array([-1.0]), np.array([[1.125]])),
+    "features": Moments(400, np.zeros(16), np.eye(16)),
+}
+
+
+def visits(month, count=80, device="A", score=0.0, features=0.0, poor=0.02):
+    """Two images for each patient, which share most of their score and all of their features."""
+    rng, images = np.random.default_rng([month, *device.encode()]), []
+    for i in range(count):
+        own, x = rng.normal(score - 1), (rng.normal(size=16) + features / 4).astype("<f4").tobytes()
+        for eye in ("left", "right"):
+            patient, p = f"0{month:02d}{i:03d}{len(device)}", float(expit(own + rng.normal(0, 0.5)))
+            result = ("ungradable", None, "", None) if rng.random() < poor else ("ok", p, "", x)
+            name, day = f"{patient}{eye}", f"2024-{month:02d}-{i % 28 + 1:02d}"
+            images.append(Image(name, "", "", f"1.2.{patient}", patient, name, eye, day, device, *result))
+    return images
+
+
+def deployment(folder, images, reference=STANDARD):
+    folder.mkdir()
+    create(folder / LEDGER)
+    with transaction(folder / LEDGER) as ledger:
+        for image in images:
+            ledger.add_image(image, {})
+    stored = reference and {"source": "validation"} | {name: own.to_json() for name, own in reference.items()}
+    record = {"format_version": 2, "name": "m", "version": "1", "threshold": 0.5, "reference": stored}
+    (folder / "deploy.json").write_text(json.dumps(record))
+    return folder
+
+
+def alerts(*months, reference=STANDARD):
+    table = visit_table([image for month in months for image in month], 0.5)
+    found = find_alerts(compare(table, reference), month_range(table))
+    return {(*own.latest[:3], int(own.since[5:]), own.is_current) for own in found}
+
+
+def page(folder):
+    return BeautifulSoup((folder / "report.html").read_text(), "html.parser")
+
+
+def test_one_dimension_is_welchs_test_and_sixteen_keep_their_level():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=200), rng.normal(-0.5, 2, 40)
+    found = shift(Moments.of(a), Moments.of(b))
+    assert found.p == pytest.approx(stats.ttest_ind(a, b, equal_var=False).pvalue)
+    assert found.size == pytest.approx(stats.ttest_ind(b, a).statistic * np.sqrt(1 / 200 + 1 / 40))
+    draws = [[Moments.of(rng.normal(0, s, (n, 16))) for n, s in ((200, 1), (40, 2))] for _ in range(300)]
+    assert stats.kstest([shift(*pair).p for pair in draws], "uniform").pvalue > 0.01
+    narrow = [Moments.of(sketch(rng.normal(mean, 1, (500, 4)))) for mean in (0, 0.5)]  # Its covariance is singular.
+    assert shift(*narrow).size == pytest.approx(1, abs=0.15)
+    assert shift(*[Moments.of(np.ones(40))] * 2) == (0, 1) and Moments.of(a, np.arange(200) % 29) is None
+
+
+def test_stored_sketches_stay_comparable():
+    assert sketch(np.arange(4.0)).tolist() == [1, 0, 0, 2, -3, 1, 0, 0, 0, 2, -2, 0, 2, 0, 0, 3]
+
+
+def test_an_alert_says_what_moved_on_which_device_and_since_when():
+    steady = [visits(month) for month in range(1, 7)]
+    assert alerts(*steady) == set()
+    assert alerts(*steady, visits(7, features=2), visits(8, features=2)) == {
+        ("", against, "features", 7, True) for against in ("reference", "start")
+    }
+    assert alerts(*steady, visits(7, poor=0.3), visits(8)) == {("", "start", "ungradable", 7, False)}
+    moved = {own[2] for own in alerts(*steady, visits(7, score=1.5), reference={})}
+    assert moved == {"scores", "referral"}
+    small = [
+        visits(month, 16, "BB", features=3 * (month > 4)) for month in range(1, 7)
+    ]  # It is tested every second month.
+    assert {own for own in alerts(*steady, *small) if own[0]} == {
+        ("BB", against, "features", 5, True) for against in ("reference", "start")
+    }
+
+
+def test_a_lasting_difference_is_one_alert():
+    months = [f"2024-0{month}" for month in range(1, 6)]
+    tests = [
+        Comparison("", "start", "scores", m, m, 0.3, p)
+        for m, p in zip(months, (0.01, 1e-4, 0.01, 1e-4, 0.2), strict=True)
+    ]
+    assert find_alerts(tests, months) == [Alert("2024-02", tests[3], False)]
+
+
+def test_a_site_that_always_differed_still_sees_a_change_and_a_dead_camera_is_noticed():
+    site = [visits(month, features=2) for month in range(1, 5)]
+    expected = {("", "reference", "features", 1, True), ("", "start", "features", 5, True)}
+    assert alerts(*site, visits(5, features=4)) == expected
+    assert ("", "start", "ungradable", 5, True) in alerts(*site, visits(5, poor=1))
+
+
+def test_the_page_and_its_tables(command, tmp_path, capsys):
+    name = "=<script>B"
+    images = [*visits(1), *visits(2), *visits(4, 60, name, features=3, poor=0.1)]
+    images.append(images[0]._replace(uid="x", scan="x", study="x", date=""))
+    folder = deployment(tmp_path / "d", images)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for _ in range(2):
+        command("monitor", folder, "--out", tmp_path / "out")
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    rows = pd.read_csv(tmp_path / "out" / "months.csv").set_index(["device", "month"])
+    assert rows.loc["all devices", "visits"].tolist() == [80, 80, 0, 60]
+    april = pd.DataFrame(images).query("date >= '2024-04'")
+    highest, row = april.groupby("patient")["probability"].max(), rows.loc[f"'{name}", "2024-04"]
+    assert row["ungradable_share"] == pytest.approx(april["probability"].isna().mean()) and row["images"] == 120
+    assert row["referral_rate"] == pytest.approx((highest >= 0.5).mean())
+    assert row["features_from_reference"] == pytest.approx(3, abs=0.4)
+    shown, said = page(tmp_path / "out"), capsys.readouterr().out
+    line = f"Alert for {name}, since 2024-04. Compared with the deployment's first visits, the images' features lie"
+    assert line in shown.find(id="verdict").text and line in said and not shown.find("script")
+    assert "without a date, which are left out: 1" in said and len(shown.find_all("svg")) == 2
+    assert "AUC" not in shown.text and "0100" not in shown.find("table").text
+    assert set(pd.read_csv(tmp_path / "out" / "alerts.csv")["since"]) == {"2024-04"}
+    (tmp_path / "out" / "alerts.csv").write_text("mine")
+    with pytest.raises(SystemExit, match="did not write"):
+        command("monitor", folder, "--out", tmp_path / "out")
+    with pytest.raises(SystemExit, match="not a deployment"):
+        command("monitor", tmp_path, "--out", tmp_path / "other")
+
+
+def test_a_folder_of_the_release_opens_and_says_what_it_is_compared_with(command, tmp_path, capsys):
+    pytest.importorskip("highdicom")
+    with tarfile.open(Path(__file__).with_name("released") / "deployments" / "format1.tar.xz") as stored:
+        stored.extractall(tmp_path, filter="data")
+    command("monitor", tmp_path / "out", "--out", tmp_path / "report")
+    said = capsys.readouterr().out
+    assert "Nothing could be tested yet" in said and "2 visits with 3 images" in said and "has no reference" in said
+    assert pd.read_csv(tmp_path / "report" / "months.csv")["retake_rate"].tolist() == [0.5, 0.5]
+
+
+@pytest.fixture(scope="module")
+def diagnosed(tmp_path_factory):
+    """A deployment, and its visits with a diagnosis that the scores no longer predict in men after March."""
+    images, rng = [*visits(2, 150, poor=0.05), *visits(5, 150, poor=0.05)], np.random.default_rng(0)
+    rows = pd.DataFrame(images).groupby("patient", as_index=False)
+    rows = rows.agg(
+        study_uid=("study", "first"), day=("date", "first"), p=("probability", "max"), eyes=("probability", "count")
+    )
+    rows["sex"] = rng.choice(["F", "M"], len(rows))
+    is_lost = (rows["sex"] == "M") & (rows["day"] > "2024-04")
+    rows["grade"] = 2 * (rng.random(len(rows)) < np.where(is_lost, 0.4, rows["p"].fillna(0.4) ** 2 * 2))
+    return deployment(tmp_path_factory.mktemp("diagnosed") / "d", images), rows
+
+
+def test_the_audit_over_time_agrees_with_scikit_learn(diagnosed, command, tmp_path):
+    folder, rows = diagnosed
+    pd.concat([rows, rows.assign(grade=0)])[["study_uid", "sex", "grade"]].to_csv(
+        tmp_path / "d.csv", sep=";", index=False
+    )
+    flags = "--label", "grade", "--positive", "2", "--groups", "sex", "--replicates", 50
+    command("monitor", folder, "--out", tmp_path / "out", "--diagnoses", tmp_path / "d.csv", *flags)
+    table = pd.read_csv(tmp_path / "out" / "audit_over_time.csv").set_index(["period", "group", "metric"])["value"]
+    for (is_later, sex), own in rows.groupby([rows["day"] > "2024-04", "sex"]):
+        found, label = table[f"2024-Q{1 + is_later}"][sex], own["grade"] > 0
+        is_retake = (own["eyes"] < 2) & ~(own["p"] >= 0.5)
+        assert found["auc"] == pytest.approx(roc_auc_score(label[~is_retake], own["p"][~is_retake]))
+        assert found["sensitivity"] == pytest.approx(recall_score(label, is_retake | (own["p"] >= 0.5)))
+    assert len(page(tmp_path / "out").find_all("svg")) == 3 and "biased" not in page(tmp_path / "out").text
+
+
+def test_diagnoses_by_patient_judge_the_visit_before_them_and_a_selected_sample_is_named(
+    diagnosed, command, tmp_path, capsys
+):
+    folder, rows = diagnosed
+    rows = rows[(rows["p"] > 0.5) | (rows.index % 3 == 0)].rename(columns={"patient": "MRN"}).drop(columns="study_uid")
+    rows = rows.assign(label=rows["grade"] // 2, date="2024-04-15")
+
+    def monitor(table):
+        table.to_csv(tmp_path / "d.csv", index=False)
+        command("monitor", folder, "--out", tmp_path / "out", "--diagnoses", tmp_path / "d.csv", "--replicates", 20)
+
+    monitor(rows)
+    said, early = capsys.readouterr().out, (rows["day"] < "2024-04").sum()
+    assert f"{early} of 300 visits have" in said and f"match no visit: {len(rows) - early}" in said and "biased" in said
+    for table, message in (
+        (rows.assign(date="01/02/2024"), "not a date such as"),
+        (rows.assign(MRN=rows["MRN"].astype(int)), "leading zeros"),
+        (rows.drop(columns="MRN"), "--patient"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            monitor(table)
+
+
+def test_a_models_own_validation_images_do_not_differ_from_its_reference(tiny, exported, command, tmp_path):
+    from test_referrals import deploy, photograph  # It skips without MONAI Deploy.
+
+    from fas_monai.deploy.model import ExportedModel
+
+    assert json.loads((exported / "run.json").read_text())["reference"] is None  # It has 12 validation patients.
+    rows, folder = pd.read_csv(tiny["manifest"], dtype=str), tiny["manifest"].parent
+    rows["split"] = [("val", "val", "val", "train", "test")[i // 2 % 5] for i in rows.index]
+    rows.to_csv(tmp_path / "m.csv", index=False)
+    run_config("train", output_dir=tmp_path / "run", **tiny | {"manifest": tmp_path / "m.csv", "dataset_dir": folder})
+    command("export", tmp_path / "run", "--out", tmp_path / "model")
+    model = ExportedModel(tmp_path / "model")
+    assert model.reference["features"]["n"] == 36 and np.size(model.reference["features"]["covariance"]) == 256
+    for i, row in rows.query("split == 'val'").iterrows():
+        photograph(tmp_path, np.load(folder / row["image"]), row["patient"], "LR"[i % 2])
+    deploy(tmp_path, model)
+    command("monitor", tmp_path / "out", "--out", tmp_path / "report")
+    month = pd.read_csv(tmp_path / "report" / "months.csv").iloc[0]
+    assert month[["visits", "scores_from_reference", "features_from_reference"]].tolist() == pytest.approx(
+        [36, 0, 0], abs=1e-3
+    )
+    with transaction(tmp_path / "out" / LEDGER) as ledger:
+        features = [np.frombuffer(image.features, "<f4") for image in ledger.images()]
+    assert np.mean(features, axis=0) == pytest.approx(model.reference["features"]["mean"], abs=1e-4)
