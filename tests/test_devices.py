@@ -87,7 +87,8 @@ def test_the_stand_in_finds_a_planted_fault(fault, message, tiny, tmp_path, monk
     monkeypatch.setattr(Classifier, "encode", lambda network, image: encode(network, fault(image)))
     with stand_in(), pytest.raises(RuntimeError) as caught:
         run_config("train", output_dir=tmp_path, **tiny | ON_DEVICE)
-    assert isinstance(caught.value.__cause__, DeviceFault) and message in str(caught.value.__cause__)
+    cause = caught.value.__cause__.__cause__  # MONAI wraps it for the step that runs, and for the work within it.
+    assert isinstance(cause, DeviceFault) and message in str(cause)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((9, 0), torch.bfloat16), ((7, 5), torch.float16)])

@@ -14,6 +14,7 @@ import yaml
 from conftest import ROOT, config
 from monai.bundle import run
 from PIL import Image
+from test_tasks import labelled
 
 import fas_monai
 from fas_monai.study.grid import Grid
@@ -76,6 +77,7 @@ def run_commands(pages, tiny, command):
             shutil.rmtree(flags["out"], ignore_errors=True)
             command(*words[1:])
         else:
+            flags = {key: int(value) if value.isdigit() else value for key, value in flags.items()}
             run(**flags | (small if flags["config_file"].endswith("train.json") else {}))
 
 
@@ -118,6 +120,15 @@ def test_the_tutorial_leads_from_a_folder_of_images_to_an_export(tiny, command, 
     assert pd.read_csv("site/predictions.csv")["image"].tolist() == site["image"].tolist()
     assert Path("comparison/report.html").exists() and Path("site/report.html").exists()
     assert "dr-screening 1.0.0: diabetic retinopathy of grade 2, 3 or 4" in Path("model/docs/README.md").read_text()
+
+
+def test_the_commands_on_tasks_and_folds_run(tiny, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "bundles", "bundles")
+    labelled(tiny["manifest"], Path("graded.csv"))
+    run_commands([ROOT / "docs" / "tasks.md"], tiny | {"epochs": 1}, command)
+    assert "predicted_grade" in pd.read_csv("runs/grades/predictions.csv")
+    assert len(pd.read_csv("runs/folds/predictions.csv")) == 120
 
 
 def test_every_flag_on_the_bundles_page_is_a_key_of_a_config():

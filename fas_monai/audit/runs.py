@@ -8,6 +8,7 @@ from typing import Any
 from fas_monai.data.manifest import Layout
 from fas_monai.errors import InputError
 from fas_monai.stats.groups import fold
+from fas_monai.tasks import threshold_column
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,12 @@ def read_run(source: Any) -> StoredRun | None:
         raise InputError(f"{folder} is an exported bundle, which holds no predictions. Name its run's folder.")
     predictions, layout = folder / "predictions.csv", Layout.of(settings)
     _, layout, cautions = layout.fitted(layout.read(predictions), stored=True)
-    options = {"id": layout.image_column, "score": "probability", "threshold": record["threshold"]}
+    options = {
+        "id": layout.image_column,
+        "threshold": record.get("threshold", threshold_column(layout.make_task().views[0])),
+    }
+    if not layout.make_task().has_referral:
+        cautions.append(f"Of the run's {layout.task}, this is about {layout.levels[0]} alone: see --score and --label.")
     name = f"{folder.resolve().name} ({settings['method']})"
     return StoredRun(predictions, layout.audit_options() | options, name, record["synthetic"], cautions)
 
@@ -56,6 +62,13 @@ def options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) 
     if given.get("label") or given.get("positive"):  # The runs' values belong to the runs' label.
         is_same = not given.get("positive") and fold(given.get("label")) == fold(own.get("label"))
         own |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
+    if (
+        given.get("score")
+        and runs
+        and fold(given["score"]) != fold(runs[0]["score"])
+        and given.get("threshold") is None
+    ):
+        own |= {"threshold": None, "threshold_b": None}  # The runs' thresholds belong to the runs' score.
     if given.get("worse_eye") and not given.get("unit"):
         own |= {"unit": "image", "eye": None}
     options = given | {name: value for name, value in own.items() if given.get(name) is None}

@@ -27,7 +27,7 @@ def _rows(model: Any, without: Collection[str] = ()) -> Iterator[str]:
 
 
 def _scoring(model: Any) -> list[str]:
-    shared = [name for name in model.model_fields if name in TrainSettings.model_fields]
+    shared = [name for name in model.model_fields if model.about()[name] == TrainSettings.about().get(name)]
     names = ", ".join(f"`--{name}`" for name in shared)
     return [f"It takes these flags of training: {names}. It adds:", "\n".join([_HEADER, *_rows(model, shared)])]
 

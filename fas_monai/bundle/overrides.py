@@ -3,7 +3,8 @@
 import inspect
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections import UserString
+from collections.abc import Callable, Collection, Iterator
 from pydoc import locate
 from typing import Any
 
@@ -61,3 +62,21 @@ def changed_flags(config: ConfigParser, own: dict[str, Any]) -> set[str]:
     stock = ConfigParser(own)
     changed = {key for key in (*config.get(), EPOCHS) if _text(config.get(key)) != _text(stock.get(key))}
     return {"epochs" if key == EPOCHS else key for key in changed}
+
+
+def _each_value(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _each_value(change, part) for key, part in value.items()}
+    return [_each_value(change, part) for part in value] if isinstance(value, list) else change(value)
+
+
+def verbatim(flag: Any) -> Any:
+    """A flag for a config. MONAI would take a string that starts with $, @ or % for code or a reference."""
+    return _each_value(
+        lambda own: UserString(own) if isinstance(own, str) and own.startswith(("$", "@", "%")) else own, flag
+    )
+
+
+def as_typed(flag: Any) -> Any:
+    """The inverse of `verbatim`."""
+    return _each_value(lambda own: str(own) if isinstance(own, UserString) else own, flag)

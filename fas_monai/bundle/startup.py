@@ -3,9 +3,10 @@
 import inspect
 import json
 import sys
-from collections import UserString
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -15,12 +16,14 @@ from monai.bundle import ConfigParser, ConfigWorkflow, create_workflow
 
 from fas_monai import processes
 from fas_monai.backends import seed_all
-from fas_monai.bundle.overrides import EPOCHS, changed_flags, unknown_keys
+from fas_monai.bundle.overrides import EPOCHS, as_typed, changed_flags, unknown_keys, verbatim
 from fas_monai.components import describe
 from fas_monai.errors import InputError, message_of, print_any_text, refusal_in
 from fas_monai.flags import Flags
 from fas_monai.methods import method_flags
-from fas_monai.settings import SETTINGS, load_plugin_flag
+from fas_monai.settings import SETTINGS, TrainSettings, load_plugin_flag
+from fas_monai.training import Training
+from fas_monai.training.folds import cross_validate
 from fas_monai.training.resuming import continued_settings
 
 T = TypeVar("T")
@@ -63,16 +66,7 @@ def _own_files() -> dict[str, dict[str, Any]]:
 
 
 def _value(config: ConfigParser, key: str) -> Any:
-    return _as_typed(config.get_parsed_content(key))
-
-
-def _as_typed(value: Any) -> Any:
-    """A `UserString` is how a program gives MONAI text that starts with $, @ or %, and is no expression."""
-    if isinstance(value, dict):
-        return {key: _as_typed(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_as_typed, value))
-    return str(value) if isinstance(value, UserString) else value
+    return as_typed(config.get_parsed_content(key))
 
 
 def read_settings(kind: str) -> Flags:
@@ -121,7 +115,19 @@ def start(distributed: bool = False) -> None:
             seed_all(settings.seed)
 
 
+def _start_fold(config: dict[str, Any], key: str, flags: dict[str, Any]) -> tuple[Training, Callable[[], object]]:
+    parser = ConfigParser(deepcopy(config))
+    parser.update({"name" if name == "bundle" else name: verbatim(value) for name, value in flags.items()})
+    seed_all(flags["seed"])
+    return parser.get_parsed_content("job"), partial(parser.get_parsed_content, key)
+
+
 def run(key: str) -> None:
-    """Evaluate a key of the running config, with all that it refers to."""
+    """Evaluate a key of the running config, with all that it refers to. With `--folds` that is once for each fold."""
     with _refusals_as_messages():
-        running_config().get_parsed_content(key)
+        config = running_config()
+        settings = config.get_parsed_content("settings")
+        if isinstance(settings, TrainSettings) and settings.folds and not settings.fold:
+            cross_validate(settings, config.get(), partial(_start_fold, config.get(), key))
+        else:
+            config.get_parsed_content(key)

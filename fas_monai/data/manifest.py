@@ -13,7 +13,8 @@ from fas_monai.data.paths import image_paths, matching_files, one_of
 from fas_monai.data.split import find_split, read_split
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.tables.attributes import Attribute, columns_of, group_key, read_crossed
-from fas_monai.tables.labels import Classes
+from fas_monai.tables.columns import split_option
+from fas_monai.tables.labels import UNGRADABLE, Classes
 from fas_monai.tables.patients import (
     NONE,
     describe_patients,
@@ -23,7 +24,8 @@ from fas_monai.tables.patients import (
     sign_of_patients,
 )
 from fas_monai.tables.reading import Table, read_table
-from fas_monai.tasks import Binary, Task
+from fas_monai.tables.units import Unit, Units, read_units
+from fas_monai.tasks import TASKS, Findings, Task
 
 __all__ = ["Layout", "Manifest", "image_paths"]
 
@@ -44,6 +46,11 @@ class Layout:
     negative: Sequence[str] = ()
     ungradable: Sequence[str] = ()
     known: Sequence[str] = ()
+    task: str = "binary"
+    levels: Sequence[str] = ()
+    unit: Unit = "image"
+    eye_column: str | None = None
+    folds: int | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Layout":
@@ -54,11 +61,11 @@ class Layout:
         return Classes(self.positive, self.negative, self.ungradable)
 
     def make_task(self) -> Task:
-        return Binary(self.label_column, self.classes)
+        return TASKS[self.task](self.label_column, self.classes, tuple(self.levels))
 
     @property
     def _used(self) -> list[str]:
-        return [self.image_column, self.label_column, *columns_of(self.attribute)]
+        return [self.image_column, self.label_column, *split_option(self.label_column), *columns_of(self.attribute)]
 
     def read(self, path: Path, encoding: str | None = None) -> Table:
         optional = [self.patient_column or "patient", self.split_column or "split"]
@@ -71,6 +78,8 @@ class Layout:
         manifest would be refused.
         """
         table, layout = self._by_image(table)
+        if layout.folds and not stored:
+            table, layout = _without_split(table, layout.split_column), replace(layout, split_column=NONE)
         images, cautions = str(table.column(layout.image_column).name), []
         if stored and not layout.patient_column:
             patient = next(iter(patient_columns(table, layout._used)), None)
@@ -84,7 +93,9 @@ class Layout:
         else:
             split = find_split(table, named) if named or not table.find("split") else table.find("split")
         layout = replace(layout, image_column=images, patient_column=patient or NONE, split_column=split or NONE)
-        if stored and (remaining := layout.classes.remaining(table.column(layout.label_column))):
+        task = layout.make_task().fitted(table)
+        layout = replace(layout, levels=task.levels)
+        if stored and task.has_referral and (remaining := layout.classes.remaining(table.column(layout.label_column))):
             if not layout.classes.surely_negative(remaining):
                 cautions.append(f"The run counted all these labels as negative: {listing(remaining)}.")
             layout = replace(layout, negative=remaining)
@@ -97,23 +108,37 @@ class Layout:
         if any(map(table.find, eyes)) and not find_patients(table, patient, "patient_column", [*self._used, *eyes]):
             rows = table.frame.drop(columns=table.find("patient") or [])
             table = Table(rows.assign(patient=[f"row {row}" for row in rows.index]), table.source, table.header)
-        label = "label" if columns_for_eyes(table, self.label_column) else self.label_column
-        table, images = image_rows(table, self.image_column, self.label_column)
+        # The columns of findings are the same for both eyes.
+        labels = "" if self.task == Findings.name else self.label_column
+        label = "label" if labels and columns_for_eyes(table, labels) else self.label_column
+        table, images = image_rows(table, self.image_column, labels)
         patient = "patient" if patient and patient.casefold() == NONE else patient
         return table, replace(self, image_column=images, label_column=label, patient_column=patient)
 
     def audit_options(self) -> dict[str, Any]:
-        """Of a fitted layout: the keywords with which an audit reads all the rows of its table in the same way."""
-        same = {name: list(getattr(self, name)) for name in ("positive", "negative", "ungradable", "unknown", "known")}
-        columns = {"label": self.label_column, "groups": list(self.attribute), "patient": self.patient_column}
-        return same | columns | {"split": "all"}
+        """Of a fitted layout: the keywords with which an audit reads all its rows, for the task's first view."""
+        view = self.make_task().views[0]
+        classes = {name: list(getattr(view.classes, name)) for name in ("positive", "negative", "ungradable")}
+        groups = {"groups": list(self.attribute), "unknown": list(self.unknown), "known": list(self.known)}
+        columns = {"score": view.score, "label": view.label, "patient": self.patient_column, "eye": self.eye_column}
+        return classes | groups | columns | {"unit": self.unit, "split": "all"}
+
+
+def _without_split(table: Table, named: str | None) -> Table:
+    """Cross-validation tests every row. A column that says otherwise would mislead whoever reads the predictions."""
+    rows = table.frame
+    while name := find_split(table, named) or table.find("split"):
+        rows, named = rows.drop(columns=name), None
+        table = Table(rows, table.source, list(rows.columns))
+    return table
 
 
 class Manifest:
     """A table read as labelled images. The faults of its rows are in `problems`, for the caller to add to and raise.
 
-    `table` and `layout` are the fitted ones, less the rows whose label is ungradable. `notes` and `cautions` are
-    sentences for the report. So is `reading`, which an audit would say by itself.
+    `table` and `layout` are the fitted ones, without the rows whose label is ungradable. `notes` and `cautions` are
+    sentences for the report. So is `reading`, which an audit would say by itself. `targets` has a column for each of
+    the task's outputs, and `labels` is that of its first view.
     """
 
     def __init__(self, table: Table, layout: Layout, root: Path, *, stored: bool = False) -> None:
@@ -124,12 +149,14 @@ class Manifest:
         targets = task.read(table, problems)
         read_as, is_labelled = task.describe(table, targets), ~np.isnan(targets).all(axis=1)
         if left_out := np.count_nonzero(~is_labelled):
+            why = "ungradable" if task.outputs == 1 else "ungradable or missing"
             if left_out == len(targets):
-                raise InputError(f"Every label in {table.source} is ungradable.")
-            self.notes.append(f"Rows of the manifest that were left out, as their label is ungradable: {left_out:,}.")
+                raise InputError(f"Every label in {table.source} is {why}.")
+            self.notes.append(f"Rows of the manifest that were left out, as their label is {why}: {left_out:,}.")
             table, targets = table.select(is_labelled), targets[is_labelled]
         self.table, self.layout, self.root = table, layout, root
-        self.targets, self.labels = targets, task.strata(targets)
+        self.targets, self.strata = targets, task.strata(targets)
+        self.labels = np.nan_to_num(targets[:, task.views[0].output], nan=UNGRADABLE).astype(np.int8)
         self.rows: list[int] = table.frame.index.tolist()
         self.paths = self._read_paths()
         patient, split = (None if name == NONE else name for name in (layout.patient_column, layout.split_column))
@@ -164,6 +191,12 @@ class Manifest:
 
     def audit_options(self) -> dict[str, Any]:
         return self.layout.audit_options()
+
+    def units(self) -> Units:
+        layout = self.layout
+        return read_units(
+            self.table, layout.unit, layout.patient_column, layout.eye_column, layout.image_column, "eye_column"
+        )
 
     def people(self) -> np.ndarray:
         """Each row's patient, or its image where no column names patients."""

@@ -17,6 +17,7 @@ _SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing
 _SPELLINGS |= {"validate": "val", "dev": "val", "tune": "val", "tuning": "val", "holdout": "test"}
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _MOST_PARTS = 8
+_VALIDATED_ONE_IN = 8
 
 
 def _part(key: str) -> str:
@@ -95,6 +96,34 @@ def _joined(patients: np.ndarray, copies: Sequence[str]) -> np.ndarray:
         rows["patient"] = first
 
 
+def _people(
+    patients: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int, copies: Sequence[str] | None
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows, and the patients by their highest label and group, in a random order within those."""
+    patients = patients if copies is None else _joined(patients, copies)
+    rows = pd.DataFrame({"patient": patients, "label": labels, "group": groups})
+    people = rows.groupby("patient").max().sample(frac=1, random_state=seed)
+    return rows, people.sort_values(["label", "group"], kind="stable")
+
+
+def fold_splits(
+    patients: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int, copies: Sequence[str] | None, folds: int
+) -> list[np.ndarray]:
+    """Each fold's split of the rows, with the arguments of `split_by_patient`. Every row is tested in one of them.
+
+    A fold validates on an eighth of the other patients of each label, and trains on the rest.
+    """
+    rows, people = _people(patients, labels, groups, seed, copies)
+    tested_in, splits = np.arange(len(people)) % folds, []
+    for number in range(folds):
+        others = people[tested_in != number].groupby("label")["label"]
+        size = others.transform("size")
+        turn = (others.cumcount() + number) % size.clip(upper=_VALIDATED_ONE_IN)
+        split = pd.Series(np.where((turn == 0) & (size > 1), "val", "train"), turn.index).reindex(people.index)
+        splits.append(rows["patient"].map(split.fillna("test")).to_numpy(str))
+    return splits
+
+
 def split_by_patient(
     patients: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int, copies: Sequence[str] | None = None
 ) -> np.ndarray:
@@ -103,10 +132,7 @@ def split_by_patient(
     Dealing patients out in turn works for a stratum of any size, where scikit-learn's splitters refuse small ones.
     `copies` has a key for each row's content, or an empty string. Rows with one key stay together, with their patients.
     """
-    patients = patients if copies is None else _joined(patients, copies)
-    rows = pd.DataFrame({"patient": patients, "label": labels, "group": groups})
-    people = rows.groupby("patient").max().sample(frac=1, random_state=seed)
-    people = people.sort_values(["label", "group"], kind="stable")
+    rows, people = _people(patients, labels, groups, seed, copies)
     shares, dealt = np.array(list(SHARES.values())), []
     for _, stratum in people.groupby("label"):
         counts = np.zeros(len(shares))

@@ -15,12 +15,13 @@ from fas_monai import processes
 from fas_monai.admission import SEEN, Admission, Verdict, describe
 from fas_monai.data.decode import AsStored
 from fas_monai.data.manifest import Manifest
-from fas_monai.data.split import SHARES, share_of_patients, split_by_patient
+from fas_monai.data.split import SHARES, fold_splits, share_of_patients, split_by_patient
 from fas_monai.datasets.cache import PreparedImages, image_item
 from fas_monai.datasets.features import FrozenFeatures
 from fas_monai.datasets.loading import Attempt, Attempts
 from fas_monai.datasets.signs import WORTH_WORKERS, signs_of
 from fas_monai.errors import listing
+from fas_monai.files import digest
 from fas_monai.migrations.unfinished import BegunBeforeAdmission
 
 
@@ -32,6 +33,8 @@ class Selection:
     train_fraction: float = 1.0
     fraction_group: str | None = None
     seed: int = 0
+    folds: int | None = None
+    fold: int | None = None
 
 
 def _digest(attempt: Attempt) -> tuple[str, str]:
@@ -76,17 +79,23 @@ class Cohort:
             digests = self._prepare(Attempts(items, images, self.shape), workers if many else num_workers)
         self._check_classes()
         digests = begun.digests(digests, [own.reframed for own in self.signs]) if begun else digests
-        facts = {"split": self.split, "label": manifest.labels, "group": manifest.groups.codes}
+        labels = manifest.labels if manifest.task.outputs == 1 else np.nan_to_num(manifest.targets, nan=-2)
+        facts = {"split": self.split, "label": labels, "group": manifest.groups.codes}
         self.content = {"image": digests} | {name: column.tolist() for name, column in facts.items()}
         self.fingerprint = hashlib.sha256(repr(tuple(self.content.values())).encode()).hexdigest()
+
+    @property
+    def rows_fingerprint(self) -> str:
+        """The same for every fold of the same data."""
+        return digest(([self.content[name] for name in ("image", "label", "group")], self.manifest.people().tolist()))
 
     def _split(self, selection: Selection) -> np.ndarray:
         manifest, split = self.manifest, self.manifest.split
         if split is None:
             copies = None if self.begun else [own.content for own in self.signs]
-            split = split_by_patient(
-                manifest.people(), manifest.labels, manifest.groups.codes, selection.split_seed, copies
-            )
+            rows = manifest.people(), manifest.strata, manifest.groups.codes, selection.split_seed, copies
+            folds, fold = selection.folds, selection.fold
+            split = fold_splits(*rows, folds)[fold - 1] if folds and fold else split_by_patient(*rows)
         return self.begun.keep_split_and_groups(manifest, split) if self.begun else split
 
     def _thinned(self, selection: Selection) -> np.ndarray:
@@ -96,7 +105,7 @@ class Cohort:
             cut &= manifest.groups.codes == manifest.group_code(selection.fraction_group)
         used = np.ones(len(cut), bool)
         if selection.train_fraction < 1:
-            people, labels = manifest.people()[cut], manifest.labels[cut]
+            people, labels = manifest.people()[cut], manifest.strata[cut]
             used[cut] = share_of_patients(people, labels, selection.train_fraction, selection.seed)
         return used
 
@@ -133,12 +142,14 @@ class Cohort:
                 self.manifest.add_image_problem(place, problem)
             elif problem and self.split[place] == "train" and self.verdicts[place].status == "ungradable":
                 self.verdicts[place] = Verdict("refused", problem)
-        return [digest for _, digest in found]
+        return [content for _, content in found]
 
     def _check_classes(self) -> None:
-        problems, views = self.manifest.problems, self.manifest.task.views
+        """Training needs both classes of every view, and validation of those that pick the epoch."""
+        problems, task, views = self.manifest.problems, self.manifest.task, self.manifest.task.views
+        needed = {"train": views, "val": [view for view in views if view.output in task.selecting], "test": views[:1]}
         for name in SHARES:
-            for view in views:
+            for view in needed[name]:
                 labels, of_view = self.manifest.targets[:, view.output], f" for {view.name}" * (len(views) > 1)
                 for label, kind in enumerate(("negative", "positive")):
                     rows = np.flatnonzero((self.split == name) & (labels == label))

@@ -16,7 +16,7 @@ from fas_monai.data.split import SHARES
 from fas_monai.export.disclosure import FEWEST_TO_SHOW, may_show
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.outcome import Outcome
-from fas_monai.runs.predictions import audit_of
+from fas_monai.runs.predictions import audit_of_views
 from fas_monai.runs.trained import network_name
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.attributes import read_attribute
@@ -56,15 +56,16 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
     """`record` is the exported one. `attributes`, if any, take the place of the run's."""
     manifest = trained.manifest(attributes)
     people, replicates = manifest.people(), trained.settings["replicates"]
-    audit = audit_of(
-        manifest, trained.folder.predictions, threshold=record["threshold"], cross=False, replicates=replicates
-    )
-    metrics = audit.metrics.fillna({"attribute": "", "group": ""})
+    views, thresholds = manifest.task.views, trained.thresholds()
+    of_views = {view.score: thresholds[view.output] for view in views}
+    audit = audit_of_views(manifest, trained.folder.predictions, of_views, cross=False, replicates=replicates)
+    by_view = audit.metrics.fillna({"attribute": "", "group": ""})
+    metrics = by_view[by_view["view"] == views[0].name] if "view" in by_view else by_view
     every, groups, unnamed = list(_groups(manifest)), [], 0
     masks, kinds = np.array([members for *_, members in every]), [attribute for attribute, *_ in every]
     splits = [np.asarray(manifest.split == split) for split in SHARES]
     status = read_status(
-        tested := read_table(trained.folder.predictions, ["probability"]), tested.column("probability")
+        tested := read_table(trained.folder.predictions, [views[0].score]), tested.column(views[0].score)
     )
     if status is not None:  # Refused images are in no figure, and so in no count.
         splits[-1][np.flatnonzero(splits[-1])[status == "refused"]] = False
@@ -75,13 +76,27 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
             continue
         cells = [members & rows for rows in splits]
         counts = [
-            f"{rows.sum():,} / {manifest.labels[rows].sum():,} / {len(set(people[rows])):,}" if is_shown else _HIDDEN
+            f"{rows.sum():,} / {(manifest.labels[rows] == 1).sum():,} / {len(set(people[rows])):,}"
+            if is_shown
+            else _HIDDEN
             for rows, is_shown in zip(cells, allowed, strict=True)
         ]
         fewest = min(len(set(people[cells[-1] & (manifest.labels == label)])) for label in (0, 1))
         figures = [_figure(metrics, attribute, name, metric) if allowed[-1] else _HIDDEN for metric in _OF_GROUPS]
         row = {"attribute": attribute, "name": name or "everyone", "counts": counts, "figures": figures}
         groups.append(row | {"small": fewest < FEWEST_PATIENTS})
+    others, tested_rows = [], splits[-1]
+    for view in views[1:]:
+        own, labels = by_view[by_view["view"] == view.name], manifest.targets[tested_rows, view.output]
+        allowed = may_show(
+            list(masks[:, tested_rows]), kinds, people[tested_rows], np.nan_to_num(labels, nan=-1).astype(int)
+        )
+        rows = [
+            [attribute, name or "everyone", *(_figure(own, attribute, name, metric) for metric in _OF_GROUPS[1:])]
+            for (attribute, name, members), is_shown in zip(every, allowed, strict=True)
+            if is_shown and (members & tested_rows).any()
+        ]
+        others.append({"name": view.name, "threshold": thresholds[view.output], "rows": rows})
     # ES-AUC and the worst group's AUC would give away a hidden group's.
     hidden = {attribute for attribute, allowed in zip(kinds, shown, strict=True) if not allowed[-1]}
     attributes = [name for name in metrics["attribute"].unique() if name and name not in hidden]
@@ -103,6 +118,8 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         if isinstance(optimizer, dict)
         else "its own optimiser",
         groups=groups,
+        task=manifest.task,
+        others=others,
         unnamed=unnamed,
         equity={name: [_figure(metrics, name, "", metric) for metric in _OF_ATTRIBUTES] for name in attributes},
         brier=_figure(metrics, "", "", "brier") if shown[0, -1] else _HIDDEN,

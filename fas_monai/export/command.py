@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fas_monai.components import targets
+from fas_monai.data.manifest import Layout
 from fas_monai.errors import InputError, require_extra
 from fas_monai.export.app import write_app
 from fas_monai.export.card import model_card
@@ -65,7 +66,7 @@ def _record(trained: TrainedModel, finding: Finding | None) -> dict[str, Any]:
     record = {key: trained.record.get(key) for key in _KEPT} | {"settings": settings, "design": asdict(trained.design)}
     record |= {"appearance": trained.admission.appearance, "orientation": trained.admission.as_stored}
     record["label"] = trained.record.get("label") or label_of(trained.manifest())
-    if settings["finding"] is None:
+    if settings["finding"] is None and trained.task.has_referral:
         raise InputError(
             f"Say what {Outcome.of(record).rule} means, as the model's DICOM reports will name it: pass "
             "--finding NAME or NAME,CODE with a SNOMED CT code, such as --finding 'diabetic retinopathy,4855003'."
@@ -84,6 +85,10 @@ def _metadata(template: Path, record: dict[str, Any]) -> dict[str, Any]:
         image |= {"format": "the preprocessing of run.json", "value_range": [], "channel_def": channels}
     elif record["design"]["preprocess"] == "colour":
         image |= {"format": "colour", "value_range": [0, 1]}
+    if (task := Layout.of(settings).make_task()).outputs > 1:
+        kind = "logit for a softmax" if task.is_exclusive else "logit"
+        channels = {str(output): f"calibrated {kind} of {name}" for output, name in enumerate(task.output_names)}
+        metadata["network_data_format"]["outputs"]["pred"] |= {"num_channels": task.outputs, "channel_def": channels}
     packages = ["fas_monai", "pytorch-ignite", "timm", *["transformers"] * bool(record["design"]["config"])]
     return metadata | {
         "name": model["name"],

@@ -9,6 +9,7 @@ _BEFORE_THE_SETTING: dict[str, Any] = {
     **{"preprocess": "contrast", "frozen": False, "hidden": 0, "views": 1, "weight_decay": 0.05, "accumulate": 1},
     **{"train_fraction": 1.0, "fraction_group": None, "val_interval": 1, "save_features": False},
     **{"negative": [], "ungradable": [], "known": [], "plugin": []},
+    **{"task": "binary", "levels": [], "unit": "image", "eye_column": None, "folds": None, "fold": None},
 }
 _BEFORE_IN_FAS = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5, "fas_budget": 1.0, "fas_balance": False}
 ASSUMED_FINDING = {"name": "diabetic retinopathy", "code": "4855003", "scheme": "SCT"}
@@ -22,7 +23,7 @@ def _preprocessing(size: list[int], preprocess: str) -> dict[str, Any]:
 
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """A copy that says all that the run did. Its `format_version` stays that of its writer."""
-    if "preprocessing" in record:
+    if "preprocessing" in record or record["settings"].get("folds"):
         return record
     is_fas = record["settings"]["method"] == "fas"
     settings = _BEFORE_THE_SETTING | (_BEFORE_IN_FAS if is_fas else {}) | record["settings"]

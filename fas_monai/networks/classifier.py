@@ -26,6 +26,7 @@ class Design:
     config: dict[str, Any] | None = None
     views: int = 1
     outputs: int = 1
+    ordered: bool = False
 
 
 def _backbone(name: str, spatial_dims: int, pretrained: bool, weights: Path | None, design: Design) -> Backbone:
@@ -50,13 +51,22 @@ class Calibrated(nn.Module):
 
     def __init__(self, design: Design) -> None:
         super().__init__()
-        self.design, self.views = design, design.views
+        self.design, self.views, self.ordered = design, design.views, design.ordered
         each = (design.outputs,) if design.outputs > 1 else ()
         self.register_buffer("calibration", torch.stack([torch.ones(each), torch.zeros(each)]))
         self.register_buffer("threshold", torch.full(each, 0.5, dtype=torch.float64))
 
+    def _in_order(self, logits: Tensor) -> Tensor:
+        """A higher grade is never more likely to be reached than a lower. ONNX has no cumulative minimum."""
+        if self.training or not self.ordered:
+            return logits
+        columns = [logits[:, 0]]
+        for output in range(1, logits.shape[1]):
+            columns.append(torch.minimum(columns[-1], logits[:, output]))
+        return torch.stack(columns, dim=1)
+
     def calibrated(self, logits: Tensor) -> Tensor:
-        return logits.float() * self.calibration[0] + self.calibration[1]
+        return self._in_order(self._in_order(logits.float()) * self.calibration[0] + self.calibration[1])
 
 
 class Classifier(Calibrated):

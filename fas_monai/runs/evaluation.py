@@ -12,15 +12,16 @@ from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.data.split import default_split
 from fas_monai.errors import InputError, listing
 from fas_monai.files import sha256, write_text
-from fas_monai.runs.predictions import report, write_predictions
+from fas_monai.runs.predictions import report, seen_caution, write_predictions
 from fas_monai.runs.predictor import Image, Result
 from fas_monai.runs.trained import TrainedModel
 from fas_monai.settings import EvaluateSettings
-from fas_monai.tables.reading import read_table
+from fas_monai.tables.reading import column_key, read_table
+from fas_monai.tasks import Task
 
 logger = logging.getLogger(__name__)
 
-_COLUMNS = ("image_column", "label_column", "patient_column", "split_column")
+_COLUMNS = ("image_column", "label_column", "patient_column", "split_column", "eye_column")
 _DIGEST = ".predictions.sha256"
 _SEEN_PATIENT = Verdict("refused", "the model was trained or tuned on this patient")
 
@@ -73,7 +74,7 @@ class Evaluation:
         own = [
             key for key in _COLUMNS if stored[key] and (not settings.manifest or table.find(stored[key].split(",")[0]))
         ]
-        own += ["attribute", "unknown", "known"]
+        own += ["attribute", "unknown", "known", "task", "unit", *["levels"] * (not settings.task)]
         label = stored["label_column"] or "label"
         if (
             ("label_column" in own or table.find(label))
@@ -81,8 +82,28 @@ class Evaluation:
             and not flags["positive"]
         ):
             own += ["positive", "negative", "ungradable"]
-        layout = replace(Layout.of(flags), **{key: stored[key] for key in own if stored.get(key) and not flags[key]})
-        return Manifest(table, layout, root, stored=not settings.manifest)
+        layout = replace(
+            Layout.of(flags), **{key: stored[key] for key in own if stored.get(key) and not flags.get(key)}
+        )
+        task = self.trained.task
+        if settings.task and not task.has_referral:
+            raise InputError(f"--task binary is for a model of grades, and this one predicts {task.name}.")
+        if task.is_ordered and not settings.task and not layout.positive:
+            layout = replace(layout, positive=stored["positive"])
+        manifest = Manifest(table, layout, root, stored=not settings.manifest)
+        self._check_views(manifest.task)
+        return manifest
+
+    def _check_views(self, labelled: Task) -> None:
+        """The labels must ask what the model answers."""
+        task = self.trained.task
+        if task.is_ordered and labelled.is_ordered and labelled.views[0].output != task.views[0].output:
+            raise InputError(f"This model refers {task.views[0].name}. For another rule, pass --task binary as well.")
+        known = {column_key(view.score) for view in task.views}
+        if strangers := [view.name for view in labelled.views if column_key(view.score) not in known]:
+            raise InputError(
+                f"The model does not predict {listing(strangers)}. Its findings are {listing(task.levels)}."
+            )
 
     def _seen_patients(self, has_copies: bool) -> tuple[np.ndarray, bool]:
         """Which rows have the id of a patient whom the model knows, and whether the two tables share their ids.
@@ -123,18 +144,19 @@ class Evaluation:
     def run(self, results: list[Result]) -> None:
         self.trained.require_finished()
         settings, (results, cautions) = self.settings, self._without_seen(results)
-        threshold = self.trained.record["threshold"] if settings.threshold is None else settings.threshold
+        task, thresholds = self.trained.task, self.trained.thresholds(settings.threshold)
         if all(result.verdict.reason for result in results):
             reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
             advice = " To see how it fits those, pass --split train." if any(r.verdict == SEEN for r in results) else ""
             raise InputError(f"No image could be scored ({reasons}).{advice}")
         stored, synthetic = self.trained.settings, self.trained.record["synthetic"]
         (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
-        write_predictions(self.manifest, self.places, results, self.predictions, synthetic)
+        write_predictions(self.manifest, task, self.places, results, self.predictions, synthetic)
         write_text(self.predictions.with_name(_DIGEST), sha256(self.predictions))
         data = "trained on SYNTHETIC phantoms" if synthetic else self.trained.outcome.title
         title = f"{stored['bundle']} ({stored['method']}), {data}: "
         title += "all rows" if self.split == "all" else f"{self.split} split"
         title += f" of {settings.manifest.name}" if settings.manifest else ""
-        options = {"threshold": threshold, "replicates": settings.replicates, "title": title}
-        report(self.manifest, self.predictions, results, [self.trained.outcome.sentence], cautions, **options)
+        of_views, notes = {view.score: thresholds[view.output] for view in task.views}, [self.trained.outcome.sentence]
+        cautions += seen_caution(results)
+        report(self.manifest, self.predictions, of_views, notes, cautions, replicates=settings.replicates, title=title)

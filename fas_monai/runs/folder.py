@@ -18,6 +18,12 @@ from fas_monai.files import locked, remove_partial, write_text
 FORMAT_VERSION = 4
 
 
+def has_folds(record: dict[str, Any]) -> bool:
+    """Whether it is the record of a whole cross-validation, which has no model of its own."""
+    settings = record.get("settings", {})
+    return bool(settings.get("folds") and not settings.get("fold"))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -38,6 +44,9 @@ class RunFolder:
         self.cache = path / "cache" / "prepared_images"
         self.phantoms = path / "phantoms"
 
+    def fold(self, number: int) -> "RunFolder":
+        return RunFolder(self.path / "folds" / str(number))
+
     def outputs(self) -> list[Path]:
         """What a run leaves, and so all that an overwrite may remove."""
         files = [self.model, self.checkpoint, self.split, self.predictions, self.validation, self.history, self.curves]
@@ -50,6 +59,8 @@ class RunFolder:
             return []
         optional = {self.backbone: "frozen", self.features: "save_features"}
         others = {path for path, flag in optional.items() if not record.get("settings", {}).get(flag)}
+        if has_folds(record):
+            others = set(self.outputs()) - {self.predictions, self.record, *(self.path / name for name in AUDIT_FILES)}
         others |= {self.path / name for name in AUDIT_FILES} - set(own_files(self.path, AUDIT_FILES))
         return [path for path in self.outputs() if path not in others]
 
@@ -67,6 +78,9 @@ class RunFolder:
             raise InputError(f"{foreign[0]} is in the way, and no run wrote it. Move it, or pass another --output_dir.")
 
     def clear(self) -> None:
+        if (record := self.read_record()) and has_folds(record):
+            for number in range(1, record["settings"]["folds"] + 1):
+                self.fold(number).clear()
         for path in self._own_outputs():
             for file in self.tensorboard.glob("events.out.tfevents*") if path == self.tensorboard else [path]:
                 file.unlink(missing_ok=True)

@@ -1,7 +1,9 @@
 """A trained model's probability and decision for images without labels."""
 
 import logging
+import re
 from collections import Counter
+from pathlib import Path
 
 import pandas as pd
 
@@ -15,11 +17,16 @@ from fas_monai.runs.trained import TrainedModel
 from fas_monai.settings import InferenceSettings
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.status import marked_synthetic
-from fas_monai.tables.writing import has_header, write_csv
+from fas_monai.tables.writing import write_csv
 
 logger = logging.getLogger(__name__)
 
-COLUMNS = ["image", "probability", "decision", "status"]
+_HEADER = re.compile(rb'image,((probability|decision|predicted)[^,\n]*,|"[^\n]*?",){2,}status(,note)?\n')
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_HEADER.fullmatch(file.readline(2**16)))
 
 
 class Inference:
@@ -31,11 +38,7 @@ class Inference:
         if path.is_dir():
             raise InputError(f"--predictions is the folder {path}: name a CSV file.")
         trained.check_free(path, "predictions", settings.manifest)
-        if (
-            path.exists()
-            and path.stat().st_size
-            and not (has_header(path, COLUMNS) or has_header(path, [*COLUMNS, "note"]))
-        ):
+        if path.exists() and path.stat().st_size and not _is_ours(path):
             raise InputError(f"{path} is there, and inference did not write it: pass another --predictions.")
         self.images: list[Image] = []  # `run` refuses if there is no model or no source of images.
         if trained.finished and settings.manifest:
@@ -59,7 +62,7 @@ class Inference:
         nameless = Result(Verdict("refused", "the row names no image"))
         results = [own if name else nameless for own, name in zip(results, self.names, strict=True)]
         task, thresholds = self.trained.task, self.trained.thresholds(self.settings.threshold)
-        logits, threshold = logits_of(results, task.outputs), thresholds[task.views[0].output]
+        logits = logits_of(results, task.outputs)
         rows = pd.DataFrame({"image": [name.encode(errors="backslashreplace").decode() for name in self.names]})
         rows = rows.assign(**task.columns(logits)).join(pd.DataFrame(task.decisions(logits, thresholds)).astype("Int8"))
         rows["status"] = [str(result.verdict) for result in results]
@@ -67,6 +70,9 @@ class Inference:
         count = Counter(result.verdict.status for result in results)
         if count["refused"] == len(results):
             raise InputError(f"No image could be scored. The reasons are in {self.predictions}.")
-        scored = f"Scored {count['ok']:,} images at threshold {threshold:.4f}"
+        scored = (
+            f"Scored {count['ok']:,} images"
+            + f" at threshold {thresholds[task.views[0].output]:.4f}" * task.has_referral
+        )
         text = f"{scored}, found {count['ungradable']:,} ungradable and refused {count['refused']:,}"
         logger.log(logging.INFO if count["ok"] == len(results) else logging.WARNING, "%s: %s", text, self.predictions)

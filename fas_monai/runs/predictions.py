@@ -1,7 +1,7 @@
 """From results to a table of predictions, and from that to a report."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +9,30 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.admission import SEEN
-from fas_monai.audit.single import Audit, audit_predictions
+from fas_monai.audit.classes import ClassColumns
+from fas_monai.audit.single import Audit
+from fas_monai.audit.views import View as AuditView
+from fas_monai.audit.views import ViewsAudit, audit_views
 from fas_monai.data.manifest import Manifest
 from fas_monai.runs.predictor import Result, logits_of
+from fas_monai.tables.reading import column_key
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, SYNTHETIC, read_status
 from fas_monai.tables.writing import write_csv
+from fas_monai.tasks import Task
 
 logger = logging.getLogger(__name__)
 
+_OF_A_VIEW = ("score", "label", "positive", "negative")
+
 
 def write_predictions(
-    manifest: Manifest, places: np.ndarray, results: Sequence[Result], path: Path, synthetic: bool
+    manifest: Manifest, task: Task, places: np.ndarray, results: Sequence[Result], path: Path, synthetic: bool
 ) -> None:
-    """The manifest's rows with their results. Those of an earlier model go, and the user's own columns stay."""
-    table, scores = manifest.table, manifest.table.find("probability")
+    """The manifest's rows with the results of a model of this task, in place of any earlier model's."""
+    columns = task.columns(logits_of(results, task.outputs))
+    table, scores = manifest.table, manifest.table.find(task.views[0].score)
     status, note = (next(filter(None, map(table.find, names)), None) for names in (STATUS_COLUMNS, NOTE_COLUMNS))
-    old = [scores] if scores else []
+    old = list(filter(None, map(table.find, columns)))
     old += [status] if scores and status and read_status(table, table.column(scores)) is not None else []
     old += [note] if note and (table.column(note) == SYNTHETIC).all() else []
     rows: pd.DataFrame = table.frame.iloc[places].drop(columns=old)
@@ -32,28 +40,47 @@ def write_predictions(
     def free(names: Sequence[str]) -> str:
         return names[0] if table.find(names[1]) not in (None, *old) else names[1]
 
-    columns = manifest.task.columns(logits_of(results, manifest.task.outputs))
     columns[free(STATUS_COLUMNS)] = [str(result.verdict) for result in results]
     write_csv(rows.assign(**columns, **{free(NOTE_COLUMNS): SYNTHETIC} if synthetic else {}), path)
 
 
-def audit_of(manifest: Manifest, predictions: Path, **options: Any) -> Audit:
-    """The audit of a file that `write_predictions` made from this manifest."""
-    return audit_predictions(predictions, score="probability", **manifest.audit_options(), **options)
+def audit_of_views(
+    manifest: Manifest, predictions: Path, thresholds: Mapping[str, float | str], **options: Any
+) -> Audit | ViewsAudit:
+    """The audit of a file that `write_predictions` made. `thresholds` has a number or a column for each score."""
+    own = {column_key(score): threshold for score, threshold in thresholds.items()}
+    views = [
+        AuditView(
+            view.name,
+            view.name,
+            view.score,
+            view.label,
+            view.classes.positive,
+            view.classes.negative,
+            own[column_key(view.score)],
+        )
+        for view in manifest.task.views
+    ]
+    shared = {key: value for key, value in manifest.audit_options().items() if key not in _OF_A_VIEW}
+    agreement = manifest.task.agreement
+    return audit_views(predictions, views, agreement and ClassColumns(*agreement), **shared, **options)
+
+
+def seen_caution(results: Sequence[Result]) -> list[str]:
+    seen = sum(result.verdict == SEEN for result in results)
+    return [f"Images that the model was trained or tuned on, which are left out: {seen:,}."] * bool(seen)
 
 
 def report(
     manifest: Manifest,
     predictions: Path,
-    results: Sequence[Result],
+    thresholds: Mapping[str, float | str],
     notes: Sequence[str],
     cautions: Sequence[str],
     **options: Any,
 ) -> None:
-    """Audit a file of predictions, write the report beside it, and print the AUC of each group."""
-    if seen := sum(result.verdict == SEEN for result in results):
-        cautions = [*cautions, f"Images that the model was trained or tuned on, which are left out: {seen:,}."]
-    audit = audit_of(manifest, predictions, **options)
+    """Audit a file of predictions, write the report beside it, and print its verdict."""
+    audit = audit_of_views(manifest, predictions, thresholds, **options)
     audit = audit.with_notes(notes=[*manifest.notes, *notes], cautions=[*manifest.cautions, *cautions])
     logger.info("The report is %s", audit.save(predictions.parent))
     print(f"\n{audit}")

@@ -23,7 +23,7 @@ from fas_monai.migrations.orientation import stored_orientation
 from fas_monai.migrations.records import migrate
 from fas_monai.migrations.weights import migrate_network
 from fas_monai.networks import Calibrated, Classifier, Design, OwnClassifier
-from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.folder import RunFolder, has_folds
 from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.predictor import Image, ImageReader, Predictor, Result
 from fas_monai.stats.groups import UNKNOWN
@@ -43,11 +43,17 @@ def network_name(record: dict[str, Any]) -> str:
 
 
 class TrainedModel:
-    """The run in `output_dir`. It may be absent until it is used, since MONAI's checks build every component."""
+    """The run in `output_dir`. It may be absent until it is used, since MONAI's checks build every component.
+
+    The model of a cross-validation is that of its first fold, which is fixed in advance and not picked by a result.
+    """
 
     def __init__(self, output_dir: Any, spatial_dims: int | None = None) -> None:
-        self.folder = RunFolder(Path(str(output_dir)).expanduser().resolve())
-        self.record = migrate(record) if (record := self.folder.read_record()) else {}
+        self._named = self.folder = RunFolder(Path(str(output_dir)).expanduser().resolve())
+        if (record := self.folder.read_record()) and has_folds(record) and record["finished"]:
+            self.folder = self.folder.fold(1)
+            record = self.folder.read_record()
+        self.record = migrate(record) if record else {}
         self.settings: dict[str, Any] = self.record.get("settings", {})
         self.finished = bool(self.record.get("finished"))
         self.design = Design(**self.record.get("design", {}))
@@ -82,6 +88,8 @@ class TrainedModel:
     def thresholds(self, first: float | None = None) -> list[float]:
         """One for each output. `first` takes the place of the one that decides a referral."""
         values = list(self.record.get("thresholds") or [self.record["threshold"]])
+        if first is not None and not self.task.has_referral:
+            raise InputError(f"--threshold is for a model with one decision, and this one predicts {self.task.name}.")
         if first is not None:
             values[self.task.views[0].output] = first
         return values
@@ -198,7 +206,7 @@ class TrainedModel:
         return {own.content for own in signs} - {""}, f"The run's images have moved, {unchecked}" * is_lost
 
     def beside(self, suffix: str) -> Path:
-        return self.folder.path.with_name(self.folder.path.name + suffix)
+        return self._named.path.with_name(self._named.path.name + suffix)
 
     def image_root(self) -> Path:
         """Where the paths of the run's own tables start."""

@@ -49,7 +49,9 @@ class Settings(Flags):
 
 
 class LabelledSettings(Settings):
-    label_column: Annotated[Columns, About("The column of labels, or one for each eye.", default="`label`")] = None
+    label_column: Annotated[
+        Columns, About("The column of labels, or one for each eye, or one for each finding.", default="`label`")
+    ] = None
     patient_column: Annotated[
         str | None, About("The column of patient ids. With `none`, each row is a patient.", default="Found by its name")
     ] = None
@@ -63,6 +65,14 @@ class LabelledSettings(Settings):
     ungradable: Annotated[Values, About("More labels that mean ungradable. Their rows are left out.")] = Field([])
     unknown: Annotated[Values, About("More values that mean an unknown group.")] = Field([])
     known: Annotated[Values, About("Values that are groups though they look unknown, such as `NA`.")] = Field([])
+    eye_column: Annotated[
+        str | None,
+        About(
+            "The column that says left or right.",
+            default="Found by its name, or in the files' names",
+            after_training=True,
+        ),
+    ] = None
     replicates: Annotated[Replicates, About("The bootstrap replicates of the audit.", affects_model=False)] = 2000
 
     def layout(self) -> Layout:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from fas_monai.flags import About, Place
 from fas_monai.settings.common import LabelledSettings, Settings
+from fas_monai.tables.units import Unit
 
 Threshold = Annotated[
     Annotated[float, Field(ge=0, le=1)] | None,
@@ -14,6 +15,15 @@ Threshold = Annotated[
 
 
 class EvaluateSettings(LabelledSettings):
+    task: Annotated[
+        Literal["binary"] | None,
+        About(
+            "With `binary`, a model of grades is audited on labels that only say whether to refer.", default="The run's"
+        ),
+    ] = None
+    unit: Annotated[
+        Unit | None, About("What the audit counts: each `image`, `eye` or `patient`.", default="The run's")
+    ] = None
     eval_dir: Annotated[Place | None, About("The folder for the report.", default="`OUTPUT_DIR_eval`")] = None
     split: Annotated[
         Literal["train", "val", "test", "all"] | None,

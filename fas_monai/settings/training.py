@@ -7,12 +7,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fas_monai.errors import InputError, listing
-from fas_monai.flags import About, Count, Place, Seed
+from fas_monai.flags import About, Count, Place, Seed, Values
 from fas_monai.methods import METHODS, Method, method_flags
 from fas_monai.networks.classifier import Design
 from fas_monai.networks.names import resolve
 from fas_monai.settings.common import OF_THE_MACHINE, LabelledSettings, load_plugin_flag
 from fas_monai.tables.columns import split_option
+from fas_monai.tables.units import Unit
+from fas_monai.tasks import TASKS
 
 MAX_INPUT_VOXELS = 512**3
 
@@ -45,6 +47,19 @@ class TrainSettings(LabelledSettings):
 
     bundle: str
     spatial_dims: Literal[2, 3]
+    task: Annotated[
+        Literal[*TASKS],  # type: ignore[valid-type]
+        About("[What the model predicts](tasks.md): `binary`, `grades`, `classes` or `findings`."),
+    ] = "binary"
+    levels: Annotated[Values, About("The grades or the classes.", default="Those in the manifest")] = Field([])
+    unit: Annotated[
+        Unit, About("What the threshold and the audit count: each `image`, `eye` or `patient`.", after_training=True)
+    ] = "image"
+    folds: Annotated[
+        Annotated[Count, Field(ge=2, le=20)] | None,
+        About("[Cross-validates](tasks.md#cross-validation) by patient in this many folds, and ignores any split."),
+    ] = None
+    fold: Annotated[Count | None, About("Trains only this one of the folds, as an ordinary run.")] = None
     finding: Annotated[
         StatedFinding,
         About(
@@ -98,10 +113,18 @@ class TrainSettings(LabelledSettings):
         Literal["auc", "es_auc", "worst_group_auc"],
         About("The validation metric that picks the epoch: `auc`, `es_auc` or `worst_group_auc`."),
     ] = "auc"
-    specificity: Annotated[Share | None, About("What the threshold gives on the validation split.", default="0.90")] = (
+    specificity: Annotated[
+        Share | None, About("What the threshold gives on the validation split.", default="0.90, except for grades")
+    ] = None
+    sensitivity: Annotated[Share | None, About("The same, in place of `--specificity`.", default="0.85 for grades")] = (
         None
     )
-    sensitivity: Annotated[Share | None, About("The same, in place of `--specificity`.")] = None
+    sensitivity_floor: Annotated[
+        Annotated[float, Field(gt=0, lt=1)] | None,
+        About(
+            "In place of those: the sensitivity that [every group has](audit.md#operating-points), with 95% confidence."
+        ),
+    ] = None
     train_fraction: Annotated[Share, About("Trains on this share of the patients.")] = 1.0
     fraction_group: Annotated[str | None, About("The one group that `--train_fraction` cuts.")] = None
     seed: Annotated[Seed, About("The same seed gives the same model on one CPU.")] = 0
@@ -192,11 +215,14 @@ class TrainSettings(LabelledSettings):
             raise ValueError("A --frozen backbone trains on cached features: leave out --cache false.")
         if self.batch_size == 1 and max(self.image_size) < 64:
             raise ValueError("Batch normalisation needs --batch_size 2 or more at an --image_size under 64.")
-        if self.specificity and self.sensitivity:
-            raise ValueError("Pass --specificity or --sensitivity, not both: one threshold can be set for only one.")
+        targets = [f"--{name}" for name in ("specificity", "sensitivity", "sensitivity_floor") if getattr(self, name)]
+        if len(targets) > 1:
+            raise ValueError(f"Pass {targets[0]} or {targets[1]}, not both: one threshold can be set for only one.")
+        if not targets:
+            setattr(self, *TASKS[self.task].default_target)
+        if (self.fold or 0) > (self.folds or 0):
+            raise ValueError("--fold is one of the --folds, from 1 on.")
         self.training_method.check(self.epochs, trains_features=not self.frozen or self.hidden > 0)
-        if not self.sensitivity:
-            self.specificity = self.specificity or 0.9
         if not self.manifest:
             self.attribute = self.attribute or ["group"]
             self.finding = Finding(name="synthetic lesions")

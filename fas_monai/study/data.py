@@ -44,7 +44,7 @@ class StudyData:
         self._rows, self._is_new = table.frame, manifest.split is None
         if self._is_new:
             strata = reduce(cross, attributes).codes
-            split = split_by_patient(manifest.people(), manifest.labels, strata, split_seed, _contents(stamps))
+            split = split_by_patient(manifest.people(), manifest.strata, strata, split_seed, _contents(stamps))
             self._rows = table.frame.assign(split=split)
         self.stamp = digest((self._rows.to_csv(), stamps))[:12]
         self.path = out / "splits" / f"{self.stamp}.csv" if self._is_new else path

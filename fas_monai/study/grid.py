@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-from collections import UserString
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import product
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 
+from fas_monai.bundle.overrides import verbatim
 from fas_monai.data.manifest import Layout
 from fas_monai.errors import InputError, listing, nearest, refusal_in
 from fas_monai.files import sha256, stamp
@@ -74,15 +74,6 @@ def _rate_factors() -> Iterator[float]:
     """3, 1/3, 9, 1/9, and then ever finer steps between them."""
     for steps in (2**level for level in range(8)):
         yield from (3 ** (sign * step / steps) for step in range(1, 2 * steps + 1) for sign in (1, -1))
-
-
-def _as_text(value: Any) -> Any:
-    """MONAI would take text that starts with $, @ or % for code or a reference."""
-    if isinstance(value, str) and value.startswith(("$", "@", "%")):
-        return UserString(value)
-    if isinstance(value, dict):
-        return {key: _as_text(part) for key, part in value.items()}
-    return [_as_text(part) for part in value] if isinstance(value, list) else value
 
 
 class Grid:
@@ -192,7 +183,7 @@ class Grid:
             paths["backbone"] = str(folder.resolve())
         flags = {"cache_dir": str(self.out / "cache")} | flags | paths
         plain = {*TrainSettings.model_fields, *method_flags()}
-        return {key: _as_text(value) if key in plain else value for key, value in flags.items()}
+        return {key: verbatim(value) if key in plain else value for key, value in flags.items()}
 
     def _settings(self, flags: dict[str, Any]) -> TrainSettings:
         # With overwrite, an unfinished run in the bundle's default folder does not lend its settings.

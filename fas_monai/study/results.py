@@ -55,7 +55,7 @@ def read_scored(run: Run, attribute: str, split: str) -> Scored:
     table = layout.read(run.folder.validation if split == "val" else run.folder.predictions)
     table, layout, _ = layout.fitted(table, stored=True)
     options = Options.model_construct(threshold=None, **layout.audit_options())
-    cases = read_cases(table, "probability", options, Problems(table.source))
+    cases = read_cases(table, options.score, options, Problems(table.source))
     return Scored(cases, table.column(layout.image_column).tolist(), cases.ranked & cases.usable)
 
 

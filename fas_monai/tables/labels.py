@@ -19,7 +19,7 @@ _UNGRADABLE = re.compile(
 )
 
 
-def _keys(column: pd.Series) -> pd.Series:
+def label_keys(column: pd.Series) -> pd.Series:
     return folded(column).str.replace(r",0+$", "", regex=True)
 
 
@@ -48,11 +48,15 @@ class Classes:
             codes |= dict.fromkeys(map(fold, values), code)
         return codes
 
+    def is_ungradable(self, column: pd.Series) -> pd.Series:
+        keys = label_keys(column)
+        return keys.map(self._named(set(keys))) == UNGRADABLE
+
     def remaining(self, column: pd.Series) -> list[str]:
         """The values that could be a class, and that `positive` leaves over."""
         if not self.positive or self.negative:
             return []
-        present = set(_keys(column))
+        present = set(label_keys(column))
         rest = {key for key in present - set(self._named(present)) if key not in MISSING - {"-1"}}
         if not any(_is_word(fold(value)) for value in self.positive):
             # Beside grades from 0 up, a word or a negative number marks a missing grade, not a healthy eye.
@@ -71,7 +75,7 @@ class Classes:
 
     def read(self, column: pd.Series, problems: Problems) -> np.ndarray:
         """1, 0 and `UNGRADABLE`, and `FAULTY` in the rows that were recorded as problems."""
-        keys, remaining = _keys(column), self.remaining(column)
+        keys, remaining = label_keys(column), self.remaining(column)
         codes = self._named(set(keys)) | dict.fromkeys(remaining, 0)
         if not self.surely_negative(remaining):
             found = (f"{str(column[keys == key].iloc[0])[:40]!r} ({(keys == key).sum():,})" for key in remaining[:20])
@@ -90,14 +94,14 @@ class Classes:
 
 def is_unlabelled(column: pd.Series, named: Sequence[str]) -> np.ndarray:
     """Which cells are empty or say NA, unless a class has that name. -1 is often a class."""
-    return _keys(column).isin(MISSING - {"-1", *map(fold, named)}).to_numpy()
+    return label_keys(column).isin(MISSING - {"-1", *map(fold, named)}).to_numpy()
 
 
 def read_classes(
     column: pd.Series, names: Sequence[str], ungradable: Sequence[str], problems: Problems, optional: bool = True
 ) -> np.ndarray:
     """Each row's place in `names`, or a negative number. If labels are `optional`, a row may have none."""
-    keys = _keys(column).replace("-0", "0")  # Rounding a regression's -0.3 gives -0.0.
+    keys = label_keys(column).replace("-0", "0")  # Rounding a regression's -0.3 gives -0.0.
     codes = keys.map({fold(name): code for code, name in enumerate(names)})
     lacking = keys.str.fullmatch(_UNGRADABLE) | keys.isin([*map(fold, ungradable)]) | is_unlabelled(column, names)
     report_cells(column[codes.isna() & ~(lacking & optional)], problems, f"not one of {listing(names)}")
@@ -106,5 +110,5 @@ def read_classes(
 
 def describe_labels(column: pd.Series, labels: np.ndarray) -> str:
     """Which values were read as which class."""
-    positive, negative = (listing(sorted(set(_keys(column[labels == code])))) or "nothing" for code in (1, 0))
+    positive, negative = (listing(sorted(set(label_keys(column[labels == code])))) or "nothing" for code in (1, 0))
     return f"In '{column.name}', {positive} counted as positive and {negative} as negative."

@@ -97,7 +97,12 @@ def refuse_nameless(patients: pd.Categorical, flag: str) -> None:
 
 
 def read_units(
-    table: Table, unit: Unit, patient_column: str | None, eye: str | None = None, images: str | None = None
+    table: Table,
+    unit: Unit,
+    patient_column: str | None,
+    eye: str | None = None,
+    images: str | None = None,
+    eye_flag: str = "eye",
 ) -> Units:
     """Without a `patient_column`, each row is a patient. `eye` and `images` name the columns of eyes and of files."""
     problems, rows = Problems(table.source), len(table.frame)
@@ -111,6 +116,6 @@ def read_units(
     if unit == "eye" and not eye and column is None and len(patients.categories) < rows:
         raise InputError(
             f"--unit eye needs to know which eye each row shows, and no column or file name of {table.source} says. "
-            f"Name the column with --eye, or pass --eye {NONE} if each row is an eye of its own."
+            f"Name the column with --{eye_flag}, or pass --{eye_flag} {NONE} if each row is one eye."
         )
     return Units(unit, patients.codes.astype(np.intp), side, column)

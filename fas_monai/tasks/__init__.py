@@ -1,8 +1,11 @@
 """What a model predicts. The audit stays binary, and runs on each of a task's views."""
 
-from fas_monai.tasks.base import Task, View
+from fas_monai.tasks.base import Task, View, threshold_column
 from fas_monai.tasks.binary import Binary
+from fas_monai.tasks.classes import Categories
+from fas_monai.tasks.findings import Findings
+from fas_monai.tasks.grades import Grades
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Binary,)}
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Binary, Grades, Categories, Findings)}
 
-__all__ = ["TASKS", "Binary", "Task", "View"]
+__all__ = ["TASKS", "Binary", "Findings", "Task", "View", "threshold_column"]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit
@@ -30,6 +30,15 @@ class View(NamedTuple):
     classes: Classes
 
 
+class Agreement(NamedTuple):
+    """The columns of true and of predicted classes, for a confusion matrix."""
+
+    true: str
+    predicted: str
+    names: list[str]
+    ordered: bool
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     """Owns the meaning of the labels and of the network's outputs. Targets and logits have a column for each output.
@@ -37,11 +46,27 @@ class Task(ABC):
     Args:
         column: the manifest's column of labels.
         classes: what the flags say of its values.
+        levels: the grades, classes or findings, in the order of the outputs.
+
+    Attributes:
+        is_ordered: whether each output is never more likely than the one before.
+        is_exclusive: whether the outputs are the logits of a softmax.
+        has_referral: whether its first view decides a referral, and so stands for the model.
+        default_target: what the threshold aims at, unless a flag says.
     """
 
     name: ClassVar[str]
+    is_ordered: ClassVar[bool] = False
+    is_exclusive: ClassVar[bool] = False
+    has_referral: ClassVar[bool] = True
+    default_target: ClassVar[tuple[str, float]] = ("specificity", 0.9)
     column: str = "label"
     classes: Classes = field(default_factory=Classes)
+    levels: tuple[str, ...] = ()
+
+    def fitted(self, table: Table) -> Self:
+        """With the `levels` of this table, unless it has them."""
+        return self
 
     @property
     @abstractmethod
@@ -50,7 +75,15 @@ class Task(ABC):
     @property
     @abstractmethod
     def views(self) -> list[View]:
-        """The first one decides a referral."""
+        """What the audit reports on."""
+
+    @property
+    def output_names(self) -> list[str]:
+        return [view.name for view in self.views]
+
+    @property
+    def agreement(self) -> Agreement | None:
+        return None
 
     @abstractmethod
     def read(self, table: Table, problems: Problems) -> np.ndarray:
@@ -61,13 +94,15 @@ class Task(ABC):
         """A sentence on how the labels were read."""
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """A class for each row, by which patients are dealt out to the splits."""
-        return np.nan_to_num(targets[:, self.views[0].output]).astype(np.int8)
+        """A number for each row, by whose highest a patient is dealt out to a split: that of its rarest positive."""
+        positive = targets == 1
+        rarity = np.argsort(np.argsort(-positive.sum(axis=0), kind="stable")) + 1
+        return (positive * rarity).max(axis=1)
 
     @property
     def selecting(self) -> list[int]:
         """The outputs whose mean validation metric picks the epoch."""
-        return [self.views[0].output]
+        return [view.output for view in (self.views[:1] if self.has_referral else self.views)]
 
     def loss(self) -> "nn.Module":
         from torch import nn  # An audit reads a run's task, and never imports torch.
@@ -76,10 +111,11 @@ class Task(ABC):
 
     def calibration(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The slope and the intercept of each output, of shape (2, outputs)."""
-        known = ~np.isnan(targets.T)
-        return np.transpose(
-            [fit_platt(x[rows], y[rows]) for x, y, rows in zip(logits.T, targets.T, known, strict=True)]
-        )
+        lines = []
+        for scores, labels in zip(logits.T, targets.T, strict=True):
+            known = ~np.isnan(labels)
+            lines.append(fit_platt(scores[known], labels[known]) if len(set(labels[known])) == 2 else (1.0, 0.0))
+        return np.transpose(lines)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         return expit(logits)
@@ -94,3 +130,8 @@ class Task(ABC):
         probabilities = self.probabilities(logits)
         decided = np.where(np.isnan(probabilities), np.nan, probabilities >= np.asarray(thresholds))
         return {view.score.replace("probability", "decision", 1): decided[:, view.output] for view in self.views}
+
+
+def threshold_column(view: View) -> str:
+    """Where a cross-validation's predictions have the threshold of each row's fold."""
+    return view.score.replace("probability", "threshold", 1)

@@ -4,11 +4,13 @@ import logging
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, log_softmax
 
 from fas_monai.stats.roc import at_least, observed
 
 logger = logging.getLogger(__name__)
+
+_LOWEST_SLOPE = 0.05
 
 
 def fit_platt(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
@@ -24,21 +26,45 @@ def fit_platt(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
         error = expit(z) - target
         return float(np.mean(np.logaddexp(0, z) - target * z)), np.array([np.mean(error * x), error.mean()])
 
-    lowest = 0.05
-    slope, intercept = minimize(cross_entropy, [1, 0], jac=True, bounds=[(lowest, None), (None, None)], tol=1e-12).x
-    if slope <= lowest:
+    slope, intercept = minimize(
+        cross_entropy, [1, 0], jac=True, bounds=[(_LOWEST_SLOPE, None), (None, None)], tol=1e-12
+    ).x
+    if slope <= _LOWEST_SLOPE:
         logger.warning("The model does not separate the classes on the validation split.")
     return float(slope / scale), float(intercept - slope * centre / scale)
+
+
+def fit_softmax(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """One positive slope for all classes and an intercept for each, of shape (2, classes)."""
+    classes, counts = targets.shape[1], targets @ targets.sum(axis=0)
+    soft = (targets * counts[:, None] + 1) / (counts[:, None] + classes)  # Platt's targets, for any number of classes.
+    centre = logits.mean(axis=0)
+    scale = max((logits - centre).std(), 1e-2)
+    x = (logits - centre) / scale
+
+    def cross_entropy(line: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = log_softmax(line[0] * x + line[1:], axis=1)
+        error = (np.exp(logs) - soft) / len(x)
+        return float(-(soft * logs).sum() / len(x)), np.array([(error * x).sum(), *error.sum(axis=0)])
+
+    bounds = [(_LOWEST_SLOPE, None), *[(None, None)] * classes]
+    slope, *intercepts = minimize(cross_entropy, [1, *[0] * classes], jac=True, bounds=bounds, tol=1e-12).x
+    return np.array([np.full(classes, slope / scale), intercepts - slope * centre / scale])
 
 
 def choose_threshold(
     probabilities: np.ndarray, labels: np.ndarray, specificity: float | None, sensitivity: float | None
 ) -> float:
-    """The threshold that just meets the target, halfway between two scores so that rounding flips no decision."""
+    """The threshold that just meets the target."""
     curve = observed(probabilities, labels, np.arange(len(labels)))
     if sensitivity:
         edge = curve.ranking.positive_scores[-at_least(sensitivity, curve.positives[0])]
     else:
         edge = curve.threshold_at(specificity or 0.9)[0]
+    return between_scores(probabilities, edge)
+
+
+def between_scores(probabilities: np.ndarray, edge: float) -> float:
+    """A threshold that decides as `edge` does, halfway between two scores so that rounding flips no decision."""
     below = probabilities[probabilities < edge].max(initial=0.0)
     return float((below + probabilities[probabilities >= edge].min(initial=1.0)) / 2)

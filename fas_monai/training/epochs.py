@@ -24,6 +24,8 @@ from fas_monai.training.progress import check_finite
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_CURVES = 30
+
 
 def _snapshot(state: Any) -> Any:
     """A copy on the host, which later steps leave alone."""
@@ -58,7 +60,7 @@ class EpochKeeper:
         self.select_by, self.group_names, self.seed = select_by, group_names, seed
         self.first_kept_epoch, self.curves = first_kept_epoch, curves
         self.history: list[dict[str, float]] = []
-        self.best_epoch, self.seconds = 0, 0.0
+        self.best_epoch, self.seconds, self._drawn_at = 0, 0.0, 0.0
         self.best_weights: dict[str, torch.Tensor] = {}
         self._scaler_state: dict[str, Any] = {}
         self.while_training, self._while_validating = ExitStack(), ExitStack()
@@ -168,11 +170,16 @@ class EpochKeeper:
         stored |= {"history": self.history, "best_epoch": self.best_epoch}
         stored |= {"scaler": trainer.scaler.state_dict() if trainer.scaler else {}, "seconds": self.seconds}
         stored |= {"epoch_length": trainer.state.epoch_length, "format_version": FORMAT_VERSION}
-        self._saving = self._writer.submit(self._write, _snapshot(stored) | {"best": self.best_weights})
+        # Drawing takes longer than a short epoch.
+        is_due = (
+            trainer.state.epoch == trainer.state.max_epochs or self.seconds > self._drawn_at + _SECONDS_BETWEEN_CURVES
+        )
+        self._drawn_at = self.seconds if is_due else self._drawn_at
+        self._saving = self._writer.submit(self._write, _snapshot(stored) | {"best": self.best_weights}, is_due)
 
-    def _write(self, stored: dict[str, Any]) -> None:
+    def _write(self, stored: dict[str, Any], draw: bool) -> None:
         save_tensors(stored, self.folder.checkpoint)
-        write_history(stored["history"], self.folder, self.curves)
+        write_history(stored["history"], self.folder, self.curves and draw)
 
     def _check_saving(self) -> None:
         if self._saving and self._saving.done():

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,13 @@ from fas_monai.files import replacing, write_text
 from fas_monai.networks import Calibrated
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.outcome import Outcome
-from fas_monai.runs.predictions import report, write_predictions
+from fas_monai.runs.predictions import report, seen_caution, write_predictions
 from fas_monai.runs.predictor import Predictor, Reading, Result, logits_of
 from fas_monai.settings import TrainSettings
 from fas_monai.stats.roc import observed
-from fas_monai.tasks.calibration import choose_threshold
 from fas_monai.tensors import save_tensors
 from fas_monai.training.epochs import EpochKeeper
+from fas_monai.training.thresholds import Thresholds
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,14 @@ def _save_features(results: Sequence[Result], path: Path) -> None:
     if features := [result.features for result in results if result.features is not None]:
         with replacing(path) as scratch:
             np.save(scratch, features)
+
+
+def thresholds_of(cohort: Cohort, settings: TrainSettings) -> tuple[Thresholds, np.ndarray]:
+    """How the thresholds are chosen, and the places of the rows that they are chosen on."""
+    rows = np.array([place for place in cohort.rows("val") if cohort.verdicts[place].status != "refused"], int)
+    groups = replace(cohort.manifest.groups, codes=cohort.manifest.groups.codes[rows])
+    targets = settings.specificity, settings.sensitivity, settings.sensitivity_floor
+    return Thresholds(cohort.manifest.units().take(rows), groups, *targets), rows
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,17 @@ class Finishing:
         manifest.problems.raise_any()
         return results, predictor.seconds / predictor.scored
 
+    def _choose_thresholds(self, probabilities: np.ndarray) -> list[float]:
+        """One for each output, from the probabilities of the admitted validation images."""
+        manifest, (thresholds, rows) = self.cohort.manifest, thresholds_of(self.cohort, self.settings)
+        scores, chosen = np.full((len(rows), manifest.task.outputs), np.nan), []
+        scores[np.isin(rows, self.cohort.places("val"))] = probabilities
+        for name, column, labels in zip(manifest.task.output_names, scores.T, manifest.targets[rows].T, strict=True):
+            threshold, cautions = thresholds.choose(name, column, labels)
+            chosen.append(threshold)
+            self.record["cautions"] += cautions
+        return chosen
+
     def _calibrate(self, network: Calibrated) -> list[Result]:
         """Store the calibration and the thresholds in the network. Returns the calibrated validation results."""
         task, targets = self.cohort.manifest.task, self.cohort.manifest.targets[self.cohort.places("val")]
@@ -80,21 +99,21 @@ class Finishing:
         raw = logits_of(results, task.outputs)
         network.calibration.copy_(torch.tensor(task.calibration(raw, targets)).view_as(network.calibration))
         logits = network.calibrated(torch.from_numpy(raw).float().to(self.device)).cpu().double().numpy()
-        thresholds, aucs = [], []
-        for scores, labels in zip(task.probabilities(logits).T, targets.T, strict=True):
-            scores, labels = scores[~np.isnan(labels)], labels[~np.isnan(labels)]
-            thresholds.append(choose_threshold(scores, labels, self.settings.specificity, self.settings.sensitivity))
-            aucs.append(observed(scores, labels, np.arange(len(labels))).auc()[0])
+        probabilities = task.probabilities(logits)
+        thresholds = self._choose_thresholds(probabilities)
         network.threshold.copy_(torch.tensor(thresholds, dtype=torch.float64).view_as(network.threshold))
         self.record["calibration"] = dict(zip(("slope", "intercept"), network.calibration.tolist(), strict=True))
         self.record.update(threshold=thresholds[task.views[0].output], thresholds=thresholds)
-        self.record["val_auc"] = float(np.mean(np.take(aucs, task.selecting)))
+        columns = ((probabilities[:, output], targets[:, output]) for output in task.selecting)
+        self.record["val_auc"] = float(np.mean([observed(x, y, np.flatnonzero(y >= 0)).auc()[0] for x, y in columns]))
         return [result._replace(logits=own) for result, own in zip(results, logits, strict=True)]
 
     def _write_results(self, split: str, results: Sequence[Result], path: Path) -> list[Result]:
         cohort, scored = self.cohort, dict(zip(self.cohort.places(split), results, strict=True))
         results = [scored.get(place, Result(cohort.verdicts[place])) for place in cohort.rows(split)]
-        write_predictions(cohort.manifest, cohort.rows(split), results, path, self.record["synthetic"])
+        write_predictions(
+            cohort.manifest, cohort.manifest.task, cohort.rows(split), results, path, self.record["synthetic"]
+        )
         return results
 
     def _costs(self, network: Calibrated, training_seconds: float, seconds_per_image: float) -> dict[str, float]:
@@ -113,7 +132,8 @@ class Finishing:
         for module in network.modules():
             if isinstance(module, Calibrated):
                 module.views = module.design.views
-        validated = self._calibrate(network)
+        record["notes"], record["cautions"] = remarks
+        validated = self._calibrate(network.eval())
         tested, seconds_per_image = self._predict(network, "test", "Testing")
         if not processes.leads():
             return
@@ -126,14 +146,17 @@ class Finishing:
         _save_features(validated, folder.validation_features)
         _save_features(tested, folder.features)
         record["costs"] = self._costs(network, keeper.seconds, seconds_per_image)
-        record.update(notes=remarks[0], cautions=remarks[1], best_epoch=keeper.best_epoch, orientation=cohort.as_stored)
+        record.update(best_epoch=keeper.best_epoch, orientation=cohort.as_stored)
         kept = keeper.best_epoch, record["val_auc"], record["threshold"]
         logger.info("Kept epoch %d, with validation AUC %.4f. Threshold %.4f.", *kept)
+        for caution in record["cautions"]:
+            logger.warning(caution)
         if settings.report:
             outcome = Outcome.of(record)
             data = "SYNTHETIC phantoms" if record["synthetic"] else outcome.title
-            options = {"threshold": record["threshold"], "replicates": settings.replicates}
-            options["title"] = f"{settings.bundle} ({settings.method}), {data}: test split"
-            notes = [outcome.sentence, *cohort.notes(), *remarks[0]]
-            report(cohort.manifest, folder.predictions, results, notes, remarks[1], **options)
+            title = f"{settings.bundle} ({settings.method}), {data}: test split"
+            notes = [outcome.sentence, *cohort.notes(), *record["notes"]]
+            thresholds = {view.score: record["thresholds"][view.output] for view in cohort.manifest.task.views}
+            cautions, options = record["cautions"] + seen_caution(results), {"replicates": settings.replicates}
+            report(cohort.manifest, folder.predictions, thresholds, notes, cautions, title=title, **options)
         folder.finish(record)

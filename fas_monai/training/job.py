@@ -35,7 +35,7 @@ from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import write_csv
 from fas_monai.tensors import load_tensors, save_tensors
 from fas_monai.training.epochs import EpochKeeper
-from fas_monai.training.finishing import Finishing
+from fas_monai.training.finishing import Finishing, thresholds_of
 from fas_monai.training.forward import batch_preparation
 from fas_monai.training.own_parts import as_module, own_network, sample_loss
 from fas_monai.training.resuming import check_same_data, run_to_continue
@@ -44,6 +44,17 @@ from fas_monai.transforms import Preparation
 logger = logging.getLogger(__name__)
 
 _PACKAGES = ("monai", "torch", "pytorch-ignite", "timm", "numpy", "pillow", "pydicom")
+
+
+def first_record(settings: TrainSettings, config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "finished": False,
+        "synthetic": settings.manifest is None,
+        "settings": settings.model_dump(mode="json"),
+        "versions": {"fas_monai": __version__, "python": platform.python_version()}
+        | {package: version(package) for package in _PACKAGES},
+        "config": json.loads(json.dumps({key: config[key] for key in config if key != "_meta_"}, default=str)),
+    }
 
 
 class Training:
@@ -59,13 +70,8 @@ class Training:
         self.settings, self.config, self.device = settings, config, device
         self.folder, self.method = RunFolder(settings.output_dir), settings.training_method
         self.prepare_batch = batch_preparation(self.method.needs_group_in_use)
-        self.record: dict[str, Any] = {
-            "finished": False,
-            "synthetic": settings.manifest is None,
-            "settings": settings.model_dump(mode="json"),
-            "versions": {"fas_monai": __version__, "python": platform.python_version()}
-            | {package: version(package) for package in _PACKAGES},
-            "config": json.loads(json.dumps({k: v for k, v in config.get().items() if k != "_meta_"}, default=str)),
+        self.record = first_record(settings, config.get())
+        self.record |= {
             "preprocessing": describe(config, "preprocessing"),
             "balances_classes": self.method.balances_classes,
         }
@@ -75,7 +81,8 @@ class Training:
             self.earlier = None if settings.overwrite else run_to_continue(self.folder, self.record)
             self.manifest = self._read_manifest()
         self.task = self.manifest.task
-        self.design = replace(settings.design(), outputs=self.task.outputs)
+        self.record["settings"]["levels"] = list(self.task.levels)
+        self.design = replace(settings.design(), outputs=self.task.outputs, ordered=self.task.is_ordered)
         self.feature_width, self.workers = None, settings.num_workers
         cache = None if settings.frozen else settings.image_cache(self.folder.cache)
         self.images: PreparedImages | FrozenFeatures = PreparedImages(preparation, settings.spatial_dims, cache)
@@ -119,6 +126,8 @@ class Training:
         if not (manifest.problems.found and any(signs.unreadable for signs in cohort.signs)):
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
         manifest.problems.raise_any()
+        thresholds, rows = thresholds_of(cohort, settings)
+        thresholds.check(np.isin(rows, cohort.places("val")), manifest.targets[rows, self.task.views[0].output])
         if self.earlier:
             check_same_data(self.folder, self.earlier, cohort)
         return cohort

@@ -58,6 +58,17 @@ class _TwoClasses(nn.Module):
         return self.loss(torch.cat([-logit, logit], dim=1) / 2, torch.cat([1 - target, target], dim=1))[:, None]
 
 
+class _OfLabelled(nn.Module):
+    """A target that is NaN has no loss."""
+
+    def __init__(self, loss: Any) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(logits, targets.nan_to_num()) * ~targets.isnan()
+
+
 def sample_loss(loss: Any, targets: np.ndarray) -> Any:
     """The loss with a value for each sample. `targets` are the training split's."""
     if hasattr(loss, "reduction"):
@@ -71,7 +82,11 @@ def sample_loss(loss: Any, targets: np.ndarray) -> Any:
         raise InputError("'loss' must give a value for each sample, as a loss with reduction='none' does.")
     if not right.mean() < wrong.mean():
         raise InputError("'loss' must be lower for right logits than for wrong ones, as BCEWithLogitsLoss is.")
-    return loss
+    if not np.isnan(targets).any():
+        return loss
+    if right.shape != y.shape:
+        raise InputError("Some labels are missing, so 'loss' must give a value for each label of each sample.")
+    return _OfLabelled(loss)
 
 
 class _FunctionLoss(nn.Module):

@@ -9,7 +9,7 @@ from fas_monai.datasets.cohort import Cohort
 from fas_monai.errors import InputError, listing
 from fas_monai.methods import METHODS, method_flags
 from fas_monai.migrations.records import OLDEST_TO_CONTINUE, migrate
-from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.folder import RunFolder, has_folds
 from fas_monai.settings import TrainSettings
 from fas_monai.tensors import load_tensors
 
@@ -29,7 +29,11 @@ def _differs(folder: RunFolder, what: str) -> InputError:
 def _unfinished(folder: RunFolder) -> dict[str, Any] | None:
     """The record of a run that has an epoch to continue from."""
     record = folder.read_record()
-    if record is None or record["finished"] or not folder.checkpoint.exists():
+    if record is None or record["finished"]:
+        return None
+    if has_folds(record):
+        return record if any(path.exists() for path in (folder.fold(1).checkpoint, folder.fold(1).model)) else None
+    if not folder.checkpoint.exists():
         return None
     if record["format_version"] < OLDEST_TO_CONTINUE:
         raise InputError(

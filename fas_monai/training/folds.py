@@ -1,0 +1,90 @@
+"""Cross-validation by patient: an ordinary run for each fold, and one report on all the rows that they tested."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import ignite.distributed as idist
+import pandas as pd
+
+from fas_monai import processes
+from fas_monai.errors import InputError
+from fas_monai.runs import RunFolder, TrainedModel
+from fas_monai.runs.predictions import report
+from fas_monai.settings import TrainSettings
+from fas_monai.tables.writing import write_csv
+from fas_monai.tasks import threshold_column
+from fas_monai.training.job import Training, first_record
+from fas_monai.training.resuming import run_to_continue
+
+logger = logging.getLogger(__name__)
+
+# From a fold's flags to its job, and to the function that trains it.
+FoldStarter = Callable[[dict[str, Any]], tuple[Training, Callable[[], object]]]
+
+
+def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: FoldStarter) -> None:
+    """Train the folds that are still to do. `config` is the running one, which each fold's starts from."""
+    assert settings.folds
+    folder, record = RunFolder(settings.output_dir), first_record(settings, config)
+    with folder.locked():
+        folder.check_free(settings.manifest, settings.weights, phantoms=False)
+        earlier = None if settings.overwrite else run_to_continue(folder, record)
+        record["rows_fingerprint"] = earlier and earlier["rows_fingerprint"]
+        given = {flag: None if value == [] else value for flag, value in record["settings"].items()}
+        for fold in range(1, settings.folds + 1):
+            own = folder.fold(fold)
+            if earlier and (own.read_record() or {}).get("finished"):
+                continue
+            logger.info("Fold %d of %d.", fold, settings.folds)
+            flags = {"fold": fold, "output_dir": str(own.path), "report": False, "overwrite": not earlier}
+            flags["cache_dir"] = str(settings.cache_dir or folder.cache.parent)
+            job, train = start_fold(given | flags)
+            _claim(folder, record, job.cohort.rows_fingerprint)
+            train()
+            idist.barrier()
+        if processes.leads():
+            _pool(settings, folder, record)
+
+
+def _claim(folder: RunFolder, record: dict[str, Any], fingerprint: str) -> None:
+    """Nothing of an earlier run is removed until the first fold has passed its checks."""
+    if record["rows_fingerprint"] is None:
+        record["rows_fingerprint"] = fingerprint
+        idist.barrier()
+        if processes.leads():
+            folder.clear()
+            folder.write_record(record)
+    elif record["rows_fingerprint"] != fingerprint:
+        raise InputError(
+            f"{folder.path} holds folds that were trained on other images, labels, groups or patients. "
+            "Restore those, pass another --output_dir, or pass --overwrite true to start again."
+        )
+
+
+def _pool(settings: TrainSettings, folder: RunFolder, record: dict[str, Any]) -> None:
+    folds = [TrainedModel(folder.fold(fold).path) for fold in range(1, (settings.folds or 0) + 1)]
+    first, parts = folds[0], []
+    manifest, task = first.manifest(), first.task
+    for number, fold in enumerate(folds, 1):
+        own = {threshold_column(view): fold.thresholds()[view.output] for view in task.views}
+        parts.append(manifest.layout.read(fold.folder.predictions).frame.assign(fold=number, **own))
+    images = manifest.table.column(manifest.layout.image_column)
+    rows = pd.concat(parts).set_index(images.name, drop=False).loc[images]
+    write_csv(rows, folder.predictions)
+    record["settings"]["levels"] = first.settings["levels"]
+    record |= {"label": first.record["label"], "val_auc": sum(fold.record["val_auc"] for fold in folds) / len(folds)}
+    if settings.report:
+        notes = [
+            first.outcome.sentence,
+            f"Every row was scored once, by the one of {len(folds)} models that was neither trained nor tuned on its "
+            "patient. Each model chose its epoch, calibration and threshold on validation patients of its own.",
+            "Evaluation, inference and export take the model of fold 1.",
+        ]
+        cautions = [f"Fold {n}: {text}" for n, fold in enumerate(folds, 1) for text in fold.record["cautions"]]
+        data = "SYNTHETIC phantoms" if record["synthetic"] else first.outcome.title
+        title = f"{settings.bundle} ({settings.method}), {data}: {len(folds)}-fold cross-validation"
+        thresholds = {view.score: threshold_column(view) for view in task.views}
+        report(manifest, folder.predictions, thresholds, notes, cautions, replicates=settings.replicates, title=title)
+    folder.finish(record)
+    logger.info("Evaluation, inference and export take the model of fold 1, in %s.", first.folder.path)
