@@ -6,6 +6,9 @@ runs no code but that of the installed packages.
 
 import ast
 import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
 from pydoc import locate
 from typing import Any
 
@@ -27,7 +30,7 @@ def _as_component(expression: str) -> Description | None:
     if "@" in expression or not isinstance(call, ast.Call) or not callable(target := locate(ast.unparse(call.func))):
         return None
     try:
-        names, values = inspect.signature(target).parameters, map(ast.literal_eval, call.args)
+        names, values = inspect.signature(target).parameters, list(map(ast.literal_eval, call.args))
         keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
     except ValueError:
         return None
@@ -104,3 +107,28 @@ def targets(description: Any) -> list[str]:
     )
     own = [description[_TARGET]] if isinstance(description, dict) and _TARGET in description else []
     return own + [name for part in parts for name in targets(part)]
+
+
+def check_targets(config: ConfigParser, key: str) -> None:
+    """MONAI would end with a traceback at a class that it cannot find."""
+    for name in (name for name in targets(config[key]) if isinstance(name, str)):
+        found = ConfigComponent({_TARGET: name}, locator=config.locator).resolve_module_name()
+        if locate(found) is None:
+            raise InputError(f"'{key}' names {name}, which is not a class of MONAI and cannot be imported.")
+
+
+def is_local_file(value: Any) -> bool:
+    return isinstance(value, str) and Path(value).stem != value and os.path.exists(os.path.expanduser(value))
+
+
+def without(description: Any, is_unwanted: Callable[[str, Any], bool]) -> Any:
+    """Without the arguments, at any depth, for whose name and value the function is true."""
+    if isinstance(description, list):
+        return [without(part, is_unwanted) for part in description]
+    if not isinstance(description, dict):
+        return description
+    return {
+        name: without(part, is_unwanted)
+        for name, part in description.items()
+        if name == _TARGET or not is_unwanted(name, part)
+    }

@@ -9,12 +9,10 @@ from pathlib import Path
 from fas_monai.errors import InputError, listing
 from fas_monai.export.configs import exported_config, template_name
 from fas_monai.files import json_text, write_text
-from fas_monai.migrations.configs import Config, carry_over, edits, is_outdated, released_bundles
+from fas_monai.migrations.configs import Config, bundle_origins, is_outdated, released_configs, upgraded
 from fas_monai.runs import TrainedModel
-from fas_monai.shipped import shipped_config
 
 _NAMES = ("train", "evaluate", "inference", "multi_gpu_train")
-_RELEASES = (3, 2, 1)
 
 
 def _read(path: Path) -> Config:
@@ -24,18 +22,13 @@ def _read(path: Path) -> Config:
         raise InputError(f"{path} is not a config in JSON: {error}") from error
 
 
-def _origins(name: str, trained: TrainedModel) -> Iterator[tuple[Config, Config]]:
-    """Each config from which this one may come, with today's in its place."""
-    for bundle, configs in (pair for release in _RELEASES for pair in released_bundles(release).items()):
-        if name not in configs:
-            continue
-        if "export" not in trained.record:
-            yield configs[name], shipped_config(bundle, name)
-        elif bundle == template_name(trained.spatial_dims):
-            written = {key: trained.settings[key] for key in ("backbone", "image_size")}
-            written |= {"name": trained.record["export"]["name"], "output_dir": "@bundle_root"}
-            written["bundle_root"] = "$fas_monai.runs.bundle_root()"
-            yield configs[name] | written, exported_config(name, trained)
+def _export_origins(name: str, trained: TrainedModel) -> Iterator[tuple[Config, Config]]:
+    written = {key: trained.settings[key] for key in ("backbone", "image_size")}
+    written |= {"name": trained.record["export"]["name"], "output_dir": "@bundle_root"}
+    written["bundle_root"] = "$fas_monai.runs.bundle_root()"
+    for bundle, config in released_configs(name):
+        if bundle == template_name(trained.spatial_dims):
+            yield config | written, exported_config(name, trained)
 
 
 def _free_name(path: Path) -> Path:
@@ -53,11 +46,13 @@ def upgrade_configs(folder: Path) -> None:
     outdated = {path: config for path, config in own.items() if is_outdated(config)}
     trained, lost = TrainedModel(folder), []
     for path, config in outdated.items():
-        old, new = min(_origins(path.stem, trained), key=lambda pair: len(list(edits(pair[0], config))))
-        upgraded, keys = carry_over(config, old, new)
+        is_exported = "export" in trained.record and path.stem in ("evaluate", "inference")
+        today, keys = upgraded(
+            config, _export_origins(path.stem, trained) if is_exported else bundle_origins(path.stem)
+        )
         lost += [f"'{key}' of {path.name}" for key in keys]
         shutil.copy2(path, kept := _free_name(path))
-        write_text(path, json_text(upgraded))
+        write_text(path, json_text(today))
         print(f"Rewrote {path}. The old file is {kept.name}.")
     if not outdated:
         print(f"The configs in {folder} are up to date.")

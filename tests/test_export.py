@@ -20,11 +20,11 @@ from fas_monai.export.disclosure import may_show
 from fas_monai.transforms import LoadImageFiled, PrepareRetinad
 
 
-def run_inputs(trained, pictures):
+def run_inputs(trained, pictures, preprocess="contrast"):
     rows = pd.read_csv(trained / "predictions.csv")
-    load, prepare = LoadImageFiled("image", 2), PrepareRetinad("image", (32, 32))
+    load, prepare = LoadImageFiled("image", 2), PrepareRetinad("image", (32, 32), preprocess)
     images = [prepare(load({"image": pictures.parent / name}))["image"] for name in rows["image"]]
-    return torch.stack(images), rows["probability"].to_numpy()
+    return torch.stack(images), rows.filter(like="probability").iloc[:, 0].to_numpy()
 
 
 def contents(folder):

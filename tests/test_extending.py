@@ -13,6 +13,7 @@ from conftest import ROOT, config, run_config
 from monai.bundle import run
 from pydantic import create_model
 from test_docs import blocks, run_commands
+from test_training import interrupt
 
 from fas_monai import InputError
 from fas_monai.bundle import generate
@@ -68,6 +69,39 @@ def test_the_method_of_the_guide_trains_by_its_flag_and_in_a_study(tiny, command
         for key in ("", "reweight_power 0", "reweight_power 1")
     )
     assert np.allclose(plain, neutral, atol=1e-5) and not np.allclose(plain, weighted, atol=1e-4)
+
+
+WRAPPER = """
+from fas_monai.methods import Method, register
+from fas_monai.networks import Calibrated
+
+class Doubled(Calibrated):
+    def __init__(self, network):
+        super().__init__(network.design)
+        self.network = network
+
+    def forward(self, image):
+        return self.calibrated(2 * self.network(image))
+
+@register
+class Doubling(Method):
+    name = "doubling"
+
+    def wrap(self, network, num_groups):
+        return Doubled(network)
+"""
+
+
+def test_a_wrapper_must_calibrate_and_its_code_must_not_change_within_a_run(tiny, tmp_path, monkeypatch):
+    flags = tiny | {"plugin": (file := tmp_path / "doubling.py"), "method": "doubling", "output_dir": tmp_path / "run"}
+    file.write_text(WRAPPER.replace("self.calibrated(", "("))
+    with pytest.raises(InputError, match=r"return self.calibrated"):
+        run_config("train", **flags)
+    file.write_text(WRAPPER)
+    interrupt(monkeypatch, **flags)
+    file.write_text(WRAPPER.replace("2 *", "30 *"))
+    with pytest.raises(InputError, match="the code of its --plugin"):
+        run_config("train", **flags)
 
 
 def test_a_new_field_is_a_flag_of_every_bundle(monkeypatch):

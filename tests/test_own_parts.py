@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 from conftest import ROOT, config, run_config
 from dicom_files import ophthalmic, save
@@ -22,6 +23,13 @@ from fas_monai.data.decode import decode
 
 SMALL = {"spatial_dims": 2, "out_channels": 2, "init_features": 8, "growth_rate": 4, "block_config": [1, 1]}
 RESIZE = {"_target_": "Resized", "keys": "image", "spatial_size": "$@settings.image_size"}
+WIDE = {
+    "_target_": "timm.models.VisionTransformer",
+    "img_size": [32, 48],
+    "num_classes": 1,
+    "depth": 1,
+    "embed_dim": 12,
+}
 OWN = {
     "network_def": {"_target_": "DenseNet", "in_channels": 1, **SMALL},
     "preprocessing": {
@@ -111,6 +119,14 @@ def test_a_network_written_as_a_call_is_stored(tiny, tmp_path):
         ({"preprocessing": [{"_target_": "RandFlipd", "keys": "image"}]}, "move RandFlipd to 'augment'"),
         ({"preprocessing": [{"_target_": "Lambdad", "keys": "image", "func": "$lambda x: x"}]}, "is a function"),
         ({"loss": "$lambda logits, y: logits * y"}, "must be lower for right logits"),
+        ({"network_def": {"_target_": "DenseNet12"}}, "names DenseNet12"),
+        ({"network_def": "$torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 1))"}, "is a Sequential"),
+        ({"preprocessing": OWN["preprocessing"]}, "cannot take what 'preprocessing' gives"),
+        ({"preprocessing": [RESIZE | {"spatial_size": [32, 48]}]}, "what 'augment' makes"),
+        (
+            {"preprocessing": [RESIZE | {"spatial_size": [32, 48]}], "augment": [], "views": 4, "network_def": WIDE},
+            "--views 1",
+        ),
         ({"network_def#backbone": "resnet10t"}, "with --backbone"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -119,6 +135,21 @@ def test_a_part_that_could_not_be_stored_or_trained_is_refused_before_an_epoch(f
     with pytest.raises(InputError, match=message):
         run_config("train", output_dir=tmp_path, **tiny | flags)
     assert not (tmp_path / "run.json").exists()
+
+
+def test_the_file_that_a_network_started_from_is_not_needed_again(tiny, command, tmp_path):
+    torch.save(timm.create_model("test_resnet", num_classes=1).state_dict(), start := tmp_path / "start.pt")
+    network = {
+        "_target_": "timm.create_model",
+        "model_name": "test_resnet",
+        "num_classes": 1,
+        "checkpoint_path": str(start),
+    }
+    run_config("train", output_dir=tmp_path / "run", network_def=network, **tiny | {"epochs": 1})
+    start.unlink()
+    command("export", tmp_path / "run", "--out", tmp_path / "model")
+    stored = (tmp_path / "model" / "run.json").read_text()
+    assert "start.pt" not in stored and json.loads(stored)["design"]["head"] == "fc"
 
 
 def test_a_record_cannot_make_a_model_run_a_function(exported, pictures, tmp_path):

@@ -15,6 +15,7 @@ from monai.bundle import ConfigParser, create_workflow, run
 
 from fas_monai import FASLossWrapper, InputError
 from fas_monai.migrations.configs import released_bundles
+from fas_monai.migrations.records import migrate
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.folder import FORMAT_VERSION
 from fas_monai.settings import TrainSettings
@@ -117,7 +118,7 @@ def test_an_upgrade_keeps_the_users_values_and_the_old_files(old_bundle, tiny, c
     file = old_bundle / "train.json"
     changes = {"seed": 5, "fas_c": 0.25, "momentum": 0.8, "prepare#preprocess": "colour", "lr_scheduler#pct_start": 0.3}
     changes["optimizer"] = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "momentum": "@momentum"}
-    changes["sample_loss"] = {"_target_": "FocalLoss", "reduction": "none"}
+    changes |= {"sample_loss#pos_weight": "$torch.tensor([2.0])", "fas#tau": 3}
     changes["train#handlers"] = [
         *json.loads(file.read_text())["train"]["handlers"],
         {"_target_": "StatsHandler", "iteration_log": False},
@@ -132,7 +133,7 @@ def test_an_upgrade_keeps_the_users_values_and_the_old_files(old_bundle, tiny, c
     workflow.run()
     part, record = workflow.parser.get_parsed_content, TrainedModel(tmp_path / "run").record
     fas = part("train#loss_function")
-    assert (type(fas.loss).__name__, fas.c, fas.beta_bound, record["settings"]["seed"]) == ("FocalLoss", 0.25, 6, 5)
+    assert (fas.loss.pos_weight, fas.c, fas.tau, fas.beta_bound, record["settings"]["seed"]) == (2, 0.25, 3, 6, 5)
     assert part("optimizer").defaults["momentum"] == 0.8 and part("lr_scheduler#pct_start") == 0.3
     assert record["preprocessing"]["transforms"][1]["preprocess"] == "colour"
     assert (
@@ -149,7 +150,19 @@ def test_an_upgrade_names_the_changes_that_it_cannot_keep(old_bundle, command, t
         command("upgrade", tmp_path)
 
 
-def test_a_study_that_a_release_finished_trains_nothing(command, tmp_path, capsys):
+def test_a_released_run_is_never_scored_with_other_preprocessing_than_its_own(stored):
+    record = json.loads((stored / "run" / "run.json").read_text())
+    if "prepare" in record["config"]:
+        record["config"]["prepare"]["preprocess"] = "colour"
+        assert migrate(record)["preprocessing"]["transforms"][1]["preprocess"] == "colour"
+        record["config"]["prepare"] = {"_target_": "Resized"}
+    else:
+        record["preprocessing"] = None
+    with pytest.raises(InputError, match="a 'prepare' of its own"):
+        TrainedModel(stored / "run").reader(migrate(record)["preprocessing"])
+
+
+def test_a_study_that_a_release_finished_trains_nothing(old_bundle, command, tmp_path, capsys):
     """The archive has the records and the predictions of that release's study on synthetic phantoms."""
     with tarfile.open(Path(__file__).with_name("released") / "study1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -158,6 +171,12 @@ def test_a_study_that_a_release_finished_trains_nothing(command, tmp_path, capsy
     assert "4 runs, and 0 are still to do" in capsys.readouterr().out
     assert pd.read_csv(tmp_path / "out" / "results.csv")["mean"].tolist() == pytest.approx(then["mean"].tolist())
     text = (tmp_path / "study.yaml").read_text()
+    (tmp_path / "study.yaml").write_text(f"{text}bundle: bundle\n")
+    command("upgrade", old_bundle.parent)
+    for changes, waiting in (({}, 0), ({"augment": []}, 4)):
+        edit(old_bundle / "train.json", changes)
+        command("study", tmp_path / "study.yaml", "--out", tmp_path / "out", "--dry_run")
+        assert f"4 runs, and {waiting} are still to do" in capsys.readouterr().out
     for changed in (text.replace("hidden: 4", "hidden: 8"), text.replace("hidden: 4, ", "")):
         (tmp_path / "study.yaml").write_text(changed)
         command("study", tmp_path / "study.yaml", "--out", tmp_path / "out", "--dry_run")

@@ -28,7 +28,7 @@ TASKS = {
 
 
 def labelled(manifest, path):
-    """The phantoms with grades that follow their colour, which a tiny network can see, three classes, and a second finding with gaps."""
+    """The phantoms with grades, three classes and a finding with gaps. These follow the colour, which is easy to see."""
     rows = pd.read_csv(manifest, dtype={"patient": str})
     turn = rows.groupby(["split", "label"]).cumcount()
     rows["image"] = [manifest.parent / name for name in rows["image"]]
@@ -46,7 +46,11 @@ def labelled(manifest, path):
 def flags(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     own = {"manifest": labelled(tiny["manifest"], folder / "m.csv"), "cache_dir": folder / "cache", "attribute": "sex"}
-    return tiny | own | {"frozen": True, "hidden": 16, "epochs": 12, "learning_rate": 0.02, "batch_size": 24}
+    return (
+        tiny
+        | own
+        | {"frozen": True, "hidden": 16, "epochs": 12, "learning_rate": 0.02, "batch_size": 24, "preprocess": "colour"}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +129,9 @@ def test_evaluation_inference_and_an_export_give_the_runs_columns(task, runs, fl
         )
     for found in (table(tmp_path / "site"), table(tmp_path, "p.csv")):
         pd.testing.assert_frame_equal(found.set_index("image").loc[expected.index, list(expected)], expected, atol=1e-4)
-    logits = torch.jit.load(tmp_path / "model" / "models" / "model.ts")(run_inputs(run, flags["manifest"])[0]).detach()
+    logits = torch.jit.load(tmp_path / "model" / "models" / "model.ts")(
+        run_inputs(run, flags["manifest"], "colour")[0]
+    ).detach()
     probabilities = logits.softmax(dim=1) if task == "classes" else logits.sigmoid()
     assert probabilities.numpy() == pytest.approx(expected.filter(like="probability_").to_numpy(), abs=1e-4)
     metadata = json.loads((tmp_path / "model" / "configs" / "metadata.json").read_text())

@@ -17,7 +17,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow, create_workflow
 from fas_monai import processes
 from fas_monai.backends import seed_all
 from fas_monai.bundle.overrides import EPOCHS, as_typed, changed_flags, unknown_keys, verbatim
-from fas_monai.components import describe
+from fas_monai.components import check_targets, describe
 from fas_monai.errors import InputError, message_of, print_any_text, refusal_in
 from fas_monai.flags import Flags
 from fas_monai.methods import method_flags
@@ -127,6 +127,8 @@ def run(key: str) -> None:
     with _refusals_as_messages():
         config = running_config()
         settings = config.get_parsed_content("settings")
+        for part in config.get():  # Only now is the bundle's own folder on the path.
+            check_targets(config, part)
         if isinstance(settings, TrainSettings) and settings.folds and not settings.fold:
             cross_validate(settings, config.get(), partial(_start_fold, config.get(), key))
         else:

@@ -17,12 +17,11 @@ from fas_monai.export.disclosure import FEWEST_TO_SHOW, may_show
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.predictions import audit_of_views
-from fas_monai.runs.trained import network_name
+from fas_monai.runs.trained import has_standard_preprocessing, network_name
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.attributes import read_attribute
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.status import read_status
-from fas_monai.transforms import Preparation
 
 _HIDDEN = "not shown"
 _OF_GROUPS = ("gradable_share", "auc", "sensitivity", "specificity")
@@ -113,7 +112,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         settings=record["settings"],
         model=record["export"],
         network=network_name(record),
-        own_steps=[] if Preparation(record["preprocessing"]).standard_step else targets(record["preprocessing"]),
+        own_steps=[] if has_standard_preprocessing(record) else targets(record["preprocessing"]),
         optimizer=str(optimizer.get("_target_", "AdamW")).rpartition(".")[2]
         if isinstance(optimizer, dict)
         else "its own optimiser",

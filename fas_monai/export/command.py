@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fas_monai.components import targets
+from fas_monai.components import is_local_file, targets, without
 from fas_monai.data.manifest import Layout
 from fas_monai.errors import InputError, require_extra
 from fas_monai.export.app import write_app
@@ -21,11 +21,10 @@ from fas_monai.files import json_text, new_folder, sha256
 from fas_monai.flags import Flags, Place, Values
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.outcome import Outcome, label_of
-from fas_monai.runs.trained import network_name
+from fas_monai.runs.trained import has_standard_preprocessing, network_name
 from fas_monai.settings import Finding, StatedFinding, TrainSettings
 from fas_monai.shipped import shipped_bundle
 from fas_monai.tensors import save_tensors
-from fas_monai.transforms import Preparation
 
 _PRIVATE = [name for name, about in TrainSettings.about().items() if about.private]
 _KEPT = (
@@ -80,7 +79,7 @@ def _metadata(template: Path, record: dict[str, Any]) -> dict[str, Any]:
     data = "SYNTHETIC phantoms" if record["synthetic"] else "the developers' own images"
     image = metadata["network_data_format"]["inputs"]["image"]
     image["num_channels"], *image["spatial_shape"] = record["input_shape"]
-    if not Preparation(record["preprocessing"]).standard_step:
+    if not has_standard_preprocessing(record):
         channels = {str(channel): "as the preprocessing gives it" for channel in range(image["num_channels"])}
         image |= {"format": "the preprocessing of run.json", "value_range": [], "channel_def": channels}
     elif record["design"]["preprocess"] == "colour":
@@ -122,6 +121,8 @@ def export_run(options: Options) -> None:
             f"A {trained.settings['method']} model cannot be exported. Its method wraps the network, as one does that "
             "needs each patient's group, and a deployed model is one network that is given no demographics."
         )
+    if without(trained.preprocessing, lambda _, value: is_local_file(value)) != trained.preprocessing:
+        raise InputError("The run's 'preprocessing' reads a file of this machine, which an export could not hold.")
     if "export" in trained.record:
         raise InputError(f"{options.run} is an exported bundle already.")
     if options.onnx:

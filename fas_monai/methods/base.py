@@ -43,7 +43,9 @@ class Samples:
         return np.bincount(self.groups + 1, minlength=len(self.names) + 1)[1:].tolist()
 
 
-class _GroupHandOver:
+class GroupHandOver:
+    """Gives a `GroupLoss` the groups of each batch."""
+
     def __init__(self, loss: GroupLoss) -> None:
         self.loss = loss
 
@@ -84,7 +86,7 @@ class Method(Flags):
 
     def handlers(self, loss: LossFunction, network: nn.Module, samples: Samples) -> list[Any]:
         """Objects with `attach(trainer)`. Numbers that they put in `trainer.state.metrics` go into the history."""
-        return [_GroupHandOver(loss)] if isinstance(loss, GroupLoss) else []
+        return []
 
     def first_kept_epoch(self, epochs: int) -> int:
         """The first epoch that may be chosen as the best."""

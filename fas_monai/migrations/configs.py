@@ -3,11 +3,13 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from fas_monai.shipped import shipped_config
 
 Config = dict[str, Any]
 Key = tuple[Any, ...]
@@ -20,6 +22,7 @@ _MOVED: dict[Key, Key] = {
     ("prepare",): ("preprocessing", "transforms", 1),
     ("keeper",): ("train", "keeper"),
 }
+_FAS_FLAGS = ("budget", "balance", "mode", "c", "tau", "beta_step", "beta_bound")
 _RESPELT = {
     r"@loss\b": "@train#loss_function",
     r"@sample_loss\b": "@loss",
@@ -81,6 +84,8 @@ def _has_place(key: Key, old_key: Key, old: Config, new: Config) -> bool:
 
 
 def _today(key: Key) -> Key:
+    if key[0] == "fas" and key[1:]:
+        return (f"fas_{key[1]}",) if key[1] in _FAS_FLAGS else key
     return key[1:] if key[0] == "settings" and key[1:] else _MOVED.get(key[:1], key[:1]) + key[1:]
 
 
@@ -95,11 +100,13 @@ def carry_over(own: Config, old: Config, new: Config) -> tuple[Config, list[str]
     config, lost = deepcopy(new), []
     known = {key: own[key] for key in own if key not in old} | new
     for old_key, value in edits(old, own):
+        if old_key[0] == "sample_loss":  # Today's default is the task's, and not a component with arguments.
+            old_key, value = old_key[:1], own.get("sample_loss", REMOVED)
         key, stock = _today(old_key), _at(old, old_key)
-        is_extended = isinstance(stock, list) and isinstance(value, list) and value[: len(stock)] == stock
+        is_extended = isinstance(stock, list) and isinstance(value, list) and all(part in value for part in stock)
         is_added = key[-1] in ("handlers", "imports") and is_extended
         if value is not REMOVED:
-            value = _respelt(value[len(stock) :] if is_added else value)
+            value = _respelt([part for part in value if part not in stock] if is_added else value)
         if not _has_place(key, old_key, old, new) or not (
             len(key) > 1 if value is REMOVED else _can_be_evaluated(value, known)
         ):
@@ -109,3 +116,18 @@ def carry_over(own: Config, old: Config, new: Config) -> tuple[Config, list[str]
         else:
             _at(config, key[:-1])[key[-1]] = [*_at(new, key), *value] if is_added else value
     return config, lost
+
+
+def upgraded(own: Config, origins: Iterable[tuple[Config, Config]]) -> tuple[Config, list[str]]:
+    """As `carry_over`, from the nearest of the configs that `own` may come from, each with today's in its place."""
+    return carry_over(own, *min(origins, key=lambda pair: len(list(edits(pair[0], own)))))
+
+
+def released_configs(name: str) -> Iterator[tuple[str, Config]]:
+    """Every released config of this name, with its bundle's."""
+    for run_format in (3, 2, 1):
+        yield from ((bundle, own[name]) for bundle, own in released_bundles(run_format).items() if name in own)
+
+
+def bundle_origins(name: str) -> Iterator[tuple[Config, Config]]:
+    return ((config, shipped_config(bundle, name)) for bundle, config in released_configs(name))

@@ -15,10 +15,24 @@ _BEFORE_IN_FAS = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5, "fas_budget": 1.
 ASSUMED_FINDING = {"name": "diabetic retinopathy", "code": "4855003", "scheme": "SCT"}
 
 
-def _preprocessing(size: list[int], preprocess: str) -> dict[str, Any]:
+def _preprocessing(size: list[int], preprocess: str, config: dict[str, Any]) -> dict[str, Any] | None:
+    """None if the config had transforms of the user's own, which the record does not describe in full."""
     load = {"_target_": "fas_monai.transforms.LoadImageFiled", "keys": "image", "spatial_dims": len(size)}
-    prepare = {"_target_": "fas_monai.transforms.PrepareRetinad", "keys": "image", "size": size}
-    return {"_target_": "monai.transforms.Compose", "transforms": [load, prepare | {"preprocess": preprocess}]}
+    prepare = {
+        "_target_": "fas_monai.transforms.PrepareRetinad",
+        "keys": "image",
+        "size": size,
+        "preprocess": preprocess,
+    }
+    for key, stock in (("load", "LoadImageFiled"), ("prepare", "Prepared")):
+        if key in config and not (isinstance(config[key], dict) and str(config[key].get("_target_")).endswith(stock)):
+            return None
+    prepare |= {
+        key: own
+        for key in ("size", "preprocess")
+        if (own := config.get("prepare", {}).get(key)) and own[0] not in ("$", "@")
+    }
+    return {"_target_": "monai.transforms.Compose", "transforms": [load, prepare]}
 
 
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +54,7 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
         "settings": settings,
         "config": {"augment": config.get("augment")},  # Its other keys were wired differently.
         "design": design,
-        "preprocessing": _preprocessing(size, design.get("preprocess", "contrast")),
+        "preprocessing": _preprocessing(size, design.get("preprocess", "contrast"), config),
         "input_shape": [3 if len(size) == 2 else 1, *size],
         "network": None,
         "wraps_network": settings["method"] == "transfer",

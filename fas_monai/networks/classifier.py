@@ -27,6 +27,7 @@ class Design:
     views: int = 1
     outputs: int = 1
     ordered: bool = False
+    head: str | None = None  # In a user's own network, the name of the linear layer that gives the logits.
 
 
 def _backbone(name: str, spatial_dims: int, pretrained: bool, weights: Path | None, design: Design) -> Backbone:

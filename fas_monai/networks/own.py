@@ -16,9 +16,7 @@ class OwnClassifier(Calibrated):
 
     @property
     def head(self) -> nn.Linear | None:
-        """The last linear layer, if it gives the logits."""
-        layers = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear)]
-        return layers[-1] if layers and layers[-1].out_features in (self.design.outputs, 2) else None
+        return None if self.design.head is None else self.network.get_submodule(self.design.head)  # type: ignore[return-value]
 
     def forward(self, image: Tensor) -> Tensor:
         views = 1 if self.training else self.views

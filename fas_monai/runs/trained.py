@@ -42,6 +42,12 @@ def network_name(record: dict[str, Any]) -> str:
     return record["network"]["_target_"] if record["network"] else record["settings"]["backbone"]
 
 
+def has_standard_preprocessing(record: dict[str, Any]) -> bool:
+    """Whether it is what `--image_size` and `--preprocess` say."""
+    flags = record["settings"]["image_size"], record["design"].get("preprocess", "contrast")
+    return Preparation(record["preprocessing"]).key == flags
+
+
 class TrainedModel:
     """The run in `output_dir`. It may be absent until it is used, since MONAI's checks build every component.
 
@@ -105,8 +111,13 @@ class TrainedModel:
         return Admission(self.settings["image_size"], appearance, as_stored)
 
     def reader(self, preprocessing: Description | None) -> ImageReader | None:
-        if not self.finished or preprocessing is None:
+        if not self.finished:
             return None
+        if preprocessing is None:
+            raise InputError(
+                "This run had a 'prepare' of its own, which its release did not store. Give evaluate.json or "
+                "inference.json the same transforms as 'preprocessing', or train it again."
+            )
         return ImageReader(self.admission, Preparation(preprocessing), self.record["input_shape"])
 
     def network_def(self, untrained_backbone: str = "") -> Calibrated:

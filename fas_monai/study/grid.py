@@ -17,7 +17,7 @@ from fas_monai.errors import InputError, listing, nearest, refusal_in
 from fas_monai.files import sha256, stamp
 from fas_monai.methods import method_flags
 from fas_monai.migrations import studies
-from fas_monai.migrations.configs import is_outdated, released_bundles
+from fas_monai.migrations.configs import bundle_origins, is_outdated, released_bundles, upgraded
 from fas_monai.networks import Classifier
 from fas_monai.runs import RunFolder
 from fas_monai.settings import TrainSettings, load_plugin_flag
@@ -115,6 +115,8 @@ class Grid:
             configs = [config for config in configs if config["name"] == self.study.bundle]
         else:
             configs = [json.loads(old.read_bytes()) for old in self.config_file.parent.glob("train.json.old*")]
+            # A bundle that was edited after its upgrade is another bundle.
+            configs = [old for old in configs if upgraded(old, bundle_origins("train"))[0] == self._config]
         names = studies.released_names(self._recipes, self.out / "runs", configs)
         if not names:
             return False

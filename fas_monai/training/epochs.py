@@ -17,6 +17,7 @@ from monai.transforms import Randomizable
 from fas_monai import processes
 from fas_monai.backends import full_precision
 from fas_monai.datasets import CohortDataset
+from fas_monai.errors import InputError
 from fas_monai.runs.folder import FORMAT_VERSION, RunFolder
 from fas_monai.tensors import load_tensors, save_tensors
 from fas_monai.training.history import log_epoch, tensorboard, write_history
@@ -89,7 +90,12 @@ class EpochKeeper:
             stored["scheduler"] = self.scheduler.state_dict()
             stored["optimizer"]["param_groups"] = trainer.optimizer.state_dict()["param_groups"]
         for name in parts:
-            parts[name].load_state_dict(stored[name])
+            try:
+                parts[name].load_state_dict(stored[name])
+            except (RuntimeError, ValueError) as error:
+                raise InputError(
+                    f"The run in {self.folder.path} began with another {name}: continue it with that."
+                ) from error
         if processes.leads():
             with tensorboard(self.folder.tensorboard, self.history):  # The run may have stopped before it wrote these.
                 write_history(self.history, self.folder, self.curves)

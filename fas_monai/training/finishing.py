@@ -26,6 +26,7 @@ from fas_monai.settings import TrainSettings
 from fas_monai.stats.roc import observed
 from fas_monai.tensors import save_tensors
 from fas_monai.training.epochs import EpochKeeper
+from fas_monai.training.own_parts import set_views
 from fas_monai.training.thresholds import Thresholds
 
 logger = logging.getLogger(__name__)
@@ -129,10 +130,12 @@ class Finishing:
         """`remarks` are the method's notes and cautions."""
         folder, settings, cohort, record = self.folder, self.settings, self.cohort, self.record
         network.load_state_dict(keeper.best_weights)
-        for module in network.modules():
-            if isinstance(module, Calibrated):
-                module.views = module.design.views
+        set_views(network, True)
         record["notes"], record["cautions"] = remarks
+        if keeper.best_epoch < keeper.first_kept_epoch:
+            record["cautions"].append(
+                f"Training stopped before epoch {keeper.first_kept_epoch}, where the method's last stage begins."
+            )
         validated = self._calibrate(network.eval())
         tested, seconds_per_image = self._predict(network, "test", "Testing")
         if not processes.leads():

@@ -24,7 +24,9 @@ from fas_monai.datasets.cache import PreparedImages
 from fas_monai.datasets.cohort import Cohort, Selection
 from fas_monai.datasets.features import FrozenFeatures
 from fas_monai.errors import InputError, listing
-from fas_monai.methods import Samples
+from fas_monai.files import sha256
+from fas_monai.methods import GroupLoss, Samples
+from fas_monai.methods.base import GroupHandOver
 from fas_monai.migrations.orientation import stored_orientation
 from fas_monai.migrations.unfinished import BegunBeforeAdmission, began_before_admission
 from fas_monai.networks import Calibrated, Classifier
@@ -37,7 +39,7 @@ from fas_monai.tensors import load_tensors, save_tensors
 from fas_monai.training.epochs import EpochKeeper
 from fas_monai.training.finishing import Finishing, thresholds_of
 from fas_monai.training.forward import batch_preparation
-from fas_monai.training.own_parts import as_module, own_network, sample_loss
+from fas_monai.training.own_parts import as_module, own_network, rehearse, sample_loss, set_views
 from fas_monai.training.resuming import check_same_data, run_to_continue
 from fas_monai.transforms import Preparation
 
@@ -53,6 +55,7 @@ def first_record(settings: TrainSettings, config: dict[str, Any]) -> dict[str, A
         "settings": settings.model_dump(mode="json"),
         "versions": {"fas_monai": __version__, "python": platform.python_version()}
         | {package: version(package) for package in _PACKAGES},
+        "plugins": list(map(sha256, settings.plugin)),
         "config": json.loads(json.dumps({key: config[key] for key in config if key != "_meta_"}, default=str)),
     }
 
@@ -75,7 +78,7 @@ class Training:
             "preprocessing": describe(config, "preprocessing"),
             "balances_classes": self.method.balances_classes,
         }
-        preparation = Preparation(self.record["preprocessing"])
+        preparation = self._preparation = Preparation(self.record["preprocessing"])
         with self.folder.locked():
             self.folder.check_free(settings.manifest, settings.weights, phantoms=settings.manifest is None)
             self.earlier = None if settings.overwrite else run_to_continue(self.folder, self.record)
@@ -151,15 +154,19 @@ class Training:
         """The config's network, fitted to the cohort and wrapped by the method, on the device."""
         items, network, description = self.cohort.items("train"), network_def, None
         if type(network) is not Classifier:
+            if self.settings.weights:
+                raise InputError("--weights is for a --backbone. Load your own network's weights in its 'network_def'.")
             images = torch.stack([self.images(item)["image"] for item in items[:2]])
             network, description = own_network(network, describe(self.config, "network_def"), self.design, images)
         elif (network.name, network.design.outputs) != (self.settings.backbone, self.task.outputs):
             raise InputError("Choose a Classifier's network with --backbone, and leave its 'network_def' as it is.")
         elif self.settings.frozen:
             network.standardise.fit(torch.stack([self.images(item)["image"] for item in items]))  # type: ignore[operator]
-        network.views = 1  # For each epoch's validation, which would otherwise take as long as the epoch.
         wrapped = self.method.wrap(network, len(self.samples.names))
+        set_views(wrapped, False)
         self.record |= {"network": description, "design": asdict(network.design)}
+        if not isinstance(wrapped, Calibrated):
+            raise InputError("A method must wrap the network in a subclass of fas_monai.networks.Calibrated.")
         self.record["wraps_network"] = wrapped is not network
         if self.method.needs_group_in_use:
             logger.warning("This model needs each image's group when it is used, and cannot be exported.")
@@ -170,6 +177,10 @@ class Training:
         torch.manual_seed(self.settings.seed)  # A loss may have layers of its own.
         loss = self.method.loss(sample_loss(loss, self.samples.targets), network, self.samples)
         return as_module(loss).to(self.device)
+
+    def method_handlers(self, loss: Any, network: Calibrated) -> list[Any]:
+        hand_over = [GroupHandOver(loss)] if isinstance(loss, GroupLoss) else []
+        return [*hand_over, *self.method.handlers(loss, network, self.samples)]
 
     def selecting(self, output: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """The validator's logits and targets, of the outputs that pick the epoch."""
@@ -183,6 +194,8 @@ class Training:
             # The schedule counts batches, also those of which only the gradients are kept.
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
             trainer.state.max_epochs = self.settings.epochs  # A run that continues has its own.
+            if type(trainer.network) is not Classifier or not self._preparation.standard_step:
+                rehearse(trainer, keeper.validator)
             if self.earlier:
                 keeper.restore(trainer)
             if processes.leads():

@@ -1,15 +1,18 @@
-"""Fits a config's own network and loss to a run, and refuses before the first epoch what could not work."""
+"""Fits a config's own network, preprocessing and loss to a run, and refuses before the first epoch what could not work."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from monai.data import list_data_collate
 from torch import Tensor, nn
 
-from fas_monai.components import Description, build
+from fas_monai.components import Description, build, is_local_file, without
 from fas_monai.errors import InputError
-from fas_monai.networks import Design, OwnClassifier
+from fas_monai.networks import Calibrated, Design, OwnClassifier
 
 
 def _trying(what: str, step: Callable[[], Any]) -> Any:
@@ -27,24 +30,70 @@ def own_network(network: Any, description: Any, design: Design, images: Tensor) 
     if design.frozen or design.hidden:
         raise InputError("--frozen and --hidden are for a --backbone, and not for a 'network_def' of your own.")
     shape = tuple(images.shape)
-    logits = _trying(f"'network_def' cannot take a batch of shape {shape}", lambda: network.eval()(images))
+    outputs: dict[str, Tensor] = {}
+    with ExitStack() as hooks:
+        for name, layer in network.named_modules() if isinstance(network, nn.Module) else ():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
+                )
+        logits = _trying(f"'network_def' cannot take a batch of shape {shape}", lambda: network.eval()(images))
     wanted = [(len(images), width) for width in sorted({design.outputs, max(design.outputs, 2)})]
     if (found := tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__) not in wanted:
         raise InputError(
             f"'network_def' must give logits of shape {' or '.join(map(str, wanted))} for a batch of shape {shape}, "
             f"and gave {found}."
         )
+    design = replace(
+        design,
+        head=next((name for name, own in outputs.items() if own.shape == logits.shape and own.equal(logits)), None),
+    )
+    # The stored weights take the place of those that the network started from.
     untrained = {"pretrained": False, "weights": None}
-    description = description | {key: value for key, value in untrained.items() if key in description}
+    description = without(description, lambda _, value: is_local_file(value))
+    description |= {key: value for key, value in untrained.items() if key in description}
 
     def again() -> Tensor:
         copy = build(description).eval()
         copy.load_state_dict(network.state_dict())
         return copy(images)
 
-    if not torch.allclose(_trying("'network_def' cannot be built again", again), logits, atol=1e-4, equal_nan=True):
+    if not torch.allclose(
+        _trying("'network_def' cannot be built again without its files and its first weights", again),
+        logits,
+        atol=1e-4,
+        equal_nan=True,
+    ):
         raise InputError("'network_def' gives other logits when it is built again from its arguments and its weights.")
     return OwnClassifier(network.train(), design), description
+
+
+def rehearse(trainer: Any, validator: Any) -> None:
+    """Pass a few images through the network as training and as scoring will, and change nothing."""
+    network = trainer.network.eval()
+
+    def logits(engine: Any, copies: int) -> Tensor:
+        batch = list_data_collate([engine.data_loader.dataset[0] for _ in range(copies)])
+        images, _, *more = engine.prepare_batch(batch, engine.state.device)
+        return network(images.as_subclass(Tensor), *(more[0] if more else ()))
+
+    _trying("The network cannot take what 'preprocessing' gives", lambda: logits(validator, 1))
+    _trying("The network cannot take what 'augment' makes of an image: change that key", lambda: logits(trainer, 8))
+    set_views(network, True)
+    before = _trying("The network cannot take a rotated image: pass --views 1", lambda: logits(validator, 1))
+    network.calibration[1] += 1
+    shift = _trying("The network failed", lambda: logits(validator, 1)) - before
+    network.calibration[1] -= 1
+    set_views(network, False)
+    if not torch.allclose(shift, torch.ones_like(shift), atol=1e-2):
+        raise InputError("The method's network must end its forward pass with: return self.calibrated(logits)")
+
+
+def set_views(network: nn.Module, trained: bool) -> None:
+    """An epoch is validated on one view, since all of them would take as long as the epoch."""
+    for module in network.modules():
+        if isinstance(module, Calibrated):
+            module.views = module.design.views if trained else 1
 
 
 class _TwoClasses(nn.Module):

@@ -90,6 +90,8 @@ def run_to_continue(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any]
     changed = [key for key in now if key in fixed | method_flags() and then.get(key, now[key]) != now[key]]
     if changed:
         raise _differs(folder, listing(f"{key} (it was {then[key]!r})" for key in changed))
+    if earlier.get("plugins", []) != record["plugins"]:
+        raise _differs(folder, "the code of its --plugin")
     then, now = earlier["config"], record["config"]
     if changed := [k for k in _WIRING if k in then and _without_handlers(then[k]) != _without_handlers(now.get(k))]:
         raise _differs(folder, listing(changed))
