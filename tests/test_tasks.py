@@ -28,7 +28,7 @@ TASKS = {
 
 
 def labelled(manifest, path):
-    """The phantoms with grades, three classes and a finding with gaps. These follow the colour, which is easy to see."""
+    """The phantoms with grades, three classes and a finding with gaps. These follow the colour, which is plain."""
     rows = pd.read_csv(manifest, dtype={"patient": str})
     turn = rows.groupby(["split", "label"]).cumcount()
     rows["image"] = [manifest.parent / name for name in rows["image"]]

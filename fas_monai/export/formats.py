@@ -5,7 +5,8 @@ import json
 import logging
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,22 @@ def _check(kind: str, exported: Callable[[Tensor], Tensor], network: torch.nn.Mo
     return error
 
 
+@contextmanager
+def _converting(kind: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # A user's network may hold an operation that the format lacks.
+        reason = " ".join(str(error.__cause__ or error).split())[:200]
+        raise InputError(f"The network cannot be written as {kind} ({reason}).{advice}") from error
+
+
 def write_torchscript(network: torch.nn.Module, shape: Sequence[int], configs: dict[str, Any], path: Path) -> float:
     """`configs` go into the file, by their names."""
     traced = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # Of sizes that become constants, and of TorchScript's retirement.
-        module = torch.jit.trace(network, _images(2, shape), check_trace=False)
+        with _converting("TorchScript"):
+            module = torch.jit.trace(network, _images(2, shape), check_trace=False)
         torch.jit.save(module, traced, _extra_files={name: json.dumps(config) for name, config in configs.items()})
         with zipfile.ZipFile(traced) as source, zipfile.ZipFile(path, "w") as target:
             for member in source.infolist():
@@ -54,7 +65,7 @@ def write_onnx(network: torch.nn.Module, shape: Sequence[int], path: Path) -> fl
     import onnxruntime
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _converting("ONNX", " Leave out --onnx."):
         warnings.simplefilter("ignore")
         names: dict[str, Any] = {"input_names": ["image"], "output_names": ["pred"]}
         program = torch.onnx.export(

@@ -1,4 +1,4 @@
-"""Fits a config's own network, preprocessing and loss to a run, and refuses before the first epoch what could not work."""
+"""Fits a config's own network, preprocessing and loss to a run, and refuses at its start what could not work."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
