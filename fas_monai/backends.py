@@ -10,8 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from fas_monai.errors import InputError
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _GLIBC_DEFAULTS = {_M_MMAP_MAX: 65536, _M_TRIM_THRESHOLD: 128 * 1024}
+
+
+def chosen_device(name: str | None) -> torch.device:
+    """The device of `--device`, which by default is CUDA where there is one."""
+    present = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if name not in (None, *present):
+        raise InputError(f"--device is {name!r}, and this machine has {', '.join(present)}.")
+    return torch.device(name or present[:2][-1])
 
 
 def seed_all(seed: int) -> None:

@@ -118,6 +118,33 @@ def compare(file_a: str, file_b: str, *, out: str, **flags: Any) -> None:
     _show(compare_predictions(file_a, file_b, **flags), out)
 
 
+@command("fas_monai.explain.options:ExplainOptions")
+def explain(source: str, *, out: str, **flags: Any) -> None:
+    """Test the possible causes of each gap between groups, and say what to try next.
+
+    Args:
+        source: A run's folder, or a table of predictions with the flags of audit.
+        out: The folder for report.html, explanation.csv and causes.csv. A run's report shows patient images.
+    """
+    from fas_monai.explain.command import explanation_of
+
+    _show(explanation_of(Path(source).expanduser(), Path(out).expanduser(), flags), out)
+
+
+@command("fas_monai.adapt.options:AdaptOptions")
+def adapt(model: str, *, out: str, **flags: Any) -> None:
+    """Fit a model to a new site from a few dozen of its labelled patients.
+
+    Args:
+        model: A run's folder, or an exported bundle. It is never changed.
+        out: The new or empty folder that becomes the new run.
+    """
+    from fas_monai.adapt.command import adapt_model
+    from fas_monai.adapt.options import AdaptOptions
+
+    adapt_model(Path(model).expanduser().resolve(), Path(out).expanduser().resolve(), AdaptOptions(**flags))
+
+
 @command()
 def study(file: str, *, out: str, data: str | None = None, workers: int | None = None, dry_run: bool = False) -> None:
     """Train a grid of models from one YAML file, and report on them. Repeat the command to continue.

@@ -13,8 +13,8 @@ from fas_monai import cli
 
 PROMISED = json.loads((Path(__file__).parent / "surface.json").read_text(encoding="utf-8"))
 LAYERS = [
-    {"stats", "errors", "drawing", "backends"},
-    {"arguments", "files", "shipped", "networks", "components", "processes"},
+    {"stats", "errors", "drawing"},
+    {"arguments", "files", "shipped", "networks", "components", "processes", "backends"},
     {"tables", "tensors", "metrics"},
     {"flags", "tasks"},
     {"data"},
@@ -25,7 +25,7 @@ LAYERS = [
     {"datasets", "settings"},
     {"runs"},
     {"training"},
-    {"bundle", "export", "deploy"},
+    {"bundle", "export", "deploy", "explain", "adapt"},
     {"study", "upgrade", "serve", "monitor"},
     {"cli"},
 ]

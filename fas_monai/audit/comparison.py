@@ -31,10 +31,10 @@ COMPARISON_FILES: Files = {REPORT: (), "comparison.csv": COLUMNS, "differences.s
 
 @dataclass(frozen=True)
 class Comparison:
-    """`differences` has the rows of `comparison.csv`. Printing a comparison gives its findings."""
+    """`differences` has the rows of `comparison.csv`, and `table` adds `a` and `b`. Printing gives the findings."""
 
     differences: pd.DataFrame
-    _table: pd.DataFrame = field(repr=False)
+    table: pd.DataFrame = field(repr=False)
     _account: Account = field(repr=False)
     _measured: list[Measured] = field(repr=False)
     _options: CompareOptions = field(repr=False)
@@ -54,7 +54,7 @@ class Comparison:
 
     def _plot(self) -> str:
         lines = []
-        shown = self._table[self._table["metric"].isin(["auc", "es_auc", "worst_group_auc"])]
+        shown = self.table[self.table["metric"].isin(["auc", "es_auc", "worst_group_auc"])]
         for attribute, rows in shown.groupby("attribute", sort=False):
             lines += [Line(attribute)] if attribute else []
             for row in rows.itertuples():
@@ -81,7 +81,7 @@ class Comparison:
             options=self._options,
             sources=self._sources,
             by_patient=everyone.patients < everyone.n or everyone.noun != "row" or self._options.worse_eye,
-            rows=list(self._table.itertuples()),
+            rows=list(self.table.itertuples()),
         )
 
 

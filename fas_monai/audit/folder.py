@@ -14,7 +14,7 @@ from fas_monai.tables.writing import has_header, write_csv
 
 REPORT = "report.html"
 # Each kind of report has a table of its own.
-_KINDS = {"metrics.csv", "comparison.csv", "comparisons.csv", "months.csv"}
+_KINDS = {"metrics.csv", "comparison.csv", "comparisons.csv", "months.csv", "explanation.csv"}
 
 # Each file's name, with its columns if it is a table.
 Files: TypeAlias = Mapping[str, Sequence[str]]

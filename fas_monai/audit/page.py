@@ -31,7 +31,11 @@ def render(template: str, **content: Any) -> str:
 
 
 def write_report(
-    folder: Path, template: str, tables: Mapping[str, pd.DataFrame], plots: Mapping[str, str | None], **content: Any
+    folder: Path,
+    template: str,
+    tables: Mapping[str, pd.DataFrame | None],
+    plots: Mapping[str, str | None],
+    **content: Any,
 ) -> Path:
     """A plot that is None does not apply. Its file is removed, so that none is left from an earlier report."""
     return write_files(folder, render(template, plots=plots, **content), {**tables, **plots})

@@ -63,6 +63,8 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
     every, groups, unnamed = list(_groups(manifest)), [], 0
     masks, kinds = np.array([members for *_, members in every]), [attribute for attribute, *_ in every]
     splits = [np.asarray(manifest.split == split) for split in SHARES]
+    if not splits[-1].any():  # An adapted model's metrics may be cross-fitted, on the rows that adapted it.
+        splits = [splits[0], splits[2], splits[1]]
     status = read_status(
         tested := read_table(trained.folder.predictions, [views[0].score]), tested.column(views[0].score)
     )
@@ -111,6 +113,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         record=record,
         settings=record["settings"],
         model=record["export"],
+        adapted=record.get("adaptation"),
         network=network_name(record),
         own_steps=[] if has_standard_preprocessing(record) else targets(record["preprocessing"]),
         optimizer=str(optimizer.get("_target_", "AdamW")).rpartition(".")[2]

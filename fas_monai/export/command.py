@@ -42,6 +42,7 @@ _KEPT = (
     "network",
     "wraps_network",
     "balances_classes",
+    "adaptation",
 )
 
 

@@ -47,7 +47,8 @@ class Outcome:
         positive = label["positive"] or ["1"]
         lowest_is_mild = all(value.isdigit() and int(value) > 1 for value in positive)
         several = len(label["negative"]) > 1 if "negative" in label else len(positive) > 1 or lowest_is_mild
-        return cls(settings["finding"], label["column"], positive, bool(settings["positive"]) and several)
+        is_graded = label.get("graded", bool(settings["positive"]) and several)  # An adapted run states it.
+        return cls(settings["finding"], label["column"], positive, is_graded)
 
     @property
     def rule(self) -> str:

@@ -208,7 +208,9 @@ class TrainedModel:
         if "export" in self.record:
             return set(), f"An export holds no ids of its training data, {unchecked}"
         if self.folder.seen.exists():
-            return set(self.folder.seen.read_text(encoding="ascii").split()), ""
+            is_partial = (self.record.get("adaptation") or {}).get("history_unknown", False)
+            caution = f"The model was adapted from one whose training images are not known, {unchecked}" * is_partial
+            return set(self.folder.seen.read_text(encoding="ascii").split()), caution
         try:
             signs = self._examine(self._paths_of("train", "val"), self.admission.as_stored)
         except InputError:
@@ -223,7 +225,7 @@ class TrainedModel:
         """Where the paths of the run's own tables start."""
         if "export" in self.record:
             raise InputError("An exported bundle holds no images: name yours with --manifest.")
-        if self.record["synthetic"]:
+        if not self.settings["manifest"]:
             return self.folder.phantoms
         return Path(self.settings["dataset_dir"] or Path(self.settings["manifest"]).parent)
 

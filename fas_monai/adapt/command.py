@@ -1,0 +1,240 @@
+"""`fas-monai adapt`: from a model and a site's labelled images to a new run."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fas_monai.adapt.fitting import Local, check_enough, fit_outputs, observed_threshold, promised_floor, unpromised
+from fas_monai.adapt.layer import Layer
+from fas_monai.adapt.options import AdaptOptions
+from fas_monai.adapt.site import Site
+from fas_monai.audit.comparison import compare_predictions
+from fas_monai.audit.wording import NAMES, count, ends, number
+from fas_monai.backends import chosen_device
+from fas_monai.errors import InputError, listing
+from fas_monai.files import new_folder, replacing, sha256, write_text
+from fas_monai.networks.classifier import ENCODER_KEYS
+from fas_monai.runs import RunFolder, TrainedModel
+from fas_monai.runs.outcome import Outcome, label_of
+from fas_monai.runs.predictions import audit_of, write_predictions
+from fas_monai.runs.predictor import Result
+from fas_monai.stats.groups import Groups
+from fas_monai.stats.intervals import FEWEST_PATIENTS
+from fas_monai.tables.reading import Table, read_table
+from fas_monai.tables.status import marked_synthetic
+from fas_monai.tables.units import read_units
+from fas_monai.tables.writing import write_csv
+from fas_monai.tensors import save_tensors
+
+BEFORE_AFTER = "before_after"
+# What the old record says of its own folder, rows and files.
+_DROPPED = ("format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc", "statuses")
+
+
+class Adaptation:
+    """Making it reads the images and fits the model, and writes nothing."""
+
+    def __init__(self, trained: TrainedModel, options: AdaptOptions) -> None:
+        trained.require_finished()
+        if trained.record["wraps_network"]:
+            raise InputError(f"A {trained.settings['method']} model has no one last layer, so it cannot be adapted.")
+        if trained.task.name == "classes":
+            raise InputError("A model of --task classes cannot be adapted. One of binary, grades or findings can.")
+        self.trained, self.options, self.site = trained, options, Site(options, trained)
+        self.manifest, self.task = self.site.manifest, self.site.manifest.task
+        self.leading, self.learns = self.task.views[0].output, ~self.site.is_test
+        if not self.learns.any():
+            raise InputError(f"Every row of {options.manifest} is in the test split. --split all learns from them.")
+        layout, self.unit = self.manifest.layout, options.unit or trained.settings.get("unit", "image")
+        self.units = read_units(self.manifest.table, self.unit, layout.patient_column, options.eye, layout.image_column)
+        predictor = trained.predictor(
+            chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
+        )
+        self.before, self.cautions = self.site.score(predictor)
+        self.layer = Layer(predictor.network, self.before)
+        self._fit()
+
+    def _fit(self) -> None:
+        layer, groups = self.layer, self.manifest.groups
+        # An ungradable image is a referral, and so counts toward the floor. A refused one counts nowhere.
+        rows = self.learns & [result.verdict.status != "refused" for result in self.before]
+        own_groups = Groups(groups.codes[rows], groups.names)
+        self.local = local = Local(
+            layer.logits[rows], layer.features[rows], self.manifest.targets[rows], self.units.take(rows), own_groups
+        )
+        reasons = Counter(str(result.verdict) for result in self.before if result.verdict.reason)
+        withheld = listing((f"{amount:,} {reason}" for reason, amount in reasons.most_common()), most=3)
+        check_enough(local, self.leading, f"Images without a result: {withheld}." if reasons else "")
+        self.fit = fit = fit_outputs(local, self.task, self.options.seed)
+        logits = fit(layer.logits, layer.features)
+        logits[rows] = fit.cross_fitted
+        layer.take(fit)
+        logits = layer.as_given(logits)
+        self.after = [
+            result if result.logits is None else result._replace(logits=own)
+            for result, own in zip(self.before, logits, strict=True)
+        ]
+        self._set_thresholds(self.task.probabilities(logits[rows]))
+
+    def _set_thresholds(self, probabilities: np.ndarray) -> None:
+        """With neither flag, the target is that of the old model."""
+        local, options, stored = self.local, self.options, self.trained.settings
+        self.target = {name: stored.get(name) for name in ("specificity", "sensitivity", "sensitivity_floor")}
+        if options.sensitivity or options.specificity:
+            given = {"specificity": options.specificity, "sensitivity_floor": options.sensitivity}
+            self.target = dict.fromkeys(self.target) | given
+        floor, self.thresholds = self.target["sensitivity_floor"], self.trained.thresholds()
+        targets = self.target["specificity"], floor or self.target["sensitivity"]
+        for output in filter(local.has_enough, range(self.task.outputs)):
+            self.thresholds[output] = observed_threshold(local, probabilities, output, *targets)
+        self.unpromised_groups = 0
+        if floor:
+            found = promised_floor(local, probabilities, self.leading, floor)
+            # It is one image's own score, which rounding must not put below it.
+            self.thresholds[self.leading] = float(found.threshold) * (1 - 1e-5)  # type: ignore[arg-type]
+            self.cautions += [unpromised(found)] if found.too_few else []
+            self.unpromised_groups = len(found.too_few)
+        threshold = self.layer.network.threshold
+        threshold.copy_(torch.tensor(self.thresholds, dtype=torch.float64).view_as(threshold))
+
+    def _record(self, split_column: str) -> dict[str, Any]:
+        trained, options, old = self.trained, self.options, self.trained.record
+        layout = asdict(self.manifest.layout) | {"split_column": split_column}
+        settings = trained.settings | {name: value for name, value in layout.items() if name in trained.settings}
+        settings |= self.target | {"unit": self.unit, "eye_column": self.units.eye_column}
+        settings |= options.model_dump(mode="json", include={"manifest", "dataset_dir", "encoding", "replicates"})
+        negative, positive = self.local.patients(self.leading)
+        earlier = old.get("adaptation") or {}
+        adaptation = {
+            "times": earlier.get("times", 0) + 1,
+            "weights_sha256": sha256(trained.folder.model),
+            "trained_with": earlier.get("trained_with", trained.settings["attribute"]),
+            "history_unknown": bool(trained.seen_contents()[1]),
+            "patients": len(set(self.local.units.patient[self.local.known(self.leading)])),
+            "positive_patients": positive,
+            "negative_patients": negative,
+            "strength": self.fit.corrections[self.leading].strength,
+            "cross_fitted": not self.site.is_test.any(),
+            "unfitted": [view.name for view in self.task.views if not self.local.has_enough(view.output)],
+            "unpromised_groups": self.unpromised_groups,
+            "label": label_of(self.manifest),
+        }
+        statuses = np.array([result.verdict.status for result in self.before])
+        return (
+            {"config": {}}
+            | {key: value for key, value in old.items() if key not in _DROPPED}
+            | {
+                "settings": settings,
+                "adaptation": adaptation,
+                "groups": self.manifest.groups.names,
+                # The local label is taken to mean what the old one did, however it is written.
+                "label": (old.get("label") or label_of(trained.manifest())) | {"graded": trained.outcome.is_graded},
+                "appearance": trained.admission.appearance,
+                "orientation": trained.admission.as_stored,
+                "calibration": dict(zip(("slope", "intercept"), self.layer.network.calibration.tolist(), strict=True)),
+                "threshold": self.thresholds[self.leading],
+                "thresholds": self.thresholds,
+                "statuses": {
+                    "val": Counter(statuses[self.learns].tolist()),
+                    "test": Counter(statuses[~self.learns].tolist()),
+                },
+            }
+        )
+
+    def _remarks(self, record: dict[str, Any]) -> tuple[list[str], list[str]]:
+        """Notes on what was done, and cautions."""
+        done, cautions = record["adaptation"], [*self.manifest.cautions, *self.cautions]
+        people = f"{count(done['patients'], 'patient')}, {done['positive_patients']:,} of them positive"
+        if done["strength"]:
+            notes = [f"The last layer was refitted on {people}, at strength {done['strength']:g}."]
+        elif self.layer.features.shape[1]:
+            notes = [f"Cross-validation on {people}, found no gain from a new last layer, so the old one stays."]
+        else:
+            notes = [f"The network ends in no one linear layer, so it was only calibrated, on {people}."]
+        floor, sensitivity, specificity = map(self.target.get, ("sensitivity_floor", "sensitivity", "specificity"))
+        aim = f"a sensitivity of {sensitivity:g}" if sensitivity else f"a specificity of {specificity or 0.9:g}"
+        aim = f"gives {aim} in these {self.unit}s, which is no promise for new ones. --sensitivity asks for one"
+        aim = f"meets a sensitivity of {floor:g} in new {self.unit}s with 95% confidence" if floor else aim
+        notes.append(f"The threshold, {record['threshold']:.4f}, {aim}.")
+        if done["cross_fitted"]:
+            cautions.append(
+                "These are the patients that the model was adapted on. Each score is cross-fitted, but they chose the "
+                "strength, the calibration and the threshold. Audit the model on other patients before any use."
+            )
+        if not floor and min(done["positive_patients"], done["negative_patients"]) < FEWEST_PATIENTS:
+            cautions.append(f"With under {FEWEST_PATIENTS} patients in a class, the threshold is rough.")
+        if done["unfitted"]:
+            cautions.append(f"These have too few cases, and keep their old threshold: {listing(done['unfitted'])}.")
+        local = Outcome.of(record | {"label": done["label"]}).rule
+        if local != (rule := Outcome.of(record).rule):
+            cautions.append(f"The local label, {local}, was taken to mean what {rule} meant in training.")
+        return notes, cautions
+
+    def _write_model(self, folder: RunFolder) -> None:
+        weights = {name: tensor.contiguous() for name, tensor in self.layer.network.state_dict().items()}
+        if self.trained.design.frozen:
+            encoder = [name for name in weights if name.startswith(ENCODER_KEYS)]
+            save_tensors({name: weights.pop(name) for name in encoder}, folder.backbone)
+        save_tensors(weights, folder.model)
+        scored = self.learns & [result.logits is not None for result in self.before]
+        contents = {self.before[place].content for place in np.flatnonzero(self.learns)} - {""}
+        write_text(folder.seen, "\n".join(sorted(contents | self.trained.seen_contents()[0])))
+        if self.layer.features.shape[1]:
+            with replacing(folder.validation_features) as scratch:
+                np.save(scratch, self.layer.features[scored])
+
+    def _write_predictions(self, results: list[Result], rows: np.ndarray, path: Path) -> pd.DataFrame:
+        places = np.flatnonzero(rows)
+        write_predictions(self.manifest, places, [results[i] for i in places], path, self.trained.record["synthetic"])
+        return read_table(path, [self.task.views[0].score]).frame
+
+    def write(self, folder: RunFolder, name: Path) -> str:
+        """Fill the folder that will have this name. Returns a summary."""
+        manifest, table = self.manifest, self.manifest.table
+        split_column = manifest.layout.split_column if manifest.split is not None else table.find("split") or "split"
+        rows = table.frame.assign(**{str(split_column): np.where(self.learns, "val", "test")})
+        manifest.table = Table(rows, table.source, list(dict.fromkeys([*table.header, str(split_column)])))
+        record = self._record(str(split_column))
+        record["settings"]["output_dir"] = str(name)
+        record["notes"], record["cautions"] = notes, cautions = self._remarks(record)
+        self._write_model(folder)
+        write_csv(marked_synthetic(rows) if record["synthetic"] else rows, folder.split)
+        self._write_predictions(self.after, self.learns, folder.validation)
+        reported = self.learns if self.learns.all() else ~self.learns
+        which = "cross-fitted on the local patients" if self.learns.all() else "on the local test split"
+        after = self._write_predictions(self.after, reported, folder.predictions)
+        before = self._write_predictions(self.before, reported, folder.path / BEFORE_AFTER / "before.csv")
+        shared = {"replicates": self.options.replicates, "unit": self.unit, "eye": self.units.eye_column}
+        title = f"{Outcome.of(record).title}, adapted: {which}"
+        audit = audit_of(manifest, folder.predictions, threshold=record["threshold"], title=title, **shared)
+        audit.with_notes([*manifest.notes, *notes], cautions).save(folder.path)
+        shared |= {"id": manifest.layout.image_column, "score": self.task.views[0].score}
+        shared |= {"threshold": self.trained.thresholds()[self.leading], "threshold_b": record["threshold"]}
+        title = f"Before (A) and after (B) adaptation, {which}"
+        comparison = compare_predictions(before, after, title=title, **manifest.audit_options() | shared)
+        comparison.save(folder.path / BEFORE_AFTER)
+        folder.write_record(record)
+        parts = [" ".join(notes), f"Before and after, {which}:\n{_before_and_after(comparison.table)}"]
+        return "\n\n".join([*parts, *(f"Caution: {caution}" for caution in cautions)])
+
+
+def _before_and_after(differences: pd.DataFrame) -> str:
+    rows = differences[differences["metric"].isin(["auc", "sensitivity", "specificity"])]
+    table = rows[["attribute", "group"]].replace({"group": {"": "everyone"}})
+    table["metric"] = rows["metric"].map(NAMES)
+    table["before"], table["after"] = rows["a"].map(number), rows["b"].map(number)
+    table["95% CI of the change"] = [ends(*pair, "+") for pair in zip(rows["ci_low"], rows["ci_high"], strict=True)]
+    return table.to_string(index=False)
+
+
+def adapt_model(model: Path, out: Path, options: AdaptOptions) -> None:
+    if out.is_relative_to(model):
+        raise InputError(f"The new run must not lie inside {model}. Pass another --out.")
+    with new_folder(out) as scratch:
+        summary = Adaptation(TrainedModel(model), options).write(RunFolder(scratch), out)
+    print(f"{summary}\n\nThe new run is {out}. See its report.html, and {BEFORE_AFTER}/report.html.")

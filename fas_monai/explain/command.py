@@ -1,0 +1,83 @@
+"""`fas-monai explain`: from a table or a run's folder to an explanation."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fas_monai.audit.cases import open_table, read_attributes, read_cases, rows_of_split
+from fas_monai.audit.counting import counted_cases
+from fas_monai.audit.folder import check_folder
+from fas_monai.audit.runs import options_of, read_run
+from fas_monai.errors import InputError, Problems
+from fas_monai.explain.evidence import Evidence
+from fas_monai.explain.options import ExplainOptions
+from fas_monai.explain.report import EXPLANATION_FILES, Explanation
+from fas_monai.stats.roc import observed
+from fas_monai.tables.attributes import columns_of
+
+_SPECIFICITY = 0.9
+
+
+def read_evidence(file: Path, options: ExplainOptions) -> tuple[Evidence, np.ndarray | None, list[str]]:
+    """Also each case's place in the table, unless cases are eyes or patients, and notes on how it was read."""
+    table = open_table(file, "The table", options, options.score, *columns_of(options.by))
+    table, notes = rows_of_split(table, options.score, options)
+    problems = Problems(table.source)
+    factors = read_attributes(table, options.model_copy(update={"groups": options.by}), problems)
+    cases = read_cases(table, options.score, options, problems)
+    places, asked = np.flatnonzero(cases.usable), len(cases.attributes)
+    cases, counting = counted_cases(replace(cases, attributes=cases.attributes + factors), options)
+    notes += [*cases.notes, *(remark for factor in factors for remark in factor.remarks), *counting]
+    if cases.thresholds[0] is None:
+        curve = observed(cases.scores[0], cases.label, np.flatnonzero(cases.ranked))
+        cases = replace(cases, thresholds=[float(curve.threshold_at(_SPECIFICITY)[0])])
+        notes.append(f"With no --threshold, it is the one at which everyone's specificity is {_SPECIFICITY:.2f}.")
+    # The audit's order, so that any order of the file gives the same draws.
+    keys = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
+    keys += [*(attribute.codes for attribute in cases.attributes[:asked]), cases.label, *cases.scores]
+    cases = cases.take(order := np.lexsort(keys))
+    groups, factors = cases.attributes[:asked], cases.attributes[asked:]
+    evidence = Evidence(replace(cases, attributes=groups), factors, options.replicates, options.seed)
+    return evidence, None if options.worse_eye or options.unit != "image" else places[order], list(dict.fromkeys(notes))
+
+
+def _refuse_an_export(out: Path) -> None:
+    for folder in (out.resolve(), *out.resolve().parents):
+        try:
+            is_export = "export" in json.loads((folder / "run.json").read_text(encoding="utf-8"))
+        except (OSError, ValueError, TypeError):
+            continue
+        if is_export:
+            raise InputError(f"{folder} is an exported bundle, which must hold no patient data. Pass another --out.")
+
+
+def explanation_of(source: Path, out: Path, flags: dict[str, Any]) -> Explanation:
+    """The folder `out` is checked, and not yet written."""
+    check_folder(out, EXPLANATION_FILES, [source])
+    _refuse_an_export(out)
+    if (run := read_run(source)) is None:
+        if missing := [f"--{name}" for name in ExplainOptions.found_elsewhere if name not in flags]:
+            hint = "A run's folder needs none of them." if source.exists() else f"There is no file or folder {source}."
+            raise InputError(f"To explain a table of predictions, pass {', '.join(missing)}. {hint}")
+        options = ExplainOptions(**dict[str, Any](title=f"Explanation of {source.name}") | flags)
+        evidence, _, notes = read_evidence(source, options)
+        return Explanation.of(evidence, options, None, notes)
+    if taken := [f"--{name}" for name in ("score", "label", "positive", "negative", "split") if name in flags]:
+        raise InputError(f"A run is explained as it was trained. For {taken[0]}, name its predictions.csv instead.")
+    # The tests that read images are of single images, whatever the run's own report counts.
+    known = options_of(run, None, {"unit": "image"} | flags)
+    known = {name: value for name, value in known.items() if name in ExplainOptions.model_fields}
+    options = ExplainOptions(**{"threshold": run.options["threshold"], "title": f"Explanation of {run.name}"} | known)
+    if not options.groups:
+        raise InputError("The run was trained with no --attribute. Name the groups to compare with --groups.")
+    evidence, places, notes = read_evidence(run.predictions, options)
+    evidence = replace(evidence, cases=replace(evidence.cases, synthetic=run.synthetic))
+    if places is None:
+        notes.append("The causes that need images are tested only with --unit image.")
+        return Explanation.of(evidence, options, None, notes, run.cautions)
+    from fas_monai.explain.runs import explain_run
+
+    return explain_run(source, evidence, places, options, notes, run.cautions)

@@ -1,0 +1,63 @@
+"""Where a network found signs of disease in an image, and how that is shown."""
+
+import base64
+import io
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+
+from fas_monai.runs.predictor import Predictor, Reading
+
+_STEPS = 4
+_SIDE = 256
+
+
+def evidence_map(predictor: Predictor, reading: Reading, output: int = 0) -> np.ndarray:
+    """How much each place of the network's input raises a logit, by integrated gradients.
+
+    The path starts at a blurred copy, which has no lesions. Unlike Grad-CAM, this asks nothing of the architecture,
+    and is finer than the network's stride.
+    """
+    assert reading.image is not None
+    sides, image = np.array(reading.image.shape[1:]), reading.image.float()
+    group = [] if reading.group is None else [torch.tensor([reading.group])]
+    detail = image - torch.from_numpy(gaussian_filter(image.numpy(), (0, *sides / 8)))
+    gradient = torch.zeros_like(image)
+    for step in range(_STEPS):
+        point = (image - (step + 0.5) / _STEPS * detail)[None].requires_grad_()
+        logit = predictor.network(point.to(predictor.device), *group)[0, output]
+        gradient += torch.autograd.grad(logit, point)[0][0] / _STEPS
+    return gaussian_filter((gradient * detail).sum(dim=0).numpy(), np.maximum(sides / 64, 1)).clip(0)
+
+
+def _address(colours: np.ndarray) -> str:
+    panel, file = Image.fromarray((colours.clip(0, 1) * 255).astype(np.uint8)), io.BytesIO()
+    panel.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC).save(file, "JPEG", quality=88)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _as_colours(image: np.ndarray) -> np.ndarray:
+    """Channel last, from 0 to 1."""
+    low, high = np.quantile(image, [0.002, 0.998])
+    return np.broadcast_to(np.moveaxis((image - low) / (high - low + 1e-12), 0, -1), (*image.shape[1:], 3))
+
+
+def _under(heat: np.ndarray, image: np.ndarray) -> str:
+    grey, opacity = 0.7 * _as_colours(image).mean(axis=-1, keepdims=True), 0.85 * heat[..., None]
+    return _address(grey * (1 - opacity) + colormaps["autumn"](heat)[..., :3] * opacity)
+
+
+def views_of(image: np.ndarray, evidence: np.ndarray) -> dict[str, str]:
+    """Data addresses under their captions. A volume is shown by the B-scan at the map's peak, and from the front."""
+    heat = evidence / (evidence.max() or 1)
+    if heat.ndim == 2:
+        return {"The image": _address(_as_colours(image)), "The map": _under(heat, image)}
+    scan = int(heat.max(axis=(1, 2)).argmax())
+    return {
+        f"B-scan {scan + 1} of {len(heat)}, as resized": _address(_as_colours(image[:, scan])),
+        "Its map": _under(heat[scan], image[:, scan]),
+        "The map over all B-scans": _under(heat.max(axis=1), image.mean(axis=2)),
+    }

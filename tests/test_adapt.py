@@ -1,0 +1,149 @@
+"""`fas-monai adapt`, on synthetic phantoms."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from conftest import run_config
+from sklearn.metrics import roc_auc_score
+
+from fas_monai.cli import main
+from fas_monai.runs import TrainedModel
+
+DENSENET = {"_target_": "DenseNet", "spatial_dims": 2, "in_channels": 3, "out_channels": 2, "init_features": 8}
+DENSENET |= {"growth_rate": 4, "block_config": [1, 1]}
+
+
+def adapt(model, rows, folder, *flags):
+    folder.mkdir(exist_ok=True)
+    rows.to_csv(folder / "site.csv", index=False)
+    words = ["adapt", model, "--manifest", folder / "site.csv", "--out", folder / "new", "--replicates", 50, *flags]
+    main([str(word) for word in words])
+    return folder / "new"
+
+
+def record_of(run):
+    return json.loads((run / "run.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def site(pictures):
+    """Both eyes of 70 patients whom no model has seen. Twenty of them are a test split."""
+    rows = pd.read_csv(pictures.with_name("manifest.csv")).query("group == 'majority'")
+    rows = rows[~rows["image"].isin(pd.read_csv(pictures)["image"])].groupby("label").head(70).sort_values("label")
+    person = np.arange(140) // 2
+    return rows.assign(
+        image=[pictures.parent / name for name in rows["image"]],
+        patient=[f"local{i}" for i in person],
+        split=np.where(person % 7 < 2, "test", "train"),
+        clinic=np.where(person % 5, "town", "hills"),
+    ).drop(columns="group")
+
+
+@pytest.fixture(scope="module")
+def cross_fitted(exported, site, tmp_path_factory):
+    flags = ("--sensitivity", 0.85, "--attribute", "clinic")
+    return adapt(exported, site.drop(columns="split"), tmp_path_factory.mktemp("adapted"), *flags)
+
+
+@pytest.mark.parametrize("flags", [{"frozen": True}, {"network_def": DENSENET}], ids=["frozen", "two logits"])
+def test_the_new_network_gives_the_reported_scores_and_differs_only_in_its_last_layer(flags, tiny, site, tmp_path):
+    run_config("train", output_dir=tmp_path / "old", **tiny | flags | {"epochs": 1, "image_size": 64})
+    new = adapt(tmp_path / "old", site, tmp_path)
+    assert record_of(new)["adaptation"]["strength"] > 0 and not record_of(new)["adaptation"]["cross_fitted"]
+    run_config("evaluate", output_dir=new, replicates=20)
+    reported, again = (pd.read_csv(folder / "predictions.csv") for folder in (new, tmp_path / "new_eval"))
+    assert len(reported) == 40 and again["probability"].tolist() == pytest.approx(reported["probability"], abs=1e-4)
+    before, after = (TrainedModel(run).predictor().network.state_dict() for run in (tmp_path / "old", new))
+    changed = {name.split(".")[-1]: after[name] for name in after if not torch.equal(before[name], after[name])}
+    assert sorted(changed) == ["calibration", "threshold", "weight"]
+    assert changed["threshold"] == record_of(new)["threshold"]
+
+
+def test_test_rows_teach_it_nothing(trained, site, tmp_path):
+    swapped = site.assign(label=site["label"] ^ (site["split"] == "test") * 1)
+    first, second = (adapt(trained, rows, tmp_path / name) for name, rows in (("a", site), ("b", swapped)))
+    assert (first / "val_predictions.csv").read_text() == (second / "val_predictions.csv").read_text()
+    assert record_of(first)["threshold"] == record_of(second)["threshold"]
+
+
+def test_before_and_after_are_those_of_the_two_tables_by_group(cross_fitted):
+    before, after = (pd.read_csv(cross_fitted / name) for name in ("before_after/before.csv", "predictions.csv"))
+    found = pd.read_csv(cross_fitted / "before_after" / "comparison.csv").query("group == 'town' and metric == 'auc'")
+    aucs = [
+        roc_auc_score(*rows.query("clinic == 'town'")[["label", "probability"]].T.values) for rows in (before, after)
+    ]
+    assert found["difference"].item() == pytest.approx(aucs[1] - aucs[0]) and aucs[1] > aucs[0]
+    assert len(np.load(cross_fitted / "val_features.npy")) == len(pd.read_csv(cross_fitted / "val_predictions.csv"))
+
+
+def test_a_floor_leaves_a_margin_and_names_the_group_that_it_cannot_promise(cross_fitted):
+    record, rows = record_of(cross_fitted), pd.read_csv(cross_fitted / "predictions.csv")
+    assert (rows.query("label == 1 and clinic == 'town'")["probability"] >= record["threshold"]).mean() > 0.94
+    assert "too few positive patients: hills has 7 of 19" in (cross_fitted / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_card_of_an_adapted_export_says_what_is_cross_fitted_and_names_nobody(cross_fitted, command, tmp_path):
+    command("export", cross_fitted, "--out", tmp_path / "bundle")
+    card = " ".join((tmp_path / "bundle" / "docs" / "README.md").read_text(encoding="utf-8").split())
+    for truth in (
+        "adapted to a new site with 70 labelled patients",
+        "cross-fitted, and not from a test split",
+        "| Attribute | Group | Adaptation | |---|---|---| | | everyone | 140 / 70 / 70 |",
+        "on the groups of group.",
+        "sensitivity 0.85 or more in new images",
+        "could not be checked against those of the first training",
+    ):
+        assert truth in card
+    texts = [path.read_text(encoding="utf-8") for path in (tmp_path / "bundle").rglob("*.[jm][sd]*")]
+    assert not any(private in text for text in texts for private in ("local1", str(cross_fitted.parent)))
+
+
+def test_the_adapted_model_refuses_to_be_tested_on_its_own_patients(cross_fitted, tmp_path):
+    with pytest.raises(ValueError, match="trained or tuned on this image"):
+        run_config("evaluate", output_dir=cross_fitted, manifest=cross_fitted.parent / "site.csv", eval_dir=tmp_path)
+
+
+def test_a_local_label_of_another_form_keeps_the_models_meaning(pictures, tiny, site, tmp_path):
+    rows = pd.read_csv(pictures)
+    rows.assign(grade=2 * rows["label"] + rows.index % 2).drop(columns="label").to_csv(tmp_path / "grades.csv")
+    flags = {"manifest": tmp_path / "grades.csv", "dataset_dir": pictures.parent, "label_column": "grade"}
+    run_config("train", output_dir=tmp_path / "old", **tiny | flags | {"positive": [2, 3], "epochs": 1})
+    new = adapt(tmp_path / "old", site.query("split == 'test'"), tmp_path, "--split", "all")
+    assert TrainedModel(new).outcome == TrainedModel(tmp_path / "old").outcome
+    assert not TrainedModel(new).outcome.rules_out_finding
+    assert "The local label, label 1, was taken to mean what grade 2 or 3" in " ".join(record_of(new)["cautions"])
+
+
+def test_a_copy_under_another_patient_is_left_out(trained, site, tmp_path):
+    rows = site.query("split == 'test'").drop(columns="split")
+    copy = rows.head(1).assign(image=shutil.copy(rows["image"].iloc[0], tmp_path / "copy.npy"), patient="other")
+    new = adapt(trained, pd.concat([rows, copy]), tmp_path)
+    assert pd.read_csv(new / "predictions.csv")["status"].iloc[-1].startswith("refused: it is a copy")
+    assert record_of(new)["adaptation"]["patients"] == 20
+
+
+@pytest.mark.parametrize(
+    ("choose", "flags", "message"),
+    [
+        (lambda rows: rows.iloc[50:78], (), "needs 5 patients or more in each class, and these are 4 positive and 10"),
+        (lambda rows: rows.iloc[50:90], ("--sensitivity", 0.85), "needs 19 positive patients, and there are 10"),
+        (lambda rows: rows, ("--sensitivity", 0.85, "--specificity", 0.9), "Pass one of them"),
+        (lambda rows: rows.assign(split="test"), (), "--split all learns from them"),
+        (lambda rows: rows, ("--device", "tpu"), "this machine has cpu"),
+    ],
+    ids=range(5),
+)
+def test_what_cannot_be_done_is_refused_and_leaves_nothing(choose, flags, message, trained, site, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        adapt(trained, choose(site.drop(columns="split")), tmp_path, *flags)
+    assert [path.name for path in tmp_path.iterdir()] == ["site.csv"]
+
+
+def test_the_models_own_training_images_do_not_count(trained, pictures, tmp_path):
+    rows = pd.read_csv(pictures).query("split == 'train'")
+    with pytest.raises(SystemExit, match=r"0 positive and 0 negative.*72 refused: the model was trained or tuned"):
+        adapt(trained, rows, tmp_path, "--dataset_dir", pictures.parent)

@@ -1,0 +1,191 @@
+"""`fas-monai explain`: each cause on synthetic features, then tables, then runs on synthetic phantoms."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from bs4 import BeautifulSoup
+from conftest import run_config
+from scipy.ndimage import gaussian_filter
+from scipy.special import expit
+from sklearn.metrics import roc_auc_score
+
+from benchmarks.planted_causes import PLANTED, named_first, planted
+from fas_monai.cli import main
+from fas_monai.explain.maps import evidence_map, views_of
+from fas_monai.runs.predictor import Predictor, Reading
+
+FLAGS = ("--score", "score", "--label", "label", "--replicates", 200)
+
+
+@pytest.mark.parametrize("cause", PLANTED)
+def test_a_planted_cause_is_named_first(cause):
+    assert named_first(planted(cause, seed=0, replicates=200)) == PLANTED[cause]
+
+
+@pytest.fixture
+def milder():
+    """An equally good model, and milder disease in group b."""
+    rng = np.random.default_rng(0)
+    group, label = rng.choice(["a", "b"], 3000), rng.integers(2, size=3000)
+    grade = label * np.where(rng.random(3000) < np.where(group == "b", 0.8, 0.2), 1, 3)
+    return pd.DataFrame({"group": group, "label": label, "grade": grade, "score": expit(grade + rng.normal(size=3000))})
+
+
+@pytest.fixture
+def explain(command, tmp_path, capsys):
+    """Returns the line that opens the explanation of a table."""
+
+    def run(rows, *flags):
+        rows.to_csv(tmp_path / "p.csv", index=False)
+        command("explain", tmp_path / "p.csv", "--out", tmp_path / "out", *FLAGS, *flags)
+        return capsys.readouterr().out.split("\n\n")[1]
+
+    return run
+
+
+def test_an_adjusted_auc_is_scikit_learns_with_weights_to_everyones_mix(milder, explain, tmp_path):
+    assert "likeliest cause is case mix (grade)" in explain(milder, "--groups", "group", "--by", "grade")
+    found = pd.read_csv(tmp_path / "out" / "explanation.csv")
+    assert list(found)[:7] == ["attribute", "group", "factor", "auc", "adjusted_auc", "ci_low", "ci_high"]
+    for row, (_, own) in zip(found.itertuples(), milder.groupby("group"), strict=True):
+        weights = own["grade"].map(milder["grade"].value_counts() / own["grade"].value_counts())
+        assert row.auc == pytest.approx(roc_auc_score(own["label"], own["score"]))
+        assert row.adjusted_auc == pytest.approx(roc_auc_score(own["label"], own["score"], sample_weight=weights))
+        assert row.ci_low < 0.872 < row.ci_high  # The mean of the true AUCs of the two grades.
+
+
+def test_intervals_count_patients_and_ignore_the_order_of_rows(milder, explain, tmp_path):
+    def widths(rows):
+        explain(rows, "--groups", "group", "--by", "grade")
+        found = pd.read_csv(tmp_path / "out" / "explanation.csv")
+        return (found["ci_high"] - found["ci_low"]).tolist()
+
+    rows = milder.assign(patient=milder.index)
+    assert widths(pd.concat([rows] * 4).sample(frac=1, random_state=0)) == pytest.approx(widths(pd.concat([rows] * 2)))
+
+
+def test_without_the_column_that_explains_it_a_gap_is_unexplained(milder, explain, tmp_path):
+    rows = milder.assign(eye=["left", "right"] * 1500)
+    assert explain(rows, "--groups", "group", "--by", "eye").startswith("By group: unexplained.")
+    causes = pd.read_csv(tmp_path / "out" / "causes.csv").set_index("cause")["result"]
+    assert causes["case mix"] == "does not fit" and causes["shortcut"] == causes["wrong labels"] == "not tested"
+
+
+def test_a_group_that_lacks_a_level_gets_no_adjusted_auc(milder, explain, tmp_path):
+    explain(milder.query("group == 'a' or grade < 3"), "--groups", "group", "--by", "grade")
+    row = pd.read_csv(tmp_path / "out" / "explanation.csv").iloc[1]
+    assert np.isnan(row["adjusted_auc"]) and row["note"].startswith("undefined: it has the levels of only")
+
+
+def test_shifted_logits_name_adapt(milder, explain):
+    score = np.random.default_rng(1).normal(size=3000) + 2 * milder["label"] - (milder["group"] == "b")
+    line = explain(milder.assign(score=score), "--groups", "group")
+    assert "likeliest cause is shifted scores" in line and "fas-monai adapt" in line
+
+
+def test_ungradable_images_explain_a_groups_false_alarms(milder, explain):
+    rng = np.random.default_rng(1)
+    poor = rng.random(3000) < np.where(milder["group"] == "b", 0.3, 0.02)
+    score = np.where(poor, np.nan, rng.normal(size=3000) + 2 * milder["label"])
+    line = explain(milder.assign(score=score, status=np.where(poor, "ungradable", "ok")), "--groups", "group")
+    assert "likeliest cause is image quality. The specificity" in line and "Retake the poor images of b" in line
+
+
+def test_no_gap_is_chance_and_says_how_many_cases_would_tell(predictions, explain):
+    line = explain(predictions, "--groups", "eye")
+    assert "likeliest cause is chance" in line and "positive cases to see" in line and "--folds" in line
+
+
+def test_names_stay_text(milder, explain, tmp_path):
+    rows = milder.replace({"group": {"b": "<img src=x>"}}).rename(columns={"grade": "<b>grade"})
+    explain(rows, "--groups", "group", "--by", "<b>grade")
+    page = BeautifulSoup((tmp_path / "out" / "report.html").read_text(encoding="utf-8"), "html.parser")
+    assert not page.select("img, b") and "for <img src=x> and" in page.text and "patient images" not in page.text
+
+
+def test_a_table_is_explained_without_torch(milder, tmp_path):
+    milder.to_csv(tmp_path / "p.csv")
+    script = "import sys; from fas_monai.cli import main; main(); assert 'torch' not in sys.modules"
+    words = ["explain", tmp_path / "p.csv", "--out", tmp_path / "out", *FLAGS, "--groups", "group", "--by", "grade"]
+    subprocess.run([sys.executable, "-c", script, *map(str, words)], check=True, capture_output=True)
+    assert (tmp_path / "out" / "report.html").exists()
+
+
+@pytest.mark.parametrize("place", [(9, 40), (5, 20, 11)])
+def test_a_map_peaks_on_the_spot_that_raises_the_logit_and_not_on_one_that_lowers_it(place):
+    image = torch.zeros(1, *[48 if len(place) == 2 else 24] * len(place))
+    image[0][place], image[0][place[::-1]] = 1, -3
+    image = torch.from_numpy(gaussian_filter(image.numpy(), 1))
+    predictor = Predictor(lambda x: x.pow(3).flatten(1).sum(dim=1, keepdim=True), None, "cpu")
+    found = evidence_map(predictor, Reading(None, image))
+    assert np.unravel_index(found.argmax(), found.shape) == place
+    assert next(iter(views_of(image.numpy(), found))) == (
+        "The image" if len(place) == 2 else "B-scan 6 of 24, as resized"
+    )
+
+
+@pytest.fixture(scope="module")
+def clinics(pictures, tiny, tmp_path_factory):
+    """An explained run of two clinics, and the images to which one of them gave a wrong label."""
+    folder, rng = tmp_path_factory.mktemp("clinics"), np.random.default_rng(0)
+    rows = pd.read_csv(pictures.with_name("manifest.csv")).query("group == 'majority'").drop(columns="group")
+    rows = pd.concat([rows.query("split == 'train'")[:240], rows.query("split == 'val'")[:30], rows[-240:]])
+    rows["clinic"] = rng.choice(["careful", "careless"], len(rows), p=[0.7, 0.3])
+    wrong = (rows["clinic"] == "careless") & (rng.random(len(rows)) < 0.25)
+    rows.assign(label=rows["label"] ^ wrong).to_csv(folder / "data.csv", index=False)
+    flags = {
+        "manifest": folder / "data.csv",
+        "dataset_dir": pictures.parent,
+        "attribute": "clinic",
+        "method": "plain",
+        "image_size": 64,
+    }
+    run_config("train", output_dir=folder / "run", **tiny | flags)
+    main(["explain", str(folder / "run"), "--out", str(folder / "run" / "why"), "--replicates", "200"])
+    return folder / "run", set(rows["image"][wrong])
+
+
+def test_a_runs_wrong_labels_are_named_and_listed(clinics):
+    run, wrong = clinics
+    assert pd.read_csv(run / "why" / "causes.csv").iloc[0][["group", "cause"]].tolist() == ["careless", "wrong labels"]
+    listed = pd.read_csv(run / "why" / "regrade.csv")
+    assert len(listed) > 15 and listed["image"].isin(wrong).mean() > 0.8
+
+
+def test_the_page_shows_each_groups_worst_errors_and_says_that_it_holds_images(clinics):
+    run, _ = clinics
+    page = BeautifulSoup((run / "why" / "report.html").read_text(encoding="utf-8"), "html.parser")
+    rows = pd.read_csv(run / "predictions.csv").query("clinic == 'careless'").sort_values("probability")
+    worst = [*rows.query("label == 1")["image"][:2], *rows.query("label == 0")["image"][::-1][:2]]
+    shown = page.find("h3", string="clinic: careless").find_next_siblings("figure", limit=4)
+    assert [figure.figcaption.text.split()[-1] for figure in shown] == worst
+    assert all(len(figure.select("img[src^='data:image']")) == 2 for figure in shown)
+    assert "patient images" in page.select_one(".caution").text
+
+
+def test_an_export_takes_nothing_of_an_explanation_and_none_is_written_into_it(clinics, command, tmp_path):
+    command("export", clinics[0], "--out", tmp_path / "bundle")
+    files = [path for path in (tmp_path / "bundle").rglob("*") if path.is_file()]
+    assert not any(word in path.read_bytes() for path in files for word in (b"base64,/9j/", b"synthetic_0"))
+    with pytest.raises(SystemExit, match="must hold no patient data"):
+        command("explain", clinics[0], "--out", tmp_path / "bundle" / "docs" / "why")
+
+
+def test_a_run_whose_images_have_moved_is_told_where_and_can_leave_them_off_the_page(tiny, command, tmp_path):
+    rows = pd.read_csv(tiny["manifest"])
+    (tmp_path / "here").mkdir()
+    for name in rows["image"]:
+        shutil.copy(tiny["manifest"].parent / name, tmp_path / "here")
+    run_config("train", output_dir=tmp_path / "run", dataset_dir=tmp_path / "here", **tiny | {"method": "transfer"})
+    (tmp_path / "here").rename(tmp_path / "there")
+    words = ("explain", tmp_path / "run", "--out", tmp_path / "why", "--replicates", 50)
+    with pytest.raises(SystemExit, match="--dataset_dir"):
+        command(*words)
+    for examples in (1, 0):
+        command(*words, "--dataset_dir", tmp_path / "there", "--examples", examples)
+        assert ("data:image" in (tmp_path / "why" / "report.html").read_text(encoding="utf-8")) == bool(examples)
