@@ -1,4 +1,4 @@
-"""`explain` by site with `--by grade`, for a linear head on frozen features of three fundus sets. See docs/explain.md."""
+"""`explain` by site with `--by grade`, for a head on frozen features of three fundus sets. See docs/explain.md."""
 
 from pathlib import Path
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -49,9 +50,8 @@ def cross_fitted(exported, site, tmp_path_factory):
     return adapt(exported, site.drop(columns="split"), tmp_path_factory.mktemp("adapted"), *flags)
 
 
-@pytest.mark.parametrize("flags", [{"frozen": True}, {"network_def": DENSENET}], ids=["frozen", "two logits"])
-def test_the_new_network_gives_the_reported_scores_and_differs_only_in_its_last_layer(flags, tiny, site, tmp_path):
-    run_config("train", output_dir=tmp_path / "old", **tiny | flags | {"epochs": 1, "image_size": 64})
+def test_the_new_network_gives_the_reported_scores_and_differs_only_in_its_last_layer(tiny, site, tmp_path):
+    run_config("train", output_dir=tmp_path / "old", **tiny | {"network_def": DENSENET, "epochs": 1, "image_size": 64})
     new = adapt(tmp_path / "old", site, tmp_path)
     assert record_of(new)["adaptation"]["strength"] > 0 and not record_of(new)["adaptation"]["cross_fitted"]
     run_config("evaluate", output_dir=new, replicates=20)
@@ -61,6 +61,36 @@ def test_the_new_network_gives_the_reported_scores_and_differs_only_in_its_last_
     changed = {name.split(".")[-1]: after[name] for name in after if not torch.equal(before[name], after[name])}
     assert sorted(changed) == ["calibration", "threshold", "weight"]
     assert changed["threshold"] == record_of(new)["threshold"]
+
+
+@pytest.mark.parametrize("task", ["grades", "findings"])
+def test_several_outputs_are_adapted_and_one_with_few_cases_keeps_its_threshold(
+    task, pictures, tiny, site, command, tmp_path
+):
+    def labelled(rows, rare):
+        person = pd.factorize(rows["patient"])[0]
+        severe = rows["label"] * (person % rare == 0)
+        return rows.assign(grade=np.where(rows["label"], 2 + 2 * severe, person % 2), severe=severe)
+
+    labelled(pd.read_csv(pictures), 2).to_csv(tmp_path / "data.csv", index=False)
+    flags = {
+        "manifest": tmp_path / "data.csv",
+        "dataset_dir": pictures.parent,
+        "task": task,
+        "frozen": True,
+        "epochs": 1,
+    }
+    flags |= {"label_column": "grade", "positive": [2, 4]} if task == "grades" else {"label_column": "label,severe"}
+    run_config("train", output_dir=tmp_path / "old", **tiny | flags | {"image_size": 64, "unit": "patient"})
+    new = adapt(tmp_path / "old", labelled(site, 12), tmp_path)
+    old, record = record_of(tmp_path / "old"), record_of(new)
+    assert record["adaptation"]["strength"] > 0 and len(record["adaptation"]["unfitted"]) == 1
+    assert record["thresholds"][-1] == old["thresholds"][-1] and record["threshold"] != old["threshold"]
+    command("export", new, "--out", tmp_path / "bundle")
+    reported, model = pd.read_csv(new / "predictions.csv"), TrainedModel(tmp_path / "bundle")
+    logits = np.array([result.logits for result in model.predict(list(map(Path, reported["image"])))])
+    for name, column in model.task.columns(logits).items():
+        assert list(column) == pytest.approx(reported[name].tolist(), abs=1e-4)
 
 
 def test_test_rows_teach_it_nothing(trained, site, tmp_path):
@@ -83,7 +113,7 @@ def test_before_and_after_are_those_of_the_two_tables_by_group(cross_fitted):
 def test_a_floor_leaves_a_margin_and_names_the_group_that_it_cannot_promise(cross_fitted):
     record, rows = record_of(cross_fitted), pd.read_csv(cross_fitted / "predictions.csv")
     assert (rows.query("label == 1 and clinic == 'town'")["probability"] >= record["threshold"]).mean() > 0.94
-    assert "too few positive patients: hills has 7 of 19" in (cross_fitted / "report.html").read_text(encoding="utf-8")
+    assert "hills: that needs 19 positive patients" in (cross_fitted / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_card_of_an_adapted_export_says_what_is_cross_fitted_and_names_nobody(cross_fitted, command, tmp_path):
@@ -94,7 +124,7 @@ def test_the_card_of_an_adapted_export_says_what_is_cross_fitted_and_names_nobod
         "cross-fitted, and not from a test split",
         "| Attribute | Group | Adaptation | |---|---|---| | | everyone | 140 / 70 / 70 |",
         "on the groups of group.",
-        "sensitivity 0.85 or more in new images",
+        "0.85 or more with 95% confidence, in every group that has enough local cases. Groups that had too few",
         "could not be checked against those of the first training",
     ):
         assert truth in card

@@ -176,12 +176,13 @@ def test_an_export_takes_nothing_of_an_explanation_and_none_is_written_into_it(c
         command("explain", clinics[0], "--out", tmp_path / "bundle" / "docs" / "why")
 
 
-def test_a_run_whose_images_have_moved_is_told_where_and_can_leave_them_off_the_page(tiny, command, tmp_path):
+@pytest.mark.parametrize("flags", [{"method": "transfer"}, {"folds": 2, "epochs": 1}], ids=["transfer", "folds"])
+def test_a_run_whose_images_have_moved_is_told_where_and_can_leave_them_off_the_page(flags, tiny, command, tmp_path):
     rows = pd.read_csv(tiny["manifest"])
     (tmp_path / "here").mkdir()
     for name in rows["image"]:
         shutil.copy(tiny["manifest"].parent / name, tmp_path / "here")
-    run_config("train", output_dir=tmp_path / "run", dataset_dir=tmp_path / "here", **tiny | {"method": "transfer"})
+    run_config("train", output_dir=tmp_path / "run", dataset_dir=tmp_path / "here", **tiny | flags)
     (tmp_path / "here").rename(tmp_path / "there")
     words = ("explain", tmp_path / "run", "--out", tmp_path / "why", "--replicates", 50)
     with pytest.raises(SystemExit, match="--dataset_dir"):

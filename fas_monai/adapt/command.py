@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fas_monai.adapt.fitting import Local, check_enough, fit_outputs, observed_threshold, promised_floor, unpromised
+from fas_monai.adapt.fitting import Local, check_enough, check_floor, fit_outputs
 from fas_monai.adapt.layer import Layer
 from fas_monai.adapt.options import AdaptOptions
 from fas_monai.adapt.site import Site
@@ -21,15 +21,15 @@ from fas_monai.files import new_folder, replacing, sha256, write_text
 from fas_monai.networks.classifier import ENCODER_KEYS
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.outcome import Outcome, label_of
-from fas_monai.runs.predictions import audit_of, write_predictions
+from fas_monai.runs.predictions import audit_of_views, write_predictions
 from fas_monai.runs.predictor import Result
 from fas_monai.stats.groups import Groups
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.reading import Table, read_table
 from fas_monai.tables.status import marked_synthetic
-from fas_monai.tables.units import read_units
 from fas_monai.tables.writing import write_csv
 from fas_monai.tensors import save_tensors
+from fas_monai.training.thresholds import Thresholds
 
 BEFORE_AFTER = "before_after"
 # What the old record says of its own folder, rows and files.
@@ -43,34 +43,37 @@ class Adaptation:
         trained.require_finished()
         if trained.record["wraps_network"]:
             raise InputError(f"A {trained.settings['method']} model has no one last layer, so it cannot be adapted.")
-        if trained.task.name == "classes":
+        if trained.task.is_exclusive:
             raise InputError("A model of --task classes cannot be adapted. One of binary, grades or findings can.")
         self.trained, self.options, self.site = trained, options, Site(options, trained)
         self.manifest, self.task = self.site.manifest, self.site.manifest.task
         self.leading, self.learns = self.task.views[0].output, ~self.site.is_test
         if not self.learns.any():
             raise InputError(f"Every row of {options.manifest} is in the test split. --split all learns from them.")
-        layout, self.unit = self.manifest.layout, options.unit or trained.settings.get("unit", "image")
-        self.units = read_units(self.manifest.table, self.unit, layout.patient_column, options.eye, layout.image_column)
+        if self.task.levels != trained.task.levels:
+            raise InputError(
+                f"--label_column must name all the model's findings in order: {','.join(trained.task.levels)}. "
+                "Leave the cells of a finding empty where it is not labelled."
+            )
+        self.unit, self.units = self.manifest.layout.unit, self.manifest.units()
         predictor = trained.predictor(
             chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
         )
         self.before, self.cautions = self.site.score(predictor)
-        self.layer = Layer(predictor.network, self.before)
+        self.layer = Layer(predictor.network, self.before, self.leading)
         self._fit()
 
     def _fit(self) -> None:
         layer, groups = self.layer, self.manifest.groups
         # An ungradable image is a referral, and so counts toward the floor. A refused one counts nowhere.
         rows = self.learns & [result.verdict.status != "refused" for result in self.before]
-        own_groups = Groups(groups.codes[rows], groups.names)
         self.local = local = Local(
-            layer.logits[rows], layer.features[rows], self.manifest.targets[rows], self.units.take(rows), own_groups
+            layer.logits[rows], layer.features[rows], self.manifest.targets[rows], self.units.take(rows)
         )
         reasons = Counter(str(result.verdict) for result in self.before if result.verdict.reason)
         withheld = listing((f"{amount:,} {reason}" for reason, amount in reasons.most_common()), most=3)
         check_enough(local, self.leading, f"Images without a result: {withheld}." if reasons else "")
-        self.fit = fit = fit_outputs(local, self.task, self.options.seed)
+        self.fit = fit = fit_outputs(local, self.task, layer.to_old, self.options.seed)
         logits = fit(layer.logits, layer.features)
         logits[rows] = fit.cross_fitted
         layer.take(fit)
@@ -79,26 +82,24 @@ class Adaptation:
             result if result.logits is None else result._replace(logits=own)
             for result, own in zip(self.before, logits, strict=True)
         ]
-        self._set_thresholds(self.task.probabilities(logits[rows]))
+        self._set_thresholds(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names))
 
-    def _set_thresholds(self, probabilities: np.ndarray) -> None:
+    def _set_thresholds(self, probabilities: np.ndarray, groups: Groups) -> None:
         """With neither flag, the target is that of the old model."""
         local, options, stored = self.local, self.options, self.trained.settings
         self.target = {name: stored.get(name) for name in ("specificity", "sensitivity", "sensitivity_floor")}
         if options.sensitivity or options.specificity:
             given = {"specificity": options.specificity, "sensitivity_floor": options.sensitivity}
             self.target = dict.fromkeys(self.target) | given
-        floor, self.thresholds = self.target["sensitivity_floor"], self.trained.thresholds()
-        targets = self.target["specificity"], floor or self.target["sensitivity"]
+        if floor := self.target["sensitivity_floor"]:
+            check_floor(local, self.leading, floor)
+        chooser = Thresholds(local.units, groups, self.target["specificity"], self.target["sensitivity"], floor)
+        self.thresholds, self.unpromised_groups = self.trained.thresholds(), 0
         for output in filter(local.has_enough, range(self.task.outputs)):
-            self.thresholds[output] = observed_threshold(local, probabilities, output, *targets)
-        self.unpromised_groups = 0
-        if floor:
-            found = promised_floor(local, probabilities, self.leading, floor)
-            # It is one image's own score, which rounding must not put below it.
-            self.thresholds[self.leading] = float(found.threshold) * (1 - 1e-5)  # type: ignore[arg-type]
-            self.cautions += [unpromised(found)] if found.too_few else []
-            self.unpromised_groups = len(found.too_few)
+            name = self.task.output_names[output]
+            self.thresholds[output], cautions = chooser.choose(name, probabilities[:, output], local.targets[:, output])
+            self.cautions += cautions if output in [view.output for view in self.task.views] else []
+            self.unpromised_groups += len(cautions) * (output == self.leading)
         threshold = self.layer.network.threshold
         threshold.copy_(torch.tensor(self.thresholds, dtype=torch.float64).view_as(threshold))
 
@@ -106,7 +107,7 @@ class Adaptation:
         trained, options, old = self.trained, self.options, self.trained.record
         layout = asdict(self.manifest.layout) | {"split_column": split_column}
         settings = trained.settings | {name: value for name, value in layout.items() if name in trained.settings}
-        settings |= self.target | {"unit": self.unit, "eye_column": self.units.eye_column}
+        settings |= self.target | {"fold": None}
         settings |= options.model_dump(mode="json", include={"manifest", "dataset_dir", "encoding", "replicates"})
         negative, positive = self.local.patients(self.leading)
         earlier = old.get("adaptation") or {}
@@ -190,7 +191,9 @@ class Adaptation:
 
     def _write_predictions(self, results: list[Result], rows: np.ndarray, path: Path) -> pd.DataFrame:
         places = np.flatnonzero(rows)
-        write_predictions(self.manifest, places, [results[i] for i in places], path, self.trained.record["synthetic"])
+        write_predictions(
+            self.manifest, self.task, places, [results[i] for i in places], path, self.trained.record["synthetic"]
+        )
         return read_table(path, [self.task.views[0].score]).frame
 
     def write(self, folder: RunFolder, name: Path) -> str:
@@ -209,14 +212,16 @@ class Adaptation:
         which = "cross-fitted on the local patients" if self.learns.all() else "on the local test split"
         after = self._write_predictions(self.after, reported, folder.predictions)
         before = self._write_predictions(self.before, reported, folder.path / BEFORE_AFTER / "before.csv")
-        shared = {"replicates": self.options.replicates, "unit": self.unit, "eye": self.units.eye_column}
-        title = f"{Outcome.of(record).title}, adapted: {which}"
-        audit = audit_of(manifest, folder.predictions, threshold=record["threshold"], title=title, **shared)
+        title, replicates = f"{Outcome.of(record).title}, adapted: {which}", self.options.replicates
+        thresholds = {view.score: self.thresholds[view.output] for view in self.task.views}
+        audit = audit_of_views(manifest, folder.predictions, thresholds, title=title, replicates=replicates)
         audit.with_notes([*manifest.notes, *notes], cautions).save(folder.path)
-        shared |= {"id": manifest.layout.image_column, "score": self.task.views[0].score}
-        shared |= {"threshold": self.trained.thresholds()[self.leading], "threshold_b": record["threshold"]}
-        title = f"Before (A) and after (B) adaptation, {which}"
-        comparison = compare_predictions(before, after, title=title, **manifest.audit_options() | shared)
+        options = manifest.audit_options() | {"id": manifest.layout.image_column, "replicates": replicates}
+        options |= {"threshold": self.trained.thresholds()[self.leading], "threshold_b": record["threshold"]}
+        which += f", for {self.task.views[0].name}" * (self.task.outputs > 1)
+        comparison = compare_predictions(
+            before, after, title=f"Before (A) and after (B) adaptation, {which}", **options
+        )
         comparison.save(folder.path / BEFORE_AFTER)
         folder.write_record(record)
         parts = [" ".join(notes), f"Before and after, {which}:\n{_before_and_after(comparison.table)}"]

@@ -6,14 +6,13 @@ import numpy as np
 
 from fas_monai.adapt.refit import FEWEST_PATIENTS, Correction, patients_by_class, refit
 from fas_monai.audit.wording import number
-from fas_monai.errors import InputError, listing
-from fas_monai.stats.floor import Floor, sensitivity_floor
-from fas_monai.stats.groups import Groups
+from fas_monai.errors import InputError
+from fas_monai.stats.floor import sensitivity_floor
 from fas_monai.stats.power import auc_variance, score_interval
 from fas_monai.stats.roc import observed
 from fas_monai.tables.units import Units
 from fas_monai.tasks import Task
-from fas_monai.tasks.calibration import choose_threshold, fit_platt
+from fas_monai.tasks.calibration import fit_platt
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,6 @@ class Local:
     features: np.ndarray
     targets: np.ndarray
     units: Units
-    groups: Groups
 
     def known(self, output: int) -> np.ndarray:
         return ~np.isnan(self.targets[:, output] + self.logits[:, output])
@@ -67,14 +65,15 @@ def check_enough(local: Local, output: int, withheld: str) -> None:
         )
 
 
-def fit_outputs(local: Local, task: Task, seed: int) -> Fit:
+def fit_outputs(local: Local, task: Task, to_old: np.ndarray, seed: int) -> Fit:
     """Grades all take the referral's correction, since the rarer ones have too few cases. A finding has its own.
 
-    An output with too few cases keeps its calibration, or among grades takes the referral's.
+    `to_old` has the slope and the intercept that turn each of `local.logits` into the old calibrated logit. An output
+    with too few cases keeps that calibration, and among grades moves as the referral does.
     """
     scored, leading, outputs = ~np.isnan(local.logits[:, 0]), task.views[0].output, range(task.outputs)
     logits, features, targets = local.logits[scored], local.features[scored], local.targets[scored].astype(float)
-    source = [leading if task.name == "grades" else output for output in outputs]
+    source = [leading if task.is_ordered else output for output in outputs]
     fitted = {
         output: refit(features, logits[:, output], targets[:, output], local.units.patient[scored], seed)
         if local.has_enough(output) and features.shape[1]
@@ -87,41 +86,19 @@ def fit_outputs(local: Local, task: Task, seed: int) -> Fit:
         output: fit_platt(cross_fitted[local.known(output), output], local.targets[local.known(output), output])
         for output in filter(local.has_enough, outputs)
     }
-    calibration = np.transpose([lines.get(output) or lines.get(source[output], (1.0, 0.0)) for output in outputs])
+    moved = np.transpose([lines.get(output, (1.0, 0.0)) for output in source])
+    kept = moved * to_old[0] + to_old * [[0], [1]]
+    calibration = np.transpose([lines.get(output, kept[:, output]) for output in outputs])
     return Fit(corrections, calibration, cross_fitted * calibration[0] + calibration[1])
 
 
-def _of_units(
-    local: Local, probabilities: np.ndarray, output: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, Groups]:
-    labelled = ~np.isnan(local.targets[:, output])
-    units, groups = local.units.take(labelled), local.groups
-    score, label = units.scores(probabilities[labelled, output]), units.labels(local.targets[labelled, output])
-    return score, label, units.patients(), Groups(units.groups(groups.codes[labelled]), groups.names)
-
-
-def observed_threshold(
-    local: Local, probabilities: np.ndarray, output: int, specificity: float | None, sensitivity: float | None
-) -> float:
-    """It just meets the target on these patients' gradable images, as a training run's does on its own."""
-    score, label, *_ = _of_units(local, probabilities, output)
-    score, label = score[~np.isnan(score)], label[~np.isnan(score)]
-    if len(set(label)) < 2:
-        raise InputError(f"Every gradable {local.units.unit} is of one class, and a threshold needs both.")
-    return choose_threshold(score, label, specificity, sensitivity)
-
-
-def promised_floor(local: Local, probabilities: np.ndarray, output: int, sensitivity: float) -> Floor:
-    floor = sensitivity_floor(*_of_units(local, probabilities, output), sensitivity)
-    if floor.pooled.threshold is None:
+def check_floor(local: Local, output: int, sensitivity: float) -> None:
+    units = local.units.take(labelled := ~np.isnan(local.targets[:, output]))
+    label = units.labels(local.targets[labelled, output])
+    bound = sensitivity_floor(np.zeros(len(label)), label, units.patients(), None, sensitivity).pooled
+    if bound.threshold is None:
         raise InputError(
-            f"A sensitivity of {sensitivity:g} with 95% confidence needs {floor.pooled.needed:,} positive patients, "
-            f"and there are {floor.pooled.patients:,}. Label more, ask for a lower --sensitivity, or pass "
+            f"A sensitivity of {sensitivity:g} with 95% confidence needs {bound.needed:,} positive patients, "
+            f"and there are {bound.patients:,}. Label more, ask for a lower --sensitivity, or pass "
             "--specificity for a threshold that promises nothing."
         )
-    return floor
-
-
-def unpromised(floor: Floor) -> str:
-    groups = (f"{name} has {bound.patients:,} of {bound.needed:,}" for name, bound in floor.too_few.items())
-    return f"The floor is not promised for groups with too few positive patients: {listing(groups)}."

@@ -13,23 +13,25 @@ from fas_monai.runs.predictor import Result, logits_of
 class Layer:
     """`logits` are linear in `features`, and NaN for an image without a result.
 
-    `features` has no columns unless the network ends in one linear layer, which a user's own may not.
+    `features` has no columns unless the network ends in one linear layer, which a user's own may not. Grades all have
+    the calibration of the output `leading` here, so that one correction keeps them in order. `to_old` undoes that.
     """
 
-    def __init__(self, network: Calibrated, results: Sequence[Result]) -> None:
+    def __init__(self, network: Calibrated, results: Sequence[Result], leading: int) -> None:
         self.network, self.outputs = network.cpu().requires_grad_(False), network.design.outputs
         self.logits, self.features = logits_of(results, self.outputs), np.zeros((len(results), 0))
-        self.head = head = getattr(network, "head", None)
-        scored = [place for place, result in enumerate(results) if result.features is not None]
-        if head is None or not scored or results[scored[0]].features.shape != (head.in_features,):  # type: ignore[union-attr]
-            return
-        features = np.stack([results[place].features for place in scored])  # type: ignore[misc]
-        raw = head(torch.from_numpy(features))
-        raw = raw if raw.shape[1] == self.outputs else raw[:, 1:] - raw[:, :1]
-        if raw.shape[1] == self.outputs and np.allclose(network.calibrated(raw), self.logits[scored], 1e-3, 1e-3):
-            self.features = np.zeros((len(results), features.shape[1]), np.float32)
-            self.features[scored] = features
-            self.logits[scored] = raw.numpy() * self._calibration[0] + self._calibration[1]
+        self.head, self.line = getattr(network, "head", None), self._calibration
+        features = {place: result.features for place, result in enumerate(results) if result.features is not None}
+        if self.head is not None and features:
+            self.features = np.zeros((len(results), self.head.in_features), np.float32)
+            self.features[list(features)] = list(features.values())
+            raw = self.head(torch.from_numpy(self.features)).double().numpy()
+            raw = raw if raw.shape[1] == self.outputs else raw[:, 1:] - raw[:, :1]
+            if network.design.ordered:
+                raw, self.line = np.minimum.accumulate(raw, axis=1), self.line[:, [leading] * self.outputs]
+            self.logits = np.where(np.isnan(self.logits), np.nan, raw * self.line[0] + self.line[1])
+        slope = self._calibration[0] / self.line[0]
+        self.to_old = np.array([slope, self._calibration[1] - slope * self.line[1]])
 
     @property
     def _calibration(self) -> np.ndarray:
@@ -37,15 +39,13 @@ class Layer:
 
     def as_given(self, logits: np.ndarray) -> np.ndarray:
         """These calibrated logits as the network would give them, which keeps grades in order."""
-        slope, intercept = self._calibration
-        return self.network.calibrated(torch.from_numpy((logits - intercept) / slope)).double().numpy()
+        return np.minimum.accumulate(logits, axis=1) if self.network.design.ordered else logits
 
     def take(self, fit: Fit) -> None:
         """Change the network to give the fit's logits. The slope and the bias go into its calibration."""
-        old = self._calibration
         slope, bias = (np.array([getattr(own, name) for own in fit.corrections]) for name in ("slope", "bias"))
-        if self.head is not None and self.features.shape[1]:
-            change = np.array([own.weight for own in fit.corrections]) / (slope * old[0])[:, None]
+        if self.head is not None:
+            change = np.array([own.weight for own in fit.corrections]) / (slope * self.line[0])[:, None]
             self.head.weight[-self.outputs :] += torch.from_numpy(change).float()
-        new = fit.calibration[0] * [slope * old[0], slope * old[1] + bias] + [0 * bias, fit.calibration[1]]
+        new = fit.calibration[0] * [slope * self.line[0], slope * self.line[1] + bias] + fit.calibration * [[0], [1]]
         self.network.calibration.copy_(torch.from_numpy(new).view_as(self.network.calibration))

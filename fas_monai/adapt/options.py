@@ -14,6 +14,7 @@ Share = Annotated[float, Field(gt=0, lt=1)] | None
 class AdaptOptions(LabelledSettings):
     output_dir: ClassVar[None] = None  # type: ignore[assignment,misc]  # The command's --out takes its place.
     plugin: ClassVar[None] = None  # type: ignore[assignment,misc]  # No model that needs one can be adapted.
+    task: ClassVar[None] = None  # The new run's table must be one of the model's own task.
     manifest: Annotated[Place, About("A table with a row for each labelled local image.")]
     batch_size: Annotated[Count, About("The images in a batch.")] = 16
     num_workers: Annotated[int, Field(ge=0), About("The processes that read images.")] = 0
@@ -28,7 +29,6 @@ class AdaptOptions(LabelledSettings):
     unit: Annotated[
         Unit | None, About("What the threshold and the report count: image, eye or patient. By default the model's.")
     ] = None
-    eye: Annotated[str | None, About("The column of eyes for --unit, if its name does not say so.")] = None
     seed: Annotated[Seed, About("The seed of the folds.")] = 0
     device: Annotated[str | None, About("Where the network runs, such as cpu. By default CUDA, if there is one.")] = (
         None

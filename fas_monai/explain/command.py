@@ -75,6 +75,8 @@ def explanation_of(source: Path, out: Path, flags: dict[str, Any]) -> Explanatio
         raise InputError("The run was trained with no --attribute. Name the groups to compare with --groups.")
     evidence, places, notes = read_evidence(run.predictions, options)
     evidence = replace(evidence, cases=replace(evidence.cases, synthetic=run.synthetic))
+    if run.options["unit"] != options.unit:
+        notes.append(f"The run chose its threshold by {run.options['unit']}, and this page counts each {options.unit}.")
     if places is None:
         notes.append("The causes that need images are tested only with --unit image.")
         return Explanation.of(evidence, options, None, notes, run.cautions)

@@ -21,10 +21,12 @@ from fas_monai.explain.maps import evidence_map, views_of
 from fas_monai.explain.options import ExplainOptions
 from fas_monai.explain.report import REGRADE_COLUMNS, Example, Explanation
 from fas_monai.runs import TrainedModel
-from fas_monai.runs.predictor import Image, Reading, Result
+from fas_monai.runs.folder import RunFolder, has_folds
+from fas_monai.runs.predictor import Image, Predictor, Reading, Result
+from fas_monai.runs.trained import has_standard_preprocessing
 from fas_monai.tables.attributes import Attribute, read_attribute
 from fas_monai.tables.reading import read_table
-from fas_monai.transforms import Preparation, PrepareRetinad
+from fas_monai.transforms import PrepareRetinad
 
 logger = logging.getLogger(__name__)
 
@@ -68,18 +70,20 @@ class _Run:
             self.manifest = manifest = Manifest(manifest.table, manifest.layout, options.dataset_dir, stored=True)
         column = manifest.layout.image_column
         self.names = manifest.table.column(column).to_numpy()
-        tested = read_table(self.trained.folder.predictions, [column]).column(column)
-        self.rows = pd.Index(self.names).get_indexer(tested.to_numpy()[places])
+        self.folder = RunFolder(folder)
+        tested = read_table(self.folder.predictions, [column])
+        self.rows = pd.Index(self.names).get_indexer(tested.column(column).to_numpy()[places])
+        is_pooled = has_folds(self.folder.read_record() or {})
+        self.folds = tested.column("fold").to_numpy(int)[places] if is_pooled else np.zeros(len(places), int)
         if (self.rows < 0).any():
             raise InputError(f"predictions.csv and split.csv in {folder} name other images: one of them was changed.")
         if lost := [path for path in (manifest.paths[row] for row in self.rows) if not path.exists()]:
             raise InputError(
                 f"{len(lost):,} of the run's test images are not where they were, such as {lost[0]}. Say where their "
-                f"paths start with --dataset_dir, or explain {self.trained.folder.predictions} as a table."
+                f"paths start with --dataset_dir, or explain {self.folder.predictions} as a table."
             )
         self.images = self.trained.images([[path] for path in manifest.paths], manifest.table)
         self.predictor = self.trained.predictor(chosen_device(options.device))
-        self.predictor.network.requires_grad_(False)
         self.output = self.trained.task.views[0].output
 
     def _encode(self, rows: np.ndarray) -> tuple[list[Result], np.ndarray]:
@@ -125,18 +129,19 @@ class _Run:
         notes.append(
             f"The tests on features used {np.sum(case[encoded] >= 0):,} of these images{more * bool(len(others))}."
         )
+        notes += ["The features are those of the first fold's model."] * bool(self.folds.any())
         labels, features = np.nan_to_num(label).astype(np.int8), np.stack(list(kept.values()))
         return replace(evidence, cohort=Cohort(labels, patient, trained, case, columns, encoded, features)), notes
 
-    def _views(self, image: Image) -> dict[str, str]:
+    def _views(self, predictor: Predictor, image: Image) -> dict[str, str]:
         """Empty if the image is withheld today."""
-        reading, predictor = self.predictor.read(image), self.predictor
+        reading = predictor.read(image)
         if reading.image is None or reading.examination is None or reading.examination.pixels is None:
             return {}
         evidence = evidence_map(predictor, reading, self.output)
         shown, found = reading.image, reading.examination
         # Its own colours are easier to read than its contrast, and have the same frame.
-        if shown.ndim == 3 and Preparation(self.trained.record["preprocessing"]).standard_step:
+        if shown.ndim == 3 and has_standard_preprocessing(self.trained.record):
             in_colour = PrepareRetinad("image", shown.shape[1:], "colour")
             shown = in_colour({"image": found.pixels, "retina": found.retina})["image"]
         return views_of(shown.float().numpy(), evidence)
@@ -161,7 +166,13 @@ class _Run:
         worst = {f"{attribute}: {group.name}": list(self._worst(group)) for attribute, group in groups}
         cases = {case for errors in worst.values() for _, case in errors}
         logger.info("Drawing the maps of %d images.", len(cases))
-        drawn = {case: self._views(self.images[self.rows[case]]) for case in cases}
+        drawn = {}
+        for fold in {self.folds[case] for case in cases}:  # A map is of the model that made the error.
+            model = TrainedModel(self.folder.fold(fold).path) if fold else None
+            predictor = model.predictor(self.predictor.device) if model else self.predictor
+            predictor.network.requires_grad_(False)
+            own = (case for case in cases if self.folds[case] == fold)
+            drawn |= {case: self._views(predictor, self.images[self.rows[case]]) for case in own}
         return {
             heading: [
                 Example(kind, self.names[self.rows[case]], self.evidence.score[case], drawn[case])
