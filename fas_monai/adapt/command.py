@@ -121,7 +121,7 @@ class Adaptation:
             "negative_patients": negative,
             "strength": self.fit.corrections[self.leading].strength,
             "cross_fitted": not self.site.is_test.any(),
-            "unfitted": [view.name for view in self.task.views if not self.local.has_enough(view.output)],
+            "unfitted": [name for i, name in enumerate(self.task.output_names) if not self.local.has_enough(i)],
             "unpromised_groups": self.unpromised_groups,
             "label": label_of(self.manifest),
         }
