@@ -73,7 +73,7 @@ def named_first(evidence):
     return found[0].causes[0].cause if found[0].causes else "unexplained"
 
 
-def main(seeds=20, first_seed=0, null_seeds=200):
+def main(seeds=20, first_seed=0, null_seeds=100):
     """Print how often each cause is named first. "chance" means that the audit found no gap."""
     named = [
         (cause, named_first(planted(cause, first_seed + seed)))

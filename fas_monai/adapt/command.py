@@ -115,7 +115,7 @@ class Adaptation:
             "times": earlier.get("times", 0) + 1,
             "weights_sha256": sha256(trained.folder.model),
             "trained_with": earlier.get("trained_with", trained.settings["attribute"]),
-            "history_unknown": bool(trained.seen_contents()[1]),
+            "history_unknown": bool(trained.seen_contents[1]),
             "patients": len(set(self.local.units.patient[self.local.known(self.leading)])),
             "positive_patients": positive,
             "negative_patients": negative,
@@ -184,7 +184,7 @@ class Adaptation:
         save_tensors(weights, folder.model)
         scored = self.learns & [result.logits is not None for result in self.before]
         contents = {self.before[place].content for place in np.flatnonzero(self.learns)} - {""}
-        write_text(folder.seen, "\n".join(sorted(contents | self.trained.seen_contents()[0])))
+        write_text(folder.seen, "\n".join(sorted(contents | self.trained.seen_contents[0])))
         if self.layer.features.shape[1]:
             with replacing(folder.validation_features) as scratch:
                 np.save(scratch, self.layer.features[scored])

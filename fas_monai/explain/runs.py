@@ -166,7 +166,7 @@ class _Run:
         worst = {f"{attribute}: {group.name}": list(self._worst(group)) for attribute, group in groups}
         cases = {case for errors in worst.values() for _, case in errors}
         logger.info("Drawing the maps of %d images.", len(cases))
-        drawn = {}
+        drawn: dict[int, dict[str, str]] = {}
         for fold in {self.folds[case] for case in cases}:  # A map is of the model that made the error.
             model = TrainedModel(self.folder.fold(fold).path) if fold else None
             predictor = model.predictor(self.predictor.device) if model else self.predictor

@@ -123,7 +123,7 @@ class Evaluation:
 
     def _without_seen(self, results: list[Result]) -> tuple[list[Result], list[str]]:
         """The results without those of images and patients that the model knows, unless asked for, and any cautions."""
-        known, caution = self.trained.seen_contents()
+        known, caution = self.trained.seen_contents
         copies, cautions = np.array([result.content in known for result in results]), [caution] * bool(caution)
         if copies.any() and self.settings.split in ("train", "val"):
             return results, [f"The model was trained or tuned on {copies.sum():,} of these images, which flatters it."]

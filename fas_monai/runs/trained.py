@@ -202,6 +202,7 @@ class TrainedModel:
     def _examine(self, paths: Iterable[Path], as_stored: AsStored | None) -> list[Signs]:
         return signs_of([image_item(path, as_stored) for path in paths], self.settings["spatial_dims"], None, 0)
 
+    @cached_property
     def seen_contents(self) -> tuple[set[str], str]:
         """The content of each image that the model was trained or tuned on, and a caution if some are not known."""
         unchecked = "so it could not be checked whether the model was trained on any of these images or patients."
