@@ -68,6 +68,7 @@ def test_the_first_folds_model_is_the_one_that_is_used(whole, pictures, command,
 
 def test_it_continues_fold_by_fold_on_the_same_data_and_settings(whole, flags, tmp_path, monkeypatch):
     rows, run, write = table(flags["manifest"].parent, flags["manifest"].name), tmp_path / "run", epochs.write_history
+    rows["Fold"] = "mine"
     rows.to_csv(tmp_path / "m.csv", index=False)
     flags = flags | {"output_dir": run, "manifest": tmp_path / "m.csv", "dataset_dir": flags["manifest"].parent}
 
@@ -89,7 +90,8 @@ def test_it_continues_fold_by_fold_on_the_same_data_and_settings(whole, flags, t
         run_config("train", **flags)
     rows.to_csv(tmp_path / "m.csv", index=False)
     run_config("train", **{key: value for key, value in flags.items() if key != "learning_rate"})
-    assert table(run).equals(table(whole)) and (run / "folds" / "1" / "run.json").stat().st_mtime_ns == written
+    assert table(run).drop(columns="manifest_Fold").equals(table(whole))
+    assert (run / "folds" / "1" / "run.json").stat().st_mtime_ns == written
     with pytest.raises(InputError, match="holds a finished run"):
         run_config("train", **flags)
     run_config("train", **flags | {"folds": None, "overwrite": True, "report": False})

@@ -67,8 +67,10 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: dict[str, Any]) ->
     first, parts = folds[0], []
     manifest, task = first.manifest(), first.task
     for number, fold in enumerate(folds, 1):
-        own = {threshold_column(view): fold.thresholds()[view.output] for view in task.views}
-        parts.append(manifest.layout.read(fold.folder.predictions).frame.assign(fold=number, **own))
+        own = {"fold": number} | {threshold_column(view): fold.thresholds()[view.output] for view in task.views}
+        table = manifest.layout.read(fold.folder.predictions)
+        theirs = {name: f"manifest_{name}" for name in filter(None, map(table.find, own))}
+        parts.append(table.frame.rename(columns=theirs).assign(**own))
     images = manifest.table.column(manifest.layout.image_column)
     rows = pd.concat(parts).set_index(images.name, drop=False).loc[images]
     write_csv(rows, folder.predictions)
