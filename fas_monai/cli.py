@@ -73,7 +73,9 @@ def manifest(
         raise InputError("--modality is for fairvision: ODIR-5K has colour photographs only.")
     else:
         rows = public.odir(root, encoding)
-    forms = list(rows), [name for name in rows if name != "age"]  # FairVision's ages are in a file of their own.
+    # FairVision's ages are in a file of their own, which may have been absent.
+    absent = (), ("age",), public.TASK_COLUMNS, ("age", *public.TASK_COLUMNS)
+    forms = [[name for name in rows if name not in names] for names in absent]
     if path.exists() and not any(has_header(path, columns) for columns in forms):
         raise InputError(f"{path} is not a manifest that this command wrote, so it stays. Pass another --out.")
     write_csv(

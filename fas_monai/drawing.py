@@ -1,6 +1,7 @@
 """The look that all plots share."""
 
 import io
+import logging
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The dashes do that job on a grey printer.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 SIGNATURE = "<!-- Drawn by fas_monai -->"
+PDF_CREATOR = "Drawn by fas_monai"
 _DASHES = ("-", "--", "-.", ":")
 
 
@@ -21,6 +23,7 @@ def plot_style() -> AbstractContextManager[None]:
             "text.usetex": False,
             "svg.fonttype": "none",
             "svg.hashsalt": "fas_monai",
+            "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
             "font.size": 9,
             "axes.spines.top": False,
             "axes.spines.right": False,
@@ -44,3 +47,12 @@ def to_svg(figure: Figure) -> str:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The viewer's fonts draw the text.
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return "<svg" + text.getvalue().partition("<svg")[2].replace("</svg>", f"{SIGNATURE}</svg>")
+
+
+def to_pdf(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    logging.getLogger("fontTools").setLevel(logging.ERROR)  # It reports each step of embedding a font.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(content, format="pdf", dpi=300, metadata={"Creator": PDF_CREATOR, "CreationDate": None})
+    return content.getvalue()

@@ -137,8 +137,42 @@ def test_odir_as_distributed(real_data, tmp_path, command):
         zip(fixed.paths, fixed.labels, fixed.patients, strict=True)
     )
     assert "1" not in set(made.table.column("age"))
+    layout = Layout(task="grades", label_column="grade", positive=["2", "3", "4"])
+    tables = tmp_path / "m.csv", real_data / "odir5k" / "grades.csv"
+    ours, theirs = (Manifest(layout.read(path), layout, path.parent) for path in tables)
+    assert dict(zip(ours.paths, ours.strata, strict=True)) == dict(zip(theirs.paths, theirs.strata, strict=True))
+    layout = Layout(task="findings", label_column="N,D,G,C,A,H,M,O")
+    findings = pd.read_csv(real_data / "odir5k" / "full_df.csv")[list("NDGCAHMO")]
+    np.testing.assert_array_equal(Manifest(layout.read(tables[0]), layout, tmp_path).targets, findings)
     with pytest.raises(SystemExit, match="--overwrite"):
         command("manifest", "odir", real_data / "odir5k", "--out", tmp_path / "m.csv")
+
+
+def test_odirs_grades_are_each_eyes_own_and_replace_a_manifest_without_them(tmp_path, command):
+    grades = {
+        "normal fundus": "0",
+        "Mild nonproliferative retinopathy\N{FULLWIDTH COMMA}severe non-proliferative retinopathy": "3",
+        "severe proliferative diabetic retinopathy": "4",
+        "diabetic retinopathy": "ungradable",
+        "low image quality": "ungradable",
+    }
+    (tmp_path / "preprocessed_images").mkdir()
+    names = [f"{number}_left.jpg" for number in range(len(grades))]
+    for name in names:
+        (tmp_path / "preprocessed_images" / name).touch()
+    rows = {
+        "ID": range(len(grades)),
+        "Patient Age": 50,
+        "Patient Sex": "Male",
+        "D": 1,
+        "labels": "D",
+        "filename": names,
+    }
+    keywords = {"Left-Diagnostic Keywords": list(grades), "Right-Diagnostic Keywords": "mild nonproliferative"}
+    for columns in (rows, rows | keywords):
+        pd.DataFrame(columns).to_csv(tmp_path / "full_df.csv")
+        command("manifest", "odir", tmp_path, "--out", tmp_path / "m.csv", "--overwrite")
+    assert pd.read_csv(tmp_path / "m.csv")["grade"].tolist() == list(grades.values())
 
 
 @pytest.mark.parametrize(("modality", "dims", "rows"), [("slo", 2, 3), ("oct", 3, 2)])
@@ -157,4 +191,5 @@ def test_fairvision_on_synthetic_files_of_its_layout(tmp_path, command, modality
     table = pd.read_csv(tmp_path / "m.csv", keep_default_na=False).sort_values("patient")
     expected = [[1, "train", "black", "female", ""], [0, "val", "asian", "male", ""], [1, "test", "", "", ""]]
     assert table[["label", "split", "race", "gender", "ethnicity"]].to_numpy().tolist() == expected[:rows]
+    assert table["grade"].tolist() == [4, 2, 3][:rows]
     assert {decode(path, dims).shape[-2:] for path in read(tmp_path / "m.csv").paths} == {(20, 20)}

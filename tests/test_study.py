@@ -124,8 +124,7 @@ def test_a_studys_own_split_keeps_copies_together(pictures, tmp_path):
         shutil.copy(pictures.parent / rows["image"][place % 60], tmp_path / rows["image"][place])
     rows.to_csv(tmp_path / "m.csv", index=False)
     (data,) = grid(small("m.csv"), tmp_path).data.values()
-    data.save_split()
-    split = pd.read_csv(data.path)["split"]
+    split = data.splits[0].rows["split"]
     assert list(split[:60]) == list(split[60:]) and split.nunique() == 3
 
 
@@ -184,6 +183,9 @@ def test_each_gpu_gets_a_worker(pictures, tmp_path, monkeypatch):
         ({"backbones": ["resnet81"]}, "Did you mean"),
         ({"attributes": ["race"]}, "no column 'race'"),
         ({"fractions": {"values": 0.5, "group": "nobody"}}, "only majority, minority"),
+        ({"settings": {"folds": 3}}, "use folds at the top level"),
+        ({"folds": 3, "outside": "sex"}, "a study for each"),
+        ({"outside": "site"}, "no column 'site'"),
         ({"seeds": list(range(20000))}, "the limit is 20,000"),
     ],
     ids=lambda value: str(value)[:40],

@@ -13,7 +13,7 @@ from fas_monai.data.manifest import Layout
 from fas_monai.study.embedding import Embeddings
 from fas_monai.study.findings import withheld_findings
 from fas_monai.study.grid import Cell
-from fas_monai.study.results import on_common_rows, read_scored
+from fas_monai.study.scoring import on_common_rows, read_scored
 
 OPTIONS = {"score": "score", "label": "label", "groups": "race", "patient": "patient", "threshold": 0.4}
 OPTIONS |= {"replicates": 200}
@@ -105,11 +105,12 @@ def test_a_study_counts_the_images_that_all_its_runs_scored(predictions, tmp_pat
         folder = SimpleNamespace(predictions=tmp_path / f"{cell.method}.csv", features=tmp_path / f"{cell.method}.npy")
         rows.to_csv(folder.predictions)
         np.save(folder.features, rows.index[rows.status == "ok"].to_numpy())
-        run = SimpleNamespace(folder=folder, settings=settings)
-        test[cell], chosen[cell] = {0: read_scored(run, "race", "test")}, [SimpleNamespace(cell=cell, seed=0, run=run)]
+        run = SimpleNamespace(folder=folder, settings=settings, record={"settings": {}})
+        test[cell], chosen[cell] = read_scored([run], "race", "test", 20)[""], [SimpleNamespace(run=run)]
     methods = [SimpleNamespace(name="fas", settings={"method": "fas"})]
     grid = SimpleNamespace(study=SimpleNamespace(methods=methods))
-    results = SimpleNamespace(test=on_common_rows(test), chosen=chosen, grid=grid)
+    test = {cell: {0: scored} for cell, scored in on_common_rows(test).items()}
+    results = SimpleNamespace(test=test, chosen=chosen, grid=grid)
     both = predictions[(tables[0].status == "ok") & (tables[1].status == "ok")]
     assert results.test[cells[1]][0].figures["auc", ""] == pytest.approx(roc_auc_score(both.label, both.score))
     assert f"uses the {len(both):,} that all runs scored" in str(next(withheld_findings(results)))

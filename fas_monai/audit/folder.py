@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from fas_monai.drawing import SIGNATURE
+from fas_monai.drawing import PDF_CREATOR, SIGNATURE
 from fas_monai.errors import InputError, listing
 from fas_monai.files import replacing, write_text
 from fas_monai.tables.writing import has_header, write_csv
@@ -28,6 +28,8 @@ def _is_ours(path: Path, columns: Sequence[str]) -> bool:
     content, page = path.read_bytes(), path.with_name(REPORT)
     if path == page:
         return b'<meta name="format-version"' in content and b"The analysis used fas_monai" in content
+    if path.suffix == ".pdf":  # An editor that keeps our name adds its changes after our end.
+        return f"/Creator ({PDF_CREATOR})".encode() in content and content.count(b"%%EOF") == 1
     # A plot from before they were signed is part of the page beside it.
     is_whole = content.startswith(b"<svg") and content.rstrip().endswith(b"</svg>")
     return is_whole and (SIGNATURE.encode() in content or (_is_ours(page, ()) and content in page.read_bytes()))
@@ -57,13 +59,15 @@ def check_folder(folder: Path, files: Files, inputs: Iterable[Any], flag: str = 
         )
 
 
-def write_files(folder: Path, page: str, others: Mapping[str, pd.DataFrame | str | None]) -> Path:
+def write_files(folder: Path, page: str, others: Mapping[str, pd.DataFrame | str | bytes | None]) -> Path:
     """Write all the files or none. One that is None does not apply, and any earlier one of its name is removed."""
     with ExitStack() as renames:
         # No file takes its place until all are on the disk. The old page goes first, and the new one comes last.
         for name, content in {REPORT: page, **others}.items():
             if isinstance(content, str):
                 write_text(renames.enter_context(replacing(folder / name)), content)
+            elif isinstance(content, bytes):
+                renames.enter_context(replacing(folder / name)).write_bytes(content)
             elif content is not None:
                 write_csv(content, renames.enter_context(replacing(folder / name)))
         for name in (*(name for name, content in others.items() if content is None), REPORT):

@@ -17,13 +17,20 @@ logger = logging.getLogger(__name__)
 _SPLITS = {"training": "train", "train": "train", "validation": "val", "val": "val", "test": "test"}
 _SUMMARY = "data_summary_dr.csv"
 _SUBTYPES = {
-    "severe.npdr": 1,
-    "pdr": 1,
     "not.in.icd.table": 0,
     "no.dr.diagnosis": 0,
-    "mild.npdr": 0,
-    "moderate.npdr": 0,
+    "mild.npdr": 1,
+    "moderate.npdr": 2,
+    "severe.npdr": 3,
+    "pdr": 4,
 }
+_VISION_THREATENING = 3
+_FINDINGS = ("N", "D", "G", "C", "A", "H", "M", "O")
+# The columns that a manifest of the first release lacks.
+TASK_COLUMNS = ("grade", *_FINDINGS)
+_KEYWORDS = {"left": "Left-Diagnostic Keywords", "right": "Right-Diagnostic Keywords"}
+_GRADES = {4: r"(?<!non)proliferative", 3: "severenonprolif", 2: "moderatenonprolif", 1: "mildnonprolif"}
+_NO_GRADE = "^$|diabeticretinopathy|nonprolif|lowimagequality|nofundusimage|anteriorsegmentimage"
 # The manifest's column: the key in a FairVision file, and the name of each code.
 _DEMOGRAPHICS = {
     "race": ("race", ("asian", "black", "white")),
@@ -40,6 +47,13 @@ def _without_missing(rows: pd.DataFrame, present: list[bool], folder: Path) -> p
     if missing := [path.name for path, there in zip(rows["image"], present, strict=True) if not there]:
         logger.warning("Left out %d rows whose image is missing or empty: %s.", len(missing), listing(missing))
     return rows[present]
+
+
+def _eye_grade(keywords: str) -> int | str:
+    """The highest grade that the readers state. DR without one must not pass for no DR."""
+    letters = re.sub("[^a-z]", "", keywords.lower())
+    grade = next((grade for grade, words in _GRADES.items() if re.search(words, letters)), 0)
+    return grade or ("ungradable" if re.search(_NO_GRADE, letters) else 0)
 
 
 def odir(folder: Path, encoding: str | None = None) -> pd.DataFrame:
@@ -61,6 +75,11 @@ def odir(folder: Path, encoding: str | None = None) -> pd.DataFrame:
             "eye_label": table.column("labels").str.contains("D").astype(int),
         }
     )
+    if all(map(table.find, _KEYWORDS.values())):
+        left, right = (table.column(name).where(rows["eye"] == eye, "") for eye, name in _KEYWORDS.items())
+        rows["grade"] = (left + right).map(_eye_grade)
+    if all(map(table.find, _FINDINGS)):
+        rows = rows.assign(**{name: read_labels(table.column(name), (), problems) for name in _FINDINGS})
     problems.raise_any()
     return _without_missing(rows, [path.is_file() for path in rows["image"]], folder)
 
@@ -83,10 +102,12 @@ def _fairvision_row(path: Path, modality: str) -> tuple[dict[str, object], bool]
         subtype = fold(file["dr_subtype"].item())
         if subtype not in _SUBTYPES:
             raise InputError(f"dr_subtype is {subtype!r}, not one of {listing(_SUBTYPES)}")
-        row: dict[str, object] = {"image": path, "label": _SUBTYPES[subtype], "patient": path.stem}
+        grade = _SUBTYPES[subtype]
+        row: dict[str, object] = {"image": path, "label": int(grade >= _VISION_THREATENING), "patient": path.stem}
         row["split"] = _SPLITS[path.parent.name.lower()]
         for column, (key, names) in _DEMOGRAPHICS.items():
             row[column] = _named(file[key].item(), key, names) if key in file else ""
+        row["grade"] = grade
         if "age" in file:
             row["age"] = as_text(file["age"].item())
         # The header tells an empty array without reading a volume of 40 MB.

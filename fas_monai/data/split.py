@@ -84,7 +84,7 @@ def read_split(column: pd.Series, patients: pd.Series | None, problems: Problems
     return split.to_numpy(str)
 
 
-def _joined(patients: np.ndarray, copies: Sequence[str]) -> np.ndarray:
+def joined_patients(patients: np.ndarray, copies: Sequence[str]) -> np.ndarray:
     """Each row's patient, where patients who share an image go by the first of their ids."""
     rows = pd.DataFrame({"patient": patients, "content": copies})
     shared = rows["content"] != ""
@@ -100,7 +100,7 @@ def _people(
     patients: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int, copies: Sequence[str] | None
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The rows, and the patients by their highest label and group, in a random order within those."""
-    patients = patients if copies is None else _joined(patients, copies)
+    patients = patients if copies is None else joined_patients(patients, copies)
     rows = pd.DataFrame({"patient": patients, "label": labels, "group": groups})
     people = rows.groupby("patient").max().sample(frac=1, random_state=seed)
     return rows, people.sort_values(["label", "group"], kind="stable")

@@ -11,9 +11,10 @@ from fas_monai.errors import InputError, require_extra
 from fas_monai.files import locked
 from fas_monai.flags import Flags, Place
 from fas_monai.runs import RunFolder
+from fas_monai.study.gallery import Gallery
 from fas_monai.study.grid import Grid
 from fas_monai.study.launch import devices_for, launch
-from fas_monai.study.report import STUDY_FILES, write_study
+from fas_monai.study.report import study_files, write_study
 from fas_monai.study.results import Results
 from fas_monai.study.spec import read_study
 
@@ -30,11 +31,12 @@ class Options(Flags):
 
 def _listing(grid: Grid) -> str:
     rows, seen = [], set()
-    for cell, candidate, seed, run in grid.trials:
+    for cell, candidate, seed, left_out, run in grid.trials:
         status = "shared" if run.name in seen else "finished" if run.finished else "to do"
-        rows.append({**cell._asdict(), "settings": candidate, "seed": seed, "run": run.name, "status": status})
+        row = {**cell._asdict(), "settings": candidate, "seed": seed} | ({"left out": left_out} if left_out else {})
+        rows.append(row | {"run": run.name, "status": status})
         seen.add(run.name)
-    return pd.DataFrame(rows).to_string(index=False)
+    return pd.DataFrame(rows).drop(columns="view").to_string(index=False)
 
 
 def run_study(options: Options) -> None:
@@ -42,9 +44,10 @@ def run_study(options: Options) -> None:
     if study.umap:
         require_extra("study", "The UMAP plot, unless the study says 'umap: false',", "umap")
     grid = Grid(study, options.data or options.file.parent, out)
-    check_folder(out, STUDY_FILES, [options.file, *(run.settings.manifest for run in grid.runs.values())])
+    check_folder(out, study_files(out), [options.file, *(run.settings.manifest for run in grid.runs.values())])
     if RunFolder(out).record.exists():
         raise InputError(f"{out} holds a training run: pass another --out.")
+    Gallery(out)  # It refuses a user's file now, and not after the training.
     grid.check_backbones()
     waiting = [run for run in grid.runs.values() if not run.finished]
     if options.dry_run:
@@ -54,11 +57,13 @@ def run_study(options: Options) -> None:
         return
     with locked(out, f"Another study is running in {out}. Wait, or pass another --out."):
         for data in grid.data.values():
-            data.save_split()
+            data.save_splits()
         failures = launch(grid.config_file, waiting, devices_for(waiting, options.workers), out / "logs")
         results = Results(grid, failures)
         if not any(cell.fraction == 1 for cell in results.chosen):
             raise InputError(f"No run on the whole training set finished. The logs are in {out / 'logs'}.")
+        if not any(cell.fraction == 1 for cell in results.test):
+            raise InputError("The test rows that have a result are all of one class, so no AUC is defined.")
         logger.info("Writing the report.")
         print(f"{write_study(results, out)}\n\nThe report is {out / REPORT}")
     if failures:

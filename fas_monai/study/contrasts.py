@@ -9,11 +9,10 @@ import pandas as pd
 from scipy.stats import ttest_rel
 
 from fas_monai.audit.wording import LEVEL
-from fas_monai.stats.bootstrap import Model, bootstrap
-from fas_monai.stats.equity import equity_scaled, worst_group
 from fas_monai.stats.paired import holm, paired_difference
 from fas_monai.study.grid import Cell
-from fas_monai.study.results import Results, Scored
+from fas_monai.study.results import Results
+from fas_monai.study.scoring import Scored
 
 COLUMNS = [*Cell._fields, "group", "metric", "difference", "ci_low", "ci_high", "p_bootstrap", "p_seeds", "seeds"]
 
@@ -22,30 +21,10 @@ class Contrasts:
     """Every model of one test set sees the same draws of patients, so that all differences are paired."""
 
     def __init__(self, results: Results) -> None:
-        self.results, self.replicates = results, results.grid.study.replicates
-        self._draws: dict[tuple[Cell, int], dict[tuple[str, str], tuple[np.ndarray, bool]]] = {}
+        self.results = results
         methods = results.grid.study.methods
         plain = [entry for entry in methods if entry.settings["method"] == "plain"]
         self.baseline = min(plain, key=lambda entry: entry.name.casefold() != "plain").name if plain else None
-
-    def _resample(self, scored: Scored) -> dict[tuple[str, str], tuple[np.ndarray, bool]]:
-        """Each figure's observed value and replicates, and whether it rests on enough patients."""
-        cases, (attribute,) = scored.cases, scored.cases.attributes
-        members = [np.flatnonzero(attribute.codes == code) for code in range(len(attribute.names))]
-        (tallies,) = bootstrap([Model(cases.scores[0])], cases.label, cases.patient, members, self.replicates, 0, int)
-        everyone, *groups = (tally["auc"] for tally in tallies)
-        figures = {("auc", ""): (everyone.plain, everyone.enough)}
-        if defined := [group for group in groups if group.defined]:
-            table, enough = np.stack([group.plain for group in defined], -1), all(group.enough for group in defined)
-            figures["es_auc", ""] = equity_scaled(everyone.plain, table), enough
-            figures["worst_group_auc", ""] = worst_group(table), enough
-        named = zip(attribute.names, groups, strict=True)
-        return figures | {("auc", name): (group.plain, group.enough) for name, group in named if group.defined}
-
-    def _of(self, cell: Cell, seed: int) -> dict[tuple[str, str], tuple[np.ndarray, bool]]:
-        if (cell, seed) not in self._draws:
-            self._draws[cell, seed] = self._resample(self.results.test[cell][seed])
-        return self._draws[cell, seed]
 
     def between(self, a: Cell, b: Cell) -> Iterator[dict[str, Any]]:
         """B minus A, on the seeds that both have. There is none unless they were tested on the same rows."""
@@ -53,8 +32,8 @@ class Contrasts:
         seeds = [seed for seed in first if seed in second]
         if not seeds or not _same_rows(first[seeds[0]], second[seeds[0]]):
             return
-        for (metric, group), (_, enough) in self._of(a, seeds[0]).items():
-            x, y = (np.array([self._of(cell, seed)[metric, group][0] for seed in seeds]) for cell in (a, b))
+        for (metric, group), (*_, enough) in first[seeds[0]].resampled.items():
+            x, y = (np.array([own[seed].resampled[metric, group].draws for seed in seeds]) for own in (first, second))
             estimate = paired_difference(x.mean(axis=0), y.mean(axis=0))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # One seed, or equal figures, give NaN.
@@ -63,7 +42,7 @@ class Contrasts:
             yield dict(zip(COLUMNS, (*b, group, metric, *figures), strict=True)) | {"enough": enough}
 
     def against_plain(self) -> pd.DataFrame:
-        cells = [cell for cell in self.results.chosen if cell.fraction == 1 and cell.method != self.baseline]
+        cells = [cell for cell in self.results.test if cell.fraction == 1 and cell.method != self.baseline]
         rows = [row for cell in cells for row in self.between(cell._replace(method=self.baseline or ""), cell)]
         return _judged(rows).drop(columns="fraction")
 
@@ -72,7 +51,7 @@ class Contrasts:
         return _judged(
             [
                 row | {"fraction": cell.fraction}
-                for cell in self.results.chosen
+                for cell in self.results.test
                 if cell.fraction < 1
                 for row in self.between(cell, cell._replace(fraction=1.0))
             ]
@@ -100,7 +79,7 @@ def _verdict(row: Any) -> str:
 
 
 def _judged(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    """A difference needs both tests, so its p-value is the larger. Holm's family is one backbone and attribute."""
+    """A difference needs both tests, so its p-value is the larger. Holm's family is a backbone and attribute."""
     table = pd.DataFrame(rows, columns=[*COLUMNS, "enough"])
     both = table[["p_bootstrap", "p_seeds"]].astype(float).max(axis=1, skipna=False)
     table["p_holm"] = both.groupby([table["backbone"], table["attribute"]]).transform(lambda p: holm(p.to_numpy()))

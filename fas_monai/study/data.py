@@ -1,15 +1,21 @@
 """The manifest of some of a study's runs: checked, stamped, and split once for all of them."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from fas_monai.data.manifest import Layout, Manifest
-from fas_monai.data.split import split_by_patient
+from fas_monai.data.split import fold_splits, joined_patients, split_by_patient
 from fas_monai.files import digest, sha256, stamp
-from fas_monai.tables.attributes import cross, group_key, read_attribute
+from fas_monai.study.spec import Study
+from fas_monai.tables.attributes import Attribute, cross, group_key, read_attribute
 from fas_monai.tables.writing import write_csv
+
+SIDE = "study_side"  # The column that says whether a row is of the site that was left out.
 
 
 def _contents(stamps: list[list[tuple[str, int, int]]]) -> list[str]:
@@ -22,40 +28,92 @@ def _contents(stamps: list[list[tuple[str, int, int]]]) -> list[str]:
     ]
 
 
+@dataclass(frozen=True)
+class Split:
+    """One division of the rows. `left_out` names its fold or its site, if the study has several.
+
+    `changes` are the flags that lead a run to it. `stamp` changes with the table or with any image. `rows` are for a
+    file of the study's own, where the user's does not serve.
+    """
+
+    left_out: str
+    stamp: str
+    changes: dict[str, str | None]
+    rows: pd.DataFrame | None
+
+
 class StudyData:
-    """`changes` are the flags that lead the runs to it. `stamp` changes with the table or with any image."""
+    """`splits` has one for each fold or site, or else just one."""
 
     def __init__(
-        self, path: Path, root: Path | None, layout: Layout, split_seed: int, encoding: str | None, out: Path
+        self,
+        path: Path,
+        root: Path | None,
+        layout: Layout,
+        split_seed: int,
+        encoding: str | None,
+        study: Study,
+        out: Path,
     ) -> None:
-        table, self.root = layout.read(path, encoding), root or path.parent
-        manifest = Manifest(table, replace(layout, attribute=()), self.root)
+        table, root = layout.read(path, encoding), root or path.parent
+        manifest = Manifest(table, replace(layout, attribute=(), folds=study.folds), root)
         table, problems = manifest.table, manifest.problems
-        attributes = [read_attribute(table, spec, layout.unknown, problems, layout.known) for spec in layout.attribute]
-        self.notes = [*manifest.reading, *manifest.notes, *(remark for own in attributes for remark in own.remarks)]
-        self.groups = {spec: attribute.names for spec, attribute in zip(layout.attribute, attributes, strict=True)}
+        specs = dict.fromkeys(filter(None, [*layout.attribute, study.outside]))
+        attributes = {spec: read_attribute(table, spec, layout.unknown, problems, layout.known) for spec in specs}
+        self.notes = [*manifest.reading, *manifest.notes, *(text for a in attributes.values() for text in a.remarks)]
+        self.groups = {spec: attribute.names for spec, attribute in attributes.items()}
         for spec, names in self.groups.items():
             if len(names) < 2:
-                manifest.problems.add(-1, f"'{spec}' needs two known groups or more")
+                problems.add(-1, f"'{spec}' needs two known groups or more")
+        if study.outside:
+            sites = attributes[study.outside]
+            for row in table.frame.index[sites.codes < 0]:
+                problems.add(row, f"'{sites.name}' is not a known site, and 'outside' needs each row's")
         stamps = [stamp(image) for image in manifest.paths]
         for place in (place for place, found in enumerate(stamps) if not found):
             manifest.add_image_problem(place, "there is no such file")
-        manifest.problems.raise_any()
-        self._rows, self._is_new = table.frame, manifest.split is None
-        if self._is_new:
-            strata = reduce(cross, attributes).codes
-            split = split_by_patient(manifest.people(), manifest.strata, strata, split_seed, _contents(stamps))
-            self._rows = table.frame.assign(split=split)
-        self.stamp = digest((self._rows.to_csv(), stamps))[:12]
-        self.path = out / "splits" / f"{self.stamp}.csv" if self._is_new else path
-        self.changes: dict[str, str | None] = {"manifest": str(self.path), "dataset_dir": str(self.root)}
-        if self._is_new:  # These flags were about the user's file, and the runs read ours.
-            given = {"encoding": encoding, "split_column": layout.split_column}
-            self.changes |= dict.fromkeys(flag for flag, value in given.items() if value)
+        problems.raise_any()
+        changes: dict[str, str | None] = {"manifest": str(path), "dataset_dir": str(root)}
+        if manifest.split is not None and not study.outside:
+            self.splits = [Split("", digest((table.frame.to_csv(), stamps))[:12], changes, None)]
+            return
+        # These flags were about the user's file, and the runs read ours.
+        given = {"encoding": encoding, "split_column": layout.split_column}
+        changes |= dict.fromkeys(flag for flag, value in given.items() if value)
+        strata = reduce(cross, (attributes[spec] for spec in layout.attribute)).codes
+        people, copies = manifest.people(), _contents(stamps)
+        dealing = people, manifest.strata, strata, split_seed, copies
+        rows = table.frame.drop(columns={table.find("split")} - {"split", None})
+        if study.folds:
+            folds = enumerate(fold_splits(*dealing, study.folds), 1)
+            tables = {f"fold {number}": rows.assign(split=split) for number, split in folds}
+        else:
+            rows = rows.assign(split=split_by_patient(*dealing) if manifest.split is None else manifest.split)
+            tables = self._without_each(sites, rows, joined_patients(people, copies)) if study.outside else {"": rows}
+        self.splits = []
+        for left_out, own in tables.items():
+            key = digest((own.to_csv(), stamps))[:12]
+            self.splits.append(Split(left_out, key, changes | {"manifest": str(out / "splits" / f"{key}.csv")}, own))
+
+    def _without_each(self, sites: Attribute, rows: pd.DataFrame, people: np.ndarray) -> dict[str, pd.DataFrame]:
+        """For each site, the table in which all its rows are tested, and none of its patients is anywhere else."""
+        tables = {}
+        for code, site in enumerate(sites.names):
+            outside = sites.codes == code
+            shared = ~outside & pd.Series(people).isin(people[outside]).to_numpy()
+            columns = {"split": rows["split"].mask(outside, "test"), SIDE: np.where(outside, "outside", "inside")}
+            tables[site] = rows.assign(**columns)[~shared]
+            if shared.any():
+                self.notes.append(
+                    f"Rows of other sites that share a patient or an image with {site}, and so are left out with it: "
+                    f"{shared.sum():,}."
+                )
+        return tables
 
     def has_group(self, attribute: str, group: str) -> bool:
         return group_key(group) in map(group_key, self.groups[attribute])
 
-    def save_split(self) -> None:
-        if self._is_new:
-            write_csv(self._rows, self.path)
+    def save_splits(self) -> None:
+        for split in self.splits:
+            if split.rows is not None:
+                write_csv(split.rows, Path(str(split.changes["manifest"])))

@@ -4,10 +4,12 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from fas_monai.study import plots
 from fas_monai.study.grid import Cell
 from fas_monai.study.results import Results
+from fas_monai.study.scoring import read_scored
 
 _MOST_POINTS = 2000
 
@@ -30,18 +32,22 @@ class Embeddings:
                 self._points[key] = mapper.fit_transform(features)
         return self._points[key]
 
-    def plot(self, backbone: str, attribute: str) -> str | None:
-        cells = [Cell(backbone, attribute, 1.0, method) for method in self.methods]
-        trials = {cell.method: self.results.chosen[cell][0] for cell in cells if cell in self.results.chosen}
-        tests = [self.results.test[trial.cell][trial.seed] for trial in trials.values()]
-        if not tests or tests[0].counted.sum() < 5 or tests[0].images != tests[-1].images:
+    def plot(self, backbone: str, attribute: str) -> Figure | None:
+        """Of the first seed and the first fold or site, since each model has features of its own."""
+        cells, chosen = [Cell(backbone, attribute, 1.0, method) for method in self.methods], self.results.chosen
+        runs = {cell.method: chosen[cell][0].run for cell in cells if cell in chosen}
+        if not all(run.folder.features.exists() for run in runs.values()):
             return None
-        if not all(trial.run.folder.features.exists() for trial in trials.values()):
+        views = {method: list(read_scored([run], attribute, "test", 20).values()) for method, run in runs.items()}
+        tests = {method: own[0] for method, own in views.items() if own}
+        if len({tuple(test.images) for test in tests.values()}) != 1:
             return None
-        groups = tests[0].cases.attributes[0]
-        rows = np.random.default_rng(0).permutation(len(groups.codes))[:_MOST_POINTS]
-        points = {}
-        for (method, trial), test in zip(trials.items(), tests, strict=True):
-            features = np.load(trial.run.folder.features, allow_pickle=False)  # A row for each image with a score.
-            points[f"{backbone}, {method}"] = self._embed(features[test.counted[test.table.ranked]][rows])
-        return plots.embeddings(points, replace(groups, codes=groups.codes[rows]))
+        shown = np.logical_and.reduce([test.table.ranked for test in tests.values()])
+        if shown.sum() < 5:
+            return None
+        rows, points = np.random.default_rng(0).permutation(int(shown.sum()))[:_MOST_POINTS], {}
+        for method, test in tests.items():
+            features = np.load(runs[method].folder.features, allow_pickle=False)  # A row for each image with a score.
+            points[f"{backbone}, {method}"] = self._embed(features[shown[test.table.ranked]][rows])
+        (groups,) = test.table.attributes
+        return plots.embeddings(points, replace(groups, codes=groups.codes[shown][rows]))

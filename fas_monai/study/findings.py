@@ -19,7 +19,8 @@ def _change(row: Any) -> str:
 
 
 def _figure(row: Any) -> str:
-    return f"AUC for {row.group}" if row.group else NAMES[row.metric]
+    name = f"AUC for {row.group}" if row.group else NAMES[row.metric]
+    return f"{name} ({row.view})" if row.view else name
 
 
 def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) -> Iterator[str]:
@@ -30,6 +31,10 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
         yield "An earlier release trained these runs, with its own defaults. For today's, pass another --out."
     if results.failures:
         yield f"{count(len(results.failures), 'run')} of {len(grid.runs):,} failed. The metrics are from the others."
+    if lost := [name for name in dict.fromkeys(t.left_out for t in grid.trials) if name not in results.left_out]:
+        yield f"The metrics lack the test rows of {listing(lost)}, since no run without them finished."
+    if views := results.untested_views:
+        yield f"No AUC is defined for {listing(views)}, whose test rows are all of one class."
     if len(grid.study.seeds) < 2:
         yield "One seed cannot show the noise of training, so no method is called better."
     if baseline is None:
@@ -65,17 +70,17 @@ def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Findi
 def withheld_findings(results: Results) -> Iterator[Finding]:
     """For each test set and attribute, the images that have no result and each group's gradable share."""
     for cell, seeds in results.test.items():
-        scored = seeds[min(seeds)]
-        if scored.counted.all():
+        table = seeds[min(seeds)].table
+        scored, usable, (groups,) = table.ranked, ~table.left_out["refused"], table.attributes
+        if scored.all():
             continue
-        usable, (groups,) = scored.table.usable, scored.table.attributes
         members = {name: usable & (groups.codes == code) for code, name in enumerate(groups.names)}
-        shares = [f"{number(scored.counted[rows].mean())} for {name}" for name, rows in members.items() if rows.any()]
+        shares = [f"{number(scored[rows].mean())} for {name}" for name, rows in members.items() if rows.any()]
         yield Finding(
             "fact",
             f"Images without a result, by {cell.attribute}:",
-            f"of {count(len(usable), 'test image')}, {(usable & ~scored.counted).sum():,} were ungradable and "
-            f"{(~usable).sum():,} refused or left out. Every AUC uses the {scored.counted.sum():,} that all runs "
+            f"of {count(len(usable), 'test image')}, {(usable & ~scored).sum():,} were ungradable and "
+            f"{(~usable).sum():,} refused or left out. Every AUC uses the {scored.sum():,} that all runs "
             f"scored. The gradable share is {listing(shares, most=50)}.",
         )
 
@@ -99,11 +104,12 @@ def data_findings(
     """Sets the last doubling of the data beside the method that did best on validation."""
     plain = more_data[more_data["method"] == baseline]
     methods = {entry.name: entry.settings["method"] for entry in results.grid.study.methods}
-    for (backbone, attribute), rows in plain.groupby(["backbone", "attribute"], sort=False):
+    for key, rows in plain.groupby(["backbone", "attribute", "view"], sort=False):
+        backbone, attribute, view = key
         group = results.grid.fraction_group(attribute)
 
-        def target(table: pd.DataFrame, key: tuple = (backbone, attribute), group: str | None = group) -> pd.DataFrame:
-            table = table[(table["backbone"] == key[0]) & (table["attribute"] == key[1])]
+        def target(table: pd.DataFrame, key: tuple = key, group: str | None = group) -> pd.DataFrame:
+            table = table[(table["backbone"] == key[0]) & (table["attribute"] == key[1]) & (table["view"] == key[2])]
             if not group:
                 return table[table["metric"] == "worst_group_auc"]
             return table.loc[[group_key(name) == group_key(group) for name in table["group"]]]
@@ -128,4 +134,5 @@ def data_findings(
             (False, True): "the method helps, and more data is not shown to.",
             (False, False): "neither more data nor a method is shown to help.",
         }[data.verdict in _GAINS, reweighting]
-        yield Finding("fact", f"{backbone}, {group or 'the worst group'} ({attribute}): {advice}", text)
+        whose = f"{group or 'the worst group'} ({attribute})" + f", for {view}" * bool(view)
+        yield Finding("fact", f"{backbone}, {whose}: {advice}", text)

@@ -22,7 +22,7 @@ from fas_monai.networks import Classifier
 from fas_monai.runs import RunFolder
 from fas_monai.settings import TrainSettings, load_plugin_flag
 from fas_monai.shipped import shipped_bundle, shipped_config
-from fas_monai.study.data import StudyData
+from fas_monai.study.data import Split, StudyData
 from fas_monai.study.naming import Recipe, applies
 from fas_monai.study.spec import Entry, Study
 from fas_monai.tables.columns import split_option
@@ -55,18 +55,20 @@ class Run:
 
 
 class Cell(NamedTuple):
-    """What the report gives one row. Its settings are chosen among its candidates."""
+    """What the report gives one row. Its settings are chosen among its candidates, for all its views at once."""
 
     backbone: str
     attribute: str
     fraction: float
     method: str
+    view: str = ""
 
 
 class Trial(NamedTuple):
     cell: Cell
     candidate: str
     seed: int
+    left_out: str
     run: Run
 
 
@@ -140,7 +142,7 @@ class Grid:
     def _check_size(self) -> None:
         study = self.study
         size = sum(map(self.budget, self.backbones)) * len(study.methods) * len(study.attributes) * len(study.seeds)
-        if (size := size * len({1.0, *study.fractions.values})) > MAX_RUNS:
+        if (size := size * len({1.0, *study.fractions.values}) * (study.folds or 1)) > MAX_RUNS:
             raise InputError(f"The grid has up to {size:,} runs and the limit is {MAX_RUNS:,}. Split the study.")
 
     def _candidates(self, backbone: Entry, method: Entry, fixed: dict[str, Any]) -> list[dict[str, Any]]:
@@ -172,8 +174,8 @@ class Grid:
             part = {"train_fraction": fraction, "fraction_group": group} if fraction < 1 else {}
             label = ", ".join(f"{key} {value}" for key, value in candidate.items())
             for seed in study.seeds:
-                run = self._run(fixed | candidate | part | {"seed": seed})
-                yield Trial(Cell(backbone.name, attribute, fraction, method.name), label, seed, run)
+                for left_out, run in self._runs(fixed | candidate | part | {"seed": seed}):
+                    yield Trial(Cell(backbone.name, attribute, fraction, method.name), label, seed, left_out, run)
 
     def _plugins(self, flags: dict[str, Any]) -> list[str]:
         return [str(self.root / Path(file).expanduser()) for file in split_option(flags.get("plugin"))]
@@ -208,15 +210,18 @@ class Grid:
         source = (settings.manifest, settings.dataset_dir, layout, settings.split_seed, settings.encoding)
         if (key := repr(source)) not in self.data and key not in self._refused_data:
             try:
-                self.data[key] = StudyData(*source, self.out)
+                self.data[key] = StudyData(*source, self.study, self.out)
             except InputError as error:
                 self._refused_data[key] = error
         if key in self._refused_data:
             raise self._refused_data[key]
         return self.data[key]
 
-    def _run(self, flags: dict[str, Any]) -> Run:
-        settings, data_stamp = self._settings(flags), ""
+    def _runs(self, flags: dict[str, Any]) -> Iterator[tuple[str, Run]]:
+        """A run for each fold or site that is left out, or else just one."""
+        settings, splits = self._settings(flags), [Split("", "", {}, None)]
+        if settings.folds:
+            raise InputError("The bundle sets 'folds'. Put it at the top level of the study's file instead.")
         changes: dict[str, Any] = {"save_features": settings.save_features or settings.method in ("plain", "fas")}
         if settings.manifest:
             data, (attribute,) = self._data(settings), settings.attribute
@@ -224,21 +229,23 @@ class Grid:
                 raise InputError(
                     f"'{attribute}' has no group {settings.fraction_group!r}, only {listing(data.groups[attribute])}."
                 )
-            data_stamp = data.stamp
-            changes |= data.changes
+            splits = data.splits
             if not settings.training_method.uses_groups and settings.select_by == "auc" and not settings.fraction_group:
                 changes["attribute"] = None  # The attribute then changes nothing, so one run serves them all.
+        elif self.study.folds or self.study.outside:
+            raise InputError("'folds' and 'outside' need a manifest under settings.")
         elif self.study.attributes != ["group"]:
             raise InputError("Without a manifest under settings, the study runs on phantoms, whose attribute is group.")
         files = [path for path in (settings.weights, Path(settings.backbone)) if path and path.is_absolute()]
         weights: list[Any] = list(map(stamp, files))
         weights += map(sha256, settings.plugin)
-        recipe = Recipe(flags, changes, settings.model_dump(mode="json"), data_stamp, weights)
-        name = recipe.name(self._config)
-        self._recipes.setdefault(name, recipe)
-        folder = RunFolder(self.out / "runs" / name)
-        overrides = self._overrides(flags | changes | {"output_dir": str(folder.path)})
-        return self.runs.setdefault(name, Run(name, overrides, settings, folder))
+        for split in splits:
+            recipe = Recipe(flags, changes | split.changes, settings.model_dump(mode="json"), split.stamp, weights)
+            name = recipe.name(self._config)
+            self._recipes.setdefault(name, recipe)
+            folder = RunFolder(self.out / "runs" / name)
+            overrides = self._overrides(flags | recipe.changes | {"output_dir": str(folder.path)})
+            yield split.left_out, self.runs.setdefault(name, Run(name, overrides, settings, folder))
 
     def check_backbones(self) -> None:
         """Build each network that is still needed, which fetches its weights."""

@@ -1,4 +1,4 @@
-"""A study's plots, as SVG text. Each takes the test figures of one attribute. Call them inside `plot_style`."""
+"""A study's plots. Each takes the test metrics of one attribute and view. Call them inside `plot_style`."""
 
 import math
 from typing import Any
@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fas_monai.audit.wording import NAMES
-from fas_monai.drawing import COLOURS, line_style, new_figure, to_svg
+from fas_monai.drawing import COLOURS, line_style, new_figure
 from fas_monai.stats.groups import Groups
+from fas_monai.study.scoring import KAPPA
 
 _MARKERS = "os^DvP*X"
 _HATCHES = ("", "///", "...", "xxx")
@@ -29,12 +30,13 @@ def _legend(figure: Figure, handles: dict[str, Any]) -> None:
     figure.legend(list(handles.values()), list(handles), loc="outside lower center", ncols=min(len(handles), 4))
 
 
-def _title(metric: str, group: str) -> str:
-    return f"AUC, {group}" if group else NAMES[metric]
+def title(metric: str, group: str) -> str:
+    return f"AUC, {group}" if group else "Quadratic kappa" if metric == KAPPA else NAMES[metric]
 
 
-def bars(figures: pd.DataFrame, along: str, colour: str) -> str:
+def bars(figures: pd.DataFrame, along: str, colour: str) -> Figure:
     """A panel for each figure, with a cluster of bars for each value of the column `along`."""
+    figures = figures[figures["metric"] != KAPPA]  # It has another scale.
     panels = list(figures[figures["metric"] != "worst_group_auc"].groupby(["metric", "group"], sort=False))
     clusters, kinds = list(figures[along].unique()), list(figures[colour].unique())
     figure, axes_list = _panels(len(panels[:_MOST_PANELS]), 1 if len(clusters) * len(kinds) > 24 else 2, 2.6)
@@ -48,12 +50,12 @@ def bars(figures: pd.DataFrame, along: str, colour: str) -> str:
             handles[kind] = axes.bar(places, own["mean"], 0.8 / len(kinds), yerr=own["sd"].fillna(0), **look)
         tilt: dict[str, Any] = {"rotation": 25, "ha": "right"} if len(clusters) > 2 else {}
         axes.set_xticks(range(len(clusters)), clusters, **tilt)
-        axes.set(title=_title(*key), ylim=(low, high))
+        axes.set(title=title(*key), ylim=(low, high))
     _legend(figure, handles)
-    return to_svg(figure)
+    return figure
 
 
-def trade_off(figures: pd.DataFrame) -> str:
+def trade_off(figures: pd.DataFrame) -> Figure:
     figure, axes_list = _panels(figures["backbone"].nunique(), 2, 3.4)
     methods, handles = list(figures["method"].unique()), {}
     overall = figures[figures["group"] == ""]
@@ -65,10 +67,10 @@ def trade_off(figures: pd.DataFrame) -> str:
             handles[method] = axes.errorbar(x["mean"], y["mean"], *np.nan_to_num([y["sd"], x["sd"]]), **look)
         axes.set(title=backbone, xlabel="Overall AUC", ylabel=NAMES["worst_group_auc"])
     _legend(figure, handles)
-    return to_svg(figure)
+    return figure
 
 
-def sample_size(figures: pd.DataFrame, whose: str) -> str:
+def sample_size(figures: pd.DataFrame, whose: str) -> Figure:
     panels = list(figures[figures["group"] != ""].groupby(["backbone", "group"], sort=False))[:_MOST_PANELS]
     figure, axes_list = _panels(len(panels), 2, 3)
     methods, handles = list(figures["method"].unique()), {}
@@ -79,18 +81,35 @@ def sample_size(figures: pd.DataFrame, whose: str) -> str:
             handles[method] = axes.errorbar(100 * own["fraction"], own["mean"], own["sd"].fillna(0), **look)
         axes.set(title=f"{backbone}: AUC, {group}", xlabel=f"Training patients of {whose}, %")
     _legend(figure, handles)
-    return to_svg(figure)
+    return figure
 
 
-def embeddings(points: dict[str, np.ndarray], groups: Groups) -> str:
+def outside(figures: pd.DataFrame) -> Figure:
+    """A panel for each metric, with a line for each model and site."""
+    figures = figures.assign(line=figures["backbone"] + ", " + figures["method"] + ", without " + figures["left_out"])
+    lines, handles = list(figures["line"].unique()), {}
+    figure, axes_list = _panels(3, 3, 0.8 + 0.35 * len(lines))
+    for axes, (metric, rows) in zip(axes_list, figures.groupby("metric", sort=False), strict=True):
+        for i, side in enumerate(("inside", "outside")):
+            own = rows[rows["side"] == side]
+            places = np.array([lines.index(line) for line in own["line"]]) + 0.3 * i - 0.15
+            axes.hlines(places, own["ci_low"], own["ci_high"], color=COLOURS[i], linewidth=1)
+            (handles[side],) = axes.plot(own["mean"], places, _MARKERS[i], color=COLOURS[i], ms=4)
+        axes.set_yticks(range(len(lines)), lines if axes is axes_list[0] else [""] * len(lines))
+        axes.set(title=NAMES[metric], ylim=(len(lines) - 0.5, -0.5))
+    _legend(figure, handles)
+    return figure
+
+
+def embeddings(points: dict[str, np.ndarray], groups: Groups) -> Figure:
     figure, axes_list = _panels(len(points), 2, 3.6)
     handles = {}
-    for axes, (title, own) in zip(axes_list, points.items(), strict=True):
+    for axes, (heading, own) in zip(axes_list, points.items(), strict=True):
         for code in np.argsort(-np.bincount(groups.codes + 1)) - 1:
             if (rows := groups.codes == code).any():
                 look: dict[str, Any] = {"color": COLOURS[code % 7] if code >= 0 else "#999999", "alpha": 0.6, "ms": 3}
                 name = groups.names[code] if code >= 0 else "unknown"
                 (handles[name],) = axes.plot(*own[rows].T, _MARKERS[code % 8], mew=0, rasterized=True, **look)
-        axes.set(title=title, xticks=[], yticks=[])
+        axes.set(title=heading, xticks=[], yticks=[])
     _legend(figure, handles)
-    return to_svg(figure)
+    return figure

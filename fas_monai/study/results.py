@@ -1,139 +1,113 @@
-"""Each cell's settings, chosen on validation, and the figures of the chosen runs."""
+"""Each cell's settings, chosen on validation, and the metrics of the chosen runs."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.cases import Cases, read_cases
-from fas_monai.audit.options import Options
-from fas_monai.errors import Problems
-from fas_monai.stats.power import auc_variance, score_interval
-from fas_monai.stats.summary import summarise
-from fas_monai.study.grid import Cell, Grid, Run, Trial
-
-OVERALL = ("auc", "es_auc", "worst_group_auc")
-Figures = dict[tuple[str, str], float]
+from fas_monai.study.grid import Cell, Grid, Trial
+from fas_monai.study.scoring import OVERALL, Figures, Scored, on_common_rows, read_scored, task_of, view_names
 
 
-@dataclass(frozen=True)
-class Scored:
-    """One run's predictions for one split. The metrics use the rows of `table` that `counted` marks."""
-
-    table: Cases
-    images: list[str]
-    counted: np.ndarray
-
-    @cached_property
-    def cases(self) -> Cases:
-        return self.table.take(self.counted)
-
-    @cached_property
-    def figures(self) -> Figures:
-        """By metric and group."""
-        cases = self.cases
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The report shows a group without both classes as undefined.
-            summary = summarise(cases.scores[0], cases.label, cases.attributes[0])
-        groups = {name: summary["groups"].get(name, {"auc": np.nan}) for name in self.table.attributes[0].names}
-        return {(metric, ""): summary[metric] for metric in OVERALL} | {("auc", n): g["auc"] for n, g in groups.items()}
-
-    @property
-    def beats_chance(self) -> bool:
-        """Whether the AUC's 95% score interval, by patients, lies above 0.5."""
-        patients = [len(np.unique(self.cases.patient[self.cases.label == label])) for label in (1, 0)]
-        return all(patients) and score_interval(self.figures["auc", ""], auc_variance(*patients))[0] > 0.5
-
-
-def read_scored(run: Run, attribute: str, split: str) -> Scored:
-    layout = replace(run.settings.layout(), attribute=[attribute])
-    table = layout.read(run.folder.validation if split == "val" else run.folder.predictions)
-    table, layout, _ = layout.fitted(table, stored=True)
-    options = Options.model_construct(threshold=None, **layout.audit_options())
-    cases = read_cases(table, options.score, options, Problems(table.source))
-    return Scored(cases, table.column(layout.image_column).tolist(), cases.ranked & cases.usable)
-
-
-def on_common_rows(test: dict[Cell, dict[int, Scored]]) -> dict[Cell, dict[int, Scored]]:
-    """The runs of one test set count the images that all of them scored, or withholding hard ones would pay."""
-    common: dict[tuple[str, ...], np.ndarray] = {}
-    for scored in (scored for seeds in test.values() for scored in seeds.values()):
-        images = tuple(scored.images)
-        common[images] = scored.counted & common.get(images, True)
-    return {
-        cell: {seed: replace(scored, counted=common[tuple(scored.images)]) for seed, scored in seeds.items()}
-        for cell, seeds in test.items()
-    }
+def _over_seeds(values: list[float]) -> dict[str, float]:
+    series = pd.Series(values, dtype=float)
+    return {"mean": series.mean(skipna=False), "sd": series.std(), "seeds": len(series)}
 
 
 class Results:
-    """The test split of a run is read only once its settings have been chosen."""
+    """The test split of a run is read only once its settings have been chosen.
+
+    Attributes:
+        left_out: the folds or sites that have a finished run.
+        chosen: each cell's trials, with the settings that each fold or site chose on its own validation rows.
+        test: for each view of each cell, every seed's test rows, pooled over the folds or sites.
+    """
 
     def __init__(self, grid: Grid, failures: dict[str, str]) -> None:
-        self.grid, self.failures = grid, failures
+        self.grid, self.failures, study = grid, failures, grid.study
         done = {name for name, run in grid.runs.items() if run.finished}
-        self.validation: dict[tuple[str, str], Figures] = {}
+        self.validation: dict[tuple[str, str], dict[str, Figures]] = {}
         self.beats_chance: dict[str, bool] = {}
-        candidates: dict[Cell, dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+        candidates: dict[tuple[Cell, str], dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
         for trial in (trial for trial in grid.trials if trial.run.name in done):
-            key = trial.run.name, trial.cell.attribute
-            scored = read_scored(trial.run, trial.cell.attribute, "val")
-            self.validation[key], self.beats_chance[trial.run.name] = scored.figures, scored.beats_chance
-            candidates[trial.cell][trial.candidate].append(trial)
-        self.chosen = {cell: max(own.values(), key=self._merit) for cell, own in candidates.items()}
-        test = {
-            cell: {trial.seed: read_scored(trial.run, cell.attribute, "test") for trial in trials}
-            for cell, trials in self.chosen.items()
-        }
-        self.test = on_common_rows(test)
+            if (key := (trial.run.name, trial.cell.attribute)) not in self.validation:
+                views = read_scored([trial.run], trial.cell.attribute, "val", 20)
+                self.validation[key] = {view: scored.figures for view, scored in views.items()}
+                self.beats_chance[trial.run.name] = sum(scored.lowest_auc - 0.5 for scored in views.values()) > 0
+            candidates[trial.cell, trial.left_out][trial.candidate].append(trial)
+        self.left_out = list(dict.fromkeys(left_out for _, left_out in candidates))
+        best: dict[tuple[Cell, int], list[Trial]] = defaultdict(list)
+        for trial in (trial for own in candidates.values() for trial in max(own.values(), key=self._merit)):
+            best[trial.cell, trial.seed].append(trial)
+        self.chosen: dict[Cell, list[Trial]] = {}
+        test = {}
+        for (cell, seed), trials in best.items():
+            if len(trials) == len(self.left_out):  # A seed that lost a fold would be tested on other rows.
+                self.chosen.setdefault(cell, []).extend(trials)
+                runs = [trial.run for trial in sorted(trials, key=lambda trial: self.left_out.index(trial.left_out))]
+                views = read_scored(runs, cell.attribute, "outside" if study.outside else "test", study.replicates)
+                test |= {(cell._replace(view=view), seed): scored for view, scored in views.items()}
+        self.test: dict[Cell, dict[int, Scored]] = {}
+        for (cell, seed), scored in on_common_rows(test).items():
+            self.test.setdefault(cell, {})[seed] = scored
         self.synthetic = any(run.settings.manifest is None for run in grid.runs.values()) or any(
-            scored.table.synthetic for seeds in test.values() for scored in seeds.values()
+            scored.table.synthetic for scored in test.values()
         )
 
-    def of_validation(self, trial: Trial) -> Figures:
+    @property
+    def untested_views(self) -> list[str]:
+        """Those of which the test rows have one class only."""
+        views = ((cell, view) for cell, trials in self.chosen.items() for view in view_names(task_of(trials[0].run)))
+        return sorted({view or "the label" for cell, view in views if cell._replace(view=view) not in self.test})
+
+    def of_validation(self, trial: Trial) -> dict[str, Figures]:
+        """By view."""
         return self.validation.get((trial.run.name, trial.cell.attribute), {})
+
+    def _validated(self, trial: Trial, metric: str) -> float:
+        """The mean over the views that have the metric."""
+        return pd.Series([own[metric, ""] for own in self.of_validation(trial).values()], dtype=float).mean()
 
     def _merit(self, trials: list[Trial]) -> tuple[int, float]:
         """Settings that lost a seed give way, or a lucky remainder could win."""
-        values = [self.of_validation(trial)[trial.run.settings.select_by, ""] for trial in trials]
+        values = [self._validated(trial, trial.run.settings.select_by) for trial in trials]
         return len(trials), float(np.nan_to_num(np.mean(values), nan=-1))
 
     def runs_table(self) -> pd.DataFrame:
+        chosen = {(t.cell, t.left_out, t.candidate) for trials in self.chosen.values() for t in trials}
+
         def row(trial: Trial) -> dict[str, Any]:
-            figures, failure = self.of_validation(trial), self.failures.get(trial.run.name)
-            chosen = self.chosen.get(trial.cell)
+            name = trial.run.name
             return {
                 **trial.cell._asdict(),
-                **{"settings": trial.candidate, "seed": trial.seed, "run": f"runs/{trial.run.name}"},
-                "status": "finished" if figures else f"failed: {failure}",
-                "chosen": int(bool(chosen and chosen[0].candidate == trial.candidate)),
-                **{f"val_{metric}": figures.get((metric, "")) for metric in OVERALL},
+                **{"settings": trial.candidate, "seed": trial.seed, "run": f"runs/{name}", "left_out": trial.left_out},
+                "status": "finished" if name in self.beats_chance else f"failed: {self.failures.get(name)}",
+                "chosen": int((trial.cell, trial.left_out, trial.candidate) in chosen),
+                **{f"val_{metric}": self._validated(trial, metric) for metric in OVERALL},
             }
 
         return pd.DataFrame(map(row, self.grid.trials))
 
-    def _figure_rows(self) -> Iterator[dict[str, Any]]:
-        for cell, trials in self.chosen.items():
-            seeds = {
-                "val": list(map(self.of_validation, trials)),
-                "test": [s.figures for s in self.test[cell].values()],
-            }
-            for split, figures in seeds.items():
-                for metric, group in figures[0]:
-                    values = pd.Series([own[metric, group] for own in figures])
-                    yield {
-                        **cell._asdict(),
-                        **{"split": split, "group": group, "metric": metric, "mean": values.mean(skipna=False)},
-                        **{"sd": values.std(), "seeds": len(values), "settings": trials[0].candidate},
-                    }
+    def _figure_rows(self, cell: Cell) -> Iterator[dict[str, Any]]:
+        trials, tested = self.chosen[cell._replace(view="")], list(self.test[cell].values())
+        choices = {trial.left_out: trial.candidate for trial in trials}
+        each = "; ".join(f"{left_out}: {candidate}" for left_out, candidate in choices.items())
+        shared = {**cell._asdict(), "settings": each if len(set(choices.values())) > 1 else trials[0].candidate}
+        validated = [(trial.seed, self.of_validation(trial).get(cell.view, {})) for trial in trials]
+        for key in dict.fromkeys(key for _, figures in validated for key in figures):
+            folds = pd.Series([own.get(key) for _, own in validated], [seed for seed, _ in validated], float)
+            means = folds.groupby(level=0).mean().tolist()
+            yield shared | {"split": "val", "metric": key[0], "group": key[1], **_over_seeds(means)}
+        for key in tested[0].figures:
+            low, high = np.mean([(own.low, own.high) for own in (scored.estimate(*key) for scored in tested)], axis=0)
+            row = {"split": "test", "metric": key[0], "group": key[1], "ci_low": low, "ci_high": high}
+            yield shared | row | _over_seeds([scored.figures[key] for scored in tested]) | tested[0].counts(*key)
 
     def figures_table(self) -> pd.DataFrame:
-        return pd.DataFrame(self._figure_rows())
+        rows = pd.DataFrame(row for cell in self.test for row in self._figure_rows(cell))
+        return rows.astype(dict.fromkeys(("n", "positives", "patients"), "Int64"))
 
     def costs_table(self) -> pd.DataFrame:
         rows = [

@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 _FAS_MODES = {f"fas_{mode}": {"method": "fas", "fas_mode": mode} for mode in ("error", "divergence", "released")}
 _AXES = {"backbone": "backbones", "method": "methods", "attribute": "attributes", "seed": "seeds"}
 _AXES |= {"train_fraction": "fractions", "fraction_group": "fractions", "output_dir": "--out", "overwrite": "--out"}
+_AXES |= dict.fromkeys(("folds", "fold"), "folds at the top level of the file")
 
 Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Choices = dict[str, Annotated[list[Any], Listed, Field(min_length=1)]]
@@ -68,6 +69,8 @@ class Study(_Strict):
     fractions: Annotated[Fractions, BeforeValidator(lambda v: v if isinstance(v, dict) else {"values": v})] = (
         Fractions()
     )
+    folds: Annotated[int, Field(ge=2, le=20)] | None = None
+    outside: Annotated[str, Field(min_length=1)] | None = None
     tune: Choices = {}
     replicates: Replicates = 2000
     umap: bool = True
@@ -85,6 +88,10 @@ class Study(_Strict):
         given += [key for entry in self.methods for key in entry.settings if key != "method"]
         if taken := [key for key in given if key in _AXES]:
             raise ValueError(f"the study sets '{taken[0]}' itself: use {_AXES[taken[0]]}")
+        if "outside" in given:
+            raise ValueError("'outside' is no key of a bundle: put it at the top level of the file")
+        if self.folds and self.outside:
+            raise ValueError("folds and outside each say which rows are tested: make a study for each")
         if strangers := [name for name in self.fractions.methods if name not in methods]:
             raise ValueError(f"fractions names the method {strangers[0]!r}, which is not in methods")
         if isinstance(self.fractions.group, dict) and (extra := set(self.fractions.group) - set(self.attributes)):

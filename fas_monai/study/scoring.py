@@ -1,0 +1,185 @@
+"""The predictions of runs, as the metrics of each view in the runs' own unit."""
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.audit.cases import Cases, OneClassError, read_cases
+from fas_monai.audit.counting import counted_cases
+from fas_monai.audit.options import Options
+from fas_monai.errors import Problems
+from fas_monai.stats import intervals
+from fas_monai.stats.agreement import agreements
+from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.equity import equity_scaled, worst_group
+from fas_monai.stats.intervals import Estimate
+from fas_monai.stats.power import auc_variance, score_interval
+from fas_monai.stats.summary import summarise
+from fas_monai.study.data import SIDE
+from fas_monai.study.grid import Run
+from fas_monai.tables.labels import read_classes
+from fas_monai.tables.reading import Table
+from fas_monai.tasks import Task
+
+OVERALL = ("auc", "es_auc", "worst_group_auc")
+KAPPA = "quadratic_kappa"
+Figures = dict[tuple[str, str], float]
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Resampled(NamedTuple):
+    """`draws` are the observed value and its replicates. `enough` says whether it rests on enough patients."""
+
+    estimate: Estimate
+    draws: np.ndarray
+    enough: bool
+
+
+def counts(cases: Cases, rows: np.ndarray | slice = slice(None)) -> dict[str, int | str]:
+    label, unit = cases.label[rows], "image" if cases.noun == "row" else cases.noun
+    return {"unit": unit, "n": len(label), "positives": int(label.sum()), "patients": len(set(cases.patient[rows]))}
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One view of some predictions. `table` has a row for each image, and so have the true and predicted `grades`."""
+
+    table: Cases
+    images: list[str]
+    options: Options
+    grades: np.ndarray | None = None
+
+    @property
+    def counted(self) -> np.ndarray:
+        return self.table.ranked & self.table.usable
+
+    @cached_property
+    def units(self) -> Cases:
+        """The images, eyes or patients as the audit counts them, with the ungradable ones."""
+        return counted_cases(self.table, self.options)[0]
+
+    @cached_property
+    def cases(self) -> Cases:
+        return self.units.take(self.units.ranked)
+
+    @property
+    def is_defined(self) -> bool:
+        try:
+            return len(self.cases.label) > 0
+        except OneClassError:
+            return False
+
+    @cached_property
+    def kappa(self) -> Estimate:
+        """It counts images, since a predicted grade cannot be averaged over an eye's."""
+        assert self.grades is not None
+        (true, predicted), patient = self.grades[:, self.counted], self.table.take(self.counted).patient
+        drawing = {"classes": int(self.grades.max()) + 1, "replicates": self.options.replicates, "seed": 0}
+        return agreements(true, predicted, patient, [np.arange(len(true))], quadratic=True, **drawing)[0].kappa
+
+    @cached_property
+    def figures(self) -> Figures:
+        """By metric and group."""
+        cases = self.cases
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The report shows a group without both classes as undefined.
+            summary = summarise(cases.scores[0], cases.label, cases.attributes[0])
+        figures = {(metric, ""): summary[metric] for metric in OVERALL}
+        figures |= {} if self.grades is None else {(KAPPA, ""): self.kappa.value}
+        groups = {name: summary["groups"].get(name, {"auc": np.nan}) for name in self.table.attributes[0].names}
+        return figures | {("auc", name): group["auc"] for name, group in groups.items()}
+
+    @cached_property
+    def resampled(self) -> dict[tuple[str, str], Resampled]:
+        """The AUCs that are defined. Every model of one test set sees the same draws of patients."""
+        cases, (attribute,), replicates = self.cases, self.cases.attributes, self.options.replicates
+        members = [np.flatnonzero(attribute.codes == code) for code in range(len(attribute.names))]
+        (tallies,) = bootstrap([Model(cases.scores[0])], cases.label, cases.patient, members, replicates, 0, int)
+        everyone, *groups = (tally["auc"] for tally in tallies)
+        found = {("auc", ""): Resampled(everyone.estimate, everyone.plain, everyone.enough)}
+        if defined := [group for group in groups if group.defined]:
+            table, enough = np.stack([group.plain for group in defined], -1), all(group.enough for group in defined)
+            scaled = equity_scaled(everyone.plain, table)
+            found["es_auc", ""] = Resampled(intervals.equity(everyone, defined), scaled, enough)
+            found["worst_group_auc", ""] = Resampled(intervals.worst(defined), worst_group(table), enough)
+        named = zip(attribute.names, groups, strict=True)
+        return found | {("auc", name): Resampled(g.estimate, g.plain, g.enough) for name, g in named if g.defined}
+
+    def estimate(self, metric: str, group: str) -> Estimate:
+        if metric == KAPPA:
+            return self.kappa
+        return self.resampled[metric, group].estimate if (metric, group) in self.resampled else Estimate()
+
+    def counts(self, metric: str, group: str) -> dict[str, int | str]:
+        if metric == KAPPA:
+            return counts(self.table, self.counted)
+        (attribute,) = self.cases.attributes
+        if not group:
+            return counts(self.cases)
+        return counts(self.cases, np.isin(attribute.codes, np.flatnonzero(np.array(attribute.names, object) == group)))
+
+    @property
+    def lowest_auc(self) -> float:
+        """The lower end of the AUC's 95% score interval, by patients."""
+        patients = [len(np.unique(self.cases.patient[self.cases.label == label])) for label in (1, 0)]
+        return score_interval(self.figures["auc", ""], auc_variance(*patients))[0]
+
+
+def task_of(run: Run) -> Task:
+    """With the levels of the whole manifest, of which one split may lack some."""
+    return replace(run.settings.layout(), levels=run.record["settings"].get("levels", ())).make_task()
+
+
+def view_names(task: Task) -> list[str]:
+    """A referral stands for its model, and has no name."""
+    return [""] if task.has_referral else [view.name for view in task.views]
+
+
+def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int) -> dict[str, Scored]:
+    """The pooled rows of these runs, for each view that picks the epoch and has both classes in them.
+
+    `split` is val or test, or else the part of the test split that is inside or outside.
+    """
+    task = task_of(runs[0])
+    layout = replace(runs[0].settings.layout(), attribute=[attribute], levels=task.levels)
+    tables = [layout.read(run.folder.validation if split == "val" else run.folder.predictions) for run in runs]
+    table = Table(pd.concat([own.frame for own in tables], ignore_index=True), tables[0].source, tables[0].header)
+    table, layout, _ = layout.fitted(table, stored=True)
+    if split not in ("val", "test") and (table := table.select(table.column(SIDE) == split)).frame.empty:
+        return {}
+    grades, thresholds, found = None, runs[0].record.get("thresholds"), {}
+    if task.agreement and task.is_ordered:
+        true, predicted, names, _ = task.agreement
+        grades = np.stack([read_classes(table.column(c), names, (), Problems("")) for c in (true, predicted)])
+    for name, view in zip(view_names(task), layout.make_task().views, strict=False):
+        own = {key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")}
+        own |= {"score": view.score, "label": view.label, "replicates": replicates}  # type: ignore[dict-item]
+        threshold = thresholds[view.output] if thresholds and len(runs) == 1 else None
+        options = Options.model_construct(threshold=threshold, **layout.audit_options() | own)
+        try:
+            cases = read_cases(table, view.score, options, Problems(table.source), optional_labels=True)
+        except OneClassError:
+            continue
+        found[name] = Scored(cases, table.column(layout.image_column).tolist(), options, grades)
+    return {name: scored for name, scored in found.items() if scored.is_defined}
+
+
+def on_common_rows(test: Mapping[Key, Scored]) -> dict[Key, Scored]:
+    """The runs of one test set count the images that all of them scored, or withholding hard ones would pay."""
+    withheld: dict[tuple[str, ...], np.ndarray] = {}
+    for scored in test.values():
+        table, images = scored.table, tuple(scored.images)
+        refused = table.left_out.get("whose image was refused", np.zeros(len(images), bool))
+        withheld[images] = np.stack([~table.ranked, refused]) | withheld.get(images, False)
+
+    def narrowed(scored: Scored) -> Scored:
+        (unscored, refused), table = withheld[tuple(scored.images)], scored.table
+        scores, left_out = [np.where(unscored, np.nan, table.scores[0])], table.left_out | {"refused": refused}
+        return replace(scored, table=replace(table, scores=scores, left_out=left_out))
+
+    return {key: own for key, scored in test.items() if (own := narrowed(scored)).is_defined}
