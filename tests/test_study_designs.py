@@ -11,6 +11,7 @@ from monai.bundle import run
 from sklearn.metrics import cohen_kappa_score, recall_score, roc_auc_score
 from test_study import grid, small, write
 
+from benchmarks.fold_simulations import simulate
 from fas_monai import audit_predictions
 from fas_monai.cli import main
 from fas_monai.errors import InputError
@@ -150,9 +151,31 @@ def test_inside_against_outside_for_grades_by_patient(pictures, tmp_path):
     kappa = cohen_kappa_score(pooled["grade"], pooled["predicted_grade"], weights="quadratic", labels=range(4))
     assert results.loc["quadratic_kappa", ["mean", "n"]].tolist() == pytest.approx([kappa, 120])
     flags = {"score": "probability", "label": "grade", "positive": "2,3", "groups": "site", "unit": "patient"}
-    audited = audit_predictions(pooled, **flags, replicates=2000).metrics.query("metric == 'auc'").iloc[0]
+    audited = (
+        audit_predictions(pooled.assign(fold=pooled["site"]), **flags, replicates=2000)
+        .metrics.query("metric == 'auc'")
+        .iloc[0]
+    )
     assert results.loc["auc", ["mean", "n"]].tolist() == pytest.approx([audited["value"], 60])
     assert results.loc["auc", ["ci_low", "ci_high"]].tolist() == pytest.approx(
         [audited.ci_low, audited.ci_high], abs=0.02
     )
     assert (out / "plots" / "1_site_outside.pdf").exists()
+
+
+def test_without_signal_the_cross_validated_interval_covers_a_half():
+    found = simulate(200, 3, 0.5, runs=30, replicates=100)
+    assert found["covers"] >= 0.9 and abs(found["auc"] - 0.5) < 0.03
+
+
+def test_an_audit_of_folds_widens_an_interval_near_chance_alone(predictions, tmp_path):
+    def width(rows):
+        rows.to_csv(tmp_path / "p.csv")
+        metrics = audit_predictions(
+            tmp_path / "p.csv", score="score", label="label", groups="sex", replicates=50
+        ).metrics
+        return metrics["ci_high"][0] - metrics["ci_low"][0]
+
+    blind = predictions.assign(score=predictions["age"])
+    for rows, ratio in ((predictions, 1), (blind, 2**0.5)):
+        assert width(rows.assign(fold=rows.index // 400)) / width(rows) == pytest.approx(ratio)

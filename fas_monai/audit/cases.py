@@ -37,6 +37,7 @@ class Cases:
 
     `left_out` marks the rows that belong in no metric, under the reason. `notes` say how the table was read.
     `thresholds` has each model's. `units` say how the rows are to be merged, and `noun` what a row is.
+    `in_folds` says that the rows are pooled from a cross-validation.
     """
 
     scores: list[np.ndarray]
@@ -50,6 +51,7 @@ class Cases:
     thresholds: list[Threshold] = field(default_factory=list)
     units: Units | None = None
     noun: str = "row"
+    in_folds: bool = False
 
     @property
     def ranked(self) -> np.ndarray:
@@ -87,7 +89,7 @@ def open_table(data: Predictions, name: str, options: Options, *columns: str) ->
     wanted += [name for name in (options.eye, options.threshold) if isinstance(name, str)]
 
     def may_be_needed(column: str, cells: list[str]) -> bool:
-        is_ours = column_key(column) in map(column_key, (*STATUS_COLUMNS, *NOTE_COLUMNS, "split"))
+        is_ours = column_key(column) in map(column_key, (*STATUS_COLUMNS, *NOTE_COLUMNS, "split", "fold"))
         return is_ours or may_name_patients(column) or may_name_eyes(column) or names_a_split(cells)
 
     return read_table(data, wanted, keep=may_be_needed, encoding=options.encoding)
@@ -176,6 +178,8 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems, o
         kind += " or empty" * bool(empty.any())
         raise OneClassError(f"Every row of {table.source} is {kind} in '{options.label}'. An AUC needs both classes.")
     notes = [describe_patients(patient), describe_labels(labels, label)]
+    if in_folds := table.find("fold") is not None and table.column("fold").nunique() > 1:
+        notes.append("The column 'fold' suggests cross-validation, so the interval of an AUC near 0.5 is widened.")
     return Cases(
         [scores],
         label,
@@ -187,6 +191,7 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems, o
         notes=tuple(dict.fromkeys([*notes, *(remark for own in attributes for remark in own.remarks)])),
         thresholds=[threshold],
         units=None if options.unit == "image" else read_units(table, options.unit, patient, options.eye),
+        in_folds=in_folds,
     )
 
 

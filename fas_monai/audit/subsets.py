@@ -86,8 +86,9 @@ def measure(
     cases: Cases, thresholds: Sequence[Threshold], options: Options, progress: Callable[[int], object]
 ) -> list[Measured]:
     ranked = cases.ranked
+    scored = ranked if cases.has_status else None
     models = [
-        Model(score, threshold, np.nanmin(score) >= 0 and np.nanmax(score) <= 1, ranked if cases.has_status else None)
+        Model(score, threshold, np.nanmin(score) >= 0 and np.nanmax(score) <= 1, scored, cases.in_folds)
         for score, threshold in zip(cases.scores, thresholds, strict=True)
     ]
     keys = [(i, code) for i, attribute in enumerate(cases.attributes) for code in np.unique(attribute.codes).tolist()]

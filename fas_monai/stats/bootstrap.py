@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fas_monai.stats.intervals import Draws, less_noise, make_draws
+from fas_monai.stats.intervals import Draws, allowing_for_folds, less_noise, make_draws
 from fas_monai.stats.metrics import METRICS, AuditMetric, Counts
 from fas_monai.stats.power import auc_variance, share_variance
 from fas_monai.stats.resampling import bootstrap_weights
@@ -22,13 +22,14 @@ class Model:
     """A model's scores, with NaN for an ungradable image. That, or a score at or above `threshold`, is a referral.
 
     `ranked` marks the rows of the ranking and calibration metrics, which all need a score. With it, the share of
-    gradable rows is a metric too.
+    gradable rows is a metric too. With `in_folds`, the scores are pooled from a cross-validation.
     """
 
     score: np.ndarray
     threshold: Threshold = None
     probabilities: bool = False
     ranked: np.ndarray | None = None
+    in_folds: bool = False
 
     @property
     def metrics(self) -> list[AuditMetric]:
@@ -92,6 +93,8 @@ class _Tally:
             else:
                 variance = share_variance(cases := people(metric.needs_a_score, metric.rests_on))
             result[metric.name] = make_draws(values[metric.name], cases, variance, rng)
+        if self.model.in_folds:
+            result["auc"] = replace(result["auc"], estimate=allowing_for_folds(result["auc"].estimate))
         if noise is not None and result["calibration_error"].defined:
             error = result["calibration_error"]
             # With few rows the replicates hardly vary, and the widened ones show the noise better.

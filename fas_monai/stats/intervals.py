@@ -80,6 +80,16 @@ def make_draws(values: np.ndarray, cases: int, variance: Variance, rng: np.rando
     return Draws(_estimate(widened, min(low, ends[0]), max(high, ends[1])), plain, widened, cases, variance)
 
 
+def allowing_for_folds(auc: Estimate) -> Estimate:
+    """The interval of an AUC that is pooled over folds, unless it is clear of chance.
+
+    Each fold's model learns from the other folds' test patients. So a chance likeness of two patients counts twice,
+    with each as the tested one. Without signal that is all there is, and the variance is up to twice the bootstrap's.
+    """
+    low, high = (auc.value + 2**0.5 * (end - auc.value) for end in (auc.low, auc.high))
+    return replace(auc, se=2**0.5 * auc.se, low=max(low, 0.0), high=min(high, 1.0)) if low <= 0.5 <= high else auc
+
+
 def less_noise(estimate: Estimate, noise: np.ndarray) -> Estimate:
     """Give a sum of absolute values its lower end. `noise` is the same sum over each replicate's errors."""
     return replace(estimate, low=max(estimate.value - float(np.nanquantile(noise, 0.975)), 0.0))

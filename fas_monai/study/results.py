@@ -42,7 +42,7 @@ class Results:
         for trial in (trial for own in candidates.values() for trial in max(own.values(), key=self._merit)):
             best[trial.cell, trial.seed].append(trial)
         self.chosen: dict[Cell, list[Trial]] = {}
-        test = {}
+        test: dict[tuple[Cell, int], Scored] = {}
         for (cell, seed), trials in best.items():
             if len(trials) == len(self.left_out):  # A seed that lost a fold would be tested on other rows.
                 self.chosen.setdefault(cell, []).extend(trials)

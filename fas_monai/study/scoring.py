@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -99,7 +99,8 @@ class Scored:
         """The AUCs that are defined. Every model of one test set sees the same draws of patients."""
         cases, (attribute,), replicates = self.cases, self.cases.attributes, self.options.replicates
         members = [np.flatnonzero(attribute.codes == code) for code in range(len(attribute.names))]
-        (tallies,) = bootstrap([Model(cases.scores[0])], cases.label, cases.patient, members, replicates, 0, int)
+        model = Model(cases.scores[0], in_folds=cases.in_folds)
+        (tallies,) = bootstrap([model], cases.label, cases.patient, members, replicates, 0, int)
         everyone, *groups = (tally["auc"] for tally in tallies)
         found = {("auc", ""): Resampled(everyone.estimate, everyone.plain, everyone.enough)}
         if defined := [group for group in groups if group.defined]:
@@ -157,14 +158,15 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
         true, predicted, names, _ = task.agreement
         grades = np.stack([read_classes(table.column(c), names, (), Problems("")) for c in (true, predicted)])
     for name, view in zip(view_names(task), layout.make_task().views, strict=False):
-        own = {key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")}
-        own |= {"score": view.score, "label": view.label, "replicates": replicates}  # type: ignore[dict-item]
+        own: dict[str, Any] = {key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")}
+        own |= {"score": view.score, "label": view.label, "replicates": replicates}
         threshold = thresholds[view.output] if thresholds and len(runs) == 1 else None
         options = Options.model_construct(threshold=threshold, **layout.audit_options() | own)
         try:
             cases = read_cases(table, view.score, options, Problems(table.source), optional_labels=True)
         except OneClassError:
             continue
+        cases = replace(cases, in_folds=len(runs) > 1)
         found[name] = Scored(cases, table.column(layout.image_column).tolist(), options, grades)
     return {name: scored for name, scored in found.items() if scored.is_defined}
 
