@@ -80,6 +80,8 @@ def odir(folder: Path, encoding: str | None = None) -> pd.DataFrame:
         rows["grade"] = (left + right).map(_eye_grade)
     if all(map(table.find, _FINDINGS)):
         rows = rows.assign(**{name: read_labels(table.column(name), (), problems) for name in _FINDINGS})
+    if lacking := [name for name in (*_KEYWORDS.values(), *_FINDINGS) if not table.find(name)]:
+        logger.warning("The manifest lacks grades or findings, since full_df.csv has no %s.", listing(lacking))
     problems.raise_any()
     return _without_missing(rows, [path.is_file() for path in rows["image"]], folder)
 
