@@ -141,7 +141,11 @@ def endurance(images=1000, senders=4, kills=20, seed=0):
         for job in sending:
             job.result()
         until(lambda: is_finished(hospital.out, images), 3600, 0.5)
-        rows, archived = pd.read_csv(hospital.out / "results.csv"), hospital.archived()
+        # Orthanc holds one instance for each UID, but its own kill can leave a file that its index never took in.
+        rows, files = pd.read_csv(hospital.out / "results.csv"), hospital.archived()
+        archived = {report.SOPInstanceUID: report for report in files}.values()
+        is_whole = {own.SOPInstanceUID for own in archived} == {path.stem for path in hospital.out.rglob("2.25.*.dcm")}
+        print(f"Orthanc has {len(archived)} reports in {len(files)} files. They are those of the folder: {is_whole}.")
         once = Counter(path.name for path in confirmed)
         in_archive = Counter(uid for report in archived if report.SeriesNumber == 9000 for uid in cited(report))
         replaced = {

@@ -239,3 +239,44 @@ def test_the_calibration_of_classes_recovers_the_true_probabilities():
     calibrated = softmax(raw * slope + intercept, axis=1)
     assert np.abs(calibrated - softmax(true, axis=1)).max() < 0.05
     assert log_loss(targets, calibrated) < log_loss(targets, softmax(raw, axis=1))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_deployment_gives_the_columns_of_inference_in_its_table_and_its_reports(task, runs, flags, command, tmp_path):
+    from test_deploy import assert_valid, ophthalmic, reports, save  # It skips without MONAI Deploy.
+
+    from fas_monai.deploy import ExportedModel, ScreeningApplication
+    from tests.stock_application import probabilities
+
+    model, source, out = tmp_path / "model", tmp_path / "in", tmp_path / "out"
+    command("export", runs / task, "--out", model)
+    pixels = [np.load(name) for name in pd.read_csv(flags["manifest"])["image"][::40]]
+    for i, own in enumerate([pixels[0] // 12, *pixels]):
+        save(ophthalmic(own, ImageLaterality=["L", "R", "L", None][i]), source / f"{i}.dcm")
+    run_config("inference", output_dir=model, dataset_dir=source, predictions=tmp_path / "p.csv")
+    for _ in range(2):
+        ScreeningApplication(ExportedModel(model), source, out).run()
+    expected, rows = pd.read_csv(tmp_path / "p.csv").filter(regex="^(pr|decision)"), pd.read_csv(out / "results.csv")
+    pd.testing.assert_frame_equal(rows[list(expected)], expected, atol=1e-4)
+    assert rows["status"].tolist() == ["ungradable", "ok", "ok", "ok"]
+    assert (out / "referrals.csv").exists() == rows["decision"].notna().any() == (task == "grades")
+    each, found = rows.filter(like="probability_"), reports(out)
+    assert probabilities(model, [(own, {}) for own in pixels]) == pytest.approx(each[1:].to_numpy(), abs=1e-4)
+    for place, row in rows[1:].iterrows():
+        groups = found[row["sop_instance_uid"]][0].content.get_image_measurement_groups()
+        stated = {own.tracking_identifier: own.get_measurements()[0].value for own in groups[1:]}
+        names = {name: name.removeprefix("probability_") for name in each if name != "probability_2"}
+        form = "grade {} or more" if task == "grades" else "{}"
+        assert stated == pytest.approx({form.format(own): each.loc[place, name] for name, own in names.items()})
+        answers = {one.name.meaning: one.value.meaning for own in groups for one in own.get_qualitative_evaluations()}
+        if task == "grades":
+            assert answers["Predicted grade"] == f"Grade {row['predicted_grade']:.0f}"
+            assert answers["grade 3 or more"] == ("Present" if row["decision_3"] else "Absent")
+        elif task == "classes":
+            assert answers["Predicted class"] == row["predicted_class"].lstrip("'")
+        else:
+            assert answers["dark"] == ("Present" if row["decision_dark"] else "Absent")
+    assert_valid(out)
+    command("monitor", out, "--out", tmp_path / "monitor")
+    months = pd.read_csv(tmp_path / "monitor" / "months.csv")
+    assert months["referral_rate"].notna().all() == (task == "grades") and months["ungradable_share"][0] == 0.25

@@ -56,7 +56,10 @@ def _run(options: Options) -> None:
     print(f"Scored {count['ok']:,} files, found {count['ungradable']:,} ungradable, and refused {count['refused']:,}.")
     deployment, referrals = application.writer.deployment, application.writer.referrals
     counts = ", ".join(f"{referrals[name]:,} {name}" for name in ("refer", "no referral", "retake"))
-    print(f"Visits with a new answer: {counts}.")
+    if (task := application.model.task).has_referral:
+        print(f"Visits with a new answer: {counts}.")
+    else:
+        print(f"A model of {task.name} has no rule for a referral, so the visits get no answer.")
     if deployment.superseded:
         print(
             f"Earlier reports that no longer hold: {deployment.superseded:,}. They are in {options.out / SUPERSEDED}."

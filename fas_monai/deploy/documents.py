@@ -30,7 +30,7 @@ _NO_UNITS = Code("1", "UCUM", "no units")
 _RETINA = Code("5665001", "SCT", "Retina")
 _LATERALITY = Code("272741003", "SCT", "Laterality")
 _UNKNOWN = Code("261665006", "SCT", "Unknown")
-_DECISIONS = Code("272519000", "SCT", "Absent"), Code("52101004", "SCT", "Present")
+DECISIONS = Code("272519000", "SCT", "Absent"), Code("52101004", "SCT", "Present")
 _NOT_ASSESSED = Code("82334004", "SCT", "Indeterminate")
 _RESEARCH = "Made by research software, which is not a medical device."
 _MAY_BE_EMPTY = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID")
@@ -51,7 +51,7 @@ def _text(text: str) -> str:
     return plain.encode()[:64].decode(errors="ignore").strip()
 
 
-def _local_code(name: str) -> Code:
+def local_code(name: str) -> Code:
     return Code(hashlib.sha256(name.casefold().encode()).hexdigest()[:12].upper(), LOCAL_SCHEME, _text(name))
 
 
@@ -59,16 +59,18 @@ def _finding(outcome: Outcome) -> Code:
     finding = outcome.finding
     if finding and finding["code"]:
         return Code(_text(finding["code"]), _text(finding["scheme"])[:16], _text(finding["name"]))
-    return _local_code(finding["name"] if finding else outcome.title)
+    return local_code(finding["name"] if finding else outcome.title)
 
 
 def _question(outcome: Outcome) -> Code:
     """What is present or absent. For a model of the higher grades alone, that is not the disease itself."""
+    if outcome.several:
+        return local_code(outcome.title)
     if outcome.rules_out_finding:
         return _finding(outcome)
     # A long name gives way, so that the grades are never cut off.
     name = outcome.title.removesuffix(outcome.rule)
-    return _local_code(outcome.title if len(outcome.title.encode()) <= 64 else f"{outcome.rule[:40]}: {name}")
+    return local_code(outcome.title if len(outcome.title.encode()) <= 64 else f"{outcome.rule[:40]}: {name}")
 
 
 def completed(header: Dataset) -> Dataset:
@@ -118,6 +120,30 @@ def remarks(model: ExportedModel, before: Sequence[str] = (), after: Sequence[st
     return [*model.notes, *before, model.outcome.sentence, *after, _RESEARCH]
 
 
+def measured(probability: float, threshold: float | None = None) -> list[Any]:
+    values = (PROBABILITY, probability), (_THRESHOLD, threshold)
+    return [hd.sr.Measurement(name, float(value), _NO_UNITS) for name, value in values if value is not None]
+
+
+def eye_group(
+    model: ExportedModel,
+    tracking: str,
+    title: str,
+    eye: str,
+    images: Sequence[Dataset],
+    notes: Iterable[str],
+    answers: Sequence[tuple[Code, Code]],
+    **items: Any,
+) -> Any:
+    """A group about one retina, with these questions and their answers."""
+    answers = [*answers[:1], *[(_LATERALITY, _UNKNOWN)] * (eye not in EYES), *answers[1:]]
+    evaluations = [hd.sr.QualitativeEvaluation(*answer) for answer in answers] or None
+    sites = [hd.sr.FindingSite(_RETINA, EYES.get(eye))]
+    return group(
+        model, tracking, title, images, notes, finding_sites=sites, qualitative_evaluations=evaluations, **items
+    )
+
+
 def result_group(
     model: ExportedModel,
     tracking: str,
@@ -125,24 +151,21 @@ def result_group(
     probability: float | None,
     images: Sequence[Dataset],
     notes: Iterable[str],
-    evaluations: Sequence[tuple[Code, Code]] = (),
+    answers: Sequence[tuple[Code, Code]] = (),
 ) -> Any:
     """The decision for one image or one eye. Without a probability it is indeterminate."""
     question, positive = _question(model.outcome), probability is not None and probability >= model.threshold
-    answers = [(question, _NOT_ASSESSED if probability is None else _DECISIONS[positive])]
-    answers += [*[(_LATERALITY, _UNKNOWN)] * (eye not in EYES), *evaluations]
-    values = () if probability is None else ((PROBABILITY, probability), (_THRESHOLD, float(model.threshold)))
-    return group(
+    return eye_group(
         model,
         tracking,
         question.meaning,
+        eye,
         images,
         notes,
+        [(question, _NOT_ASSESSED if probability is None else DECISIONS[positive]), *answers],
         # A viewer shows this as "Finding: ...", which would read as a diagnosis in a negative report.
         finding_type=_finding(model.outcome) if positive else None,
-        finding_sites=[hd.sr.FindingSite(_RETINA, EYES.get(eye))],
-        measurements=[hd.sr.Measurement(name, value, _NO_UNITS) for name, value in values] or None,
-        qualitative_evaluations=[hd.sr.QualitativeEvaluation(*answer) for answer in answers],
+        measurements=None if probability is None else measured(probability, model.threshold),
     )
 
 

@@ -62,6 +62,7 @@ class Deployment:
             raise InputError(f"{self.folder} has lost its {RECORD}. Restore the folder from a backup, or use another.")
         # The monitor needs no model, so what it must know of one is here.
         own |= {"synthetic": bool(self.model.notes), "reference": self.model.reference or record.get("reference")}
+        own |= {"has_referral": self.model.task.has_referral, "score": self.model.task.views[0].name}
         if record != (own := {"format_version": FORMAT_VERSION} | own):
             write_text(self.folder / RECORD, json_text(own))
 
@@ -117,7 +118,7 @@ class Deployment:
         scans = {image.scan for image in earlier if image.report}
         whole = {image.uid for image in ledger.images_of(patient, study) if image.scan in scans}
         if whole > {own.SOPInstanceUID for own in instance.headers}:
-            instance.refusal, instance.probability = "it is a part of a volume that has its result", None
+            instance.refuse("it is a part of a volume that has its result")
             return
         if earlier and not instance.identity:
             return  # A file that is refused for now, as when it arrives damaged, does not withdraw its image's result.
@@ -126,6 +127,9 @@ class Deployment:
         report = self._report_on(ledger, instance, earlier)
         for image in earlier:
             ledger.remove_scan(image)
+        probability = instance.probability
+        if instance.logits is not None and not self.model.task.has_referral:
+            probability = self.model.first_probability(instance.logits)  # For the monitor.
         for own in instance.headers:
             image = Image(
                 uid=str(own.SOPInstanceUID),
@@ -134,9 +138,9 @@ class Deployment:
                 scan=report or instance.sop_instance_uid,
                 eye=instance.eye,
                 status=instance.verdict.status,
-                probability=instance.probability,
+                probability=probability,
                 report=report,
-                features=instance.features if report else None,
+                features=instance.features,
                 **instance.origin._asdict(),
             )
             ledger.add_image(image, visit_header(instance.header))
@@ -178,7 +182,7 @@ class Deployment:
         self, before: float = math.inf, is_complete: Callable[[str], bool] = lambda study: True
     ) -> Iterator[str]:
         """Answer each visit whose last image came before this time. Yields the referrals that are new."""
-        while True:
+        while self.model.task.has_referral:
             with self._changing() as ledger:
                 due = list(
                     islice((own for own in ledger.open_visits(before) if is_complete(own.study)), _VISITS_AT_ONCE)

@@ -34,6 +34,7 @@ class Instance:
 
     `identity` tells the image, and `variant` that its result is not that of its plain pixels.
     `others` has the header of each further file of a volume, by the file's name.
+    A model of classes or findings gives no `probability` either, but only its calibrated `logits`.
     `is_of_visit` says that it was taken to screen an eye, so that its visit needs an answer even if it is refused.
     """
 
@@ -51,6 +52,7 @@ class Instance:
     notes: list[str] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
     is_of_visit: bool = False
+    logits: np.ndarray | None = None
     features: bytes | None = None
 
     @property
@@ -61,13 +63,17 @@ class Instance:
 
     @property
     def has_result(self) -> bool:
-        return not self.refusal and (self.probability is not None or bool(self.ungradable))
+        return not self.refusal and (self.probability is not None or self.logits is not None or bool(self.ungradable))
 
     @property
     def verdict(self) -> Verdict:
         if self.refusal:
             return Verdict("refused", self.refusal)
         return Verdict("ungradable", self.ungradable) if self.ungradable else Verdict()
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = reason
+        self.image = self.probability = self.logits = self.features = None
 
     @contextmanager
     def refusing(self, step: str) -> Iterator[None]:
@@ -78,8 +84,7 @@ class Instance:
                 yield
         except Exception as error:  # A damaged header raises one of many types, and only when a value is used.
             reason = " ".join(str(error).split())[:200]
-            self.refusal = str(error) if isinstance(error, InputError) else f"{step} ({type(error).__name__}: {reason})"
-            self.image = self.probability = None
+            self.refuse(str(error) if isinstance(error, InputError) else f"{step} ({type(error).__name__}: {reason})")
 
 
 def list_files(root: Path) -> list[Path]:
@@ -173,8 +178,8 @@ def score(instances: Sequence[Instance], model: ExportedModel) -> None:
     ready = [instance for instance in instances if instance.image is not None]
     results = model.predictor.score([Reading(instance.verdict, instance.image) for instance in ready], features=True)
     for instance, result in zip(ready, results, strict=True):
-        instance.image, instance.refusal = None, result.verdict.reason
-        if result.logits is not None:
-            instance.probability = float(model.task.columns(result.logits[None])["probability"][0])
+        instance.image, instance.refusal, instance.logits = None, result.verdict.reason, result.logits
+        if result.logits is not None and model.task.has_referral:
+            instance.probability = model.first_probability(result.logits)
         if result.features is not None:
             instance.features = sketch(result.features).tobytes()

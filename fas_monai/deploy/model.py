@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fas_monai.errors import InputError
@@ -35,3 +36,7 @@ class ExportedModel:
         self.admission = trained.admission
         self.reference = trained.record.get("reference")
         self.notes = [SYNTHETIC] if trained.record["synthetic"] else []
+
+    def first_probability(self, logits: np.ndarray) -> float:
+        """That of the referral, or else of the first class or finding."""
+        return float(self.task.probabilities(logits)[self.task.views[0].output])

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from fas_monai.deploy.edited import read_edited
 from fas_monai.deploy.ledger import Image
-from fas_monai.tables.reading import read_table
 from fas_monai.tables.writing import write_csv
 
 COLUMNS = ("patient_id", "study_uid", "date", "left", "right", "referral", "note")
@@ -84,15 +84,14 @@ def write_referrals(answers: Sequence[Sequence[str]], path: Path) -> None:
     """A row for each visit, with its latest answer. Columns and rows that a user has added stay."""
     rows = pd.DataFrame(answers, columns=COLUMNS, dtype=object)
     if path.exists():
-        table, patients = read_table(path, COLUMNS), Counter(rows["study_uid"])
+        table, patients = read_edited(path, COLUMNS, COLUMNS[:2]), Counter(rows["study_uid"])
 
         def keys(patient: pd.Series, study: pd.Series) -> list[str]:
             # A spreadsheet changes ids that look like numbers, so the id counts only where the study has several.
             return [f"{uid} {own * (patients[uid] > 1)}" for own, uid in zip(patient, study, strict=True)]
 
         rows.index = keys(rows["patient_id"], rows["study_uid"])
-        kept = table.frame.rename(columns={table.find(name): name for name in COLUMNS})
-        kept = kept.set_axis(keys(table.column("patient_id"), table.column("study_uid")))
+        kept = table.frame.astype(object).set_axis(keys(table.column("patient_id"), table.column("study_uid")))
         is_ours = kept.index.isin(rows.index)
         kept.loc[is_ours, list(COLUMNS)] = rows.loc[kept.index[is_ours]].to_numpy()
         rows = pd.concat([kept, rows[~rows.index.isin(kept.index)]])

@@ -1,13 +1,14 @@
 """The DICOM reports of an image and of a visit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import highdicom as hd
 from pydicom import Dataset
 from pydicom.sr.coding import Code
 
 from fas_monai.deploy import documents
-from fas_monai.deploy.documents import LOCAL_SCHEME, derived_uid, model_uid, reference
+from fas_monai.deploy.documents import LOCAL_SCHEME, derived_uid, local_code, model_uid, reference
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.ledger import Image, Report, Visit
 from fas_monai.deploy.model import ExportedModel
@@ -31,21 +32,50 @@ def image_report_uid(instance: Instance, model: ExportedModel) -> str:
     return model_uid(model, instance.identity + instance.variant)
 
 
+def _first_group(uid: str, instance: Instance, model: ExportedModel, images: Sequence[Dataset]) -> Any:
+    """The decision on a referral and the predicted grade or class, where the model has these."""
+    tracking, notes, answers = derived_uid(uid, "finding"), documents.remarks(model, after=instance.notes), []
+    if (agreement := model.task.agreement) and instance.logits is not None:
+        predicted = model.task.columns(instance.logits[None])[agreement.predicted][0]
+        question = agreement.predicted.replace("_", " ").capitalize()
+        answers = [(local_code(question), local_code(f"{'Grade ' * agreement.ordered}{predicted}"))]
+    if model.task.has_referral:
+        return documents.result_group(model, tracking, instance.eye, instance.probability, images, notes, answers)
+    return documents.eye_group(model, tracking, "Image", instance.eye, images, notes, answers)
+
+
+def _output_groups(uid: str, instance: Instance, model: ExportedModel, images: Sequence[Dataset]) -> Iterator[Any]:
+    """One for each output but the referral's. It has a decision if `results.csv` has one."""
+    task, views = model.task, {view.output for view in model.task.views}
+    for output, probability in enumerate(() if instance.logits is None else task.probabilities(instance.logits)):
+        if task.has_referral and output == task.views[0].output:
+            continue
+        question = local_code(task.output_names[output])
+        threshold = model.thresholds[output] if output in views and not task.is_exclusive else None
+        answers = [] if threshold is None else [(question, documents.DECISIONS[bool(probability >= threshold)])]
+        numbers, tracking = documents.measured(probability, threshold), derived_uid(uid, "output", output)
+        yield documents.eye_group(
+            model, tracking, question.meaning, instance.eye, images, (), answers, measurements=numbers
+        )
+
+
 def image_report(instance: Instance, model: ExportedModel, predecessors: Sequence[Report]) -> tuple[Report, bytes]:
     assert instance.header
     header, uid = documents.completed(instance.header), image_report_uid(instance, model)
     images = sorted(instance.headers, key=lambda own: own is not header)
-    is_poor = instance.probability is None
-    poor = [f"The image could not be assessed, since {instance.ungradable}. It needs a retake."] * is_poor
-    notes = documents.remarks(model, poor, instance.notes)
-    group = documents.result_group(
-        model, derived_uid(uid, "finding"), instance.eye, instance.probability, images, notes, [_UNUSABLE] * is_poor
-    )
+    if instance.ungradable:
+        retake = f"The image could not be assessed, since {instance.ungradable}. It needs a retake."
+        notes = documents.remarks(model, [retake], instance.notes)
+        groups = [
+            documents.result_group(model, derived_uid(uid, "finding"), instance.eye, None, images, notes, [_UNUSABLE])
+        ]
+    else:
+        groups = [_first_group(uid, instance, model, images), *_output_groups(uid, instance, model, images)]
     series = model_uid(model, *map(str, (header.PatientID, header.StudyInstanceUID, header.SeriesInstanceUID)))
     return Report(uid, str(header.StudyInstanceUID), series), documents.document(
         model,
         "Research AI",
-        [group],
+        groups,
         images,
         series_instance_uid=series,
         series_number=9000,

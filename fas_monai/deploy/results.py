@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from fas_monai.deploy.edited import read_edited
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.errors import Problems
 from fas_monai.tables.columns import read_numbers
-from fas_monai.tables.reading import read_table
 from fas_monai.tables.writing import write_csv
 
 RESULTS = "results.csv"
@@ -18,6 +19,8 @@ _ROUNDING = 1e-4
 
 
 class Row(NamedTuple):
+    """`outputs` has the further columns of a model with several, as inference names them."""
+
     file: str
     sop_instance_uid: str
     eye: str
@@ -29,6 +32,27 @@ class Row(NamedTuple):
     study_uid: str
     date: str
     device: str
+    outputs: dict[str, Any]
+
+    def cells(self) -> dict[str, Any]:
+        return dict(zip(_COLUMNS, self, strict=False)) | self.outputs
+
+
+_COLUMNS = Row._fields[:-1]
+
+
+def _outputs(instance: Instance, model: ExportedModel) -> dict[str, Any]:
+    if (task := model.task).outputs == 1 and task.has_referral:
+        return {}
+    logits = np.full((1, task.outputs), np.nan) if instance.logits is None else instance.logits[None]
+    cells = pd.DataFrame(task.columns(logits)).join(
+        pd.DataFrame(task.decisions(logits, model.thresholds), dtype="Int8")
+    )
+    return {
+        name: None if pd.isna(column[0]) else column.tolist()[0]
+        for name, column in cells.items()
+        if name not in _COLUMNS
+    }
 
 
 def rows_of(instance: Instance, model: ExportedModel) -> list[Row]:
@@ -39,20 +63,17 @@ def rows_of(instance: Instance, model: ExportedModel) -> list[Row]:
     files = {instance.file: instance.sop_instance_uid} | files
     shared = [f"{len(files)} files from {instance.file} on hold this one volume."] * (len(files) > 1)
     note = ". ".join(filter(None, [reason, " ".join([*instance.notes, *shared, *model.notes])]))
-    result = instance.eye, probability, decision, status, note
-    return [Row(name, uid, *result, *instance.origin) for name, uid in files.items()]
+    result, outputs = (instance.eye, probability, decision, status, note), _outputs(instance, model)
+    return [Row(name, uid, *result, *instance.origin, outputs) for name, uid in files.items()]
 
 
 def read_results(path: Path) -> tuple[list[dict[str, Any]], list[float]]:
     """The rows with all their columns, and each one's probability, or -1."""
     if not path.exists():
         return [], []
-    table = read_table(path, Row._fields)
-    for name in ("file", "sop_instance_uid", "eye", "status"):
-        table.column(name)
+    table = read_edited(path, _COLUMNS, ("file", "sop_instance_uid", "eye", "probability", "status"))
     scores = read_numbers(table.column("probability").replace("", "-1"), Problems(table.source))
-    frame = table.frame.rename(columns={table.find(name): name for name in Row._fields})
-    return frame.assign(**{name: "" for name in Row._fields if name not in frame}).to_dict("records"), list(scores)
+    return table.frame.to_dict("records"), list(scores)
 
 
 def _repeats(row: Row, last: dict[str, Any], score: float) -> bool:
@@ -73,7 +94,7 @@ def add_results(rows: Sequence[Row], path: Path) -> None:
     for row in rows:
         key = row.file.strip(), row.sop_instance_uid
         if key not in last or not _repeats(row, *last[key]):
-            table.append(row._asdict())
+            table.append(row.cells())
             last[key] = table[-1], -1 if row.probability is None else row.probability
     if len(table) > count:
         write_csv(pd.DataFrame(table, dtype=object), path)

@@ -16,7 +16,11 @@ def operator_config(trained: TrainedModel) -> dict[str, Any]:
     chain: Any = trained.preprocessing
     is_compose = isinstance(chain, dict) and chain["_target_"].rpartition(".")[2] == "Compose"
     steps = chain["transforms"] if is_compose and chain["_target_"].startswith("monai.") else chain
-    probabilities = {"_target_": "fas_monai.deploy.stock.Probabilitiesd", "keys": "pred"}
+    probabilities = {
+        "_target_": "fas_monai.deploy.stock.Probabilitiesd",
+        "keys": "pred",
+        "softmax": trained.task.is_exclusive,
+    }
     return {
         "preprocessing": {
             "_target_": "fas_monai.deploy.stock.ArrayPreprocessing",

@@ -50,7 +50,13 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
     check_folder(out, MONITOR_FILES, [options.diagnoses])
     if not (images := read_images(folder, record["format_version"])):
         raise InputError(f"{folder} holds no visit yet.")
+    if not (has_referral := record.get("has_referral", True)) and options.diagnoses:
+        raise InputError(
+            "The audit over time is of referrals, and this model has none. "
+            "Add your diagnoses to a copy of results.csv, and give that to fas-monai audit."
+        )
     table = visit_table(images, record["threshold"])
+    table = table if has_referral else table.assign(referral="")
     undated, table = table.query("date == '' and device == ''"), table[table["date"] != ""]
     if table.empty:
         raise InputError(f"No image of {folder} has a study, acquisition or content date, so there are no months.")
@@ -65,6 +71,7 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
         f"There are {len(visits):,} visits with {visits['images'].sum():,} images.",
         *[f"Visits without a date, which are left out: {len(undated):,}."] * bool(len(undated)),
         wording.baselines(source, reference["scores"].n if reference else 0, "features" in reference),
+        *([] if has_referral else [f"The model gives no referral. The scores are those of '{record['score']}'."]),
         *(followup.notes if followup else ()),
     ]
     cautions = [*[f"{SYNTHETIC}."] * bool(record.get("synthetic")), *(followup.cautions if followup else ())]
@@ -86,7 +93,7 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
         _drawn(months, audits, source),
         account=account,
         options=SimpleNamespace(**dict(options), title=f"Monitor of {record['name']} {record['version']}"),
-        threshold=record["threshold"],
+        threshold=record["threshold"] if has_referral else None,
         months=months,
         followup=followup,
         source=source,

@@ -32,9 +32,9 @@ def month_table(visits: pd.DataFrame, comparisons: Sequence[Comparison], shown: 
                 "visits": len(part),
                 "images": part["images"].sum(),
                 "ungradable_share": part["ungradable"].sum() / part["images"].sum(),
-                "referral_rate": (part["referral"] == "refer").mean(),
-                "retake_rate": (part["referral"] == "retake").mean(),
             }
+            for column, answer in (("referral_rate", "refer"), ("retake_rate", "retake")):
+                rows[device, month][column] = (part.loc[part["referral"] != "", "referral"] == answer).mean()
     for test in comparisons:
         row, name = rows[test.device, test.last], f"{test.measure}_from_{test.against}"
         row[name] = test.size
