@@ -207,6 +207,8 @@ def explain_run(
     """`places` has each case's row in the run's predictions."""
     run = _Run(folder, evidence, places, options)
     evidence, more = run.enriched()
+    if (run.trained.record.get("adaptation") or {}).get("cross_fitted"):
+        cautions = [*cautions, "The scores are cross-fitted, on the patients that the model was adapted on."]
     explanation = Explanation.of(evidence, options, folder, [*notes, *more], cautions)
     gallery = run.gallery(explanation) if options.examples else {}
     return replace(explanation, gallery=gallery, regrade=run.regrade(explanation))
