@@ -26,7 +26,7 @@ def program(name):
 
 def lacking():
     """Why a hospital cannot run here, if it cannot."""
-    if absent := [name for name in ("Orthanc", "storescu", "ip", "unshare", "nsenter") if not program(name)]:
+    if absent := [name for name in ("Orthanc", "storescu", "ip", "unshare", "nsenter", "setpriv") if not program(name)]:
         return f"{', '.join(absent)} must be installed."
     refused = subprocess.run([*_ISOLATED, "true"], capture_output=True).returncode
     return "This user may not make a network namespace." if refused else ""
@@ -55,6 +55,7 @@ class Hospital(AbstractContextManager):
 
     def start(self, *words, **streams):
         enter = ["nsenter", "--target", self._namespace.pid, "--user", "--net", "--preserve-credentials"]
+        enter += ["setpriv", "--pdeathsig", "KILL"]  # Even a test that is killed leaves nothing running.
         self._processes.append(subprocess.Popen(list(map(str, [*enter, *words])), **streams))
         return self._processes[-1]
 
