@@ -14,7 +14,6 @@ Share = Annotated[float, Field(gt=0, lt=1)] | None
 class AdaptOptions(LabelledSettings):
     output_dir: ClassVar[None] = None  # type: ignore[assignment,misc]  # The command's --out takes its place.
     plugin: ClassVar[None] = None  # type: ignore[assignment,misc]  # No model that needs one can be adapted.
-    task: ClassVar[None] = None  # The new run's table must be one of the model's own task.
     manifest: Annotated[Place, About("A table with a row for each labelled local image.")]
     batch_size: Annotated[Count, About("The images in a batch.")] = 16
     num_workers: Annotated[int, Field(ge=0), About("The processes that read images.")] = 0
