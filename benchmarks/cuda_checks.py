@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from monai import transforms
 from monai.bundle import run
-from sklearn.metrics import roc_auc_score
+from scipy.stats import mannwhitneyu
 
 from benchmarks.harness import write_images
 from fas_monai import FASLossWrapper
@@ -98,7 +98,8 @@ def bundle_learns_and_scores_as_on_a_cpu(bundle, device):
         rows = pd.read_csv(root / "run" / "predictions.csv")
         rows[-16:].to_csv(root / "some.csv", index=False)
         _run(bundle, "inference", output_dir=root / "run", manifest=root / "some.csv", device="cpu")
-        auc = roc_auc_score(rows["label"], rows["probability"])
+        positive, negative = (rows["probability"][rows["label"] == label] for label in (1, 0))
+        auc = mannwhitneyu(positive, negative).statistic / len(positive) / len(negative)
         print(f"The test AUC on synthetic phantoms is {auc:.3f}.")
         assert auc >= 0.8
         np.testing.assert_allclose(
