@@ -11,8 +11,11 @@ import torch
 from conftest import run_config
 from sklearn.metrics import roc_auc_score
 
+from fas_monai.adapt.fitting import Local, check_enough
 from fas_monai.cli import main
+from fas_monai.errors import InputError
 from fas_monai.runs import TrainedModel
+from fas_monai.tables.units import Units
 
 DENSENET = {"_target_": "DenseNet", "spatial_dims": 2, "in_channels": 3, "out_channels": 2, "init_features": 8}
 DENSENET |= {"growth_rate": 4, "block_config": [1, 1]}
@@ -82,7 +85,9 @@ def test_several_outputs_are_adapted_and_one_with_few_cases_keeps_its_threshold(
     }
     flags |= {"label_column": "grade", "positive": [2, 4]} if task == "grades" else {"label_column": "label,severe"}
     run_config("train", output_dir=tmp_path / "old", **tiny | flags | {"image_size": 64, "unit": "patient"})
-    new = adapt(tmp_path / "old", labelled(site, 12), tmp_path)
+    local = labelled(site, 12)
+    local["label"] = local["label"].where(np.arange(140) > 0)  # A finding may be unlabelled in a row.
+    new = adapt(tmp_path / "old", local, tmp_path)
     old, record = record_of(tmp_path / "old"), record_of(new)
     assert record["adaptation"]["strength"] > 0 and len(record["adaptation"]["unfitted"]) == 1
     assert record["thresholds"][-1] == old["thresholds"][-1] and record["threshold"] != old["threshold"]
@@ -113,7 +118,30 @@ def test_before_and_after_are_those_of_the_two_tables_by_group(cross_fitted):
 def test_a_floor_leaves_a_margin_and_names_the_group_that_it_cannot_promise(cross_fitted):
     record, rows = record_of(cross_fitted), pd.read_csv(cross_fitted / "predictions.csv")
     assert (rows.query("label == 1 and clinic == 'town'")["probability"] >= record["threshold"]).mean() > 0.94
-    assert "hills: that needs 19 positive patients" in (cross_fitted / "report.html").read_text(encoding="utf-8")
+    page = (cross_fitted / "report.html").read_text(encoding="utf-8")
+    assert "hills: that needs 19 positive patients" in page and "val split" not in page and "to separate" not in page
+
+
+def test_a_model_that_separates_nothing_says_so_on_its_page_and_its_card(trained, site, command, tmp_path):
+    rows = site.iloc[40:100].assign(label=np.arange(60) % 2, split=["test"] * 4 + ["train"] * 56)
+    command("export", new := adapt(trained, rows, tmp_path), "--out", tmp_path / "bundle")
+    page, card = (
+        path.read_text(encoding="utf-8") for path in (new / "report.html", tmp_path / "bundle/docs/README.md")
+    )
+    assert all("is not shown to separate the classes" in text for text in (page, card))
+    assert "is withheld, since a class has too few patients" in card and "since no flag named another" in page
+
+
+def test_a_floor_that_cannot_be_kept_says_that_it_is_the_old_models(cross_fitted, pictures, tmp_path):
+    rows = pd.read_csv(pictures).query("split == 'test'").drop(columns="split")
+    with pytest.raises(SystemExit, match=r"The old model .* with a floor.* needs 19 positive"):
+        adapt(cross_fitted, rows, tmp_path, "--dataset_dir", pictures.parent)
+
+
+def test_scores_that_are_worse_than_chance_may_be_the_labels_or_the_models_fault():
+    label = np.arange(40)[:, None] % 2 * 1.0
+    with pytest.raises(InputError, match=r"worse than chance.*--positive.*the model fails at this site"):
+        check_enough(Local(-label, label, label, Units("image", np.arange(40), np.full(40, ""))), 0, "")
 
 
 def test_the_card_of_an_adapted_export_says_what_is_cross_fitted_and_names_nobody(cross_fitted, command, tmp_path):
@@ -164,8 +192,14 @@ def test_a_copy_under_another_patient_is_left_out(trained, site, tmp_path):
         (lambda rows: rows, ("--sensitivity", 0.85, "--specificity", 0.9), "Pass one of them"),
         (lambda rows: rows.assign(split="test"), (), "--split all learns from them"),
         (lambda rows: rows, ("--device", "tpu"), "this machine has cpu"),
+        (lambda rows: rows[:20].assign(label=[0, 1] * 10), ("--unit", "patient"), "10 positive and 0 negative"),
+        (
+            lambda rows: rows.assign(split=["test"] * 4 + ["val"] * 136),
+            (),
+            "test split needs a positive and a negative",
+        ),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_what_cannot_be_done_is_refused_and_leaves_nothing(choose, flags, message, trained, site, tmp_path):
     with pytest.raises(SystemExit, match=message):

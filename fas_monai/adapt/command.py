@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fas_monai.adapt.fitting import Local, check_enough, check_floor, fit_outputs
+from fas_monai.adapt.fitting import Local, check_enough, check_floor, check_test_rows, fit_outputs
 from fas_monai.adapt.layer import Layer
 from fas_monai.adapt.options import AdaptOptions
 from fas_monai.adapt.site import Site
@@ -56,6 +56,7 @@ class Adaptation:
                 "Leave the cells of a finding empty where it is not labelled."
             )
         self.unit, self.units = self.manifest.layout.unit, self.manifest.units()
+        check_test_rows(self.units.take(~self.learns), self.manifest.targets[~self.learns, self.leading])
         predictor = trained.predictor(
             chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
         )
@@ -74,6 +75,11 @@ class Adaptation:
         withheld = listing((f"{amount:,} {reason}" for reason, amount in reasons.most_common()), most=3)
         check_enough(local, self.leading, f"Images without a result: {withheld}." if reasons else "")
         self.fit = fit = fit_outputs(local, self.task, layer.to_old, self.options.seed)
+        self.unseparated = [
+            view.name
+            for view in self.task.views
+            if local.has_enough(view.output) and local.auc(fit.cross_fitted, view.output)[1] <= 0.5
+        ]
         logits = fit(layer.logits, layer.features)
         logits[rows] = fit.cross_fitted
         layer.take(fit)
@@ -88,16 +94,18 @@ class Adaptation:
         """With neither flag, the target is that of the old model."""
         local, options, stored = self.local, self.options, self.trained.settings
         self.target = {name: stored.get(name) for name in ("specificity", "sensitivity", "sensitivity_floor")}
-        if options.sensitivity or options.specificity:
+        self.inherits = not (options.sensitivity or options.specificity)
+        if not self.inherits:
             given = {"specificity": options.specificity, "sensitivity_floor": options.sensitivity}
             self.target = dict.fromkeys(self.target) | given
         if floor := self.target["sensitivity_floor"]:
-            check_floor(local, self.leading, floor)
+            check_floor(local, self.leading, floor, inherited=self.inherits)
         chooser = Thresholds(local.units, groups, self.target["specificity"], self.target["sensitivity"], floor)
         self.thresholds, self.unpromised_groups = self.trained.thresholds(), 0
         for output in filter(local.has_enough, range(self.task.outputs)):
             name = self.task.output_names[output]
             self.thresholds[output], cautions = chooser.choose(name, probabilities[:, output], local.targets[:, output])
+            cautions = [text.replace("in the val split, which has", "to learn from, and it has") for text in cautions]
             self.cautions += cautions if output in [view.output for view in self.task.views] else []
             self.unpromised_groups += len(cautions) * (output == self.leading)
         threshold = self.layer.network.threshold
@@ -122,6 +130,7 @@ class Adaptation:
             "strength": self.fit.corrections[self.leading].strength,
             "cross_fitted": not self.site.is_test.any(),
             "unfitted": [name for i, name in enumerate(self.task.output_names) if not self.local.has_enough(i)],
+            "unseparated": self.unseparated,
             "unpromised_groups": self.unpromised_groups,
             "label": label_of(self.manifest),
         }
@@ -162,6 +171,12 @@ class Adaptation:
         aim = f"gives {aim} in these {self.unit}s, which is no promise for new ones. --sensitivity asks for one"
         aim = f"meets a sensitivity of {floor:g} in new {self.unit}s with 95% confidence" if floor else aim
         notes.append(f"The threshold, {record['threshold']:.4f}, {aim}.")
+        notes += ["That target is the old model's, since no flag named another."] * self.inherits
+        if done["unseparated"]:
+            cautions.append(
+                f"The model is not shown to separate the classes of {listing(done['unseparated'])} in the patients "
+                "that it was adapted on: the 95% interval of its AUC reaches 0.5. Its threshold may be of no use."
+            )
         if done["cross_fitted"]:
             cautions.append(
                 "These are the patients that the model was adapted on. Each score is cross-fitted, but they chose the "
@@ -219,8 +234,9 @@ class Adaptation:
         options = manifest.audit_options() | {"id": manifest.layout.image_column, "replicates": replicates}
         options |= {"threshold": self.trained.thresholds()[self.leading], "threshold_b": record["threshold"]}
         which += f", for {self.task.views[0].name}" * (self.task.outputs > 1)
+        labelled = ~np.isnan(manifest.targets[reported, self.leading])
         comparison = compare_predictions(
-            before, after, title=f"Before (A) and after (B) adaptation, {which}", **options
+            before[labelled], after[labelled], title=f"Before (A) and after (B) adaptation, {which}", **options
         )
         comparison.save(folder.path / BEFORE_AFTER)
         folder.write_record(record)

@@ -28,8 +28,21 @@ class Local:
         return ~np.isnan(self.targets[:, output] + self.logits[:, output])
 
     def patients(self, output: int) -> tuple[int, int]:
-        """Those with a gradable negative image, and those with a gradable positive one."""
-        return patients_by_class(self.targets[self.known(output), output], self.units.patient[self.known(output)])
+        """Those with a gradable negative case, and with a positive one. A case is what the threshold counts."""
+        labelled = ~np.isnan(self.targets[:, output])
+        if not labelled.any():
+            return 0, 0
+        units = self.units.take(labelled)
+        gradable = ~np.isnan(units.scores(self.logits[labelled, output]))
+        return patients_by_class(units.labels(self.targets[labelled, output])[gradable], units.patients()[gradable])
+
+    def auc(self, logits: np.ndarray, output: int) -> tuple[float, float, float]:
+        """That of these rows' images, and the ends of its 95% interval."""
+        known, label = self.known(output), self.targets[:, output]
+        negative, positive = patients_by_class(label[known], self.units.patient[known])
+        auc = observed(logits[:, output], label, np.flatnonzero(known)).auc()[0]
+        low, high = score_interval(auc, auc_variance(positive, negative))
+        return auc, low, high
 
     def has_enough(self, output: int) -> bool:
         return min(self.patients(output)) >= FEWEST_PATIENTS
@@ -53,15 +66,27 @@ def check_enough(local: Local, output: int, withheld: str) -> None:
     """`withheld` tells of the images without a result."""
     negative, positive = local.patients(output)
     if not local.has_enough(output):
+        rule = " A patient with any positive image is positive." * (local.units.unit == "patient")
         raise InputError(
             f"Adapting needs {FEWEST_PATIENTS} patients or more in each class, and these are {positive:,} positive "
-            f"and {negative:,} negative. Label more patients: about 50 in all do well. {withheld}".strip()
+            f"and {negative:,} negative.{rule} Label more patients: about 50 in all do well. {withheld}".strip()
         )
-    auc = observed(local.logits[:, output], local.targets[:, output], np.flatnonzero(local.known(output))).auc()[0]
-    if score_interval(auc, auc_variance(positive, negative))[1] < 0.5:
+    auc, _, high = local.auc(local.logits, output)
+    if high < 0.5:
         raise InputError(
-            f"The model's AUC on these patients is {number(auc)}, surely worse than chance. The labels may be read "
-            "the wrong way round: check --label_column and --positive."
+            f"The model's AUC on these patients is {number(auc)}, surely worse than chance. Check --label_column and "
+            "--positive, since the labels may be read the wrong way round. If they are right, the model fails at this "
+            "site in a way that adapting cannot mend: train one with the site's images."
+        )
+
+
+def check_test_rows(units: Units, labels: np.ndarray) -> None:
+    """The rows that are kept back must give an AUC."""
+    labelled = ~np.isnan(labels)
+    if len(labels) and (not labelled.any() or len(set(units.take(labelled).labels(labels[labelled]))) < 2):
+        raise InputError(
+            f"The test split needs a positive and a negative {units.unit} for the report. Enlarge it, or learn from "
+            "every row with --split all."
         )
 
 
@@ -92,13 +117,14 @@ def fit_outputs(local: Local, task: Task, to_old: np.ndarray, seed: int) -> Fit:
     return Fit(corrections, calibration, cross_fitted * calibration[0] + calibration[1])
 
 
-def check_floor(local: Local, output: int, sensitivity: float) -> None:
+def check_floor(local: Local, output: int, sensitivity: float, *, inherited: bool) -> None:
     units = local.units.take(labelled := ~np.isnan(local.targets[:, output]))
     label = units.labels(local.targets[labelled, output])
     bound = sensitivity_floor(np.zeros(len(label)), label, units.patients(), None, sensitivity).pooled
     if bound.threshold is None:
+        origin = "The old model was trained or adapted with a floor, which adapt keeps by default. " * inherited
         raise InputError(
-            f"A sensitivity of {sensitivity:g} with 95% confidence needs {bound.needed:,} positive patients, "
-            f"and there are {bound.patients:,}. Label more, ask for a lower --sensitivity, or pass "
+            f"{origin}A sensitivity of {sensitivity:g} with 95% confidence needs {bound.needed:,} positive "
+            f"patients, and there are {bound.patients:,}. Label more, ask for a lower --sensitivity, or pass "
             "--specificity for a threshold that promises nothing."
         )
