@@ -1,8 +1,12 @@
 """`fas-monai explain`: each cause on synthetic features, then tables, then runs on synthetic phantoms."""
 
+import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,14 +14,22 @@ import pytest
 import torch
 from bs4 import BeautifulSoup
 from conftest import run_config
+from fire.parser import DefaultParseValue
 from scipy.ndimage import gaussian_filter
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.planted_causes import PLANTED, named_first, planted
+from benchmarks.planted_causes import PLANTED, diagnoses, named_first, planted
 from fas_monai.cli import main
+from fas_monai.data.manifest import Layout, Manifest
+from fas_monai.errors import Problems
 from fas_monai.explain.maps import evidence_map, views_of
+from fas_monai.explain.options import ExplainOptions
+from fas_monai.explain.runs import _other_columns
 from fas_monai.runs.predictor import Predictor, Reading
+from fas_monai.tables.attributes import read_crossed
+from fas_monai.tables.columns import split_option
+from fas_monai.tables.reading import Table
 
 FLAGS = ("--score", "score", "--label", "label", "--replicates", 200)
 
@@ -99,6 +111,137 @@ def test_ungradable_images_explain_a_groups_false_alarms(milder, explain):
 def test_no_gap_is_chance_and_says_how_many_cases_would_tell(predictions, explain):
     line = explain(predictions, "--groups", "eye")
     assert "likeliest cause is chance" in line and "positive cases to see" in line and "--folds" in line
+
+
+def page_text(tmp_path):
+    return BeautifulSoup((tmp_path / "out" / "report.html").read_text(encoding="utf-8"), "html.parser").text
+
+
+def suggested_groups(line, rows):
+    """The groups that training would make of the flags in this line."""
+    words = shlex.split(re.search(r"`(--method [^`]*)`", line)[1])
+    flags = {flag: split_option(DefaultParseValue(value)) for flag, value in zip(words[::2], words[1::2], strict=True)}
+    table = Table.from_frame(rows, "rows")
+    return read_crossed(table, flags["--attribute"], flags.get("--unknown", []), Problems("rows")).names
+
+
+@pytest.fixture
+def shortcut(milder):
+    """The scores follow the camera, which tells the label in group a alone."""
+    rng = np.random.default_rng(1)
+    camera = rng.random(3000) < np.where(milder["group"] == "a", 0.1 + 0.8 * milder["label"], 0.5)
+    return milder.assign(camera=camera * 1, score=expit(milder["label"] + 1.5 * camera + rng.normal(size=3000) - 1))
+
+
+def test_a_table_cannot_clear_a_column_that_may_be_a_shortcut(shortcut, explain, tmp_path):
+    line = explain(shortcut, "--groups", "group", "--by", "camera:0.5")
+    assert "likeliest cause is case mix or a shortcut (camera)" in line and "no remedy" not in page_text(tmp_path)
+    assert suggested_groups(line, shortcut) == ["under 0.5", "0.5 and over"]
+
+
+def test_a_run_clears_a_column_only_if_it_could_test_it_as_a_shortcut():
+    evidence = planted("shortcut", seed=0, replicates=50)
+    adapted = replace(evidence, cohort=replace(evidence.cohort, trained=evidence.cohort.trained & False))
+    assert diagnoses(adapted)[0].causes[0].title == "case mix or a shortcut (camera)"
+
+
+@pytest.mark.parametrize(("name", "noise"), [("band", 0), ("predicted_grade", 0.5)])
+def test_a_column_that_comes_from_the_score_is_left_out(name, noise, shortcut, explain, tmp_path):
+    grade = np.digitize(logit(shortcut["score"]) + np.random.default_rng(2).normal(0, noise, 3000), [-1, 0, 1])
+    assert "unexplained" in explain(shortcut.assign(**{name: grade}), "--groups", "group", "--by", name)
+    assert f"--by {name} was left out, since the scores all but give it" in page_text(tmp_path)
+    assert pd.read_csv(tmp_path / "out" / "explanation.csv").empty
+
+
+@pytest.mark.parametrize(("name", "cause"), [("inequality_index", "case mix"), ("Clarity", "image quality")])
+def test_a_column_is_of_quality_by_its_whole_name(name, cause, milder, explain):
+    line = explain(milder.rename(columns={"grade": name}), "--groups", "group", "--by", name)
+    assert f"likeliest cause is {cause} ({name})" in line
+
+
+@pytest.mark.parametrize(
+    ("names", "by", "unit"),
+    [
+        ([0, 1, 3], "grade", ["--unit", "patient"]),
+        ([0, 0.25, 0.5], "grade", ["--worse_eye"]),
+        ([0, 1, 3], "grade:1:2", ["--worse_eye"]),
+        (["none", "slight", "grave"], "grade", ["--unit", "patient"]),
+    ],
+)
+def test_a_patient_has_the_grade_of_their_worse_eye(names, by, unit, milder, explain, tmp_path):
+    def adjusted(rows, *flags):
+        explain(rows.assign(grade=rows["grade"].map(dict(zip([0, 1, 3], names, strict=True)))), *flags)
+        return pd.read_csv(tmp_path / "out" / "explanation.csv")["adjusted_auc"].tolist()
+
+    worse = milder.assign(patient=milder.index)[:1200]
+    grade = np.where(worse["grade"] == 3, worse.index % 2 * (names[0] == 0), 0)
+    both = pd.concat([worse, worse.assign(grade=grade, label=np.sign(grade), score=0)])
+    flags = ("--groups", "group", "--by", by)
+    assert adjusted(both, *flags, *unit) == pytest.approx(adjusted(worse, *flags))
+
+
+@pytest.mark.parametrize(("spec", "flags"), [("age:40:60", []), ("site #+age:60", ["--unknown", "lost,9"])])
+def test_a_suggested_command_names_the_groups_that_were_tested(spec, flags, milder, explain, tmp_path):
+    rng = np.random.default_rng(1)
+    rows = milder.assign(age=rng.integers(20, 80, 3000))
+    rows["site #"] = rng.choice(["x", "y", "lost"], 3000)
+    rows["score"] = rng.normal(size=3000) + 2 * rows["label"] - (rows["age"] >= 60)
+    line = explain(rows, "--groups", spec, *flags)
+    tested = read_crossed(Table.from_frame(rows, "rows"), [spec], ["lost"], Problems("rows")).names
+    assert suggested_groups(line, rows) == tested and len(tested) == 3 + bool(flags)
+
+
+def test_a_number_is_tried_as_a_shortcut_under_the_spec_of_its_thirds(tmp_path):
+    rows = pd.DataFrame({"image": [f"{i}.png" for i in range(30)], "label": [0, 1] * 15, "bytes": np.arange(30) * 1e6})
+    manifest = Manifest(Table.from_frame(rows, "rows"), Layout(patient_column="none"), tmp_path)
+    found = dict(_other_columns(manifest, ExplainOptions(score="p", label="label", groups="g")))
+    assert np.bincount(found["bytes:9000000:19000000"].codes).tolist() == [9, 10, 11]
+
+
+def test_a_threshold_beyond_every_score_gives_no_all_clear(milder, explain, tmp_path):
+    rows = pd.concat([milder.assign(group=group) for group in "ab"])
+    assert "no gap to explain" in explain(rows, "--groups", "group", "--margin", 0.1)
+    assert "cannot be compared" in explain(rows, "--groups", "group", "--margin", 0.1, "--threshold", 50)
+    assert "so threshold 50 gives all one decision" in page_text(tmp_path)
+
+
+def test_decisions_in_place_of_scores_are_remarked_and_not_taken_for_a_shift(milder, explain, tmp_path):
+    explain(milder.assign(score=(milder["score"] > 0.7) * 1), "--groups", "group")
+    assert "scores take at most two values" in page_text(tmp_path) and "one decision" not in page_text(tmp_path)
+    assert "fits" not in set(pd.read_csv(tmp_path / "out" / "causes.csv")["result"])
+
+
+def test_reversed_scores_are_named(milder, explain):
+    assert "the scores seem reversed" in explain(milder.assign(score=1 - milder["score"]), "--groups", "group")
+    one = milder["score"].where(milder["group"] == "a", 1 - milder["score"])
+    assert "The AUC of b is surely below 0.5" in explain(milder.assign(score=one), "--groups", "group")
+
+
+def test_a_group_without_positives_is_not_put_down_to_chance(milder, explain, tmp_path):
+    line = explain(milder.query("group == 'a' or label == 0"), "--groups", "group")
+    assert "b has no positive cases" in line and "cause is chance" not in page_text(tmp_path)
+
+
+def test_a_sure_gap_that_remains_is_in_the_verdict(milder, explain, tmp_path):
+    assert "remains" not in explain(milder, "--groups", "group", "--by", "grade")
+    score = logit(milder["score"]) - 0.35 * milder["label"] * (milder["group"] == "b")
+    line = explain(milder.assign(score=score), "--groups", "group", "--by", "grade")
+    first = pd.read_csv(tmp_path / "out" / "causes.csv").iloc[0]
+    assert first["closed"] > first["gap"] / 2 and "case mix (grade), and a gap remains." in line
+    assert f"does not explain the other {first['gap'] - first['closed']:.3f} (95% CI 0.0" in line
+
+
+def test_a_run_of_findings_is_explained_and_compared_on_its_labelled_rows(predictions, command, tmp_path, capsys):
+    settings = {"method": "plain", "task": "findings", "label_column": "dr,amd", "attribute": ["race"]}
+    record = {"settings": settings | {"image_column": "id"}, "finished": True, "synthetic": True, "threshold": 0.5}
+    (run := tmp_path / "run").mkdir()
+    (run / "run.json").write_text(json.dumps(record))
+    rows = predictions.rename(columns={"label": "amd", "score": "probability_dr"})
+    rows.assign(dr=rows["amd"].where(rows.index >= 100)).to_csv(run / "predictions.csv", index=False)
+    for words in (("explain", run), ("compare", run, run)):
+        command(*words, "--out", tmp_path / words[0], "--worse_eye", "--replicates", 50)
+        assert "100 rows without a label" in (tmp_path / words[0] / "report.html").read_text(encoding="utf-8")
+    assert "A run's folder in place" not in capsys.readouterr().out
 
 
 def test_names_stay_text(milder, explain, tmp_path):

@@ -150,8 +150,13 @@ def _read_threshold(
     return threshold
 
 
+def distinct_specs(table: Table, specs: Sequence[str]) -> list[str]:
+    """Those that `read_attributes` reads, in its order."""
+    return list({table.find(spec) or spec: spec for spec in specs}.values())
+
+
 def read_attributes(table: Table, options: Options, problems: Problems) -> list[Attribute]:
-    specs = list({table.find(spec) or spec: spec for spec in options.groups}.values())
+    specs = distinct_specs(table, options.groups)
     attributes = [read_attribute(table, spec, options.unknown, problems, options.known) for spec in specs]
     names = [attribute.name for attribute in attributes]
     return [replace(a, name=s) if names.count(a.name) > 1 else a for a, s in zip(attributes, specs, strict=True)]

@@ -48,12 +48,19 @@ def _merged(cases: Cases, units: Units) -> Cases:
     )
 
 
-def _by_worse_eye(cases: Cases) -> Cases:
-    """As `--unit patient`, but each row is an eye of its own."""
+def units_of(cases: Cases, options: Options) -> Units | None:
+    """How these usable cases are merged, if they are. `--worse_eye` is as `--unit patient`, each row an eye."""
+    if not len(cases.label):
+        return None
+    if not options.worse_eye:
+        return None if cases.units is None or cases.patients is None else replace(cases.units, patient=cases.patient)
     if cases.patients is None:
         raise InputError("--worse_eye needs --patient, the column that says which rows are one patient's.")
     refuse_nameless(cases.patients, "--worse_eye")
-    units = Units("patient", cases.patient, np.full(len(cases.label), ""))
+    return Units("patient", cases.patient, np.full(len(cases.label), ""))
+
+
+def _by_worse_eye(cases: Cases, units: Units) -> Cases:
     for attribute in cases.attributes:
         if len(mixed := _mixed(units, attribute.codes)):
             raise InputError(
@@ -88,10 +95,10 @@ def counted_cases(cases: Cases, options: Options) -> tuple[Cases, list[str]]:
         gone |= rows
     notes = [f"Left out of every metric: {'; '.join(phrases)}."] if phrases else []
     total, cases = len(cases.label), replace(cases.take(cases.usable), left_out={})
-    if options.worse_eye and len(cases.label):
-        cases = _by_worse_eye(cases)
-    elif cases.units is not None and cases.patients is not None and len(cases.label):
-        units = replace(cases.units, patient=cases.patient)
+    units = units_of(cases, options)
+    if units and options.worse_eye:
+        cases = _by_worse_eye(cases, units)
+    elif units:
         notes += _about_the_units(cases, units)
         cases = replace(_merged(cases, units), noun=units.unit)
     for label, kind in enumerate(("negative", "positive")):

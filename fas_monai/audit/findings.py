@@ -49,15 +49,28 @@ def _too_small(breakdown: Breakdown, everyone: Subset, margin: float) -> Iterato
     yield Finding("open", f"Too small to judge, by {breakdown.name}:", text)
 
 
+def is_reversed(subset: Subset) -> bool:
+    return subset.figures["auc"].estimate.high < 0.5
+
+
+def are_decisions(score: np.ndarray) -> bool:
+    """Whether the scores, NaN apart, take at most two values."""
+    return not ((score > np.nanmin(score)) & (score < np.nanmax(score))).any()
+
+
+def has_one_decision(measured: Measured) -> bool:
+    return bool(np.ptp(measured.model.refers(measured.everyone.ranked) * 1) == 0)
+
+
 def cautions(measured: Measured, replicates: int, whose: str = "The") -> Iterator[str]:
     """Signs that the table or the flags are not what the user meant."""
     score, threshold = measured.model.score[measured.everyone.ranked], measured.model.threshold
     low, high = score.min(), score.max()
-    if measured.everyone.figures["auc"].estimate.high < 0.5:
+    if is_reversed(measured.everyone):
         yield f"{whose} AUC is below 0.5. A higher score must mean the positive class: check the score and the label."
-    if ((score == low) | (score == high)).all():
+    if are_decisions(score):
         yield f"{whose} scores take at most two values. An AUC needs the model's scores, not its decisions."
-    if threshold is not None and np.ptp(measured.model.refers(measured.everyone.ranked) * 1) == 0:
+    if threshold is not None and has_one_decision(measured):
         yield f"{whose} scores run from {low:.4g} to {high:.4g}, so {at_threshold(threshold)} gives all one decision."
     if replicates < _STEADY_REPLICATES:
         yield f"With {replicates} replicates the intervals and p-values are rough. Use 2,000 for a publication."

@@ -18,6 +18,7 @@ class StoredRun:
     name: str
     synthetic: bool
     cautions: list[str]
+    can_be_adapted: bool
 
 
 def read_run(source: Any) -> StoredRun | None:
@@ -43,8 +44,11 @@ def read_run(source: Any) -> StoredRun | None:
     }
     if not layout.make_task().has_referral:
         cautions.append(f"Of the run's {layout.task}, this is about {layout.levels[0]} alone: see --score and --label.")
+    if (record.get("adaptation") or {}).get("cross_fitted"):
+        cautions.append("The scores are cross-fitted, on the patients that the model was adapted on.")
     name = f"{folder.resolve().name} ({settings['method']})"
-    return StoredRun(predictions, layout.audit_options() | options, name, record["synthetic"], cautions)
+    can_be_adapted = not (record.get("wraps_network") or layout.make_task().is_exclusive)
+    return StoredRun(predictions, layout.audit_options() | options, name, record["synthetic"], cautions, can_be_adapted)
 
 
 def options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:

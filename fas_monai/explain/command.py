@@ -7,40 +7,75 @@ from typing import Any
 
 import numpy as np
 
-from fas_monai.audit.cases import open_table, read_attributes, read_cases, rows_of_split
-from fas_monai.audit.counting import counted_cases
+from fas_monai.audit.cases import Cases, distinct_specs, open_table, read_attributes, read_cases, rows_of_split
+from fas_monai.audit.counting import counted_cases, units_of
+from fas_monai.audit.findings import are_decisions
 from fas_monai.audit.folder import check_folder
 from fas_monai.audit.runs import options_of, read_run
 from fas_monai.errors import InputError, Problems
 from fas_monai.explain.evidence import Evidence
+from fas_monai.explain.factors import follows_from_the_score, of_units
 from fas_monai.explain.options import ExplainOptions
 from fas_monai.explain.report import EXPLANATION_FILES, Explanation
 from fas_monai.stats.roc import observed
-from fas_monai.tables.attributes import columns_of
+from fas_monai.tables.attributes import CROSS, Attribute, columns_of, compact
+from fas_monai.tables.reading import Table
 
 _SPECIFICITY = 0.9
 
 
-def read_evidence(file: Path, options: ExplainOptions) -> tuple[Evidence, np.ndarray | None, list[str]]:
+def _counted_factors(
+    table: Table, factors: dict[str, Attribute], cases: Cases, options: ExplainOptions
+) -> tuple[dict[str, Attribute], list[str]]:
+    """Of factors under their specs, those that could explain a gap, with a level for each counted case. Also notes."""
+    rows, cases, kept, notes = cases.usable, cases.take(cases.usable), {}, []
+    for spec, factor in factors.items():
+        notes += factor.remarks
+        factor = compact(factor.codes[rows], factor.names, factor.name)
+        if follows_from_the_score(factor, cases.scores[0], cases.label):
+            notes.append(
+                f"--by {spec} was left out, since the scores all but give it. It is the model's own output or a "
+                "shortcut, and one mix of it would close any gap without explaining it."
+            )
+            continue
+        if units := units_of(cases, options):
+            in_bands = table.find(spec) is None and CROSS not in factor.name
+            factor, more = of_units(factor, units, in_bands=in_bands)
+            notes += more
+        kept[spec] = factor
+    return kept, notes
+
+
+def _with_a_threshold(cases: Cases) -> tuple[Cases, str]:
+    if are_decisions(score := cases.scores[0]):
+        return replace(cases, thresholds=[float(np.nanmax(score))]), "the higher of the two scores"
+    threshold = float(observed(score, cases.label, np.flatnonzero(cases.ranked)).threshold_at(_SPECIFICITY)[0])
+    return replace(cases, thresholds=[threshold]), f"the one at which everyone's specificity is {_SPECIFICITY:.2f}"
+
+
+def read_evidence(
+    file: Path, options: ExplainOptions, *, of_a_run: bool = False
+) -> tuple[Evidence, np.ndarray | None, list[str]]:
     """Also each case's place in the table, unless cases are eyes or patients, and notes on how it was read."""
     table = open_table(file, "The table", options, options.score, *columns_of(options.by))
     table, notes = rows_of_split(table, options.score, options)
     problems = Problems(table.source)
     factors = read_attributes(table, options.model_copy(update={"groups": options.by}), problems)
-    cases = read_cases(table, options.score, options, problems)
-    places, asked = np.flatnonzero(cases.usable), len(cases.attributes)
-    cases, counting = counted_cases(replace(cases, attributes=cases.attributes + factors), options)
-    notes += [*cases.notes, *(remark for factor in factors for remark in factor.remarks), *counting]
+    cases = read_cases(table, options.score, options, problems, optional_labels=of_a_run)  # A finding may lack some.
+    by = dict(zip(distinct_specs(table, options.by), factors, strict=True))
+    groups = zip(distinct_specs(table, options.groups), cases.attributes, strict=True)
+    counted, counting = counted_cases(cases, options)
+    by, remarks = _counted_factors(table, by, cases, options)
+    places, specs = np.flatnonzero(cases.usable), {own.name: spec for spec, own in (*by.items(), *groups)}
+    cases, notes = counted, [*notes, *cases.notes, *counting, *remarks]
     if cases.thresholds[0] is None:
-        curve = observed(cases.scores[0], cases.label, np.flatnonzero(cases.ranked))
-        cases = replace(cases, thresholds=[float(curve.threshold_at(_SPECIFICITY)[0])])
-        notes.append(f"With no --threshold, it is the one at which everyone's specificity is {_SPECIFICITY:.2f}.")
+        cases, which = _with_a_threshold(cases)
+        notes.append(f"With no --threshold, it is {which}.")
     # The audit's order, so that any order of the file gives the same draws.
     keys = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
-    keys += [*(attribute.codes for attribute in cases.attributes[:asked]), cases.label, *cases.scores]
-    cases = cases.take(order := np.lexsort(keys))
-    groups, factors = cases.attributes[:asked], cases.attributes[asked:]
-    evidence = Evidence(replace(cases, attributes=groups), factors, options.replicates, options.seed)
+    order = np.lexsort([*keys, *(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores])
+    factors = [replace(factor, codes=factor.codes[order]) for factor in by.values()]
+    evidence = Evidence(cases.take(order), factors, options.replicates, options.seed, specs=specs)
     return evidence, None if options.worse_eye or options.unit != "image" else places[order], list(dict.fromkeys(notes))
 
 
@@ -73,13 +108,13 @@ def explanation_of(source: Path, out: Path, flags: dict[str, Any]) -> Explanatio
     options = ExplainOptions(**{"threshold": run.options["threshold"], "title": f"Explanation of {run.name}"} | known)
     if not options.groups:
         raise InputError("The run was trained with no --attribute. Name the groups to compare with --groups.")
-    evidence, places, notes = read_evidence(run.predictions, options)
+    evidence, places, notes = read_evidence(run.predictions, options, of_a_run=True)
     evidence = replace(evidence, cases=replace(evidence.cases, synthetic=run.synthetic))
     if run.options["unit"] != options.unit:
         notes.append(f"The run chose its threshold by {run.options['unit']}, and this page counts each {options.unit}.")
     if places is None:
         notes.append("The causes that need images are tested only with --unit image.")
-        return Explanation.of(evidence, options, None, notes, run.cautions)
+        return Explanation.of(evidence, options, run, notes)
     from fas_monai.explain.runs import explain_run
 
-    return explain_run(source, evidence, places, options, notes, run.cautions)
+    return explain_run(run, evidence, places, options, notes)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from fas_monai.audit.gaps import Gap, Pair
 from fas_monai.audit.wording import with_interval
 from fas_monai.explain.evidence import Answer, Evidence, Question
+from fas_monai.explain.factors import divides_the_classes
 from fas_monai.explain.last_layer import LastLayer
 from fas_monai.explain.mixes import case_mix, image_quality
 from fas_monai.explain.shift import shifted_scores
+from fas_monai.explain.weighted import difference, metric_of
 from fas_monai.stats.metrics import GRADABLE
 
 _MOST_GROUPS = 3
@@ -53,14 +55,30 @@ def _answers(evidence: Evidence, question: Question, layer: LastLayer | None, au
     yield layer.wrong_labels(question)
 
 
+def _against_shortcuts(mix: Answer, answers: Sequence[Answer], evidence: Evidence) -> Answer:
+    """One mix of a shortcut's column closes the gap too, but there the model is at fault."""
+    results = {own.result for own in answers if own.cause == "shortcut" and own.factor in ("", mix.factor)}
+    if "fits" in results:
+        text = f"{mix.text} The model uses that column as a shortcut, so this does not excuse it."
+        return replace(mix, result="does not fit", text=text)
+    factor = next(factor for factor in evidence.factors if factor.name == mix.factor)
+    if results <= {"does not fit"} or divides_the_classes(factor, evidence.cases.label):
+        return mix
+    why = "The test for one cannot tell" if "cannot tell" in results else "Telling them apart needs the training images"
+    text = f"{mix.text} A model that used {mix.factor} as a shortcut would look the same. {why}."
+    return replace(mix, text=text, may_be_a_shortcut=True)
+
+
 def _diagnose(evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool = False) -> Diagnosis:
+    if question.metric != GRADABLE:
+        score, label = evidence.score, evidence.cases.label
+        worse, better = (metric_of(question.metric, score, label, rows, evidence.threshold) for rows in question.rows)
+        question = replace(question, draws=evidence.resample(difference(better, worse)))
     answers = list(_answers(evidence, question, layer, aucs_differ))
-    # One mix of a shortcut's column closes the gap too, but there the model is at fault.
-    shortcuts = {answer.factor for answer in answers if answer.cause == "shortcut" and answer.result == "fits"}
-    for place, answer in enumerate(answers):
-        if answer.cause == "case mix" and answer.result == "fits" and answer.factor in shortcuts:
-            text = f"{answer.text} The model uses that column as a shortcut, so this does not excuse it."
-            answers[place] = replace(answer, result="does not fit", text=text)
+    answers = [
+        _against_shortcuts(own, answers, evidence) if (own.cause, own.result) == ("case mix", "fits") else own
+        for own in answers
+    ]
     answers.sort(key=lambda answer: (_ORDER.index(answer.result), -answer.weight * (answer.result == "fits")))
     return Diagnosis(question, answers)
 

@@ -43,7 +43,10 @@ class Cohort:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`factors` and `quality`, a measure that is higher for a better image, have a value for each of the cases."""
+    """`factors` and `quality`, a measure that is higher for a better image, have a value for each of the cases.
+
+    `specs` has each attribute as a flag would give it, such as age:40:60, under its name.
+    """
 
     cases: Cases
     factors: list[Attribute]
@@ -51,6 +54,7 @@ class Evidence:
     seed: int
     quality: np.ndarray | None = None
     cohort: Cohort | None = None
+    specs: dict[str, str] = field(default_factory=dict)
 
     @property
     def score(self) -> np.ndarray:
@@ -82,10 +86,10 @@ def estimate(draws: np.ndarray) -> Estimate:
 
 @dataclass(frozen=True)
 class Answer:
-    """One cause's test. `closed` is the part of the gap that goes with it, and `factor` the column that it is about.
+    """One cause's test. `closed` is the part of the gap that goes with it, and `left` is the rest.
 
-    Of the causes that fit, the one with the largest `weight` is named first. That is the share of the gap that it
-    accounts for, where there is one.
+    `factor` is the column that it is about. Of the causes that fit, the one with the largest `weight` is named first.
+    That is the share of the gap that it accounts for, where there is one.
     """
 
     cause: Cause
@@ -94,19 +98,26 @@ class Answer:
     factor: str = ""
     closed: Estimate = field(default_factory=Estimate)
     weight: float = 0.0
+    left: Estimate = field(default_factory=Estimate)
+    may_be_a_shortcut: bool = False
 
     @property
     def title(self) -> str:
-        return f"{self.cause} ({self.factor})" if self.factor else self.cause
+        cause = self.cause + " or a shortcut" * self.may_be_a_shortcut
+        return f"{cause} ({self.factor})" if self.factor else cause
 
 
 @dataclass(frozen=True)
 class Question:
-    """Why is the `metric` lower for one group of an attribute than for another?"""
+    """Why is the `metric` lower for one group of an attribute than for another?
+
+    `draws` are those of the gap, from `Evidence.resample`.
+    """
 
     attribute: str
     metric: str
     pair: Pair
+    draws: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     @property
     def worse(self) -> str:
@@ -128,12 +139,15 @@ class Question:
     def gap(self) -> float:
         return self.pair.difference.value
 
-    def answer(self, cause: Cause, text: str, closed: Estimate, factor: str = "", *, holds: bool = True) -> Answer:
-        """Judge a cause by the part of the gap that it closes. `holds` says whether its other conditions are met."""
+    def answer(self, cause: Cause, text: str, draws: np.ndarray, factor: str = "", *, holds: bool = True) -> Answer:
+        """Judge a cause by the draws of the part of the gap that it closes. `holds` is for its other conditions."""
+        closed = estimate(draws)
         share = closed.value / self.gap
         result: Result = "does not fit" if not holds or closed.high < self.gap / 3 else "cannot tell"
         if holds and closed.low > 0 and share >= SMALLEST_SHARE:
             result = "fits"
         part = f" That is {share:.0%} of it." if 0 < share < 0.995 else " That is all of it." * (share > 0)
         closes = f"closes {number(closed.value)} of the gap (95% CI {ends(closed.low, closed.high)})."
-        return Answer(cause, result, f"{text} {closes}{part}", factor, closed, min(share, 1.0))
+        return Answer(
+            cause, result, f"{text} {closes}{part}", factor, closed, min(share, 1.0), estimate(self.draws - draws)
+        )

@@ -113,7 +113,7 @@ class LastLayer:
             f"In training, {column.name} predicts the label with AUC {number(predicts)}, and the features predict it "
             f"with AUC {number(seen)} within each class. It moves the logit by {effect:+.2f}, and taking that out"
         )
-        closed = estimate(evidence.resample(difference(*gaps)))
+        closed = evidence.resample(difference(*gaps))
         return question.answer("shortcut", text, closed, column.name, holds=seen >= _SEEN_IN_FEATURES and effect > 0)
 
     def _learning_curve(self, question: Question) -> list[Statistic]:
@@ -150,7 +150,7 @@ class LastLayer:
             f" With an eighth, a half and all of the patients of {names[0]}, a new last layer has AUC {points[0]}, "
             f"{points[1]} and {points[2]} for them. If that rise goes on, having eight times as many"
         )
-        rise = estimate(self.evidence.resample(difference(curve[-1], curve[0])))
+        rise = self.evidence.resample(difference(curve[-1], curve[0]))
         return question.answer("too few examples", text, rise)
 
     def confident_errors(self, attribute: str, group: str) -> np.ndarray:

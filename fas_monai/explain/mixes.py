@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.audit.subsets import Measured
-from fas_monai.explain.evidence import SMALLEST_SHARE, Answer, Cause, Evidence, Question, estimate
+from fas_monai.explain.evidence import SMALLEST_SHARE, Answer, Cause, Evidence, Question
+from fas_monai.explain.factors import names_quality
 from fas_monai.explain.weighted import CLASSES, Mix, difference, metric_of
 from fas_monai.stats.intervals import Estimate, make_draws
 from fas_monai.stats.power import auc_variance
@@ -44,7 +45,7 @@ def _at_one_mix(evidence: Evidence, question: Question, factor: Attribute, cause
     adjusted = difference(
         mix.standardised(better, question.rows[1], cells), mix.standardised(worse, question.rows[0], cells)
     )
-    closed = estimate(evidence.resample(difference(difference(better, worse), adjusted)))
+    closed = question.draws - evidence.resample(adjusted)
     among = "" if shared == 1 else ", over the levels that both have,"
     return question.answer(cause, f"Giving both groups everyone's mix of {factor.name}{among}", closed, factor.name)
 
@@ -52,7 +53,7 @@ def _at_one_mix(evidence: Evidence, question: Question, factor: Attribute, cause
 def case_mix(evidence: Evidence, question: Question) -> Iterator[Answer]:
     factors = [factor for factor in evidence.factors if factor.name != question.attribute]
     for factor in factors:
-        cause: Cause = "image quality" if "quality" in factor.name.casefold() else "case mix"
+        cause: Cause = "image quality" if names_quality(factor.name) else "case mix"
         yield _at_one_mix(evidence, question, factor, cause)
     if not factors:
         yield Answer("case mix", "not tested", "Name a column, such as the grade, with --by.")

@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from fas_monai.audit import plots
 from fas_monai.audit.account import Account
+from fas_monai.audit.findings import about_the_rows, cautions, worse_unknowns
 from fas_monai.audit.folder import REPORT, Files
 from fas_monai.audit.gaps import find_gaps
 from fas_monai.audit.options import Options
 from fas_monai.audit.page import write_report
+from fas_monai.audit.runs import StoredRun
 from fas_monai.audit.subsets import Measured, measure
 from fas_monai.audit.wording import ends, number
 from fas_monai.drawing import plot_style
-from fas_monai.explain.advice import REGRADE, opening, remedy
+from fas_monai.explain.advice import on_reversed, opening
 from fas_monai.explain.diagnosis import Diagnosis, diagnose
 from fas_monai.explain.evidence import SMALLEST_SHARE, Evidence
 from fas_monai.explain.last_layer import LastLayer
 from fas_monai.explain.mixes import COLUMNS, adjusted_aucs
+from fas_monai.explain.remedies import REGRADE, Remedies
 from fas_monai.stats.intervals import Estimate
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
@@ -52,7 +54,7 @@ class Explanation:
 
     evidence: Evidence
     options: Options
-    run: Path | None
+    remedies: Remedies
     measured: Measured
     layer: LastLayer | None
     diagnoses: list[Diagnosis]
@@ -63,20 +65,19 @@ class Explanation:
 
     @classmethod
     def of(
-        cls,
-        evidence: Evidence,
-        options: Options,
-        run: Path | None = None,
-        notes: Sequence[str] = (),
-        cautions: Sequence[str] = (),
+        cls, evidence: Evidence, options: Options, run: StoredRun | None = None, notes: Sequence[str] = ()
     ) -> "Explanation":
         (measured,) = measure(evidence.cases, evidence.cases.thresholds, options, int)
         layer = LastLayer(evidence, evidence.cohort) if evidence.cohort else None
-        found = [(gaps, diagnose(evidence, gaps, layer)) for gaps in find_gaps(measured, options.margin)]
-        lines = list(opening(found, measured.everyone, options.margin, run))
-        account = Account(lines, [*[f"{SYNTHETIC}."] * evidence.cases.synthetic, *cautions], list(notes), [])
+        remedies, backwards = Remedies(run, options, evidence.specs), on_reversed(measured)
+        table = [] if backwards else find_gaps(measured, options.margin)
+        found = [(gaps, diagnose(evidence, gaps, layer)) for gaps in table]
+        doubts = [*[f"{SYNTHETIC}."] * evidence.cases.synthetic, *(run.cautions if run else [])]
+        doubts += [*cautions(measured, options.replicates), *worse_unknowns(measured, options.margin)]
+        lines = [backwards] if backwards else list(opening(found, measured, remedies))
+        account = Account(lines, doubts, [*notes, *about_the_rows(measured)], [])
         diagnoses = [diagnosis for _, own in found for diagnosis in own]
-        return cls(evidence, options, run, measured, layer, diagnoses, adjusted_aucs(evidence, measured), account)
+        return cls(evidence, options, remedies, measured, layer, diagnoses, adjusted_aucs(evidence, measured), account)
 
     @property
     def causes(self) -> pd.DataFrame:
@@ -135,7 +136,7 @@ class Explanation:
             options=self.options,
             diagnoses=self.diagnoses,
             gallery=self.gallery,
-            remedy=partial(remedy, run=self.run),
+            remedies=self.remedies,
             smallest_share=SMALLEST_SHARE,
             synthetic=cases.synthetic,
             threshold=cases.thresholds[0],

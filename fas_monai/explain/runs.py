@@ -12,6 +12,7 @@ import pandas as pd
 from scipy.special import expit
 
 from fas_monai.audit.cases import read_attributes
+from fas_monai.audit.runs import StoredRun
 from fas_monai.audit.subsets import Subset
 from fas_monai.backends import chosen_device
 from fas_monai.data.manifest import Manifest
@@ -24,7 +25,7 @@ from fas_monai.runs import TrainedModel
 from fas_monai.runs.folder import RunFolder, has_folds
 from fas_monai.runs.predictor import Image, Predictor, Reading, Result
 from fas_monai.runs.trained import has_standard_preprocessing
-from fas_monai.tables.attributes import Attribute, read_attribute
+from fas_monai.tables.attributes import Attribute, columns_of, read_attribute
 from fas_monai.tables.reading import read_table
 from fas_monai.transforms import PrepareRetinad
 
@@ -35,18 +36,20 @@ _MOST_GROUPS_SHOWN = 12
 _MEASURES = {2: "detail", 3: "signal"}  # Of those that admission takes, by the number of an image's axes.
 
 
-def _other_columns(manifest: Manifest, options: ExplainOptions) -> Iterator[Attribute]:
-    """Those that could be a shortcut. A number with many values is cut into thirds."""
+def _other_columns(manifest: Manifest, options: ExplainOptions) -> Iterator[tuple[str, Attribute]]:
+    """Those that could be a shortcut, each after its spec. A number with many values is cut into thirds."""
     layout, table = manifest.layout, manifest.table
     own = [layout.image_column, layout.patient_column, layout.split_column, *layout.label_column.split(",")]
     for name in (name for name in table.header if name not in own):
         spec, numbers = name, pd.to_numeric(table.column(name), errors="coerce")
         if numbers.nunique() > _MOST_LEVELS:
-            spec = ":".join([name, *(f"{cut:g}" for cut in np.unique(numbers.quantile([1 / 3, 2 / 3], "lower")))])
+            cuts = numbers.quantile([1 / 3, 2 / 3], "lower").astype(float)  # Without exponents: a + makes a cross.
+            texts = (np.format_float_positional(cut, 6, fractional=False, trim="-") for cut in cuts)
+            spec = ":".join([name, *dict.fromkeys(texts)])
         with suppress(InputError):  # It holds ids or free text.
             column = read_attribute(table, spec, options.unknown, problems := Problems(table.source), options.known)
             if 2 <= len(column.names) <= _MOST_LEVELS and not problems.found:
-                yield column
+                yield spec, column
 
 
 def _sample(rows: np.ndarray, patient: np.ndarray, groups: Sequence[Attribute], most: int, seed: int) -> np.ndarray:
@@ -104,9 +107,15 @@ class _Run:
         """The evidence with each case's quality and the cohort, and notes on them."""
         manifest, options, problems = self.manifest, self.options, Problems(self.manifest.table.source)
         groups = read_attributes(manifest.table, options, problems)
-        factors = read_attributes(manifest.table, options.model_copy(update={"groups": options.by}), problems)
+        by = [self.evidence.specs[factor.name] for factor in self.evidence.factors]
+        for part in (part for spec in by if manifest.table.find(spec) is None for part in spec.split("+")):
+            if not any(map(manifest.table.find, columns_of([part.strip()]))):
+                raise InputError(f"--by {part} is the model's own output, and so explains no gap. Leave it out.")
+        factors = read_attributes(manifest.table, options.model_copy(update={"groups": by}), problems)
         problems.raise_any()
-        columns = {column.name: column for column in (*_other_columns(manifest, options), *factors, *groups)}
+        unasked = dict(_other_columns(manifest, options))
+        columns = {column.name: column for column in (*unasked.values(), *factors, *groups)}
+        specs = {column.name: spec for spec, column in unasked.items()} | self.evidence.specs
         label, patient = manifest.targets[:, self.output], pd.factorize(manifest.people())[0]
         case = np.full(len(label), -1)
         case[self.rows] = np.arange(len(self.rows))
@@ -114,7 +123,7 @@ class _Run:
         others = np.flatnonzero((manifest.split != "test") & (case < 0) & ~np.isnan(label))
         rows = np.r_[self.rows, _sample(others, patient, groups, options.training_images, options.seed)]
         results, quality = self._encode(rows)
-        evidence = replace(self.evidence, quality=quality[: len(self.rows)])
+        evidence = replace(self.evidence, quality=quality[: len(self.rows)], specs=specs)
         notes = [f"Quality is the measure '{_MEASURES[self.trained.spatial_dims]}' of the admission test."]
         # An older run scored images that are withheld today, and they are left out here.
         kept = {
@@ -202,13 +211,11 @@ class _Run:
 
 
 def explain_run(
-    folder: Path, evidence: Evidence, places: np.ndarray, options: ExplainOptions, notes: list[str], cautions: list[str]
+    stored: StoredRun, evidence: Evidence, places: np.ndarray, options: ExplainOptions, notes: list[str]
 ) -> Explanation:
     """`places` has each case's row in the run's predictions."""
-    run = _Run(folder, evidence, places, options)
+    run = _Run(stored.predictions.parent, evidence, places, options)
     evidence, more = run.enriched()
-    if (run.trained.record.get("adaptation") or {}).get("cross_fitted"):
-        cautions = [*cautions, "The scores are cross-fitted, on the patients that the model was adapted on."]
-    explanation = Explanation.of(evidence, options, folder, [*notes, *more], cautions)
+    explanation = Explanation.of(evidence, options, stored, [*notes, *more])
     gallery = run.gallery(explanation) if options.examples else {}
     return replace(explanation, gallery=gallery, regrade=run.regrade(explanation))

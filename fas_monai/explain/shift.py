@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fas_monai.audit.findings import are_decisions
 from fas_monai.explain.evidence import Answer, Evidence, Question, Statistic, estimate
 from fas_monai.explain.weighted import difference, metric_of
 from fas_monai.stats.roc import Curves, Ranking
@@ -16,6 +17,8 @@ def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool)
     """Give each group the threshold at which the other error rate is that of both, and see what is left of the gap."""
     if question.metric == "auc":
         return Answer("shifted scores", "does not fit", "A shift of a group's scores leaves its AUC as it is.")
+    if are_decisions(evidence.score):
+        return Answer("shifted scores", "not tested", "It needs the model's scores, and these are its decisions.")
     label, threshold = evidence.cases.label, evidence.threshold
     other = "specificity" if question.metric == "sensitivity" else "sensitivity"
     everyone = np.ones((1, len(label)))
@@ -28,10 +31,9 @@ def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool)
         ranking = Ranking(turned[0], turned[1], rows)
         return lambda weights: (curves := Curves(ranking, weights)).sensitivity(curves.threshold_at(max(target, 1e-3)))
 
-    worse, better = (metric_of(question.metric, evidence.score, label, rows, threshold) for rows in question.rows)
     left = difference(aligned(question.rows[1]), aligned(question.rows[0]))
-    closed = estimate(evidence.resample(difference(difference(better, worse), left)))
-    if np.isnan(closed.low):
+    closed = question.draws - evidence.resample(left)
+    if np.isnan(estimate(closed).low):
         return Answer("shifted scores", "cannot tell", "One of the two groups has too few cases of a class.")
     text = f"Moving each group's threshold to a {other} of {target:.2f}"
     answer = question.answer("shifted scores", text, closed)
