@@ -28,7 +28,7 @@ def _counted_factors(
     table: Table, factors: dict[str, Attribute], cases: Cases, options: ExplainOptions
 ) -> tuple[dict[str, Attribute], list[str]]:
     """Of factors under their specs, those that could explain a gap, with a level for each counted case. Also notes."""
-    rows, cases, kept, notes = cases.usable, cases.take(cases.usable), {}, []
+    rows, cases, kept, notes = cases.usable, cases.take(cases.usable), {}, list[str]()
     for spec, factor in factors.items():
         notes += factor.remarks
         factor = compact(factor.codes[rows], factor.names, factor.name)
