@@ -40,6 +40,26 @@ def until(condition, seconds=120, pause=0.05):
     return result
 
 
+def _instances(items):
+    elements = (element for item in items for element in item.iterall())
+    return {element.value for element in elements if element.keyword == "ReferencedSOPInstanceUID"}
+
+
+def cited(report):
+    return _instances(report.CurrentRequestedProcedureEvidenceSequence)
+
+
+def predecessors(report):
+    return _instances(report.get("PredecessorDocumentsSequence", ()))
+
+
+def chain(reports):
+    """One visit's reports from first to last. Each must name the one before it and no other, so only the last holds."""
+    ordered = sorted(reports, key=lambda report: report.InstanceNumber)
+    is_chain = list(map(predecessors, ordered)) == [set(), *({report.SOPInstanceUID} for report in ordered[:-1])]
+    return ordered if is_chain else []
+
+
 class Hospital(AbstractContextManager):
     def __init__(self, root):
         self.root, self.out, self.log, self._processes = Path(root), Path(root, "out"), Path(root, "serve.log"), []

@@ -10,6 +10,7 @@ import pandas as pd
 import pydicom
 import pytest
 from dicom_files import code, ophthalmic, save
+from hospital import chain, predecessors
 from hypothesis import given
 from hypothesis import strategies as st
 from retinas import retina
@@ -18,7 +19,7 @@ from test_deploy import assert_valid, comments, hd  # It skips without MONAI Dep
 from fas_monai import InputError
 from fas_monai.deploy.folder import Deployment
 from fas_monai.deploy.instances import Reader, score
-from fas_monai.deploy.ledger import Image, Ledger
+from fas_monai.deploy.ledger import LEDGER, Image, Ledger, transaction
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import answer_for
 from tests.released.deployments.make import write_images
@@ -121,7 +122,7 @@ def test_each_visit_has_a_row_and_a_report_that_cites_its_images(clinic, tmp_pat
     photograph(tmp_path, negative, "front", "R", AnatomicRegionSequence=code("28726007", "SCT", "Cornea"))
     photograph(tmp_path, negative, "ct", "R", Modality="CT")
     rows, reports = deploy(tmp_path, model), visit_reports(tmp_path / "out" / "referrals")
-    assert list(rows.columns) == ["study_uid", "date", "left", "right", "referral", "note"]
+    assert list(rows.columns) == ["study_uid", "date", "left", "right", "referral", "note", "known_by", "visit_key"]
     assert rows[["left", "right", "referral"]].T.to_dict("list") == {
         "007": ["negative", "positive", "refer"],
         "'=home": ["negative", "negative", "no referral"],
@@ -169,6 +170,161 @@ def test_an_image_whose_eye_was_corrected_counts_for_that_eye_alone(clinic, tmp_
     assert deploy(tmp_path, model).loc["p", "right"] == "negative"  # A damaged copy withdraws nothing.
 
 
+def anew(root, model, *photographs):
+    """One run over just these. Each has its pixels, patient, eye and SOP Instance UID, and any other attributes."""
+    shutil.rmtree(root / "in", ignore_errors=True)
+    for i, (pixels, patient, eye, uid, *changes) in enumerate(photographs):
+        who = {"PatientID": patient, "ImageLaterality": eye, "SOPInstanceUID": uid}
+        who |= {"StudyInstanceUID": "1.2", "SeriesInstanceUID": "1.3"}
+        save(ophthalmic(pixels, **who | dict(*changes)), root / "in" / f"IM{i}")
+    return deploy(root, model)
+
+
+def stored(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*.dcm")}
+
+
+def image_rows(root):
+    return pd.read_csv(root / "out" / "results.csv", dtype=str, keep_default_na=False)
+
+
+def test_other_pixels_under_a_known_uid_can_refer_and_never_withdraw_a_referral(clinic, tmp_path):
+    model, negative, positive = clinic
+    for patient, first, second in (("p", positive, negative), ("q", negative, positive)):
+        root = tmp_path / patient
+        anew(root, model, (first, patient, "L", "1.1"), (negative, patient, "R", "1.2"))
+        for _ in range(2):
+            row = anew(root, model, (second, patient, "L", "1.1", {"StudyDate": "20250505"})).loc[patient]
+            assert row[["referral", "date"]].tolist() == ["refer", "2024-01-01"] and "other pixels: 1" in row["note"]
+            assert row["left"] == ("positive" if first is positive else "negative")
+            assert len(list((root / "out").glob("*.dcm"))) == len(image_rows(root)) == 3
+    assert_valid(root / "out" / "referrals")
+
+
+def test_other_pixels_that_get_no_score_send_nobody_home(clinic, tmp_path):
+    model, negative, positive = clinic
+    eyes = (negative, "p", "L", "1.1"), (negative, "p", "R", "1.2")
+    anew(tmp_path, model, *eyes)
+    assert anew(tmp_path, model, *eyes, (positive, "p", "L", "1.1"))["referral"].tolist() == ["retake"]
+
+
+def test_a_later_study_with_the_same_uids_is_a_visit_of_its_own(clinic, tmp_path):
+    (model, negative, positive), later = clinic, {"StudyInstanceUID": "1.7"}
+    first, second = (positive, "p", "L", "1.1"), (negative, "p", "L", "1.1", later)
+    before, reports = anew(tmp_path, model, first), stored(tmp_path / "out")
+    rows = anew(tmp_path, model, second, (negative, "p", "R", "1.2", later))
+    assert rows[:1].equals(before) and reports.items() <= stored(tmp_path / "out").items()
+    assert rows["referral"].tolist() == ["refer", "no referral"] and "check the camera" in rows["note"].iloc[1]
+    rows = anew(tmp_path / "one run", model, first, second)
+    assert rows["referral"].tolist() == ["retake", "retake"] and rows["study_uid"].tolist() == ["1.2", "1.7"]
+
+
+@pytest.mark.parametrize(
+    ("patient", "keyword", "values"),
+    [
+        ("", "PatientName", ["A^B", "C^D"]),
+        ("", "PatientBirthDate", ["19500101", "19600101"]),
+        ("7", "IssuerOfPatientID", ["North", "South"]),
+    ],
+)
+def test_two_people_in_one_study_are_two_visits(patient, keyword, values, clinic, tmp_path):
+    model, negative, _ = clinic
+    people = [(negative, patient, "LR"[i], f"1.{i}", {keyword: value}) for i, value in enumerate(values)]
+    for _ in range(2):
+        rows = anew(tmp_path, model, *people)
+        assert rows["referral"].tolist() == ["retake"] * 2 and all(map(str.__contains__, rows["known_by"], values))
+    assert sorted(str(pydicom.dcmread(path).get(keyword)) for path in stored(tmp_path / "out" / "referrals")) == values
+
+
+@pytest.mark.parametrize(
+    ("character_set", "name"),
+    [
+        ("ISO_IR 192", "王^小东\u3000علی\u200cپور"),
+        ("ISO_IR 144", "Иванов^Пётр"),
+        ("ISO_IR 101", "Dvořák^Łucja"),
+        (["", "ISO 2022 IR 87"], "Yamada^Tarou=山田^太郎=やまだ^たろう"),
+    ],
+)
+def test_both_reports_have_the_images_text_in_any_script(character_set, name, clinic, tmp_path):
+    model, negative, _ = clinic
+    words = name.rpartition("^")[2]
+    texts = dict.fromkeys(("PatientID", "IssuerOfPatientID", "StudyDescription", "AccessionNumber", "StudyID"), words)
+    texts |= {"PatientName": name, "ReferringPhysicianName": name}
+    anew(tmp_path, model, (negative, "p", "L", "1.1", texts | {"SpecificCharacterSet": character_set}))
+    reports = map(pydicom.dcmread, stored(tmp_path / "out"))
+    assert [{keyword: str(report.get(keyword)) for keyword in texts} for report in reports] == [texts] * 2
+
+
+def test_a_corrected_id_moves_the_image_and_both_visits_say_so(clinic, tmp_path):
+    model, negative, positive = clinic
+    anew(tmp_path, model, (positive, "007", "L", "1.1"), (negative, "007", "R", "1.2"))
+    rows, reports = anew(tmp_path, model, (positive, "7", "L", "1.1")), visit_reports(tmp_path / "out" / "referrals")
+    assert rows["referral"].to_dict() == {"007": "retake", "7": "refer"}
+    assert all("another patient" in text for text in (*rows["note"], *map(comments, reports.values())))
+    assert image_rows(tmp_path)["patient_id"].tolist() == ["007", "007", "7"]
+
+
+def test_each_correction_has_new_reports_that_name_the_last_and_wait_to_be_sent(clinic, tmp_path):
+    (model, negative, _), out = clinic, tmp_path / "out"
+    states = [("L", "A^B", "01"), ("R", "A^B", "01"), ("L", "A^B", "01"), ("L", "C^D", "01"), ("L", "C^D", "02")]
+    last = set()
+    for count, (eye, name, day) in enumerate(states, 1):
+        for _ in range(2):
+            changes = {"PatientName": name, "StudyDate": f"202401{day}"}
+            rows = anew(tmp_path, model, (negative, "p", eye, "1.1", changes))
+        image, visit = (pydicom.dcmread(path) for folder in (out, out / "referrals") for path in folder.glob("*.dcm"))
+        assert all(str(report.get(keyword)) == changes[keyword] for report in (image, visit) for keyword in changes)
+        assert rows["date"].item() == image_rows(tmp_path)["date"].iloc[-1] == f"2024-01-{day}"
+        assert predecessors(image) == last and len(image_rows(tmp_path)) == count
+        last = {image.SOPInstanceUID}
+        with transaction(out / LEDGER) as ledger:
+            assert [own.uid for own in ledger.unsent()] == [image.SOPInstanceUID, visit.SOPInstanceUID]
+            list(map(ledger.mark_sent, ledger.unsent()))
+    reports = list(map(pydicom.dcmread, stored(out)))
+    assert len({report.SOPInstanceUID for report in reports}) == len(reports) == 2 * len(states)
+    of_visit = [report for report in reports if report.SeriesNumber == 9001]
+    assert chain(of_visit)[-1] == visit and not chain([*of_visit, visit])
+
+
+def test_a_correction_of_one_image_holds_for_its_visit_and_copies_do_not_correct_each_other(clinic, tmp_path):
+    model, negative, _ = clinic
+    left, right = (negative, "p", "L", "1.1"), (negative, "p", "R", "1.2")
+    anew(tmp_path, model, left, right)
+    corrected = left, (*left, {"PatientName": "New^Name", "StudyDate": "20240202"}), right
+    row, reports = anew(tmp_path, model, *corrected).loc["p"], stored(tmp_path / "out")
+    report = visit_reports(tmp_path / "out" / "referrals")["p"]
+    assert (report.PatientName, str(report.StudyDate), row["date"]) == ("New^Name", "20240202", "2024-02-02")
+    assert "differ in the name" in row["note"] and "differ in the study date" in row["note"]
+    anew(tmp_path, model, *corrected)
+    assert stored(tmp_path / "out") == reports
+
+
+def test_ids_that_a_spreadsheet_changed_double_no_row(clinic, tmp_path):
+    model, negative, _ = clinic
+    people = [(negative, patient, "L", f"1.{i}") for i, patient in enumerate(["007", "008", "7", "1234567890123456"])]
+    before = anew(tmp_path, model, *people)
+    for name in ("referrals.csv", "results.csv"):
+        table = pd.read_csv(tmp_path / "out" / name)
+        table.assign(patient_id=table["patient_id"].map("{:G}".format)).to_csv(tmp_path / "out" / name, index=False)
+    assert anew(tmp_path, model, *people).equals(before) and len(image_rows(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("lacking", ["SeriesInstanceUID", "SOPInstanceUID"])
+def test_a_photograph_that_no_report_can_cite_still_counts_for_its_visit(lacking, clinic, tmp_path):
+    model, negative, _ = clinic
+    photograph(tmp_path, negative, "p", "L", study="1.2")
+    for patient in "pq":
+        path = save(ophthalmic(negative, PatientID=patient, StudyInstanceUID="1.2"), tmp_path / "in" / patient)
+        delattr(data := pydicom.dcmread(path), lacking)
+        data.save_as(path)
+    for _ in range(2):
+        rows = deploy(tmp_path, model)
+        assert rows[["right", "referral"]].to_numpy().tolist() == [["ungradable", "retake"]] * 2
+        assert rows["note"].str.contains("refused: 1").all() and "no report" in rows.loc["q", "note"]
+    assert "refused: 1" in comments(visit_reports(tmp_path / "out" / "referrals")["p"])
+    assert_valid(tmp_path / "out" / "referrals")
+
+
 @pytest.mark.parametrize("step", ["add_rows", "unfiled", "mark_filed", "answer", "answers", "mark_rows_written"])
 def test_a_stop_at_any_step_neither_loses_nor_doubles_a_result(step, clinic, tmp_path, monkeypatch):
     (model, negative, positive), out = clinic, tmp_path / "out"
@@ -188,8 +344,8 @@ def test_a_stop_at_any_step_neither_loses_nor_doubles_a_result(step, clinic, tmp
 @pytest.mark.parametrize("archive", sorted((RELEASED / "deployments").glob("*.tar.xz")), ids=lambda path: path.name)
 def test_a_stored_folder_opens_and_grows(archive, tmp_path):
     for path in (RELEASED / "format3.tar.xz", archive):
-        with tarfile.open(path) as stored:
-            stored.extractall(tmp_path, filter="data")
+        with tarfile.open(path) as packed:
+            packed.extractall(tmp_path, filter="data")
     model, out = ExportedModel(tmp_path / "export", threshold=1), tmp_path / "out"
     before, reports = pd.read_csv(out / "results.csv"), {path: path.read_bytes() for path in out.glob("*.dcm")}
     photograph(tmp_path, retina(9, 128), "one eye", "R", study="1.2.2")  # Its other eye is in the folder alone.
@@ -202,6 +358,13 @@ def test_a_stored_folder_opens_and_grows(archive, tmp_path):
     assert all(path.read_bytes() == content for path, content in reports.items())
     assert len(list(out.glob("*.dcm"))) == len(reports) + 1
     assert all(pydicom.dcmread(path).PatientName == "Synthétic^Phantom" for path in (out / "referrals").iterdir())
+    known = {"SOPInstanceUID": "1.4.2", "SeriesInstanceUID": "1.3.2"}
+    photograph(tmp_path / "again", retina(7, 128), "one eye", "R", study="1.2.2", **known)
+    with tarfile.open(archive) as packed:
+        packed.extractall(tmp_path / "again", filter="data")
+    assert deploy(tmp_path / "again", model).loc["one eye", ["left", "right"]].tolist() == ["negative", "missing"]
+    photograph(tmp_path / "again", retina(2, 128), "one eye", "R", study="1.2.2", **known)
+    assert deploy(tmp_path / "again", model).loc["one eye", ["left", "right"]].tolist() == ["missing", "negative"]
 
 
 def test_a_folder_that_cannot_be_continued_is_refused(clinic, tmp_path):

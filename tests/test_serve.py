@@ -18,7 +18,7 @@ from dicom_files import in_stack, ophthalmic, save
 from hospital import FORWARD, SERVICE_PORT, Hospital, lacking, until
 from pydicom import uid
 from test_deploy import as_jpeg, results  # It skips without MONAI Deploy.
-from test_referrals import scored
+from test_referrals import deploy, scored
 
 pytest.importorskip("pynetdicom")
 
@@ -267,6 +267,24 @@ def test_a_visit_is_not_answered_while_one_of_its_images_waits(exported, pixels,
     work = waiting(exported, tmp_path, images)
     assert work.step() and sorted(referrals(tmp_path)["study_uid"]) == [f"1.2.{i}" for i in range(1, 8)]
     assert work.step() and not work.step() and not (tmp_path / "superseded").exists()
+
+
+@pytest.mark.parametrize("order", ["deploy serve serve", "serve deploy serve deploy"])
+def test_an_image_has_one_row_whichever_way_it_comes(order, exported, pixels, tmp_path):
+    save(image := photograph(pixels[0], 1, "L"), tmp_path / "in" / "IM1")
+    (out := tmp_path / "out").mkdir()
+    for way in order.split():
+        deploy(tmp_path, ExportedModel(exported)) if way == "deploy" else waiting(exported, out, [image]).step()
+    assert results(out).index.tolist() == ["IM1"] and len(list(out.rglob("2.25.*.dcm"))) == 2
+
+
+def test_a_camera_that_reuses_a_uid_has_a_row_for_each_image_however_often_it_sends(exported, pixels, tmp_path):
+    images = [photograph(pixels[i], 1, "L", SOPInstanceUID="1.9", StudyInstanceUID=f"1.2.{i // 2}") for i in range(3)]
+    work = waiting(exported, tmp_path, images * 2)
+    while work.step():
+        work.write_tables()
+    assert results(tmp_path)["study_uid"].tolist() == ["1.2.0", "1.2.0", "1.2.1"]
+    assert len(list(tmp_path.glob("*.dcm"))) == 3 and "missing" not in referrals(tmp_path)["left"].tolist()
 
 
 def test_an_image_that_crashes_the_service_is_given_up_and_the_others_are_scored(

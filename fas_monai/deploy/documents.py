@@ -13,6 +13,7 @@ from pydicom.valuerep import DA, TM
 
 from fas_monai import __version__
 from fas_monai.deploy.model import ExportedModel
+from fas_monai.deploy.origin import on_one_line
 from fas_monai.runs.outcome import Outcome
 
 LOCAL_SCHEME = "99FASMONAI"
@@ -47,7 +48,7 @@ def model_uid(model: ExportedModel, *parts: Any) -> str:
 
 def _text(text: str) -> str:
     """At most 64 bytes, without the backslash that would split a DICOM value in two."""
-    plain = "".join(letter if letter.isprintable() and letter != "\\" else " " for letter in text)
+    plain = on_one_line(text).replace("\\", " ")
     return plain.encode()[:64].decode(errors="ignore").strip()
 
 
@@ -75,7 +76,6 @@ def _question(outcome: Outcome) -> Code:
 
 def completed(header: Dataset) -> Dataset:
     """Devices leave out or misspell what the standard lets be empty, and highdicom insists on it."""
-    header.decode()
     for keyword in (*_MAY_BE_EMPTY, "StudyDate", "StudyTime"):
         header.setdefault(keyword, "")
     if header.PatientSex not in ("M", "F", "O"):

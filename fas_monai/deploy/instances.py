@@ -18,7 +18,7 @@ from fas_monai.data.discovery import group_volumes, walk
 from fas_monai.data.headers import check_kind, read_eye
 from fas_monai.data.series import natural_order
 from fas_monai.deploy.model import ExportedModel
-from fas_monai.deploy.origin import Origin
+from fas_monai.deploy.origin import Origin, text_of
 from fas_monai.errors import InputError
 from fas_monai.runs.predictor import Reading
 from fas_monai.stats.drift import sketch
@@ -33,6 +33,8 @@ class Instance:
     """One image on its way through the operators. With a `refusal`, or if it is `ungradable`, it has no `probability`.
 
     `identity` tells the image, and `variant` that its result is not that of its plain pixels.
+    `checksum` is that of all its pixels, and `checksums` has that of each of its instances by UID.
+    `news` is what the ledger says of an image that it did not have in this form.
     `others` has the header of each further file of a volume, by the file's name.
     A model of classes or findings gives no `probability` either, but only its calibrated `logits`.
     `is_of_visit` says that it was taken to screen an eye, so that its visit needs an answer even if it is refused.
@@ -54,12 +56,15 @@ class Instance:
     is_of_visit: bool = False
     logits: np.ndarray | None = None
     features: bytes | None = None
+    checksum: int | None = None
+    checksums: dict[str, int] = field(default_factory=dict)
+    news: str | None = None
 
     @property
     def headers(self) -> list[pydicom.Dataset]:
         """One for each of its instances, of which a file may be a copy."""
         assert self.header
-        return list({own.SOPInstanceUID: own for own in (*self.others.values(), self.header)}.values())
+        return list({text_of(own, "SOPInstanceUID"): own for own in (*self.others.values(), self.header)}.values())
 
     @property
     def has_result(self) -> bool:
@@ -74,6 +79,11 @@ class Instance:
     def refuse(self, reason: str) -> None:
         self.refusal = reason
         self.image = self.probability = self.logits = self.features = None
+
+    def withhold(self, reason: str) -> None:
+        """Refuse it for something other than its pixels, so that an earlier result of theirs stands."""
+        self.refuse(reason)
+        self.identity = ""
 
     @contextmanager
     def refusing(self, step: str) -> Iterator[None]:
@@ -103,9 +113,18 @@ def _header(path: Path) -> pydicom.Dataset:
     return read_header(path)
 
 
-def _identity(header: pydicom.Dataset, pixels: np.ndarray) -> str:
+def _checksum(pixels: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(pixels).data)
+
+
+def identity_of(who: list[str], eye: str, checksum: int | None) -> str:
+    """`who` has the patient's id and the UIDs of the study and the instance."""
+    return ascii((who, eye, checksum))
+
+
+def _identity(header: pydicom.Dataset, checksum: int) -> str:
     who = [str(header.get(keyword)) for keyword in ("PatientID", "StudyInstanceUID", "SOPInstanceUID")]
-    return ascii((who, read_eye(header), zlib.crc32(np.ascontiguousarray(pixels).data)))
+    return identity_of(who, read_eye(header), checksum)
 
 
 class Reader:
@@ -119,7 +138,10 @@ class Reader:
         for path in self.paths:
             with Instance("").refusing(""):
                 holders[str(_header(path).SOPInstanceUID)].append(path)
-        self._clashes = {uid for uid, paths in holders.items() if len(paths) > 1 and self._differ(paths)}
+        self._clashes, self._last_copy = set[str](), dict[Path, Path]()
+        for uid, files in holders.items():
+            if len(files) > 1:
+                self._compare(uid, files)
 
     @classmethod
     def of_folder(cls, root: Path, model: ExportedModel) -> "Reader":
@@ -128,33 +150,43 @@ class Reader:
 
         return cls(list_files(root), name, model)
 
-    def _differ(self, paths: list[Path]) -> bool:
-        identities = set()
+    def _compare(self, uid: str, paths: list[Path]) -> None:
+        """Files with one UID clash, or are copies. Copies take the last header, or each would correct the other."""
+        identities = {}
         for path in paths:
             with Instance("").refusing(""):
-                identities.add(_identity(_header(path), read_frames(path)))
-        return len(identities) > 1
+                header = _header(path)
+                identities[path] = _identity(header, _checksum(read_frames(path))), Origin.of(header).visit
+        if len(set(identities.values())) > 1:
+            self._clashes.add(uid)
+        elif identities:
+            self._last_copy |= dict.fromkeys(identities, list(identities)[-1])
 
     def identify(self, paths: Sequence[Path]) -> Instance:
         """All that the headers say. No pixel is decoded."""
         instance = Instance(self._name(paths[0]), others={self._name(path): pydicom.Dataset() for path in paths[1:]})
         with instance.refusing("it cannot be read"):
-            instance.header = header = _header(paths[0])
+            instance.header = header = _header(self._last_copy.get(paths[0], paths[0]))
             instance.origin = Origin.of(header)
             instance.sop_instance_uid, instance.eye = str(header.get("SOPInstanceUID", "")), read_eye(header)
-            instance.others = {self._name(path): _header(path) for path in paths[1:]}
+            instance.others = {self._name(path): _header(self._last_copy.get(path, path)) for path in paths[1:]}
             headers = header, *instance.others.values()
             missing = [keyword for own in headers for keyword in _UIDS if not own.get(keyword)]
             # Where the retina cannot be seen, a photographer takes the front of the eye.
-            instance.is_of_visit = not missing and header.get("Modality") == _MODALITIES[self.model.spatial_dims]
+            has_study = bool(instance.origin.study)
+            instance.is_of_visit = has_study and header.get("Modality") == _MODALITIES[self.model.spatial_dims]
             for own in headers:
                 check_kind(own, self.model.spatial_dims)
+            instance.is_of_visit = has_study
             if missing:
                 raise InputError(f"it has no {missing[0]}, so no report could refer to it")
-            instance.is_of_visit = True
-            if any(own.SOPInstanceUID in self._clashes for own in headers):
-                raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
         return instance
+
+    def _checksums(self, header: pydicom.Dataset, paths: Sequence[Path], whole: int) -> dict[str, int]:
+        if self.model.spatial_dims == 2:
+            return {text_of(header, "SOPInstanceUID"): whole}
+        # A part of a volume must be known again in other company.
+        return {text_of(_header(path), "SOPInstanceUID"): _checksum(read_frames(path)) for path in paths}
 
     def read(self, paths: Sequence[Path]) -> Instance:
         if (instance := self.identify(paths)).refusal:
@@ -164,7 +196,12 @@ class Reader:
             reading = self.model.predictor.read(paths)
             assert reading.examination
             verdict, (signs, pixels, _) = reading.verdict, reading.examination
-            instance.identity = "" if pixels is None else _identity(instance.header, pixels)
+            if pixels is not None:
+                instance.checksum = whole = _checksum(pixels)
+                instance.checksums = self._checksums(instance.header, paths, whole)
+            if any(own.SOPInstanceUID in self._clashes for own in instance.headers):
+                raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
+            instance.identity = "" if pixels is None else _identity(instance.header, whole)
             if verdict.status == "refused" or pixels is None:
                 raise InputError(verdict.reason)
             instance.ungradable = verdict.reason

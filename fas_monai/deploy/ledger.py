@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fas_monai.errors import InputError
+from fas_monai.files import digest
 
 LEDGER = "deploy.sqlite"
 REFERRALS = "referrals"
@@ -21,12 +22,13 @@ SUPERSEDED = "superseded"
 _SCHEMA = """
 CREATE TABLE images (
     uid TEXT, sop_class TEXT, series TEXT, study TEXT, patient TEXT, scan TEXT, eye TEXT, date TEXT, device TEXT,
-    status TEXT, probability REAL, report TEXT, features BLOB);
+    status TEXT, probability REAL, report TEXT, features BLOB,
+    known_by TEXT, pixels INTEGER, basis TEXT, header TEXT, is_doubted INTEGER);
 CREATE INDEX images_by_uid ON images (uid);
 CREATE INDEX images_by_visit ON images (study, patient);
 CREATE TABLE visits (
-    patient TEXT, study TEXT, header TEXT, number INTEGER DEFAULT 0, basis TEXT DEFAULT '',
-    report TEXT DEFAULT '', predecessor TEXT DEFAULT '', answer TEXT, changed REAL, UNIQUE (study, patient));
+    study TEXT, patient TEXT, known_by TEXT, notes TEXT DEFAULT '', number INTEGER DEFAULT 0, basis TEXT DEFAULT '',
+    report TEXT DEFAULT '', predecessor TEXT DEFAULT '', answer TEXT, changed REAL, UNIQUE (study, patient, known_by));
 CREATE INDEX open_visits ON visits (changed) WHERE changed IS NOT NULL;
 CREATE TABLE reports (
     uid TEXT UNIQUE, study TEXT, series TEXT, is_of_visit INTEGER, is_superseded INTEGER,
@@ -36,10 +38,27 @@ CREATE INDEX unsent_reports ON reports (is_sent) WHERE is_sent = 0;
 CREATE TABLE contents (uid TEXT PRIMARY KEY, content BLOB);
 CREATE TABLE unwritten_rows (cells TEXT);
 """
+_OF_VISIT = "study = ? AND patient = ? AND known_by = ?"
+
+
+class VisitKey(NamedTuple):
+    study: str
+    patient: str
+    known_by: str
+
+    @property
+    def name(self) -> str:
+        """For tables. No spreadsheet takes it for a number or a date."""
+        return f"v{digest(tuple(self))[:16]}"
 
 
 class Image(NamedTuple):
-    """One instance of a visit. The instances of a volume share their `scan`, and all of its result."""
+    """One instance of a visit. The instances of a volume share their `scan`, and all of its result.
+
+    `pixels` is their checksum, and `basis` a digest of what its result rests on, if it was judged by them.
+    `header` has the patient's and the study's attributes as JSON.
+    It `is_doubted` if an earlier image of its visit has the same UID and other pixels.
+    """
 
     uid: str
     sop_class: str
@@ -54,17 +73,29 @@ class Image(NamedTuple):
     probability: float | None
     report: str
     features: bytes | None = None
+    known_by: str = ""
+    pixels: int | None = None
+    basis: str = ""
+    header: str = "{}"
+    is_doubted: bool = False
+
+    @property
+    def visit(self) -> VisitKey:
+        return VisitKey(self.study, self.patient, self.known_by)
+
+    @property
+    def is_citable(self) -> bool:
+        return bool(self.uid and self.series and self.sop_class)
 
 
 class Visit(NamedTuple):
-    """`header` has the patient's and the study's attributes. `number` counts its answers.
+    """`notes` say what has happened to its images. `number` counts its answers.
 
-    `basis` is a digest of the results that the last answer rests on.
+    `basis` is a digest of all that the last answer rests on.
     """
 
-    patient: str
-    study: str
-    header: dict[str, str]
+    key: VisitKey
+    notes: str
     number: int
     basis: str
     report: str
@@ -99,34 +130,48 @@ class Ledger:
     def images_named(self, uid: str) -> list[Image]:
         return list(self._images("uid = ?", uid))
 
-    def images_of(self, patient: str, study: str) -> list[Image]:
-        return list(self._images("study = ? AND patient = ?", study, patient))
+    def images_of(self, visit: VisitKey) -> list[Image]:
+        return list(self._images(_OF_VISIT, *visit))
 
-    def add_image(self, image: Image, header: dict[str, str]) -> None:
-        """Its visit is then open until it is answered."""
-        self._run(f"INSERT INTO images VALUES ({', '.join('?' * len(image))})", image)
+    def _open(self, visit: VisitKey) -> None:
+        """A visit whose images change is open until it is answered."""
         self._run(
-            "INSERT INTO visits (patient, study, header, changed) VALUES (?, ?, ?, ?) "
-            "ON CONFLICT (study, patient) DO UPDATE SET changed = excluded.changed, header = excluded.header",
-            (image.patient, image.study, json.dumps(header), time.time()),
+            "INSERT INTO visits (study, patient, known_by, changed) VALUES (?, ?, ?, ?) "
+            "ON CONFLICT (study, patient, known_by) DO UPDATE SET changed = excluded.changed",
+            (*visit, time.time()),
         )
+
+    def add_image(self, image: Image) -> None:
+        self._run(f"INSERT INTO images VALUES ({', '.join('?' * len(image))})", image)
+        self._open(image.visit)
+
+    def update_image(self, old: Image, new: Image) -> None:
+        change = f"({', '.join(Image._fields)}) = ({', '.join('?' * len(new))})"
+        where = f"{_OF_VISIT} AND scan = ? AND uid = ?"
+        self._run(f"UPDATE images SET {change} WHERE {where}", (*new, *old.visit, old.scan, old.uid))
+        self._open(new.visit)
 
     def remove_scan(self, image: Image) -> None:
         """Forget this instance and the others of its volume."""
-        visit = image.study, image.patient
-        self._run("DELETE FROM images WHERE study = ? AND patient = ? AND scan = ?", (*visit, image.scan))
-        self._run("UPDATE visits SET changed = ? WHERE study = ? AND patient = ?", (time.time(), *visit))
+        self._run(f"DELETE FROM images WHERE {_OF_VISIT} AND scan = ?", (*image.visit, image.scan))
+        self._open(image.visit)
+
+    def note(self, visit: VisitKey, sentence: str) -> None:
+        """Every later answer for the visit has it, once."""
+        query = f"UPDATE visits SET notes = trim(notes || ' ' || ?) WHERE {_OF_VISIT} AND NOT instr(notes, ?)"
+        self._run(query, (sentence, *visit, sentence))
 
     def open_visits(self, before: float) -> Iterator[Visit]:
         """Those that lack an answer to their last image, which came before this time."""
-        query = f"SELECT {', '.join(Visit._fields)} FROM visits WHERE changed <= ? ORDER BY changed"
-        return (Visit(row[0], row[1], json.loads(row[2]), *row[3:]) for row in self._run(query, (before,)))
+        columns = ", ".join([*VisitKey._fields, *Visit._fields[1:]])
+        query = f"SELECT {columns} FROM visits WHERE changed <= ? ORDER BY changed"
+        return (Visit(VisitKey(*row[:3]), *row[3:]) for row in self._run(query, (before,)))
 
     def answer(self, visit: Visit, cells: Sequence[str]) -> None:
         self._run(
             "UPDATE visits SET number = ?, basis = ?, report = ?, predecessor = ?, answer = ?, changed = NULL "
-            "WHERE study = ? AND patient = ?",
-            (visit.number, visit.basis, visit.report, visit.predecessor, json.dumps(cells), visit.study, visit.patient),
+            f"WHERE {_OF_VISIT}",
+            (visit.number, visit.basis, visit.report, visit.predecessor, json.dumps(cells), *visit.key),
         )
 
     def answers(self) -> list[list[str]]:
@@ -140,11 +185,15 @@ class Ledger:
     def reports(self, uids: Iterable[str]) -> list[Report]:
         return [report for uid in dict.fromkeys(uids) for report in self._reports("uid = ?", uid)]
 
+    def has_file(self, uid: str, folder: Path) -> bool:
+        """Whether this report holds, and its file is there or about to be written."""
+        is_due = self._run("SELECT 1 FROM contents WHERE uid = ?", (uid,)).fetchone()
+        return any(not own.is_superseded and (is_due or own.path(folder).exists()) for own in self.reports([uid]))
+
     def add_report(self, report: Report, content: bytes | None) -> None:
         """Without content, its file is there already. A report that is made again is not sent again."""
         self._run(
-            "INSERT INTO reports VALUES (?, ?, ?, ?, ?, 0, 0) "
-            "ON CONFLICT (uid) DO UPDATE SET is_superseded = 0, is_filed = 0",
+            "INSERT INTO reports VALUES (?, ?, ?, ?, ?, 0, 0) ON CONFLICT (uid) DO UPDATE SET is_filed = 0",
             report,
         )
         if content:

@@ -1,5 +1,6 @@
 """A folder of format 1 has no ledger. Its reports hold all that one needs, except devices and features."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,10 +25,20 @@ def _images_in(report: Dataset) -> list[Image]:
         if item.ValueType == "NUM"
     }
     probability, origin, own = numbers.get(PROBABILITY.value), Origin.of(report), str(report.SOPInstanceUID)
-    visit = origin.study, origin.patient, own, eye, origin.date if report.StudyDate else "", ""
-    result = "ungradable" if probability is None else "ok", probability, own
     return [
-        Image(image.ReferencedSOPInstanceUID, image.ReferencedSOPClassUID, series.SeriesInstanceUID, *visit, *result)
+        Image(
+            uid=image.ReferencedSOPInstanceUID,
+            sop_class=image.ReferencedSOPClassUID,
+            series=series.SeriesInstanceUID,
+            scan=own,
+            eye=eye,
+            status="ungradable" if probability is None else "ok",
+            probability=probability,
+            report=own,
+            basis=own,
+            header=json.dumps(visit_header(report)),
+            **origin._replace(date=origin.date if report.StudyDate else "", device="")._asdict(),
+        )
         for series in report.CurrentRequestedProcedureEvidenceSequence[0].ReferencedSeriesSequence
         for image in series.ReferencedSOPSequence
     ]
@@ -50,7 +61,7 @@ def from_format_1(folder: Path, ledger: Ledger) -> None:
     for report, images in stored_reports(folder):
         ledger.add_report(Report(report.SOPInstanceUID, report.StudyInstanceUID, report.SeriesInstanceUID), None)
         for image in images:
-            ledger.add_image(image, visit_header(report))
+            ledger.add_image(image)
             known.setdefault(image.uid, set()).add((image.patient, image.study, image.date))
     for row in rows:
         if len(visits := known.get(row["sop_instance_uid"], set())) == 1 and row["status"] != "refused":

@@ -1,10 +1,14 @@
 """Whose an image is, and when and on what it was taken."""
 
 import datetime
+import unicodedata
 from contextlib import suppress
 from typing import NamedTuple
 
 from pydicom import Dataset
+from pydicom.multival import MultiValue
+
+from fas_monai.deploy.ledger import VisitKey
 
 # What a report takes over from its study. An archive files it by these.
 _OF_THE_VISIT = (
@@ -13,33 +17,57 @@ _OF_THE_VISIT = (
 )
 
 
-def _text(header: Dataset, keyword: str) -> str:
+def on_one_line(text: str) -> str:
+    """Only control characters go. Some scripts need spaces and joiners that Python does not call printable."""
+    return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") else letter for letter in text)
+
+
+def text_of(header: Dataset, keyword: str) -> str:
     """On one line, and empty if the value is damaged."""
     with suppress(Exception):  # pydicom raises one of many types, and only when a value is used.
-        return "".join(letter if letter.isprintable() else " " for letter in str(header.get(keyword) or "")).strip()
+        value = header.get(keyword) or ""
+        return on_one_line("\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value)).strip()
     return ""
 
 
 def _date(header: Dataset) -> str:
     for keyword in ("StudyDate", "AcquisitionDateTime", "AcquisitionDate", "ContentDate"):
         with suppress(ValueError):
-            digits = _text(header, keyword).replace(".", "").replace("-", "")[:8]
+            digits = text_of(header, keyword).replace(".", "").replace("-", "")[:8]
             return datetime.date.fromisoformat(digits).isoformat()
     return ""
 
 
+def _known_by(header: Dataset) -> str:
+    if text_of(header, "PatientID"):
+        return text_of(header, "IssuerOfPatientID")
+    name, birth, sex = (text_of(header, keyword) for keyword in ("PatientName", "PatientBirthDate", "PatientSex"))
+    return ", ".join(filter(None, [name.rstrip("^= "), birth, sex * (sex in ("M", "F", "O"))]))
+
+
 class Origin(NamedTuple):
+    """`known_by` tells apart people with the same id: its issuer, or without an id the name, birth date and sex."""
+
     patient: str = ""
     study: str = ""
     date: str = ""
     device: str = ""
+    known_by: str = ""
+
+    @property
+    def visit(self) -> VisitKey:
+        return VisitKey(self.study, self.patient, self.known_by)
 
     @classmethod
     def of(cls, header: Dataset) -> "Origin":
-        unit = _text(header, "DeviceSerialNumber") or _text(header, "StationName")
-        device = " ".join(filter(None, [_text(header, "Manufacturer"), _text(header, "ManufacturerModelName"), unit]))
-        return cls(_text(header, "PatientID"), _text(header, "StudyInstanceUID"), _date(header), device)
+        unit = text_of(header, "DeviceSerialNumber") or text_of(header, "StationName")
+        device = " ".join(
+            filter(None, [text_of(header, "Manufacturer"), text_of(header, "ManufacturerModelName"), unit])
+        )
+        return cls(
+            text_of(header, "PatientID"), text_of(header, "StudyInstanceUID"), _date(header), device, _known_by(header)
+        )
 
 
 def visit_header(header: Dataset) -> dict[str, str]:
-    return {keyword: text for keyword in _OF_THE_VISIT if (text := _text(header, keyword))}
+    return {keyword: text for keyword in _OF_THE_VISIT if (text := text_of(header, keyword))}

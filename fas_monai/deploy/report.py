@@ -13,6 +13,7 @@ from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.ledger import Image, Report, Visit
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import Answer
+from fas_monai.errors import InputError
 
 _UNUSABLE = Code("111101", "DCM", "Image Quality"), Code("111235", "DCM", "Unusable - Quality renders image unusable")
 _RECOMMENDATION = Code("121075", "DCM", "Recommendation")
@@ -28,13 +29,11 @@ def _cited(reports: Sequence[Report]) -> list[Dataset] | None:
     return [reference(report.study, report.series, report.uid) for report in reports] or None
 
 
-def image_report_uid(instance: Instance, model: ExportedModel) -> str:
-    return model_uid(model, instance.identity + instance.variant)
-
-
-def _first_group(uid: str, instance: Instance, model: ExportedModel, images: Sequence[Dataset]) -> Any:
+def _first_group(
+    uid: str, instance: Instance, model: ExportedModel, images: Sequence[Dataset], own: Sequence[str]
+) -> Any:
     """The decision on a referral and the predicted grade or class, where the model has these."""
-    tracking, notes, answers = derived_uid(uid, "finding"), documents.remarks(model, after=instance.notes), []
+    tracking, notes, answers = derived_uid(uid, "finding"), documents.remarks(model, after=own), []
     if (agreement := model.task.agreement) and instance.logits is not None:
         predicted = model.task.columns(instance.logits[None])[agreement.predicted][0]
         question = agreement.predicted.replace("_", " ").capitalize()
@@ -59,18 +58,21 @@ def _output_groups(uid: str, instance: Instance, model: ExportedModel, images: S
         )
 
 
-def image_report(instance: Instance, model: ExportedModel, predecessors: Sequence[Report]) -> tuple[Report, bytes]:
+def image_report(
+    uid: str, instance: Instance, model: ExportedModel, predecessors: Sequence[Report], notes: Sequence[str]
+) -> tuple[Report, bytes]:
     assert instance.header
-    header, uid = documents.completed(instance.header), image_report_uid(instance, model)
+    instance.header.decode()  # Only for a header from a file: a name that is text already would turn into Latin-1.
+    header = documents.completed(instance.header)
     images = sorted(instance.headers, key=lambda own: own is not header)
     if instance.ungradable:
         retake = f"The image could not be assessed, since {instance.ungradable}. It needs a retake."
-        notes = documents.remarks(model, [retake], instance.notes)
+        notes = documents.remarks(model, [retake], notes)
         groups = [
             documents.result_group(model, derived_uid(uid, "finding"), instance.eye, None, images, notes, [_UNUSABLE])
         ]
     else:
-        groups = [_first_group(uid, instance, model, images), *_output_groups(uid, instance, model, images)]
+        groups = [_first_group(uid, instance, model, images, notes), *_output_groups(uid, instance, model, images)]
     series = model_uid(model, *map(str, (header.PatientID, header.StudyInstanceUID, header.SeriesInstanceUID)))
     return Report(uid, str(header.StudyInstanceUID), series), documents.document(
         model,
@@ -87,8 +89,8 @@ def image_report(instance: Instance, model: ExportedModel, predecessors: Sequenc
 
 def visit_report_of(visit: Visit, model: ExportedModel) -> Report:
     """Each answer for a visit has a UID of its own, and all are in one series."""
-    series = model_uid(model, "visit", visit.patient, visit.study)
-    return Report(derived_uid(series, visit.number, visit.basis), visit.study, series, is_of_visit=True)
+    series = model_uid(model, "visit", *visit.key)
+    return Report(derived_uid(series, visit.number, visit.basis), visit.key.study, series, is_of_visit=True)
 
 
 def visit_report(visit: Visit, answer: Answer, model: ExportedModel, predecessors: Sequence[Report]) -> bytes:
@@ -96,10 +98,11 @@ def visit_report(visit: Visit, answer: Answer, model: ExportedModel, predecessor
     own = visit_report_of(visit, model)
 
     def cite(images: Sequence[Image]) -> list[Dataset]:
-        return list({i.uid: reference(i.study, i.series, i.uid, i.sop_class) for i in images}.values())
+        return list({i.uid: reference(i.study, i.series, i.uid, i.sop_class) for i in images if i.is_citable}.values())
 
-    images = cite(answer.images)
-    for keyword, value in visit.header.items():
+    if not (images := cite(answer.images)):
+        raise InputError("It has no report, since none of its images has the UIDs by which one could cite it")
+    for keyword, value in answer.header.items():
         setattr(images[0], keyword, value)
     groups = [
         documents.group(
@@ -107,7 +110,7 @@ def visit_report(visit: Visit, answer: Answer, model: ExportedModel, predecessor
             derived_uid(own.series, "referral"),
             "Referral",
             images,
-            documents.remarks(model, answer.notes),
+            documents.remarks(model, [*filter(None, [visit.notes]), *answer.notes]),
             qualitative_evaluations=[hd.sr.QualitativeEvaluation(_RECOMMENDATION, _REFERRALS[answer.referral])],
         )
     ]

@@ -1,5 +1,6 @@
 """`results.csv`, which only grows."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from fas_monai.deploy.edited import read_edited
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.errors import Problems
+from fas_monai.files import digest
 from fas_monai.tables.columns import read_numbers
 from fas_monai.tables.writing import write_csv
 
@@ -19,7 +21,7 @@ _ROUNDING = 1e-4
 
 
 class Row(NamedTuple):
-    """`outputs` has the further columns of a model with several, as inference names them."""
+    """`outputs` has the further columns of a model with several, as inference names them. `news` is the image's."""
 
     file: str
     sop_instance_uid: str
@@ -33,12 +35,13 @@ class Row(NamedTuple):
     date: str
     device: str
     outputs: dict[str, Any]
+    news: str | None
 
     def cells(self) -> dict[str, Any]:
         return dict(zip(_COLUMNS, self, strict=False)) | self.outputs
 
 
-_COLUMNS = Row._fields[:-1]
+_COLUMNS = Row._fields[:-2]
 
 
 def _outputs(instance: Instance, model: ExportedModel) -> dict[str, Any]:
@@ -62,9 +65,11 @@ def rows_of(instance: Instance, model: ExportedModel) -> list[Row]:
     files = {name: str(header.get("SOPInstanceUID", "")) for name, header in instance.others.items()}
     files = {instance.file: instance.sop_instance_uid} | files
     shared = [f"{len(files)} files from {instance.file} on hold this one volume."] * (len(files) > 1)
-    note = ". ".join(filter(None, [reason, " ".join([*instance.notes, *shared, *model.notes])]))
+    note = ". ".join(
+        filter(None, [reason, " ".join([*instance.notes, *filter(None, [instance.news]), *shared, *model.notes])])
+    )
     result, outputs = (instance.eye, probability, decision, status, note), _outputs(instance, model)
-    return [Row(name, uid, *result, *instance.origin, outputs) for name, uid in files.items()]
+    return [Row(name, uid, *result, *instance.origin[:4], outputs, instance.news) for name, uid in files.items()]
 
 
 def read_results(path: Path) -> tuple[list[dict[str, Any]], list[float]]:
@@ -76,25 +81,44 @@ def read_results(path: Path) -> tuple[list[dict[str, Any]], list[float]]:
     return table.frame.to_dict("records"), list(scores)
 
 
-def _repeats(row: Row, last: dict[str, Any], score: float) -> bool:
-    # A spreadsheet drops an id's leading zeros, and a row of format 1 may lack its patient.
-    visit = last["study_uid"], last["patient_id"].lstrip("0")
+def _repeats(row: Row, old: dict[str, Any], score: float) -> bool:
+    # A spreadsheet changes ids and dates, so only the ledger can tell that one was corrected.
+    if row.news is not None:
+        is_other = old["study_uid"] and old["patient_id"].lstrip("0") != row.patient_id.lstrip("0")
+        if is_other or row.news not in old["note"]:
+            return False
     return (
-        (last["status"], last["eye"]) == (row.status, row.eye)
-        and visit in ((row.study_uid, row.patient_id.lstrip("0")), ("", ""))
+        (old["status"], old["eye"]) == (row.status, row.eye)
+        and old["study_uid"] in (row.study_uid, "")  # A row of format 1 may lack it.
         and abs(score - (-1 if row.probability is None else row.probability)) <= _ROUNDING
     )
 
 
 def add_results(rows: Sequence[Row], path: Path) -> None:
-    """Add each row unless it repeats its file's last. The table's rows stay, and any column that a user has added."""
-    table, scores = read_results(path)
-    last = {(own["file"], own["sop_instance_uid"]): (own, score) for own, score in zip(table, scores, strict=True)}
-    count = len(table)
+    """Add each row that says something new of its file. The table's rows stay, and any column that a user has added.
+
+    An image from the network has no file of its own, so it shares its row with a file that holds it.
+    """
+    (table, scores), has_changed = read_results(path), False
+    places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for place, own in enumerate(table):
+        places[own["sop_instance_uid"]][own["file"]].append(place)
     for row in rows:
-        key = row.file.strip(), row.sop_instance_uid
-        if key not in last or not _repeats(row, *last[key]):
+        files, file = places[row.sop_instance_uid], row.file.strip()
+        received = f"{digest(row.sop_instance_uid)[:16]}.dcm"  # As `serve` names it.
+        if file == received:
+            known = [place for own in files.values() for place in own]
+        else:  # News is in the table already only if a stop came just after that was written.
+            known = (files[file][-1:] if row.news is None else files[file]) or files[received]
+        same = next((place for place in reversed(known) if _repeats(row, table[place], scores[place])), None)
+        if same is None:
+            files[file].append(len(table))
             table.append(row.cells())
-            last[key] = table[-1], -1 if row.probability is None else row.probability
-    if len(table) > count:
+            scores.append(-1 if row.probability is None else row.probability)
+            has_changed = True
+        elif file != received and same in files[received]:
+            files[received].remove(same)
+            files[file].append(same)
+            table[same]["file"], has_changed = row.file, True
+    if has_changed:
         write_csv(pd.DataFrame(table, dtype=object), path)
