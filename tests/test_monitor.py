@@ -13,11 +13,15 @@ from scipy import stats
 from scipy.special import expit
 from sklearn.metrics import recall_score, roc_auc_score
 
+from fas_monai import InputError
 from fas_monai.deploy.ledger import LEDGER, Image, create, transaction
-from fas_monai.monitor.drift import Alert, Comparison, compare, find_alerts
+from fas_monai.monitor.drift import Alert, Comparison, compare, find_alerts, untested
+from fas_monai.monitor.matching import match
 from fas_monai.monitor.months import month_range
+from fas_monai.monitor.options import MonitorOptions
 from fas_monai.monitor.visits import visit_table
 from fas_monai.stats.drift import Moments, shift, sketch
+from fas_monai.tables.reading import Table
 
 STANDARD = {
     "scores": Moments(400, np.array([-1.0]), np.array([[1.125]])),
@@ -43,7 +47,7 @@ def deployment(folder, images, reference=STANDARD):
     create(folder / LEDGER)
     with transaction(folder / LEDGER) as ledger:
         for image in images:
-            ledger.add_image(image, {})
+            ledger.add_image(image)
     stored = reference and {"source": "validation"} | {name: own.to_json() for name, own in reference.items()}
     record = {"format_version": 2, "name": "m", "version": "1", "threshold": 0.5, "reference": stored}
     (folder / "deploy.json").write_text(json.dumps(record))
@@ -137,6 +141,42 @@ def test_the_page_and_its_tables(command, tmp_path, capsys):
         command("monitor", folder, "--out", tmp_path / "out")
     with pytest.raises(SystemExit, match="not a deployment"):
         command("monitor", tmp_path, "--out", tmp_path / "other")
+
+
+def test_the_page_names_the_devices_that_were_not_tested_for_drift(command, tmp_path):
+    images = [*visits(1), *visits(2, 5), *visits(3, 40, "BB"), *visits(3, 12, "CCC")]
+    table = visit_table(images, 0.5)
+    assert untested(table, compare(table, STANDARD)) == {"A": ("2024-01", 5), "CCC": ("", 12)}
+    command("monitor", deployment(tmp_path / "d", images), "--out", tmp_path / "out")
+    shown = page(tmp_path / "out")
+    assert (
+        "never tested for drift, so they can have no such alert: CCC (visits: 12)." in shown.find("p", "caution").text
+    )
+    assert "A (5 after 2024-01)" in shown.text
+
+
+def test_which_visit_a_diagnosis_is_about():
+    known = [("p", "", "2023-01-05"), ("p", "", "2024-01-05"), ("q", "", "2024-01-06")]
+    known += [("twice", "North", "2024-01-07"), ("twice", "South", "2024-01-08")]
+    images = [
+        visits(1, 1)[0]._replace(study=f"1.{i}", patient=patient, known_by=issuer, date=day)
+        for i, (patient, issuer, day) in enumerate(known)
+    ]
+    table = visit_table(images, 0.5).query("device == ''").reset_index(drop=True)
+
+    def matched(flags=(), **columns):
+        options = MonitorOptions(diagnoses="d.csv", **dict(flags))
+        return match(Table.from_frame(pd.DataFrame({"patient": ["p", "q"]} | columns)), table, options)[0]
+
+    days = ["2024/1/11", "0001-01-01"]
+    for name in ("date", "Diagnosis date", "seen"):
+        assert matched(**{name: days, "birth_date": "1950-01-01", "validated": "yes"}) == [[1], []]
+    with pytest.raises(InputError, match="several columns of dates: 'seen'"):
+        matched(seen=days, treated=days)
+    assert matched({"date": "seen", "within": 10**9}, seen=["20230201", "2024.1.6"], treated=days) == [[0], [2]]
+    assert matched({"date": "none"}, seen=days) == [[0, 1], [2]]
+    assert matched(study_uid=["1.0", ""], date=["", "2024-01-06 09:30:00"]) == [[0], [2]]
+    assert matched(patient=["twice"] * 2, visit_key=["", table["key"][3]], date="2024-02-01") == [[3, 4], [3]]
 
 
 def test_a_folder_of_the_release_opens_and_says_what_it_is_compared_with(command, tmp_path, capsys):

@@ -67,14 +67,17 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
     current, past = ([own for own in alerts if own.is_current == now] for now in (True, False))
     lines = wording.alert_lines(current, source)
     followup = follow_up(visits, record["threshold"], options) if options.diagnoses else None
+    never_tested, not_yet_tested = wording.untested(drift.untested(table, comparisons))
     notes = [
         f"There are {len(visits):,} visits with {visits['images'].sum():,} images.",
         *[f"Visits without a date, which are left out: {len(undated):,}."] * bool(len(undated)),
         wording.baselines(source, reference["scores"].n if reference else 0, "features" in reference),
+        *not_yet_tested,
         *([] if has_referral else [f"The model gives no referral. The scores are those of '{record['score']}'."]),
         *(followup.notes if followup else ()),
     ]
-    cautions = [*[f"{SYNTHETIC}."] * bool(record.get("synthetic")), *(followup.cautions if followup else ())]
+    cautions = [f"{SYNTHETIC}."] * bool(record.get("synthetic")) + never_tested
+    cautions += followup.cautions if followup else ()
     verdict = wording.verdict(lines, comparisons)
     findings = [*(line for line in lines if line not in verdict), *wording.alert_lines(past, source)]
     account, months = (

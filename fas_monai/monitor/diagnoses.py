@@ -1,7 +1,6 @@
-"""Later diagnoses, matched to their visits, and the audit over time."""
+"""Later diagnoses, and the audit over time."""
 
-import datetime
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +8,15 @@ import pandas as pd
 
 from fas_monai.audit.single import Audit, audit_predictions
 from fas_monai.errors import InputError, Problems
+from fas_monai.monitor.matching import VISIT_COLUMNS, match
 from fas_monai.monitor.options import MonitorOptions
 from fas_monai.tables.attributes import MAX_GROUPS, read_attribute
 from fas_monai.tables.labels import Classes, describe_labels, is_unlabelled
-from fas_monai.tables.patients import patient_columns
-from fas_monai.tables.reading import Table, read_table
+from fas_monai.tables.reading import read_table
 
 ALL_TIME = "all"
 METRICS = ("sensitivity", "specificity", "auc")
 AUDIT_COLUMNS = ("period", "attribute", "group", "metric", "value", "ci_low", "ci_high", "n", "positives")
-_STUDY_COLUMNS = ("study_uid", "StudyInstanceUID")
 
 
 class Followup(NamedTuple):
@@ -30,66 +28,10 @@ class Followup(NamedTuple):
     cautions: list[str]
 
 
-def _dates(column: pd.Series, problems: Problems) -> list[str]:
-    dates = []
-    for row, cell in column.items():
-        try:  # 01/02/2024 is two different days, so only the order of year, month and day is taken.
-            dates.append(datetime.datetime.fromisoformat(cell.replace("/", "-")).date().isoformat())
-        except ValueError:
-            problems.add(row, f"{column.name} is {cell!r}, not a date such as 2024-02-01", "date")
-    problems.raise_any()
-    return dates
-
-
-def _by_study(table: Table, study: str, patient: str | None, visits: pd.DataFrame) -> list[list[int]]:
-    places = defaultdict(list)
-    for place, uid in visits["study"].items():
-        places[uid].append(place)
-    ids = table.column(patient) if patient else [""] * len(table.frame)
-    found = [places[uid] for uid in table.column(study)]
-    # The id decides only where a study has several patients, since a spreadsheet may have changed it.
-    return [
-        own if len(own) < 2 else [place for place in own if visits["patient"][place] == name] or own
-        for own, name in zip(found, ids, strict=True)
-    ]
-
-
-def _by_patient(table: Table, patient: str, visits: pd.DataFrame, options: MonitorOptions) -> list[list[int]]:
-    places = defaultdict(list)
-    for place, name in visits["patient"].items():
-        places[name].append(place)
-    shortened = {name.lstrip("0"): name for name in places if name.startswith("0")}
-    for name in table.column(patient):
-        if name not in places and name and name in shortened:
-            raise InputError(
-                f"{table.source} has the id {name}, and the images have {shortened[name]}. A spreadsheet seems to have "
-                "dropped the leading zeros: save the column as text, or add a column study_uid."
-            )
-    found = [places.get(name, []) if name else [] for name in table.column(patient)]
-    if not (options.date or table.find("date")):
-        return found
-
-    def judged(own: list[int], day: str) -> list[int]:
-        first = (datetime.date.fromisoformat(day) - datetime.timedelta(options.within)).isoformat()
-        return [place for place in own if first <= visits["date"][place] <= day][-1:]
-
-    return list(map(judged, found, _dates(table.column(options.date or "date"), Problems(table.source))))
-
-
-def _candidates(table: Table, visits: pd.DataFrame, options: MonitorOptions) -> list[list[int]]:
-    """The visits that each row could be about."""
-    patient = options.patient or next(iter(patient_columns(table, [options.label])), None)
-    if study := next(filter(None, map(table.find, _STUDY_COLUMNS)), None):
-        return _by_study(table, study, patient, visits)
-    if not patient:
-        raise InputError(f"{table.source} needs a column study_uid, or one of patient ids that --patient names.")
-    return _by_patient(table, patient, visits, options)
-
-
 def _matched(visits: pd.DataFrame, options: MonitorOptions) -> tuple[pd.DataFrame, list[str], list[str]]:
     """The visits that have a diagnosis, with it and their groups; the groups' columns; and notes."""
     assert options.diagnoses
-    table = read_table(options.diagnoses, [options.label, *_STUDY_COLUMNS], encoding=options.encoding)
+    table = read_table(options.diagnoses, [options.label, *VISIT_COLUMNS], encoding=options.encoding)
     classes, problems = Classes(options.positive, options.negative, options.ungradable), Problems(table.source)
     total, named = len(table.frame), [*options.positive, *options.negative]
     table = table.select(~is_unlabelled(table.column(options.label), named))
@@ -99,20 +41,23 @@ def _matched(visits: pd.DataFrame, options: MonitorOptions) -> tuple[pd.DataFram
     attributes = [read_attribute(table, spec, [], problems) for spec in options.groups]
     problems.raise_any()
     groups = {own.name: np.array([*own.names, ""])[own.codes] for own in attributes}
-    candidates = _candidates(table, visits, options)
+    candidates, how = match(table, visits, options)
     rows = pd.DataFrame({"@label": labels, **groups}, index=[own[0] if len(own) == 1 else -1 for own in candidates])
     rows = rows[(rows.index >= 0) & (labels >= 0)].sort_values("@label", kind="stable")
     counts = Counter(min(len(own), 2) for own in candidates)
     left_out = {
         "have no diagnosis": total - np.count_nonzero(labels >= 0),
         "match no visit": counts[0],
-        "match several visits, which a column study_uid or date would tell apart": counts[2],
+        "match several visits, which a column visit_key, study_uid or date would tell apart": counts[2],
     }
     reasons = " ".join(f"Rows that {reason}: {count:,}." for reason, count in left_out.items() if count)
     if rows.empty:
-        raise InputError(f"No row of {table.source} is about one visit. {reasons} Ids must be as in referrals.csv.")
+        raise InputError(
+            f"No row of {table.source} is about one visit. {reasons} {how}".strip()
+            + " Ids must be as in referrals.csv."
+        )
     rows = rows[~rows.index.duplicated(keep="last")]  # A visit with a row for each eye has the worse diagnosis.
-    notes = [f"{len(rows):,} of {len(visits):,} visits have a diagnosis.", reasons]
+    notes = [f"{len(rows):,} of {len(visits):,} visits have a diagnosis.", how, reasons]
     return rows, list(groups), [*filter(None, notes), describe_labels(table.column(options.label), labels)]
 
 
@@ -137,7 +82,8 @@ def follow_up(visits: pd.DataFrame, threshold: float, options: MonitorOptions) -
     rows, groups, notes = _matched(visits, options)
     own = visits.loc[rows.index]
     # The user's columns keep their names, so ours have names that no table has.
-    rows["@score"], rows["@patient"] = own["probability"], own["patient"].where(own["patient"] != "", own["study"])
+    person = (own["patient"] + " " + own["known_by"]).where(own["patient"] != "", own["key"])
+    rows["@score"], rows["@patient"] = own["probability"], person.factorize(sort=True)[0]
     rows["image_status"] = np.where(own["referral"] == "retake", "ungradable", "ok")
     if "device" not in groups:
         busiest = own["devices"].value_counts().index[:MAX_GROUPS]

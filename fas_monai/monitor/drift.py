@@ -76,7 +76,7 @@ def compare(visits: pd.DataFrame, reference: Mapping[str, Moments]) -> list[Comp
             if device and (arrivals <= last).sum() < 2:
                 continue  # The only device is all devices.
             start = everyone[everyone["month"] < first].head(FIRST_VISITS)
-            own_start = own.merge(start[["patient", "study"]])
+            own_start = own[own["key"].isin(start["key"])]
             start, now = own_start if len(own_start) >= FEWEST else start, _moments(period)
             for against, moments in ((REFERENCE, reference), (START, _moments(start))):
                 for measure in filter(now.__contains__, moments):
@@ -85,6 +85,19 @@ def compare(visits: pd.DataFrame, reference: Mapping[str, Moments]) -> list[Comp
                     )
             for measure, change, values in _shares(start, period) if len(start) >= FEWEST else ():
                 found.append(Comparison(device, START, measure, first, last, *change, values))
+    return found
+
+
+def untested(visits: pd.DataFrame, comparisons: list[Comparison]) -> dict[str, tuple[str, int]]:
+    """For each device with visits after its last test of drift: that test's month, if it had one, and their number."""
+    tests, found = [own for own in comparisons if own.measure in _COLUMNS], {}
+    arrivals = visits[visits["device"] != ""].groupby("device")["month"].min()
+    for device, own in visits[visits["device"] != ""].groupby("device"):
+        # While it was the only device, the tests of all devices were its own.
+        alone = [test.last for test in tests if not test.device and (arrivals.drop(device) > test.last).all()]
+        last = max([*alone, *(test.last for test in tests if test.device == device)], default="")
+        if count := int((own["month"] > last).sum()):
+            found[device] = last, count
     return found
 
 

@@ -16,7 +16,9 @@ class MonitorOptions(Flags):
     label: Annotated[str, About("Its column of diagnoses.")] = "label"
     groups: Annotated[Values, About("Its attributes, as in audit: sex,age:40:60. The device is always one.")] = []
     patient: Annotated[str | None, About("Its column of patient ids, if the name does not say so.")] = None
-    date: Annotated[str | None, About("Its column with the date of each diagnosis, if that is not called date.")] = None
+    date: Annotated[str | None, About("Its column with the date of each diagnosis, if several could be, or none.")] = (
+        None
+    )
     within: Annotated[int, Field(ge=0), About("The most days from a visit to the diagnosis that judges it.")] = 180
     positive: Annotated[Values, About("The diagnoses that need a referral, if they are not 0 and 1.")] = []
     negative: Annotated[Values, About("Those that need none, if the positive ones leave several.")] = []

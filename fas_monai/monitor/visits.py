@@ -46,12 +46,12 @@ def visit_table(images: Iterable[Image], threshold: float) -> pd.DataFrame:
     """
     visits, rows = defaultdict(list), []
     for image in images:
-        visits[image.patient, image.study].append(image)
-    for (patient, study), own in visits.items():
+        visits[image.visit].append(image)
+    for key, own in visits.items():
         answer, whole = answer_for(own, threshold), _summary(own)
         eyes = [eye.probability for eye in (answer.left, answer.right, *answer.others) if eye.probability is not None]
         devices = sorted({image.device for image in own})
-        visit: dict[str, Any] = {"patient": patient, "study": study, "date": answer.date, "referral": answer.referral}
+        visit: dict[str, Any] = {**key._asdict(), "key": key.name, "date": answer.date, "referral": answer.referral}
         visit["probability"] = np.nan if answer.referral == "retake" else max(eyes)
         visit["devices"] = " and ".join(device or UNKNOWN_DEVICE for device in devices)
         rows.append(visit | {"device": ""} | whole)
@@ -59,4 +59,4 @@ def visit_table(images: Iterable[Image], threshold: float) -> pd.DataFrame:
             part = whole if len(devices) == 1 else _summary([image for image in own if image.device == device])
             rows.append(visit | {"device": device or UNKNOWN_DEVICE} | part)
     table = pd.DataFrame(rows)
-    return table.assign(month=table["date"].str[:7]).sort_values(["date", "study", "patient"], ignore_index=True)
+    return table.assign(month=table["date"].str[:7]).sort_values(["date", "study", "patient", "key"], ignore_index=True)

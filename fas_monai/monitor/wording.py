@@ -1,7 +1,7 @@
 """What the monitor says."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fas_monai.audit.wording import Finding
 from fas_monai.monitor.drift import FIRST_VISITS, START, Alert, Comparison
@@ -46,6 +46,18 @@ def verdict(current: Sequence[Finding], comparisons: Sequence[Comparison]) -> li
     rest = f"Findings has {len(current) - _MOST_LINES + 1:,} more. " * (len(current) >= _MOST_LINES)
     advice = f"{rest}Check the devices and who is screened, and audit the model on recent labelled images."
     return [*current[: _MOST_LINES - 1], Finding("fact", "", advice)]
+
+
+def untested(devices: Mapping[str, tuple[str, int]]) -> tuple[list[str], list[str]]:
+    """A caution about the devices that were never tested for drift, and a note about those whose last visits wait."""
+    never = "; ".join(f"{name} (visits: {count:,})" for name, (last, count) in devices.items() if not last)
+    later = "; ".join(f"{name} ({count:,} after {last})" for name, (last, count) in devices.items() if last)
+    caution = (
+        f"These devices were never tested for drift, so they can have no such alert: {never}. "
+        f"A test needs {FEWEST} gradable visits, and as many earlier ones or a reference."
+    )
+    note = f"These devices' latest visits are too few to have been tested for drift: {later}."
+    return [caution] * bool(never), [note] * bool(later)
 
 
 def baselines(source: str, patients: int, has_features: bool) -> str:
