@@ -5,11 +5,11 @@ python -m benchmarks.service endurance
 """
 
 import os
-import re
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import fire
@@ -21,13 +21,8 @@ from scipy.stats import binomtest
 from benchmarks.harness import BUNDLE_RUN, measure, train_config, write_images
 from fas_monai.deploy.ledger import LEDGER, transaction
 from tests.dicom_files import ophthalmic, save
-from tests.hospital import FORWARD, Hospital, until
+from tests.hospital import FORWARD, Hospital, chain, cited, until
 from tests.retinas import retina
-
-
-def cited(report):
-    evidence = report.CurrentRequestedProcedureEvidenceSequence[0].iterall()
-    return {element.value for element in evidence if element.keyword == "ReferencedSOPInstanceUID"}
 
 
 def is_finished(out, images):
@@ -99,15 +94,36 @@ def tiny_model(root):
     return root / "model"
 
 
-def endurance(images=1000, senders=4, kills=20, seed=0):
+def check_visits(archived, out, expected):
+    """Prints what became of the visits. `expected` has the images of each study."""
+    of_study = defaultdict(list)
+    for report in archived:
+        if report.SeriesNumber == 9001:
+            of_study[report.StudyInstanceUID].append(report)
+    chains = {study: chain(reports) for study, reports in of_study.items()}
+    steps = Counter(cited(old) < cited(new) for own in chains.values() for old, new in pairwise(own))
+    last = {study: own[-1] for study, own in chains.items() if own}
+    print(f"Visits: {len(expected)}. Their reports: {sum(map(len, of_study.values()))}.")
+    print(f"Replacements after a later image: {steps[True]}. Doubled, with no further image: {steps[False]}.")
+    in_folder = {path.stem for path in (out / "referrals").glob("*.dcm")}
+    return {
+        "Each visit's reports form one chain": set(last) == set(expected),
+        "Each replacement cites more images than its predecessor": not steps[False],
+        "Each visit's current report cites just its images": {uid: cited(own) for uid, own in last.items()} == expected,
+        "referrals/ has just the current reports": in_folder == {own.SOPInstanceUID for own in last.values()},
+        "Each visit has one row": sorted(pd.read_csv(out / "referrals.csv")["study_uid"]) == sorted(expected),
+    }
+
+
+def endurance(images=1000, senders=4, kills=20, further=1000, seed=0):
     """Synthetic images and a tiny network. A camera sends a visit at a time, and repeats what was not confirmed.
 
-    The archive is killed for the middle third of the kills. Then one process gets as many images again, for memory.
+    The archive is killed for the middle third of the kills. Then one process gets `further` images, for memory.
     """
     rng, pixels = np.random.default_rng(seed), [retina(i, 128) for i in range(20)]
     with tempfile.TemporaryDirectory() as name, Hospital(name) as hospital, ThreadPoolExecutor(senders) as cameras:
         root, confirmed, paths = Path(name), [], []
-        for i in range(2 * images):
+        for i in range(images + further):
             who = {"PatientID": str(i // 4), "StudyInstanceUID": f"1.2.{i // 4}", "SOPInstanceUID": f"1.3.{i}"}
             paths.append(save(ophthalmic(pixels[i % 20], ImageLaterality="LR"[i % 2], **who), root / "in" / f"1.3.{i}"))
 
@@ -144,32 +160,31 @@ def endurance(images=1000, senders=4, kills=20, seed=0):
         # Orthanc holds one instance for each UID, but its own kill can leave a file that its index never took in.
         rows, files = pd.read_csv(hospital.out / "results.csv"), hospital.archived()
         archived = {report.SOPInstanceUID: report for report in files}.values()
-        is_whole = {own.SOPInstanceUID for own in archived} == {path.stem for path in hospital.out.rglob("2.25.*.dcm")}
-        print(f"Orthanc has {len(archived)} reports in {len(files)} files. They are those of the folder: {is_whole}.")
-        once = Counter(path.name for path in confirmed)
+        once, expected = Counter(path.name for path in confirmed), defaultdict(set)
+        for i in range(images):
+            expected[f"1.2.{i // 4}"].add(f"1.3.{i}")
         in_archive = Counter(uid for report in archived if report.SeriesNumber == 9000 for uid in cited(report))
-        replaced = {
-            element.value
-            for report in archived
-            for item in report.get("PredecessorDocumentsSequence", ())
-            for element in item.iterall()
-            if element.keyword == "ReferencedSOPInstanceUID"
-        }
-        latest = [own for own in archived if own.SeriesNumber == 9001 and own.SOPInstanceUID not in replaced]
+        in_folder = Counter(path.stem for path in hospital.out.rglob("2.25.*.dcm"))
         print(f"Kills with work in hand: {busy} of {kills}. Images confirmed: {len(once)}.")
-        print(f"One row each: {Counter(rows.sop_instance_uid) == once}. One archived report: {in_archive == once}.")
-        print(f"Image reports in the folder: {len(list(hospital.out.glob('*.dcm')))}. {dict(Counter(rows['status']))}")
-        print(
-            f"Visits' reports that hold: {len(latest)}, of which {sum(len(cited(own)) == 4 for own in latest)} cite all"
-        )
-        print(f"four images. Earlier answers that they replace: {len(replaced)}.")
+        print(f"Their rows: {dict(Counter(rows['status']))}.")
+        print(f"Orthanc has {len(archived)} reports. Second files of one report: {len(files) - len(archived)}.")
+        checks = {
+            "Orthanc has just the folder's reports": Counter(own.SOPInstanceUID for own in archived) == in_folder,
+            "Each confirmed image has one row": Counter(rows.sop_instance_uid) == once,
+            "Each confirmed image has one archived report": in_archive == once,
+            **check_visits(archived, hospital.out, expected),
+        }
         memory = []
-        for part in np.array_split(np.array(paths[images:]), 5):
-            list(cameras.map(hospital.send, np.array_split(part, senders)))
+        for part in filter(len, np.array_split(np.array(paths[images:]), 5)):
+            list(cameras.map(hospital.send, filter(len, np.array_split(part, senders))))
             until(lambda part=part: is_finished(hospital.out, paths.index(part[-1]) + 1), 3600, 0.5)
             memory.append(round(usage(service)[1]))
-        print(f"Resident megabytes after each further {images // 5} images: {memory}.")
-        print(f"Tracebacks in the log: {len(re.findall('Traceback', hospital.log.read_text()))}.")
+        if memory:
+            print(f"Resident megabytes after each further {further // 5} images: {memory}.")
+        checks["The log has no traceback"] = "Traceback" not in hospital.log.read_text()
+    print("\n".join(f"{name}: {holds}." for name, holds in checks.items()))
+    if not all(checks.values()):
+        raise SystemExit("A check failed.")
 
 
 if __name__ == "__main__":
