@@ -144,7 +144,7 @@ def test_a_stored_table_is_read_as_it_was_trained_with_cautions(eyes, tmp_path):
     rows = eyes.assign(label=["sick", "well", "wel", "sick"] * 10, split=["train", "test"] * 20)
     found = manifest(rows, tmp_path, stored=True, positive=["sick"])
     assert found.labels.sum() == 20 and "two eyes" in found.cautions[0] and "wel, well" in found.cautions[1]
-    assert audit_predictions(rows, score="who", replicates=20, **found.audit_options()).metrics.n[0] == 40
+    assert audit_predictions(rows, replicates=20, **found.audit_options() | {"score": "who"}).metrics.n[0] == 40
     assert "flatters it: 20." in manifest(rows.assign(mrn=rows.who), tmp_path, True, positive=["sick"]).cautions[1]
 
 

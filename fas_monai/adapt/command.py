@@ -100,12 +100,12 @@ class Adaptation:
             self.target = dict.fromkeys(self.target) | given
         if floor := self.target["sensitivity_floor"]:
             check_floor(local, self.leading, floor, inherited=self.inherits)
-        chooser = Thresholds(local.units, groups, self.target["specificity"], self.target["sensitivity"], floor)
+        targets = self.target["specificity"], self.target["sensitivity"], floor
+        chooser = Thresholds(local.units, groups, *targets, source="the local sample")
         self.thresholds, self.unpromised_groups = self.trained.thresholds(), 0
         for output in filter(local.has_enough, range(self.task.outputs)):
             name = self.task.output_names[output]
             self.thresholds[output], cautions = chooser.choose(name, probabilities[:, output], local.targets[:, output])
-            cautions = [text.replace("in the val split, which has", "to learn from, and it has") for text in cautions]
             self.cautions += cautions if output in [view.output for view in self.task.views] else []
             self.unpromised_groups += len(cautions) * (output == self.leading)
         threshold = self.layer.network.threshold

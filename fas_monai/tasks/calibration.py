@@ -30,7 +30,7 @@ def fit_platt(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
         cross_entropy, [1, 0], jac=True, bounds=[(_LOWEST_SLOPE, None), (None, None)], tol=1e-12
     ).x
     if slope <= _LOWEST_SLOPE:
-        logger.warning("The model does not separate the classes on the validation split.")
+        logger.warning("The model does not separate the classes of the images that calibrate it.")
     return float(slope / scale), float(intercept - slope * centre / scale)
 
 

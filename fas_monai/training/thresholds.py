@@ -13,13 +13,14 @@ from fas_monai.tasks.calibration import between_scores, choose_threshold
 
 @dataclass(frozen=True)
 class Thresholds:
-    """`units` and `groups` are those of the validation rows. One of the three targets is set."""
+    """`units` and `groups` are those of the rows that `source` names. One of the three targets is set."""
 
     units: Units
     groups: Groups
     specificity: float | None
     sensitivity: float | None
     floor: float | None
+    source: str = "the val split"
 
     def _by_unit(self, scores: np.ndarray, labels: np.ndarray) -> tuple[Units, np.ndarray, np.ndarray]:
         units = self.units.take(known := ~np.isnan(labels))
@@ -38,10 +39,10 @@ class Thresholds:
         scores = np.where(scored, 0.5, np.nan)
         _, of_units, classes = self._by_unit(scores, labels)
         if len(set(classes[~np.isnan(of_units)])) < 2:
-            raise InputError(f"By {self.units.unit}, the val split lacks a gradable positive or negative case.")
+            raise InputError(f"By {self.units.unit}, {self.source} lacks a gradable positive or negative case.")
         if self.floor and (bound := self._floor(scores, labels).pooled).threshold is None:
             raise InputError(
-                f"--sensitivity_floor {self.floor} needs {bound.needed} positive patients in the val split, "
+                f"--sensitivity_floor {self.floor} needs {bound.needed} positive patients in {self.source}, "
                 f"which has {bound.patients}. Enlarge it, or pass --sensitivity."
             )
 
@@ -51,7 +52,8 @@ class Thresholds:
         of_units, classes = of_units[~np.isnan(of_units)], classes[~np.isnan(of_units)]
         if len(set(classes)) < 2:
             return 0.5, [
-                f"The val split lacks a class of {name}, so its probability is not calibrated and its threshold is 0.5."
+                f"A class of {name} is missing from {self.source}, so its probability is not calibrated "
+                "and its threshold is 0.5."
             ]
         if not self.floor:
             return choose_threshold(of_units, classes, self.specificity, self.sensitivity), []
@@ -59,7 +61,7 @@ class Thresholds:
         too_few = floor.too_few if floor.threshold is not None else {"everyone": floor.pooled}
         cautions = [
             f"The floor on the sensitivity for {name} is not promised for {group}: that needs {bound.needed} positive "
-            f"patients in the val split, which has {bound.patients}."
+            f"patients in {self.source}, which has {bound.patients}."
             for group, bound in too_few.items()
         ]
         return between_scores(
