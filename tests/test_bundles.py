@@ -19,14 +19,17 @@ def read(bundle, name):
 
 
 @pytest.mark.parametrize("bundle", BUNDLES)
-def test_a_bundle_has_the_model_zoos_files_and_properties(bundle, tmp_path):
+def test_a_bundle_has_the_model_zoos_files_and_properties(bundle, pictures, volumes, tmp_path):
     for name in ("LICENSE", "docs/README.md", "configs/logging.conf"):
         assert (ROOT / "bundles" / bundle / name).stat().st_size
     metadata = read(bundle, "metadata")
     assert metadata["version"] in metadata["changelog"]
+    data = {"manifest": str(volumes if "oct" in bundle else pictures), "attribute": "group"}
+    data |= {"pretrained": False, "image_size": 32}
     for name, kind in (("evaluate", "infer"), ("inference", "infer"), ("train", "train")):
         files = {"config_file": config(bundle, name), "meta_file": config(bundle, "metadata")}
-        workflow = ConfigWorkflow(**files, workflow_type=kind, output_dir=str(tmp_path / "run"))
+        flags = data if name == "train" else {}
+        workflow = ConfigWorkflow(**files, **flags, workflow_type=kind, output_dir=str(tmp_path / "run"))
         workflow.initialize()
         assert workflow.check_properties() == []
         assert read(bundle, name)["name"] == bundle
@@ -57,8 +60,12 @@ def test_monai_verifies_and_exports_the_network(bundle, tmp_path, monkeypatch):
     torch.testing.assert_close(torch.jit.load(tmp_path / "model.ts")(image), network(image))
 
 
-def test_the_first_command_of_the_readme_works_offline_from_any_folder(tmp_path):
-    done = bundle_command("run", "--config_file", config("oct_densenet_fas", "train"), cwd=tmp_path)
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param([], marks=pytest.mark.slow, id="as typed"), pytest.param(["--backbone", "test_resnet"], id="small")],
+)
+def test_the_first_command_of_the_readme_works_offline_from_any_folder(flags, tmp_path):
+    done = bundle_command("run", "--config_file", config("oct_densenet_fas", "train"), *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "SYNTHETIC" in done.stdout and "minority" in done.stdout and "Epoch [1/" in done.stderr
     run = tmp_path / "runs" / "oct_densenet_fas"
