@@ -16,7 +16,7 @@ from fas_monai.runs.folder import RunFolder
 from fas_monai.tensors import load_tensors, save_tensors
 
 TRAIN = train_config("fundus_resnet_fas")
-FLAGS = {"task": "grades", "label_column": "grade", "positive": "2,3,4", "attribute": "site", "views": 1}
+FLAGS = {"task": "grades", "label_column": "grade", "positive": "2,3,4", "method": "plain", "views": 1}
 ZOOM = {"min_zoom": 0.85, "max_zoom": 1.15, "mode": "bilinear", "padding_mode": "constant"}
 CAMERA = {
     "RandZoomd": {"prob": 0.8, **ZOOM},
@@ -56,7 +56,7 @@ def train_and_average(folder, flags):
     shutil.copytree(folder, copy, dirs_exist_ok=True)
     kept = {name: load_tensors(RunFolder(folder).model)[name] for name in ("calibration", "threshold")}
     save_tensors(load_tensors(average) | kept, RunFolder(copy).model)
-    run(config_file=str(TRAIN.with_name("evaluate.json")), output_dir=str(copy), replicates=200)
+    run(config_file=str(TRAIN.with_name("evaluate.json")), output_dir=str(copy), attribute="site", replicates=200)
     return folder / "predictions.csv", copy.with_name(f"{copy.name}_eval") / "predictions.csv"
 
 
