@@ -33,6 +33,9 @@ class Averaging:
         self.path = Path(path)
 
     def attach(self, trainer):
+        trainer.add_event_handler(Events.STARTED, self.start)
+
+    def start(self, trainer):
         decay = 1 - 6 / (trainer.state.max_epochs * len(trainer.data_loader))
         average = AveragedModel(trainer.network, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: average.update_parameters(trainer.network))
