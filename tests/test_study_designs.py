@@ -15,6 +15,7 @@ from benchmarks.fold_simulations import simulate
 from fas_monai import audit_predictions
 from fas_monai.cli import main
 from fas_monai.errors import InputError
+from fas_monai.stats.strata import stratified_aucs
 
 
 def in_this_process(config_file, runs, devices, logs):
@@ -150,17 +151,25 @@ def test_inside_against_outside_for_grades_by_patient(pictures, tmp_path):
     results = results.set_index("metric")
     kappa = cohen_kappa_score(pooled["grade"], pooled["predicted_grade"], weights="quadratic", labels=range(4))
     assert results.loc["quadratic_kappa", ["mean", "n"]].tolist() == pytest.approx([kappa, 120])
-    flags = {"score": "probability", "label": "grade", "positive": "2,3", "groups": "site", "unit": "patient"}
-    audited = (
-        audit_predictions(pooled.assign(fold=pooled["site"]), **flags, replicates=2000)
-        .metrics.query("metric == 'auc'")
-        .iloc[0]
-    )
-    assert results.loc["auc", ["mean", "n"]].tolist() == pytest.approx([audited["value"], 60])
-    assert results.loc["auc", ["ci_low", "ci_high"]].tolist() == pytest.approx(
-        [audited.ci_low, audited.ci_high], abs=0.02
-    )
+    sites = [own.groupby("patient")[["grade", "probability"]].max() for own in unseen]
+    aucs = [roc_auc_score(own["grade"] >= 2, own["probability"]) for own in sites]
+    within = np.average(aucs, weights=[(own["grade"] >= 2).sum() for own in sites])
+    assert results.loc["auc", ["mean", "n"]].tolist() == pytest.approx([within, 60])
+    assert results.loc["auc", "ci_low"] < within < results.loc["auc", "ci_high"]
     assert (out / "plots" / "1_site_outside.pdf").exists()
+
+
+def test_models_that_know_only_the_other_sites_prevalence_are_at_chance():
+    rng, site = np.random.default_rng(0), np.repeat([0, 1, 2], 400)
+    label = (rng.random(1200) < np.array([0.15, 0.65, 0.4])[site]) * 1
+    score = np.array([label[site != own].mean() for own in range(3)])[site] + rng.normal(0, 0.01, 1200)
+    women = np.flatnonzero(rng.random(1200) < 0.5)
+    everyone, of_women = stratified_aucs(score, label, np.arange(1200), site, [women], 200)
+    assert roc_auc_score(label, score) < 0.35
+    assert everyone.estimate.low < 0.5 < everyone.estimate.high and of_women.estimate.low < 0.5 < of_women.estimate.high
+    parts = [women[site[women] == own] for own in range(3)]
+    aucs = [roc_auc_score(label[rows], score[rows]) for rows in parts]
+    assert of_women.estimate.value == pytest.approx(np.average(aucs, weights=[label[rows].sum() for rows in parts]))
 
 
 def test_without_signal_the_cross_validated_interval_covers_a_half():

@@ -15,10 +15,17 @@ from test_export import run_inputs
 from test_training import interrupt, record
 
 from fas_monai import InputError
+from fas_monai.audit.classes import ClassColumns, report_classes
+from fas_monai.audit.options import Options
+from fas_monai.errors import Problems
 from fas_monai.methods import METHODS
 from fas_monai.networks import Calibrated, Design
 from fas_monai.stats.floor import sensitivity_floor
+from fas_monai.tables.labels import Classes
+from fas_monai.tables.reading import Table
 from fas_monai.tasks.calibration import fit_softmax
+from fas_monai.tasks.classes import Categories
+from fas_monai.tasks.grades import Grades
 
 TASKS = {
     "grades": {"task": "grades", "label_column": "grade", "positive": "2,3,4"},
@@ -283,3 +290,36 @@ def test_deployment_gives_the_columns_of_inference_in_its_table_and_its_reports(
     command("monitor", out, "--out", tmp_path / "monitor")
     months = pd.read_csv(tmp_path / "monitor" / "months.csv")
     assert months["referral_rate"].notna().all() == (task == "grades") and months["ungradable_share"][0] == 0.25
+
+
+@pytest.mark.parametrize(("grades", "scale"), [([0, 2, 3, 4], range(5)), ([10, 20, 35, 47], [10, 20, 35, 47])])
+def test_kappa_keeps_the_place_of_an_absent_grade(grades, scale):
+    true, predicted = np.random.default_rng(0).choice(grades, (2, 200))
+    rows = Table.from_frame(pd.DataFrame({"grade": true, "predicted_grade": predicted, "p": 0.5, "g": "a"}), "t")
+    task = Grades("grade", Classes(list(map(str, grades[2:])))).fitted(rows)
+    options = Options(score="p", label="grade", groups="g", replicates=20)
+    found = report_classes(rows, ClassColumns(*task.agreement), options).everyone.kappa.value
+    assert found == pytest.approx(cohen_kappa_score(true, predicted, labels=scale, weights="quadratic"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "levels", "expected"),
+    [
+        (["0,0", "1", "1,0", "2.0"], (), [0, 1, 1, 2]),
+        (["good", "Poor quality", "usable"], ("good", "usable", "poor quality"), [0, 2, 1]),
+    ],
+)
+def test_classes_are_read_alike_in_training_and_in_the_audit(cells, levels, expected):
+    rows, problems = Table.from_frame(pd.DataFrame({"dx": cells}), "t"), Problems("t")
+    task = Categories("dx", levels=levels).fitted(rows)
+    targets = task.read(rows, problems)
+    assert targets.tolist() == np.eye(3)[expected].tolist()
+    assert [view.classes.read(rows.column("dx"), problems).tolist() for view in task.views] == targets.T.tolist()
+    assert not problems.found
+
+
+def test_grades_with_a_leading_zero_are_refused_for_that():
+    rows = Table.from_frame(pd.DataFrame({"grade": ["00", "01", "02", "03"]}), "t")
+    with pytest.raises(InputError, match="leading zero") as caught:
+        Grades("grade", Classes(["2", "3"])).fitted(rows)
+    assert "is referred" not in str(caught.value)

@@ -142,3 +142,27 @@ def test_a_comparison_counts_units_and_reads_each_models_thresholds(fields, tmp_
     assert "the same 600 patients" in result.save(tmp_path).read_text(encoding="utf-8")
     with pytest.raises(InputError, match="disagree on:\n  'eye'"):
         compare_predictions(fields, other.assign(eye="left"), id="id", unit="eye", **OPTIONS)
+
+
+@pytest.mark.parametrize("options", [{"unit": "patient"}, {"worse_eye": True}])
+def test_a_refused_eye_never_makes_a_diseased_patient_healthy(predictions, options):
+    refused = (predictions["eye"] == "left") & (predictions.index < 200)
+    rows = predictions.assign(status=np.where(refused, "refused: the image is blank", "ok"))
+    rows.loc[refused, ["label", "score"]] = 1, np.nan
+    audit = audit_predictions(rows, **OPTIONS | options)
+    whole = rows[200:].groupby("patient")[["label", "score"]].max()
+    found = audit.metrics.query("metric == 'auc'").iloc[0]
+    assert (found.n, found.value) == (500, pytest.approx(roc_auc_score(whole.label, whole.score)))
+    assert "100 rows of a patient whose other eye had only refused images" in str(audit)
+
+
+def test_an_eye_counts_while_one_of_its_images_is_not_refused():
+    patient, side = np.array([0, 0, 0, 1, 1]), np.array(["left", "left", "right", "left", "right"])
+    refused = np.array([True, False, False, True, False])
+    found = {unit: Units(unit, patient, side).countable(refused).tolist() for unit in ("image", "eye", "patient")}
+    assert found == {"image": [0, 1, 1, 0, 1], "eye": [1, 1, 1, 0, 1], "patient": [1, 1, 1, 0, 0]}
+
+
+def test_patients_with_one_eye_are_counted_in_the_report(predictions):
+    audit = audit_predictions(predictions.drop([0, 2, 4]), unit="patient", **OPTIONS)
+    assert "Only one eye was counted for 3 patients" in str(audit)

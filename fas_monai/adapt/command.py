@@ -67,7 +67,7 @@ class Adaptation:
     def _fit(self) -> None:
         layer, groups = self.layer, self.manifest.groups
         # An ungradable image is a referral, and so counts toward the floor. A refused one counts nowhere.
-        rows = self.learns & [result.verdict.status != "refused" for result in self.before]
+        rows = self.learns & self.units.countable(np.array([own.verdict.status == "refused" for own in self.before]))
         self.local = local = Local(
             layer.logits[rows], layer.features[rows], self.manifest.targets[rows], self.units.take(rows)
         )

@@ -22,9 +22,10 @@ from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels, is_unl
 from fas_monai.tables.patients import describe_patients, find_patients, may_name_patients, read_patients
 from fas_monai.tables.reading import Table, column_key, read_table
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
-from fas_monai.tables.units import Units, read_units
+from fas_monai.tables.units import Units, by_worse_eye, read_units
 
 Predictions: TypeAlias = pd.DataFrame | str | Path
+REFUSALS = ("whose image was refused", "of a patient whose other eye had only refused images")
 
 
 class OneClassError(InputError):
@@ -162,6 +163,13 @@ def read_attributes(table: Table, options: Options, problems: Problems) -> list[
     return [replace(a, name=s) if names.count(a.name) > 1 else a for a, s in zip(attributes, specs, strict=True)]
 
 
+def _refusals(refused: np.ndarray, labelled: np.ndarray, units: Units | None) -> dict[str, np.ndarray]:
+    gone = refused.copy()
+    if units:
+        gone[labelled] = ~units.take(labelled).countable(refused[labelled])
+    return dict(zip(REFUSALS, (gone & refused, gone & ~refused), strict=True))
+
+
 def read_cases(table: Table, score: str, options: Options, problems: Problems, optional_labels: bool = False) -> Cases:
     """Raises one error with every bad cell, and with what `problems` already holds."""
     status, labels = read_status(table, table.column(score)), table.column(options.label)
@@ -170,8 +178,6 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems, o
         empty = is_unlabelled(labels, [*options.positive, *options.negative])
     label[~empty] = Classes(options.positive, options.negative, options.ungradable).read(labels[~empty], problems)
     left_out = {"without a label": empty, "whose label is ungradable": label == UNGRADABLE}
-    if status is not None:
-        left_out["whose image was refused"] = status == "refused"
     scores = _read_scores(table.column(score), label == UNGRADABLE, status, problems)
     threshold = _read_threshold(table, table.column(score), ~np.isnan(scores), options.threshold, problems)
     patient = patient_column(table, score, options)
@@ -182,20 +188,25 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems, o
         kind = "positive" if 1 in label else "negative" if 0 in label else "ungradable"
         kind += " or empty" * bool(empty.any())
         raise OneClassError(f"Every row of {table.source} is {kind} in '{options.label}'. An AUC needs both classes.")
+    people = None if patients is None else pd.Categorical(patients)
+    units = None if options.unit == "image" else read_units(table, options.unit, patient, options.eye)
+    if status is not None:
+        merged = by_worse_eye(people) if options.worse_eye and people is not None else units
+        left_out |= _refusals(status == "refused", label >= 0, merged)
     notes = [describe_patients(patient), describe_labels(labels, label)]
     if in_folds := table.find("fold") is not None and table.column("fold").nunique() > 1:
         notes.append("The column 'fold' suggests cross-validation, so the interval of an AUC near 0.5 is widened.")
     return Cases(
         [scores],
         label,
-        None if patients is None else pd.Categorical(patients),
+        people,
         attributes,
         left_out,
         has_status=status is not None,
         synthetic=is_synthetic(table),
         notes=tuple(dict.fromkeys([*notes, *(remark for own in attributes for remark in own.remarks)])),
         thresholds=[threshold],
-        units=None if options.unit == "image" else read_units(table, options.unit, patient, options.eye),
+        units=units,
         in_folds=in_folds,
     )
 

@@ -13,7 +13,7 @@ from fas_monai.errors import InputError
 from fas_monai.stats.bootstrap import Threshold
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.tables.attributes import compact
-from fas_monai.tables.units import Units, refuse_nameless
+from fas_monai.tables.units import Units, by_worse_eye, refuse_nameless
 
 
 def _mixed(units: Units, codes: np.ndarray) -> np.ndarray:
@@ -49,7 +49,7 @@ def _merged(cases: Cases, units: Units) -> Cases:
 
 
 def units_of(cases: Cases, options: Options) -> Units | None:
-    """How these usable cases are merged, if they are. `--worse_eye` is as `--unit patient`, each row an eye."""
+    """How these usable cases are merged, if they are."""
     if not len(cases.label):
         return None
     if not options.worse_eye:
@@ -57,10 +57,10 @@ def units_of(cases: Cases, options: Options) -> Units | None:
     if cases.patients is None:
         raise InputError("--worse_eye needs --patient, the column that says which rows are one patient's.")
     refuse_nameless(cases.patients, "--worse_eye")
-    return Units("patient", cases.patient, np.full(len(cases.label), ""))
+    return by_worse_eye(cases.patients)
 
 
-def _by_worse_eye(cases: Cases, units: Units) -> Cases:
+def _merged_by_worse_eye(cases: Cases, units: Units) -> Cases:
     for attribute in cases.attributes:
         if len(mixed := _mixed(units, attribute.codes)):
             raise InputError(
@@ -78,6 +78,8 @@ def _about_the_units(cases: Cases, units: Units) -> Iterator[str]:
         yield f"The column '{units.eye_column}' said which eye each row shows."
         if unknown := int((units.side == "").sum()):
             yield f"The eye is unknown in {count(unknown, 'row')}, and each of those counted as an eye of its own."
+    if units.unit == "patient" and (alone := int((~units.varies(units.eyes)).sum())):
+        yield f"Only one eye was counted for {count(alone, 'patient')}. Deployment clears no such patient."
     if differing := int(replace(units, unit="eye").varies(cases.label).sum()):
         yield f"In {count(differing, 'eye')} the images' labels differ, and the eye counted as positive."
     if units.eyes.max() + 1 < len(units.eyes) and any(((own < 0) | (own > 1)).any() for own in cases.scores):
@@ -97,7 +99,7 @@ def counted_cases(cases: Cases, options: Options) -> tuple[Cases, list[str]]:
     total, cases = len(cases.label), replace(cases.take(cases.usable), left_out={})
     units = units_of(cases, options)
     if units and options.worse_eye:
-        cases = _by_worse_eye(cases, units)
+        cases = _merged_by_worse_eye(cases, units)
     elif units:
         notes += _about_the_units(cases, units)
         cases = replace(_merged(cases, units), noun=units.unit)

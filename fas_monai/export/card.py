@@ -69,7 +69,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         tested := read_table(trained.folder.predictions, [views[0].score]), tested.column(views[0].score)
     )
     if status is not None:  # Refused images are in no figure, and so in no count.
-        splits[-1][np.flatnonzero(splits[-1])[status == "refused"]] = False
+        splits[-1][splits[-1].copy()] = manifest.units().take(splits[-1]).countable(status == "refused")
     shown = np.array([may_show(list(masks[:, rows]), kinds, people[rows], manifest.labels[rows]) for rows in splits]).T
     for (attribute, name, members), allowed in zip(every, shown, strict=True):
         if name and len(set(people[members])) < FEWEST_TO_SHOW:

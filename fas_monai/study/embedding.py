@@ -49,5 +49,5 @@ class Embeddings:
         for method, test in tests.items():
             features = np.load(runs[method].folder.features, allow_pickle=False)  # A row for each image with a score.
             points[f"{backbone}, {method}"] = self._embed(features[shown[test.table.ranked]][rows])
-        (groups,) = test.table.attributes
+        groups = test.table.attributes[0]
         return plots.embeddings(points, replace(groups, codes=groups.codes[shown][rows]))

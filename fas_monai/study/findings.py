@@ -63,7 +63,9 @@ def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Findi
         rows = comparisons[comparisons["verdict"] == side].itertuples()
         if shown := [f"{row.method} in {_figure(row)} ({row.backbone}, by {row.attribute})" for row in rows]:
             yield Finding("shown", f"{side.title()} than plain training:", f"{listing(shown, most=3)}.")
-    if not comparisons["verdict"].isin(["higher", "lower"]).any():
+    if comparisons.empty:
+        yield Finding("fact", "No method is compared with plain training.", "")
+    elif not comparisons["verdict"].isin(["higher", "lower"]).any():
         yield Finding("open", "No method is shown to differ from plain training,", "which is no proof that none does.")
 
 
@@ -71,17 +73,19 @@ def withheld_findings(results: Results) -> Iterator[Finding]:
     """For each test set and attribute, the images that have no result and each group's gradable share."""
     for cell, seeds in results.test.items():
         table = seeds[min(seeds)].table
-        scored, usable, (groups,) = table.ranked, ~table.left_out["refused"], table.attributes
+        usable, groups = ~table.left_out["refused"], table.attributes[0]
+        scored = table.ranked & usable
         if scored.all():
             continue
         members = {name: usable & (groups.codes == code) for code, name in enumerate(groups.names)}
         shares = [f"{number(scored[rows].mean())} for {name}" for name, rows in members.items() if rows.any()]
+        by_patient = ", and no patient with an ungradable eye" * (seeds[min(seeds)].options.unit == "patient")
         yield Finding(
             "fact",
             f"Images without a result, by {cell.attribute}:",
             f"of {count(len(usable), 'test image')}, {(usable & ~scored).sum():,} were ungradable and "
-            f"{(~usable).sum():,} refused or left out. Every AUC uses the {scored.sum():,} that all runs "
-            f"scored. The gradable share is {listing(shares, most=50)}.",
+            f"{(~usable).sum():,} refused or left out. Every AUC uses only the {scored.sum():,} that all runs "
+            f"scored{by_patient}. The gradable share is {listing(shares, most=50)}.",
         )
 
 

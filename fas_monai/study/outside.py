@@ -67,8 +67,9 @@ def side_by_side(table: pd.DataFrame) -> pd.DataFrame:
         names = {"Model": f"{row.backbone}, {row.method}", "Left out": row.left_out, "Tested": row.side}
         own, sign = rows.setdefault(tuple(names.values()), names), "+" * (row.side == CHANGE)
         own[NAMES[row.metric]] = f"{number(row.mean, sign)} ({ends(row.ci_low, row.ci_high, sign)})"
-        if row.side != CHANGE and row.metric == METRICS[-1]:
-            own[f"{row.unit.title()}s (positive)"] = f"{row.n:,} ({row.positives:,})"
+        if row.side != CHANGE and row.metric != "sensitivity":
+            which = "Gradable" if row.metric == "auc" else "All"
+            own[f"{which} {row.unit}s (positive)"] = f"{row.n:,} ({row.positives:,})"
     return pd.DataFrame(rows.values()).fillna("")
 
 

@@ -40,17 +40,19 @@ def bars(figures: pd.DataFrame, along: str, colour: str) -> Figure:
     panels = list(figures[figures["metric"] != "worst_group_auc"].groupby(["metric", "group"], sort=False))
     clusters, kinds = list(figures[along].unique()), list(figures[colour].unique())
     figure, axes_list = _panels(len(panels[:_MOST_PANELS]), 1 if len(clusters) * len(kinds) > 24 else 2, 2.6)
-    low, handles = min(0.5, np.nanmin(figures["mean"]) - 0.05), {}
-    high = min(1, np.nanmax(figures["mean"] + figures["sd"].fillna(0)) + 0.02)
+    low, handles = min(0.5, np.nanmin(figures[["mean", "ci_low"]]) - 0.05), {}
+    high = min(1, np.nanmax(figures[["mean", "ci_high"]]) + 0.02)
     for axes, (key, rows) in zip(axes_list, panels, strict=False):
         for i, kind in enumerate(kinds):
             own = rows[rows[colour] == kind].set_index(along).reindex(clusters)
             places = np.arange(len(clusters)) + (i + 0.5) * 0.8 / len(kinds) - 0.4
             look: dict[str, Any] = {"color": COLOURS[i % 6], "hatch": _HATCHES[i // 6 % 4], "edgecolor": "white"}
-            handles[kind] = axes.bar(places, own["mean"], 0.8 / len(kinds), yerr=own["sd"].fillna(0), **look)
+            handles[kind] = axes.bar(places, own["mean"], 0.8 / len(kinds), **look)
+            axes.vlines(places, own["ci_low"], own["ci_high"], color="black", linewidth=1)
         tilt: dict[str, Any] = {"rotation": 25, "ha": "right"} if len(clusters) > 2 else {}
         axes.set_xticks(range(len(clusters)), clusters, **tilt)
         axes.set(title=title(*key), ylim=(low, high))
+    figure.supylabel("Mean and 95% interval. The axis does not start at zero.", fontsize="small")
     _legend(figure, handles)
     return figure
 

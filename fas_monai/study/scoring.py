@@ -1,6 +1,5 @@
 """The predictions of runs, as the metrics of each view in the runs' own unit."""
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,19 +8,19 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.cases import Cases, OneClassError, read_cases
+from fas_monai.audit.cases import REFUSALS, Cases, OneClassError, read_cases
 from fas_monai.audit.counting import counted_cases
 from fas_monai.audit.options import Options
 from fas_monai.errors import Problems
 from fas_monai.stats import intervals
 from fas_monai.stats.agreement import agreements
-from fas_monai.stats.bootstrap import Model, bootstrap
 from fas_monai.stats.equity import equity_scaled, worst_group
-from fas_monai.stats.intervals import Estimate
+from fas_monai.stats.intervals import Draws, Estimate, allowing_for_folds
 from fas_monai.stats.power import auc_variance, score_interval
-from fas_monai.stats.summary import summarise
+from fas_monai.stats.strata import stratified_aucs
 from fas_monai.study.data import SIDE
 from fas_monai.study.grid import Run
+from fas_monai.tables.attributes import compact
 from fas_monai.tables.labels import read_classes
 from fas_monai.tables.reading import Table
 from fas_monai.tasks import Task
@@ -47,7 +46,11 @@ def counts(cases: Cases, rows: np.ndarray | slice = slice(None)) -> dict[str, in
 
 @dataclass(frozen=True)
 class Scored:
-    """One view of some predictions. `table` has a row for each image, and so have the true and predicted `grades`."""
+    """One view of some predictions. `table` has a row for each image, and so have the true and predicted `grades`.
+
+    If each site's rows are from a model of its own, `table` has the site as a second attribute. Each such model is
+    calibrated to the other sites' prevalence, so ranking their scores together would count that against it.
+    """
 
     table: Cases
     images: list[str]
@@ -85,23 +88,22 @@ class Scored:
     @cached_property
     def figures(self) -> Figures:
         """By metric and group."""
-        cases = self.cases
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The report shows a group without both classes as undefined.
-            summary = summarise(cases.scores[0], cases.label, cases.attributes[0])
-        figures = {(metric, ""): summary[metric] for metric in OVERALL}
-        figures |= {} if self.grades is None else {(KAPPA, ""): self.kappa.value}
-        groups = {name: summary["groups"].get(name, {"auc": np.nan}) for name in self.table.attributes[0].names}
-        return figures | {("auc", name): group["auc"] for name, group in groups.items()}
+        keys = [(metric, "") for metric in (*OVERALL, *[KAPPA] * (self.grades is not None))]
+        keys += [("auc", name) for name in self.table.attributes[0].names]
+        return {key: self.estimate(*key).value for key in keys}
+
+    def _aucs(self) -> list[Draws]:
+        """Everyone's, and then each group's."""
+        cases, (attribute, *sites), replicates = self.cases, self.cases.attributes, self.options.replicates
+        members = [np.flatnonzero(attribute.codes == code) for code in range(len(attribute.names))]
+        strata = sites[0].codes if sites else np.zeros(len(cases.label))
+        aucs = stratified_aucs(cases.scores[0], cases.label, cases.patient, strata, members, replicates)
+        return [replace(auc, estimate=allowing_for_folds(auc.estimate)) if cases.in_folds else auc for auc in aucs]
 
     @cached_property
     def resampled(self) -> dict[tuple[str, str], Resampled]:
         """The AUCs that are defined. Every model of one test set sees the same draws of patients."""
-        cases, (attribute,), replicates = self.cases, self.cases.attributes, self.options.replicates
-        members = [np.flatnonzero(attribute.codes == code) for code in range(len(attribute.names))]
-        model = Model(cases.scores[0], in_folds=cases.in_folds)
-        (tallies,) = bootstrap([model], cases.label, cases.patient, members, replicates, 0, int)
-        everyone, *groups = (tally["auc"] for tally in tallies)
+        attribute, (everyone, *groups) = self.cases.attributes[0], self._aucs()
         found = {("auc", ""): Resampled(everyone.estimate, everyone.plain, everyone.enough)}
         if defined := [group for group in groups if group.defined]:
             table, enough = np.stack([group.plain for group in defined], -1), all(group.enough for group in defined)
@@ -119,7 +121,7 @@ class Scored:
     def counts(self, metric: str, group: str) -> dict[str, int | str]:
         if metric == KAPPA:
             return counts(self.table, self.counted)
-        (attribute,) = self.cases.attributes
+        attribute = self.cases.attributes[0]
         if not group:
             return counts(self.cases)
         return counts(self.cases, np.isin(attribute.codes, np.flatnonzero(np.array(attribute.names, object) == group)))
@@ -151,8 +153,11 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
     tables = [layout.read(run.folder.validation if split == "val" else run.folder.predictions) for run in runs]
     table = Table(pd.concat([own.frame for own in tables], ignore_index=True), tables[0].source, tables[0].header)
     table, layout, _ = layout.fitted(table, stored=True)
-    if split not in ("val", "test") and (table := table.select(table.column(SIDE) == split)).frame.empty:
+    of_run = np.repeat(np.arange(len(runs)), [len(own.frame) for own in tables])
+    rows = np.full(len(of_run), True) if split in ("val", "test") else (table.column(SIDE) == split).to_numpy()
+    if (table := table.select(rows)).frame.empty:
         return {}
+    sites = [compact(of_run[rows], [run.name for run in runs], "site")] if split == "outside" else []
     grades, thresholds, found = None, runs[0].record.get("thresholds"), {}
     if task.agreement and task.is_ordered:
         true, predicted, names, _ = task.agreement
@@ -166,7 +171,7 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
             cases = read_cases(table, view.score, options, Problems(table.source), optional_labels=True)
         except OneClassError:
             continue
-        cases = replace(cases, in_folds=len(runs) > 1)
+        cases = replace(cases, in_folds=len(runs) > 1, attributes=cases.attributes + sites)
         found[name] = Scored(cases, table.column(layout.image_column).tolist(), options, grades)
     return {name: scored for name, scored in found.items() if scored.is_defined}
 
@@ -176,7 +181,7 @@ def on_common_rows(test: Mapping[Key, Scored]) -> dict[Key, Scored]:
     withheld: dict[tuple[str, ...], np.ndarray] = {}
     for scored in test.values():
         table, images = scored.table, tuple(scored.images)
-        refused = table.left_out.get("whose image was refused", np.zeros(len(images), bool))
+        refused = np.any([table.left_out.get(why, np.zeros(len(images), bool)) for why in REFUSALS], axis=0)
         withheld[images] = np.stack([~table.ranked, refused]) | withheld.get(images, False)
 
     def narrowed(scored: Scored) -> Scored:

@@ -21,7 +21,7 @@ def may_name_eyes(name: str) -> bool:
     return bool(_COLUMN.fullmatch(column_key(name)))
 
 
-def _read_column(column: pd.Series, problems: Problems) -> np.ndarray:
+def _read_column(column: pd.Series, problems: Problems, flag: str) -> np.ndarray:
     cells = folded(column)
     keys = cells.str.replace(r"[\s_.-]|eye$", "", regex=True)
     known = ~(cells.isin(MISSING) | keys.isin(_NOT_ONE_EYE))
@@ -30,12 +30,12 @@ def _read_column(column: pd.Series, problems: Problems) -> np.ndarray:
         return keys.where(known, "").to_numpy(str)
     if sides.isna().all() and (named := sides_in_names(column)) is not None:
         return named
-    report_cells(column[known & sides.isna()], problems, "neither left nor right: correct it, or pass another --eye")
+    report_cells(column[known & sides.isna()], problems, f"neither left nor right: correct it, or change --{flag}")
     return sides.fillna("").to_numpy(str)
 
 
 def read_sides(
-    table: Table, named: str | None, problems: Problems, images: str | None = None
+    table: Table, named: str | None, problems: Problems, images: str | None = None, flag: str = "eye"
 ) -> tuple[np.ndarray, str | None]:
     """Each row's `left` or `right`, or empty text where that is unknown, and the column that said so.
 
@@ -45,13 +45,13 @@ def read_sides(
     if named:
         if named.casefold() == NONE:
             return unknown, None
-        return _read_column(column := table.column(named), problems), str(column.name)
+        return _read_column(column := table.column(named), problems, flag), str(column.name)
     names = list(filter(may_name_eyes, table.frame.columns))
     names = [name for name in names if column_key(name) == "eye"] or names
-    found = [_read_column(table.column(name), problems) for name in names]
+    found = [_read_column(table.column(name), problems, flag) for name in names]
     if len({pd.factorize(sides)[0].tobytes() for sides in found}) > 1:
         columns = listing(f"'{name}'" for name in names)
-        raise InputError(f"{table.source} has several columns of eyes, which disagree: {columns}. Pass --eye.")
+        raise InputError(f"{table.source} has several columns of eyes, which disagree: {columns}. Pass --{flag}.")
     if found and (found[0] != "").any():
         return found[0], names[0]
     for name in filter(None, [images, *filter(may_name_files, table.frame.columns)]):

@@ -72,6 +72,15 @@ class Units:
         of_rows = eyes[self.eyes]
         return np.where(self.highest(np.isnan(of_rows)), np.nan, self.highest(of_rows))
 
+    def countable(self, refused: np.ndarray) -> np.ndarray:
+        """The rows of the units in which each eye has an image that was not refused. This gives a value for each row.
+
+        To count a patient by the other eye alone would make them healthy if the refused one is the diseased one.
+        """
+        if self.unit == "image" or not refused.any():
+            return ~refused
+        return ~self.highest(~_highest(~refused, self.eyes)[self.eyes])[self.codes]
+
     def highest(self, values: np.ndarray) -> np.ndarray:
         return _highest(values, self.codes)
 
@@ -89,6 +98,11 @@ class Units:
     def groups(self, codes: np.ndarray) -> np.ndarray:
         """The known group of each unit's rows. It is unknown if they have several."""
         return np.where(self.varies(np.where(codes == UNKNOWN, np.nan, codes)), UNKNOWN, self.highest(codes))
+
+
+def by_worse_eye(patients: pd.Categorical) -> Units:
+    """`--worse_eye` is as `--unit patient`, with each row an eye."""
+    return Units("patient", patients.codes.astype(np.intp), np.full(len(patients), ""))
 
 
 def refuse_nameless(patients: pd.Categorical, flag: str) -> None:
@@ -109,7 +123,7 @@ def read_units(
     if not patient_column or patient_column.casefold() == NONE:
         return Units(unit, np.arange(rows), np.full(rows, ""))
     patients = pd.Categorical(read_patients(table.column(patient_column), problems))
-    side, column = read_sides(table, NONE if unit == "image" else eye, problems, images)
+    side, column = read_sides(table, NONE if unit == "image" else eye, problems, images, eye_flag)
     problems.raise_any()
     if unit != "image":
         refuse_nameless(patients, f"--unit {unit}")

@@ -8,8 +8,8 @@ from scipy.special import softmax
 
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.stats.groups import MISSING, as_text, fold
-from fas_monai.tables.cells import folded, report_cells
-from fas_monai.tables.labels import FAULTY
+from fas_monai.tables.cells import report_cells
+from fas_monai.tables.labels import FAULTY, label_keys
 from fas_monai.tables.reading import Table, column_key
 from fas_monai.tasks.base import Agreement, Task, View
 from fas_monai.tasks.calibration import fit_softmax
@@ -29,8 +29,9 @@ class Categories(Task):
         if self.classes.positive or self.classes.negative:
             raise InputError("--task classes has no positive class: leave out --positive and --negative.")
         column = table.column(self.column)
-        cells = column[~self.classes.is_ungradable(column) & ~folded(column).isin(MISSING)]
-        names = self.levels or tuple(sorted(cells.groupby(folded(cells)).first().map(as_text), key=fold))
+        cells = column[~self.classes.is_ungradable(column) & ~label_keys(column).isin(MISSING)]
+        spelt = cells.groupby(label_keys(cells)).first().map(as_text).items()
+        names = self.levels or tuple(sorted((name if fold(name) == key else key for key, name in spelt), key=fold))
         if not 2 <= len(names) <= _MOST_CLASSES:
             raise InputError(
                 f"--task classes takes 2 to {_MOST_CLASSES} classes, and '{self.column}' has {len(names):,}."
@@ -38,7 +39,8 @@ class Categories(Task):
         keys = [column_key(name) for name in names]
         if alike := [name for name, key in zip(names, keys, strict=True) if keys.count(key) > 1]:
             raise InputError(
-                f"These labels in '{self.column}' look like one class: {listing(alike)}. Spell them alike."
+                f"These labels in '{self.column}' look like one class: {listing(alike)}. "
+                "Spell them alike, or if they differ, give them names that differ in a letter or a digit."
             )
         return replace(self, levels=names)
 
@@ -66,8 +68,8 @@ class Categories(Task):
 
     def read(self, table: Table, problems: Problems) -> np.ndarray:
         column = table.column(self.column)
-        targets = (folded(column).to_numpy()[:, None] == np.array(list(map(fold, self.levels)))).astype(np.float32)
-        ungradable = self.classes.is_ungradable(column).to_numpy()
+        targets = (label_keys(column).to_numpy()[:, None] == np.array(list(map(fold, self.levels)))).astype(np.float32)
+        ungradable = self.views[0].classes.is_ungradable(column).to_numpy()  # A class may be named poor quality.
         strangers = ~targets.any(axis=1) & ~ungradable
         report_cells(column[strangers], problems, f"not one of the classes {listing(self.levels)}")
         targets[ungradable], targets[strangers] = np.nan, FAULTY

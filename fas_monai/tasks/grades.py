@@ -14,6 +14,7 @@ from fas_monai.tables.reading import Table
 from fas_monai.tasks.base import Agreement, Task, View
 
 _MOST_GRADES = 20
+_HIGHEST_STEP = 9
 _INTERNATIONAL_SCALE = range(5)
 _NAMES_ON_THAT_SCALE = {2: "referable", 3: "vision-threatening"}
 
@@ -51,7 +52,9 @@ class Grades(Task):
         referred, keys = self.classes.read(column, problems), label_keys(column)
         grades = pd.to_numeric(keys.where(keys.str.fullmatch(r"[0-9]{1,6}")), errors="coerce").to_numpy(float)
         report_cells(column[(referred >= 0) & np.isnan(grades)], problems, "not a whole number, as a grade must be")
-        if above := sorted(set(grades[(referred == 0) & (grades > lowest)].astype(int))):
+        if len(padded := column[(referred >= 0) & keys.str.fullmatch(r"0[0-9]+")]):
+            report_cells(padded, problems, "written with a leading zero, which a grade must not have")
+        elif above := sorted(set(grades[(referred == 0) & (grades > lowest)].astype(int))):
             problems.add(
                 -1, f"grade {lowest} is referred, and {listing(above)} is not: add it to --positive or --ungradable"
             )
@@ -92,12 +95,17 @@ class Grades(Task):
 
     @property
     def agreement(self) -> Agreement:
-        return Agreement(self.column, "predicted_grade", list(map(str, self.grades)), ordered=True)
+        """A grade that the data lack keeps its place on the scale. Codes such as ETDRS's 10, 20, 35 are no scale."""
+        grades = range(self.grades[0], self.grades[-1] + 1) if self.grades[-1] <= _HIGHEST_STEP else self.grades
+        return Agreement(self.column, "predicted_grade", list(map(str, grades)), ordered=True)
 
     def read(self, table: Table, problems: Problems) -> np.ndarray:
         grades = self._read(table, problems)
         strangers = (grades >= 0) & ~np.isin(grades, self.grades)
-        report_cells(table.column(self.column)[strangers], problems, f"not one of the grades {listing(self.grades)}")
+        advice = "add it to --levels for training, or evaluate with --task binary"
+        report_cells(
+            table.column(self.column)[strangers], problems, f"not one of the grades {listing(self.grades)}: {advice}"
+        )
         targets = (grades[:, None] >= np.array(self.grades[1:])).astype(np.float32)
         targets[grades == UNGRADABLE], targets[(grades == FAULTY) | strangers] = np.nan, FAULTY
         return targets

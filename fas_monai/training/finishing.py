@@ -52,10 +52,11 @@ def _save_features(results: Sequence[Result], path: Path) -> None:
 
 def thresholds_of(cohort: Cohort, settings: TrainSettings) -> tuple[Thresholds, np.ndarray]:
     """How the thresholds are chosen, and the places of the rows that they are chosen on."""
-    rows = np.array([place for place in cohort.rows("val") if cohort.verdicts[place].status != "refused"], int)
+    rows, units = np.array(cohort.rows("val"), int), cohort.manifest.units()
+    rows = rows[units.take(rows).countable(np.array([cohort.verdicts[at].status == "refused" for at in rows], bool))]
     groups = replace(cohort.manifest.groups, codes=cohort.manifest.groups.codes[rows])
     targets = settings.specificity, settings.sensitivity, settings.sensitivity_floor
-    return Thresholds(cohort.manifest.units().take(rows), groups, *targets), rows
+    return Thresholds(units.take(rows), groups, *targets), rows
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""An AUC that ranks cases only within their stratum, for scores that are on another scale in each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.intervals import Draws, make_draws
+from fas_monai.stats.power import auc_variance
+
+
+def stratified_aucs(
+    score: np.ndarray,
+    label: np.ndarray,
+    patient: np.ndarray,
+    strata: np.ndarray,
+    subsets: Sequence[np.ndarray],
+    replicates: int,
+) -> list[Draws]:
+    """For all rows and then each subset, the mean of the strata's AUCs, weighted by their positive cases.
+
+    That is the covariate-adjusted AUC of Janes and Pepe (2009). A stratum that lacks a class is left out.
+    """
+    sets, kinds = [np.arange(len(label)), *subsets], np.unique(strata)
+    parts = [rows[strata[rows] == kind] for rows in sets for kind in kinds]
+    ((_, *tallies),) = bootstrap([Model(score)], label, patient, parts, replicates, 0, int)
+    found, rng = [], np.random.default_rng(0)
+    for start in range(0, len(parts), len(kinds)):
+        places = [place for place in range(start, start + len(kinds)) if tallies[place]["auc"].defined] or [start]
+        if len(places) == 1:
+            found.append(tallies[places[0]]["auc"])
+            continue
+        weights, rows = [label[parts[place]].sum() for place in places], np.concatenate([parts[p] for p in places])
+        values = np.average([tallies[place]["auc"].plain for place in places], axis=0, weights=weights)
+        people = [len(np.unique(patient[rows][label[rows] == kind])) for kind in (1, 0)]
+        found.append(make_draws(values, min(people), auc_variance(*people), rng))
+    return found
