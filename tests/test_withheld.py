@@ -61,7 +61,8 @@ def test_ungradable_rows_are_referred_and_refused_ones_left_out(predictions, com
 
 def test_a_patient_with_an_ungradable_eye_is_referred(predictions):
     rows = withhold(predictions)
-    kept = rows[~rows.status.str.startswith("refused")].fillna({"score": np.inf})
+    refused = rows.patient[rows.status.str.startswith("refused")]
+    kept = rows[~rows.patient.isin(refused)].fillna({"score": np.inf})
     people = expected(kept.groupby("patient").max().replace(np.inf, np.nan))
     value = indexed(audit_predictions(rows, worse_eye=True, **OPTIONS).metrics).value
     assert {name: value["", "", name] for name in people} == pytest.approx(people)
@@ -113,7 +114,7 @@ def test_a_study_counts_the_images_that_all_its_runs_scored(predictions, tmp_pat
     results = SimpleNamespace(test=test, chosen=chosen, grid=grid)
     both = predictions[(tables[0].status == "ok") & (tables[1].status == "ok")]
     assert results.test[cells[1]][0].figures["auc", ""] == pytest.approx(roc_auc_score(both.label, both.score))
-    assert f"uses the {len(both):,} that all runs scored" in str(next(withheld_findings(results)))
+    assert f"uses only the {len(both):,} that all runs scored" in str(next(withheld_findings(results)))
     monkeypatch.setattr(Embeddings, "_embed", lambda _, features: features)
     monkeypatch.setattr("fas_monai.study.plots.embeddings", lambda points, groups: (points, groups))
     points, groups = Embeddings(results, "plain").plot("net", "race")
