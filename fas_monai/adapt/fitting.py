@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fas_monai.adapt.refit import FEWEST_PATIENTS, Correction, patients_by_class, refit
+from fas_monai.adapt.refit import FEWEST_PATIENTS, Correction, refit
 from fas_monai.audit.wording import number
 from fas_monai.errors import InputError
 from fas_monai.stats.floor import sensitivity_floor
-from fas_monai.stats.power import auc_variance, score_interval
+from fas_monai.stats.power import auc_variance, patients_by_class, score_interval
 from fas_monai.stats.roc import observed
 from fas_monai.tables.units import Units
 from fas_monai.tasks import Task

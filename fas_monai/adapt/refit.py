@@ -38,11 +38,6 @@ class Correction:
         return self.held_out[0] * logits + self.held_out[1]
 
 
-def patients_by_class(labels: np.ndarray, patient: np.ndarray) -> tuple[int, int]:
-    """How many have a negative row, and how many a positive one."""
-    return len(set(patient[labels == 0])), len(set(patient[labels == 1]))
-
-
 def refit(features: np.ndarray, logits: np.ndarray, labels: np.ndarray, patient: np.ndarray, seed: int) -> Correction:
     """Cross-validation by patient chooses the strength. A row whose label is NaN is scored, and not learned from."""
     patient, labelled, labels = np.unique(patient, return_inverse=True)[1], ~np.isnan(labels), np.nan_to_num(labels)

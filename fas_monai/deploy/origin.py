@@ -9,12 +9,18 @@ from pydicom import Dataset
 from pydicom.multival import MultiValue
 
 from fas_monai.deploy.ledger import VisitKey
+from fas_monai.files import digest
 
 # What a report takes over from its study. An archive files it by these.
 _OF_THE_VISIT = (
     *("PatientID", "IssuerOfPatientID", "PatientName", "PatientBirthDate", "PatientSex", "StudyInstanceUID"),
     *("StudyID", "StudyDate", "StudyTime", "StudyDescription", "AccessionNumber", "ReferringPhysicianName"),
 )
+
+
+def received_name(uid: str) -> str:
+    """A UID as it stands in the name of a file from the network. No value of a header becomes a path."""
+    return digest(uid)[:16]
 
 
 def on_one_line(text: str) -> str:

@@ -11,8 +11,8 @@ import pandas as pd
 from fas_monai.deploy.edited import read_edited
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.model import ExportedModel
+from fas_monai.deploy.origin import received_name
 from fas_monai.errors import Problems
-from fas_monai.files import digest
 from fas_monai.tables.columns import read_numbers
 from fas_monai.tables.writing import write_csv
 
@@ -105,7 +105,7 @@ def add_results(rows: Sequence[Row], path: Path) -> None:
         places[own["sop_instance_uid"]][own["file"]].append(place)
     for row in rows:
         files, file = places[row.sop_instance_uid], row.file.strip()
-        received = f"{digest(row.sop_instance_uid)[:16]}.dcm"  # As `serve` names it.
+        received = f"{received_name(row.sop_instance_uid)}.dcm"
         if file == received:
             known = [place for own in files.values() for place in own]
         else:  # News is in the table already only if a stop came just after that was written.

@@ -29,6 +29,7 @@ def _counted_factors(
 ) -> tuple[dict[str, Attribute], list[str]]:
     """Of factors under their specs, those that could explain a gap, with a level for each counted case. Also notes."""
     rows, cases, kept, notes = cases.usable, cases.take(cases.usable), {}, list[str]()
+    units = units_of(cases, options)
     for spec, factor in factors.items():
         notes += factor.remarks
         factor = compact(factor.codes[rows], factor.names, factor.name)
@@ -38,7 +39,7 @@ def _counted_factors(
                 "shortcut, and one mix of it would close any gap without explaining it."
             )
             continue
-        if units := units_of(cases, options):
+        if units:
             in_bands = table.find(spec) is None and CROSS not in factor.name
             factor, more = of_units(factor, units, in_bands=in_bands)
             notes += more

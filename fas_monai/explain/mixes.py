@@ -11,7 +11,7 @@ from fas_monai.explain.evidence import SMALLEST_SHARE, Answer, Cause, Evidence, 
 from fas_monai.explain.factors import names_quality
 from fas_monai.explain.weighted import CLASSES, Mix, difference, metric_of
 from fas_monai.stats.intervals import Estimate, make_draws
-from fas_monai.stats.power import auc_variance
+from fas_monai.stats.power import auc_variance, patients_by_class
 from fas_monai.stats.roc import observed
 from fas_monai.tables.attributes import Attribute
 
@@ -96,9 +96,9 @@ def adjusted_aucs(evidence: Evidence, measured: Measured) -> pd.DataFrame:
                     note = f"undefined: no {group.lacks} cases" if group.lacks else f"undefined: {note}"
                 else:
                     auc = metric_of("auc", evidence.score, label, group.ranked)
-                    people = [len(set(patient[group.ranked[label[group.ranked] == kind]])) for kind in (1, 0)]
+                    negative, positive = patients_by_class(label[group.ranked], patient[group.ranked])
                     values = evidence.resample(mix.standardised(auc, group.ranked, cells))
-                    found = make_draws(values, min(people), auc_variance(*people), rng).estimate
+                    found = make_draws(values, min(negative, positive), auc_variance(positive, negative), rng).estimate
                 raw = group.figures["auc"].estimate.value
                 rows.append((breakdown.name, group.name, factor.name, raw, found.value, found.low, found.high, note))
     return pd.DataFrame(rows, columns=COLUMNS)

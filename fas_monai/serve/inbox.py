@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fas_monai.files import digest, replacing, sync_folder
+from fas_monai.deploy.origin import received_name
+from fas_monai.files import replacing, sync_folder
 
 RESERVE = 500 * 10**6
 _NAME = re.compile(r"(\d+)-([0-9a-f]{16})-([0-9a-f]{16})-(\d+)\.dcm")
@@ -17,10 +18,6 @@ _NAME = re.compile(r"(\d+)-([0-9a-f]{16})-([0-9a-f]{16})-(\d+)\.dcm")
 
 class FullError(Exception):
     """There is no room for an image now."""
-
-
-def _key(uid: str) -> str:
-    return digest(uid)[:16]
 
 
 @dataclass
@@ -63,7 +60,7 @@ class Inbox:
             if shutil.disk_usage(self.folder).free < RESERVE + len(content):
                 raise FullError("the disk is nearly full")
             self._last += 1
-            arrival = Arrival(self._last, _key(study), _key(instance), 0, time.monotonic())
+            arrival = Arrival(self._last, received_name(study), received_name(instance), 0, time.monotonic())
             with replacing(self.path(arrival)) as scratch:
                 scratch.write_bytes(content)
             sync_folder(self.folder)
@@ -74,7 +71,7 @@ class Inbox:
             return list(self._waiting.values())
 
     def lacks(self, study: str) -> bool:
-        key = _key(study)
+        key = received_name(study)
         return all(arrival.study != key for arrival in self._arrivals())
 
     def oldest(self, count: int) -> list[Arrival]:

@@ -12,6 +12,11 @@ _GRID = np.linspace(0, 1, 20_001)
 Variance = Callable[[np.ndarray], np.ndarray]
 
 
+def patients_by_class(labels: np.ndarray, patient: np.ndarray) -> tuple[int, int]:
+    """How many have a negative row, and how many a positive one."""
+    return len(set(patient[labels == 0])), len(set(patient[labels == 1]))
+
+
 def share_variance(cases: int) -> Variance:
     """The binomial variance. No mean of values from 0 to 1 has a larger one."""
     return lambda share: share * (1 - share) / cases

@@ -6,7 +6,7 @@ import numpy as np
 
 from fas_monai.stats.bootstrap import Model, bootstrap
 from fas_monai.stats.intervals import Draws, make_draws
-from fas_monai.stats.power import auc_variance
+from fas_monai.stats.power import auc_variance, patients_by_class
 
 
 def stratified_aucs(
@@ -32,6 +32,6 @@ def stratified_aucs(
             continue
         weights, rows = [label[parts[place]].sum() for place in places], np.concatenate([parts[p] for p in places])
         values = np.average([tallies[place]["auc"].plain for place in places], axis=0, weights=weights)
-        people = [len(np.unique(patient[rows][label[rows] == kind])) for kind in (1, 0)]
-        found.append(make_draws(values, min(people), auc_variance(*people), rng))
+        negative, positive = patients_by_class(label[rows], patient[rows])
+        found.append(make_draws(values, min(negative, positive), auc_variance(positive, negative), rng))
     return found

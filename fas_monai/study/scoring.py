@@ -16,7 +16,7 @@ from fas_monai.stats import intervals
 from fas_monai.stats.agreement import agreements
 from fas_monai.stats.equity import equity_scaled, worst_group
 from fas_monai.stats.intervals import Draws, Estimate, allowing_for_folds
-from fas_monai.stats.power import auc_variance, score_interval
+from fas_monai.stats.power import auc_variance, patients_by_class, score_interval
 from fas_monai.stats.strata import stratified_aucs
 from fas_monai.study.data import SIDE
 from fas_monai.study.grid import Run
@@ -129,8 +129,8 @@ class Scored:
     @property
     def lowest_auc(self) -> float:
         """The lower end of the AUC's 95% score interval, by patients."""
-        patients = [len(np.unique(self.cases.patient[self.cases.label == label])) for label in (1, 0)]
-        return score_interval(self.figures["auc", ""], auc_variance(*patients))[0]
+        negative, positive = patients_by_class(self.cases.label, self.cases.patient)
+        return score_interval(self.figures["auc", ""], auc_variance(positive, negative))[0]
 
 
 def task_of(run: Run) -> Task:
