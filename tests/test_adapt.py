@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import run_config
+from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 
 from fas_monai.adapt.fitting import Local, check_enough
@@ -66,8 +67,16 @@ def test_the_new_network_gives_the_reported_scores_and_differs_only_in_its_last_
     assert changed["threshold"] == record_of(new)["threshold"]
 
 
+def margin_of_the_last_output(run, features):
+    """How far each image lies above the threshold, in logits before the calibration."""
+    network = TrainedModel(run).predictor().network.requires_grad_(False)
+    slope, intercept = network.calibration.view(2, -1)[:, -1].tolist()
+    edge = (logit(record_of(run)["thresholds"][-1]) - intercept) / slope
+    return network.head(torch.from_numpy(features))[:, -1].numpy() - edge
+
+
 @pytest.mark.parametrize("task", ["grades", "findings"])
-def test_several_outputs_are_adapted_and_one_with_few_cases_keeps_its_threshold(
+def test_several_outputs_are_adapted_and_one_with_few_cases_keeps_its_operating_point(
     task, pictures, tiny, site, command, tmp_path
 ):
     def labelled(rows, rare):
@@ -90,8 +99,14 @@ def test_several_outputs_are_adapted_and_one_with_few_cases_keeps_its_threshold(
     new = adapt(tmp_path / "old", local, tmp_path)
     old, record = record_of(tmp_path / "old"), record_of(new)
     assert record["adaptation"]["strength"] > 0 and len(record["adaptation"]["unfitted"]) == 1
-    assert record["thresholds"][-1] == old["thresholds"][-1] and record["threshold"] != old["threshold"]
+    assert record["threshold"] != old["threshold"]
+    before, after = (
+        margin_of_the_last_output(run, np.load(new / "val_features.npy")) for run in (tmp_path / "old", new)
+    )
+    assert after.mean() == pytest.approx(before.mean(), abs=1e-3)
     command("export", new, "--out", tmp_path / "bundle")
+    card = (tmp_path / "bundle" / "docs" / "README.md").read_text(encoding="utf-8")
+    assert ("Its metrics are withheld" in card) == (task == "findings") and "---|\n\n" not in card
     reported, model = pd.read_csv(new / "predictions.csv"), TrainedModel(tmp_path / "bundle")
     logits = np.array([result.logits for result in model.predict(list(map(Path, reported["image"])))])
     for name, column in model.task.columns(logits).items():

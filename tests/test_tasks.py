@@ -149,6 +149,7 @@ def test_evaluation_inference_and_an_export_give_the_runs_columns(task, runs, fl
     card = (tmp_path / "model" / "docs" / "README.md").read_text(encoding="utf-8")
     view = {"grades": "vision", "classes": "lesion", "findings": "dark"}[task]
     assert f"{overall(run, view, 'auc'):.3f} (" in card
+    assert "its AUC for " in " ".join(card.split()) and "with AdamW at a peak" in card
 
 
 def test_a_site_with_other_labels_is_asked_only_what_the_model_answers(runs, flags, tmp_path):

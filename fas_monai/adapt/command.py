@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fas_monai.adapt.fitting import Local, check_enough, check_floor, check_test_rows, fit_outputs
+from fas_monai.adapt.fitting import Local, carried_thresholds, check_enough, check_floor, check_test_rows, fit_outputs
 from fas_monai.adapt.layer import Layer
 from fas_monai.adapt.options import AdaptOptions
 from fas_monai.adapt.site import Site
@@ -102,7 +102,8 @@ class Adaptation:
             check_floor(local, self.leading, floor, inherited=self.inherits)
         targets = self.target["specificity"], self.target["sensitivity"], floor
         chooser = Thresholds(local.units, groups, *targets, source="the local sample")
-        self.thresholds, self.unpromised_groups = self.trained.thresholds(), 0
+        self.thresholds = carried_thresholds(self.trained.thresholds(), local, self.fit, self.layer.to_old)
+        self.unpromised_groups = 0
         for output in filter(local.has_enough, range(self.task.outputs)):
             name = self.task.output_names[output]
             self.thresholds[output], cautions = chooser.choose(name, probabilities[:, output], local.targets[:, output])
@@ -185,7 +186,9 @@ class Adaptation:
         if not floor and min(done["positive_patients"], done["negative_patients"]) < FEWEST_PATIENTS:
             cautions.append(f"With under {FEWEST_PATIENTS} patients in a class, the threshold is rough.")
         if done["unfitted"]:
-            cautions.append(f"These have too few cases, and keep their old threshold: {listing(done['unfitted'])}.")
+            cautions.append(
+                f"These have too few cases, and keep their old operating point: {listing(done['unfitted'])}."
+            )
         local = Outcome.of(record | {"label": done["label"]}).rule
         if local != (rule := Outcome.of(record).rule):
             cautions.append(f"The local label, {local}, was taken to mean what {rule} meant in training.")

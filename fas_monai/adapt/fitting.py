@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit, logit
 
 from fas_monai.adapt.refit import FEWEST_PATIENTS, Correction, refit
 from fas_monai.audit.wording import number
@@ -115,6 +116,16 @@ def fit_outputs(local: Local, task: Task, to_old: np.ndarray, seed: int) -> Fit:
     kept = moved * to_old[0] + to_old * [[0], [1]]
     calibration = np.transpose([lines.get(output, kept[:, output]) for output in outputs])
     return Fit(corrections, calibration, cross_fitted * calibration[0] + calibration[1])
+
+
+def carried_thresholds(thresholds: list[float], local: Local, fit: Fit, to_old: np.ndarray) -> list[float]:
+    """The new probabilities of an image that lay on the old thresholds, and has the mean of the local features.
+
+    The fit moves the probabilities of every grade, so a threshold that kept its number would decide otherwise.
+    """
+    logits = (logit(thresholds) - to_old[1]) / to_old[0]
+    mean = local.features[~np.isnan(local.logits[:, 0])].mean(axis=0, keepdims=True)
+    return expit(fit(logits[None], mean)[0]).tolist()
 
 
 def check_floor(local: Local, output: int, sensitivity: float, *, inherited: bool) -> None:

@@ -30,7 +30,7 @@ _OF_ATTRIBUTES = ("es_auc", "es_auc_chance", "worst_group_auc")
 
 def _literal(value: Any) -> Any:
     """Text that Markdown shows as it is."""
-    return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", " ".join(value.split())) if isinstance(value, str) else value
+    return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", re.sub(r"\s+", " ", value)) if isinstance(value, str) else value
 
 
 def _groups(manifest: Manifest) -> Iterator[tuple[str, str, np.ndarray]]:
