@@ -73,6 +73,14 @@ def test_evaluation_knows_training_images_by_their_content(trained, exported, pi
     assert "tuned on 72 of these images, which flatters it" in (tmp_path / "c" / "report.html").read_text()
 
 
+@pytest.mark.parametrize(("split", "step"), [("val", ", pass --split val"), ("test", "split 'train', and pass")])
+def test_a_manifest_of_seen_images_is_told_a_step_that_fits_it(split, step, trained, pictures, tmp_path):
+    pd.read_csv(pictures).query("split == 'val'").assign(split=split).to_csv(tmp_path / "site.csv", index=False)
+    flags = {"manifest": tmp_path / "site.csv", "dataset_dir": pictures.parent, "eval_dir": tmp_path / "out"}
+    with pytest.raises(InputError, match=step):
+        run_config("evaluate", output_dir=trained, **flags)
+
+
 def test_inference_gives_every_image_of_a_folder_a_row(trained, pictures, tmp_path):
     name, expected = next(iter(scores(trained / "predictions.csv").items()))
     (folder := tmp_path / "new" / "deep").mkdir(parents=True)

@@ -64,7 +64,9 @@ class Evaluation:
         task, thresholds = self.trained.task, self.trained.thresholds(settings.threshold)
         if all(result.verdict.reason for result in results):
             reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
-            advice = " To see how it fits those, pass --split train." if any(r.verdict == SEEN for r in results) else ""
+            is_named = self.split in ("train", "val")
+            step = f"pass --split {self.split}" if is_named else "give them the split 'train', and pass --split train"
+            advice = f" To see how it fits those, {step}." if any(r.verdict == SEEN for r in results) else ""
             raise InputError(f"No image could be scored ({reasons}).{advice}")
         stored, synthetic = self.trained.settings, self.trained.record["synthetic"]
         (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
