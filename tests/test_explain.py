@@ -108,9 +108,9 @@ def test_ungradable_images_explain_a_groups_false_alarms(milder, explain):
     assert "likeliest cause is image quality. The specificity" in line and "Retake the poor images of b" in line
 
 
-def test_no_gap_is_chance_and_says_how_many_cases_would_tell(predictions, explain):
+def test_no_gap_leaves_chance_open_and_says_how_many_cases_would_tell(predictions, explain):
     line = explain(predictions, "--groups", "eye")
-    assert "likeliest cause is chance" in line and "positive cases to see" in line and "--folds" in line
+    assert "chance is not ruled out" in line and "positive cases to see" in line and "--folds" in line
 
 
 def page_text(tmp_path):
@@ -219,7 +219,7 @@ def test_reversed_scores_are_named(milder, explain):
 
 def test_a_group_without_positives_is_not_put_down_to_chance(milder, explain, tmp_path):
     line = explain(milder.query("group == 'a' or label == 0"), "--groups", "group")
-    assert "b has no positive cases" in line and "cause is chance" not in page_text(tmp_path)
+    assert "b has no positive cases" in line and "chance is not ruled out" not in page_text(tmp_path)
 
 
 def test_a_sure_gap_that_remains_is_in_the_verdict(milder, explain, tmp_path):

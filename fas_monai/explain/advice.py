@@ -71,7 +71,7 @@ def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterato
             f"{smallest.name} has {smallest.positives:,}. Add test cases, or train with `--folds 5`, which tests "
             "every row."
         )
-        yield Finding("open", f"By {breakdown.name}, the likeliest cause is chance.", text)
+        yield Finding("open", f"By {breakdown.name}: chance is not ruled out.", text)
 
 
 def on_lacking(gaps: Sequence[Gap]) -> Iterator[Finding]:
