@@ -174,6 +174,7 @@ def test_which_visit_a_diagnosis_is_about():
     with pytest.raises(InputError, match="several columns of dates: 'seen'"):
         matched(seen=days, treated=days)
     assert matched({"date": "seen", "within": 10**9}, seen=["20230201", "2024.1.6"], treated=days) == [[0], [2]]
+    assert matched(patient=["P", "Q"], seen=["Jan 6, 2023", "Jan 6, 2024"]) == [[0], [2]]
     assert matched({"date": "none"}, seen=days) == [[0, 1], [2]]
     assert matched(study_uid=["1.0", ""], date=["", "2024-01-06 09:30:00"]) == [[0], [2]]
     assert matched(patient=["twice"] * 2, visit_key=["", table["key"][3]], date="2024-02-01") == [[3, 4], [3]]
@@ -233,8 +234,11 @@ def test_diagnoses_by_patient_judge_the_visit_before_them_and_a_selected_sample_
     monitor(rows)
     said, early = capsys.readouterr().out, (rows["day"] < "2024-04").sum()
     assert f"{early} of 300 visits have" in said and f"match no visit: {len(rows) - early}" in said and "biased" in said
+    for date in ("15 Apr 2024", "15/04/2024", "4/15/2024"):
+        monitor(rows.assign(date=date))
+        assert capsys.readouterr().out == said
     for table, message in (
-        (rows.assign(date="01/02/2024"), "not a date such as"),
+        (rows.assign(date="01/02/2024"), "could be 2024-02-01 or 2024-01-02"),
         (rows.assign(MRN=rows["MRN"].astype(int)), "leading zeros"),
         (rows.drop(columns="MRN"), "--patient"),
     ):

@@ -82,7 +82,7 @@ def follow_up(visits: pd.DataFrame, threshold: float, options: MonitorOptions) -
     rows, groups, notes = _matched(visits, options)
     own = visits.loc[rows.index]
     # The user's columns keep their names, so ours have names that no table has.
-    person = (own["patient"] + " " + own["known_by"]).where(own["patient"] != "", own["key"])
+    person = (own["patient"].str.casefold() + " " + own["known_by"]).where(own["patient"] != "", own["key"])
     rows["@score"], rows["@patient"] = own["probability"], person.factorize(sort=True)[0]
     rows["image_status"] = np.where(own["referral"] == "retake", "ungradable", "ok")
     if "device" not in groups:

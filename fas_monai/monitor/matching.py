@@ -8,14 +8,13 @@ import pandas as pd
 
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.monitor.options import MonitorOptions
+from fas_monai.tables.dates import holds_dates, read_dates
 from fas_monai.tables.patients import NONE, patient_columns
 from fas_monai.tables.reading import Table
 
 VISIT_COLUMNS = {"visit_key": "key", "study_uid": "study", "StudyInstanceUID": "study"}
 _DATE_NAME = re.compile(r"(?i:(?<![a-z])date(?![a-z]))|Date(?![a-z])")
 _BIRTH_NAME = re.compile(r"(?i)birth|born|(?<![a-z])dob(?![a-z])")
-_LIKE_A_DATE = re.compile(r"(\d{1,4}[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{1,4}|(19|20)\d\d[01]\d[0-3]\d)([ T].*)?")
-_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T].*)?")
 
 Candidates = dict[int, list[int]]
 
@@ -28,8 +27,8 @@ def _date_column(table: Table, used: list[str], options: MonitorOptions) -> str 
         return name
     found, taken = [], set(map(table.find, used))
     for name, column in table.frame.items():
-        if name not in taken and not _BIRTH_NAME.search(name) and len(cells := column[column != ""]):
-            found += [name] * bool(_DATE_NAME.search(name) or cells.str.fullmatch(_LIKE_A_DATE).mean() > 0.5)
+        if name not in taken and not _BIRTH_NAME.search(name) and (column != "").any():
+            found += [name] * bool(_DATE_NAME.search(name) or holds_dates(column))
     if len(found) > 1:
         names = listing(f"'{name}'" for name in found)
         raise InputError(
@@ -39,55 +38,48 @@ def _date_column(table: Table, used: list[str], options: MonitorOptions) -> str 
     return next(iter(found), None)
 
 
-def _days(column: pd.Series, problems: Problems) -> list[int]:
-    days = []
-    for row, cell in column.items():
-        try:  # 01/02/2024 is two different days, so only the order of year, month and day is taken.
-            parts = _YEAR_FIRST.fullmatch(cell)
-            day = datetime.date(*map(int, parts.groups())) if parts else datetime.datetime.fromisoformat(cell)
-            days.append(day.toordinal())
-        except ValueError:
-            problems.add(row, f"{column.name} is {cell!r}, not a date such as 2024-02-01", "date")
-    problems.raise_any()
-    return days
-
-
-def _places(column: pd.Series) -> dict[str, list[int]]:
-    places = defaultdict(list)
-    for place, name in column[column != ""].items():
-        places[name].append(place)
-    return dict(places)
+def _visits_by(column: pd.Series) -> dict[str, list[int]]:
+    """The visits that have each value. As in a manifest, letter case does not matter."""
+    visits = defaultdict(list)
+    for visit, name in column[column != ""].items():
+        visits[name.casefold()].append(visit)
+    return dict(visits)
 
 
 def _by_name(table: Table, column: str, patient: str | None, names: pd.Series, patients: pd.Series) -> Candidates:
-    places, found = _places(names), {}
+    by_name, found = _visits_by(names), {}
     for row, name in table.column(column).items():
-        own = found[row] = places.get(name, [])
+        visits = found[row] = by_name.get(name.casefold(), [])
         # The id decides only where a study has several patients, since a spreadsheet may have changed it.
-        if len(own) > 1 and patient:
-            found[row] = [place for place in own if patients[place] == table.frame[patient][row]] or own
+        if len(visits) > 1 and patient:
+            wanted = table.frame[patient][row].casefold()
+            found[row] = [visit for visit in visits if patients[visit].casefold() == wanted] or visits
     return found
 
 
 def _by_patient(table: Table, patient: str, date: str | None, visits: pd.DataFrame, within: int) -> Candidates:
-    places = _places(visits["patient"])
-    shortened = {name.lstrip("0"): name for name in places if name.startswith("0")}
-    for name in table.column(patient):
-        if name not in places and name and name in shortened:
+    by_id, ids = _visits_by(visits["patient"]), table.column(patient).str.casefold()
+    shortened = {name.lstrip("0"): name for name in by_id if name.startswith("0")}
+    for name in ids:
+        if name not in by_id and name in shortened:
             raise InputError(
                 f"{table.source} has the id {name}, and the images have {shortened[name]}. A spreadsheet seems to have "
                 "dropped the leading zeros: save the column as text, or add a column study_uid."
             )
-    found = {row: places.get(name, []) for row, name in table.column(patient).items()}
+    found = {row: by_id.get(name, []) for row, name in ids.items()}
     if not date:
         return found
+    problems = Problems(table.source)
+    diagnosed = read_dates(table.column(date), problems)
+    problems.raise_any()
     days = visits["date"].map(lambda day: datetime.date.fromisoformat(day).toordinal())
 
-    def judged(own: list[int], day: int) -> list[int]:
+    def judged(candidates: list[int], day: int) -> list[int]:
         """The last visit of each person with this id, of whom there are several if issuers share it."""
-        return list({visits["known_by"][place]: place for place in own if 0 <= day - days[place] <= within}.values())
+        recent = [visit for visit in candidates if 0 <= day - days[visit] <= within]
+        return list({visits["known_by"][visit]: visit for visit in recent}.values())
 
-    return dict(zip(found, map(judged, found.values(), _days(table.column(date), Problems(table.source))), strict=True))
+    return {row: judged(candidates, diagnosed[row].toordinal()) for row, candidates in found.items()}
 
 
 def match(table: Table, visits: pd.DataFrame, options: MonitorOptions) -> tuple[list[list[int]], str]:
