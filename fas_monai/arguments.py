@@ -5,10 +5,12 @@ import re
 import sys
 from argparse import SUPPRESS, ArgumentParser
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from fas_monai.errors import InputError, nearest
+
+_BOOLEANS = {"true", "t", "yes", "y", "on", "1", "false", "f", "no", "n", "off", "0"}  # As pydantic reads them.
 
 
 def _parser(name: str, function: Callable[..., None]) -> ArgumentParser:
@@ -29,27 +31,34 @@ def _parser(name: str, function: Callable[..., None]) -> ArgumentParser:
     return parser
 
 
-def _tidy(words: Sequence[str]) -> list[str]:
-    """Each flag as `--a_b` or `--a_b=value`. On its own, argparse would take a value such as -1,-9 for a flag."""
+def _is_value(word: str, flag: str, switches: Collection[str]) -> bool:
+    """A switch takes the next word only if that is true or false, so `--dry_run study.yaml` keeps its file."""
+    return word != "-h" and flag != "help" and (flag not in switches or word.casefold() in _BOOLEANS)
+
+
+def _tidy(words: Sequence[str], switches: Collection[str]) -> list[str]:
+    """Each flag as `--a_b=value`. On its own, argparse would take a value such as -1,-9 for a flag."""
     tidy: list[str] = []
     for word in words:
         if word.startswith("--"):
             flag, equals, value = word[2:].partition("=")
             tidy.append(f"--{flag.replace('-', '_')}{equals}{value}")
-        elif tidy and re.fullmatch(r"--\w+", tidy[-1]) and tidy[-1] != "--help" and word != "-h":
+        elif tidy and re.fullmatch(r"--\w+", tidy[-1]) and _is_value(word, tidy[-1][2:], switches):
             tidy[-1] += f"={word}"
         else:
             tidy.append(word)
-    return tidy
+    return [f"{word}=true" if word.startswith("--") and word[2:] in switches else word for word in tidy]
 
 
 def parse(name: str, function: Callable[..., None], words: Sequence[str]) -> dict[str, Any]:
     """The arguments that were given, by their names."""
-    words, parser = _tidy(words), _parser(name, function)
+    parameters = inspect.signature(function).parameters
+    switches = [key for key, parameter in parameters.items() if isinstance(parameter.default, bool)]
+    words, parser = _tidy(words, switches), _parser(name, function)
     flags = Counter(word.partition("=")[0][2:] for word in words if word.startswith("--"))
     if repeated := [flag for flag, times in flags.items() if times > 1]:
         raise InputError(f"--{repeated[0]} is given twice. Give it once, with commas between several values.")
-    known = [*inspect.signature(function).parameters, "help", ""]
+    known = [*parameters, "help", ""]
     if unknown := [flag for flag in flags if flag not in known]:
         parser.print_usage(sys.stderr)
         raise InputError(f"{name} has no flag --{unknown[0]}.{nearest(unknown[0], known)}")

@@ -102,3 +102,10 @@ print(fas_monai.audit_predictions.__doc__)"""
     assert table.value[["f1", "f1_gap"]].tolist() == pytest.approx([own, own - overall])
     assert table.ci_low["f1"] < own < table.ci_high["f1"]
     assert "<th>F1 score</th><th>F1 score gap</th>" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("switch", [["--dry_run"], ["--dry-run", "Yes"], ["--dry_run=true"]])
+def test_a_switch_before_the_file_leaves_the_file(switch, command, tmp_path, capsys):
+    (tmp_path / "s.yaml").write_text("methods: [plain]\nattributes: [group]\n")
+    command("study", *switch, tmp_path / "s.yaml", "--out", tmp_path / "out")
+    assert "still to do" in capsys.readouterr().out and not list(tmp_path.rglob("run.json"))

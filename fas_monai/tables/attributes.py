@@ -10,6 +10,7 @@ import pandas as pd
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.stats.groups import UNKNOWN, Groups, as_text, encode_groups, fold, meaning
 from fas_monai.tables.bands import read_bands
+from fas_monai.tables.eyes import may_name_eyes, sides_of_cells
 from fas_monai.tables.reading import Table
 
 MAX_GROUPS = 50
@@ -62,6 +63,13 @@ def _remarks(column: pd.Series, codes: np.ndarray, *, merged: bool) -> tuple[str
     return tuple(remarks)
 
 
+def _one_word_for_each_eye(column: pd.Series) -> pd.Series:
+    """Joins spellings such as OI and lt. In another column than that of eyes, they could be two sites."""
+    sides = sides_of_cells(column)
+    is_mixed = column.map(meaning).groupby(sides).transform("nunique") > 1
+    return column.astype(object).mask(is_mixed, sides)
+
+
 def read_attribute(
     table: Table, spec: str, unknown: Sequence[str], problems: Problems, known: Sequence[str] = ()
 ) -> Attribute:
@@ -75,9 +83,10 @@ def read_attribute(
         bands = read_bands(column, cuts, unknown, known, problems)
         attribute = compact(bands.codes, bands.names, name, _remarks(column, bands.codes, merged=False))
     else:
-        groups = encode_groups(table.column(spec), unknown, known)
+        column = table.column(spec)
+        groups = encode_groups(_one_word_for_each_eye(column) if may_name_eyes(spec) else column, unknown, known)
         attribute = Attribute(groups.codes, groups.names, spec)
-        attribute = replace(_within_limit(attribute), remarks=_remarks(table.column(spec), groups.codes, merged=True))
+        attribute = replace(_within_limit(attribute), remarks=_remarks(column, groups.codes, merged=True))
     return _within_limit(attribute)
 
 

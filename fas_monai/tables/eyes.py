@@ -1,4 +1,4 @@
-"""Which eye each row of a table shows."""
+"""Which eye a cell, a column's name or a file's name stands for."""
 
 import re
 
@@ -8,23 +8,71 @@ import pandas as pd
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.stats.groups import MISSING
 from fas_monai.tables.cells import folded, report_cells
-from fas_monai.tables.patients import NONE, may_name_files, sides_in_names
-from fas_monai.tables.reading import Table, column_key
+from fas_monai.tables.reading import NONE, Table, column_key, may_name_files
 
 _COLUMN = re.compile(r"(exam|image|which)?(eye|laterality|side)(side|laterality)?|odos|osod")
-_SPELLINGS = {"left": ("left", "l", "le", "lt", "os"), "right": ("right", "r", "re", "rt", "od")}
+# OS is Latin, OI Spanish, OE Portuguese and OG French. The right eye is OD in all four.
+_SPELLINGS = {
+    "left": ("left", "l", "le", "lt", "os", "oi", "oe", "og"),
+    "right": ("right", "r", "re", "rt", "od"),
+}
 _SIDES = {spelling: side for side, spellings in _SPELLINGS.items() for spelling in spellings}
-_NOT_ONE_EYE = MISSING | {"b", "both", "botheyes", "ou", "u"}
+_NOT_ONE_EYE = MISSING | {"b", "both", "botheyes", "ou", "ao", "u"}
+_EYE_WORD = rf"(?<![a-z])({'|'.join(_SIDES)})(?:eye)?\d?(?![a-z])"
 
 
 def may_name_eyes(name: str) -> bool:
     return bool(_COLUMN.fullmatch(column_key(name)))
 
 
+def side_of_column(name: str) -> str | None:
+    """The eye that a column's name states, or None if it states neither or both.
+
+    >>> [side_of_column(name) for name in ("Left-Fundus", "img_rt", "fotoOI", "oct")]
+    ['left', 'right', 'left', None]
+    """
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).casefold()
+    sides = {_SIDES[word] for word in re.findall(_EYE_WORD, words)} or {side for side in _SPELLINGS if side in words}
+    return sides.pop() if len(sides) == 1 else None
+
+
+def _keys(column: pd.Series) -> pd.Series:
+    return folded(column).str.replace(r"[\s_.-]|eye$", "", regex=True)
+
+
+def sides_of_cells(column: pd.Series) -> pd.Series:
+    """Each cell's `left` or `right`, or NaN if it is no word for an eye."""
+    return _keys(column).map(_SIDES)
+
+
+def _split_names(names: pd.Series) -> pd.DataFrame:
+    """The `side` in file names such as 10_left.jpg, left/10.jpg and 10_r2.jpg, and the `rest` that both eyes share."""
+    names = names.astype(str).str.casefold().str.replace("\\", "/")
+    parts = names.str.extract(f"^(.*){_EYE_WORD}(.*)$").set_axis(["before", "word", "after"], axis=1).fillna("")
+    starts_with_id = parts["before"].str.contains(r"\d[^/]*$") & ~parts["after"].str.contains("/")
+    rest = parts["before"].where(starts_with_id, parts["before"] + parts["after"])
+    return pd.DataFrame({"rest": rest, "side": parts["word"].map(_SIDES).fillna("")})
+
+
+def fellow_eyes(names: pd.Series) -> list[str]:
+    """Two file names that look like one patient's left and right eye, if there are any."""
+    if not names.head(1000).astype(str).str.casefold().str.count(_EYE_WORD).any():
+        return []
+    eyes = _split_names(names).assign(name=names.to_numpy()).query("side != ''").drop_duplicates(["rest", "side"])
+    paired = eyes[eyes.duplicated("rest", keep=False)]
+    return paired.sort_values("rest", kind="stable")["name"].head(2).tolist()
+
+
+def sides_in_names(names: pd.Series) -> np.ndarray | None:
+    """Each file name's `left`, `right` or empty text. None if the letters that suggest an eye seem to be chance."""
+    sides = _split_names(names)["side"].to_numpy(str)
+    has_both = "left" in sides and "right" in sides
+    return sides if has_both and ((sides != "").mean() > 0.9 or fellow_eyes(names)) else None
+
+
 def _read_column(column: pd.Series, problems: Problems, flag: str) -> np.ndarray:
-    cells = folded(column)
-    keys = cells.str.replace(r"[\s_.-]|eye$", "", regex=True)
-    known = ~(cells.isin(MISSING) | keys.isin(_NOT_ONE_EYE))
+    keys = _keys(column)
+    known = ~(folded(column).isin(MISSING) | keys.isin(_NOT_ONE_EYE))
     sides = keys.map(_SIDES)
     if sides.isna().all() and keys[known].nunique() == 2:  # Codes such as 1 and 2 tell the eyes apart too.
         return keys.where(known, "").to_numpy(str)

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Iterable
 
-import numpy as np
 import pandas as pd
 
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.tables.columns import read_ids
-from fas_monai.tables.reading import Table, column_key
+from fas_monai.tables.reading import NONE, Table, column_key, may_name_files
 
-NONE = "none"
 _PERSON = "(patient|subject|participant|person)"
 _PATIENT = re.compile(
     rf"{_PERSON}s?|.*{_PERSON}(id|uid|no|nr|num|number|code|key|identifier|hash|pseudonym|#)|id{_PERSON}"
@@ -20,13 +18,8 @@ _IDENTIFIER = re.compile(
     r"(?i:(.*[\s_.-])?id|(case|study|record|exam|visit|accession|chart|individual)[\s_-]?(id|no|number)?"
     r"|(patient[\s_-]?)?name|[a-z]id|.*(mrn|pseudonym).*)|.*[a-z]I[Dd]"
 )
-_FILES = re.compile(r"(image|img|file|photo)?(id|idcode|name|path|file|filename)?")
 _EYE = r"(?<![a-z])(left|right|od|os|le|re|l|r)(?:eye)?\d?(?![a-z])"
 _MOST_ROWS_EACH = 8  # An id with more rows than this on average names a site or a camera.
-
-
-def may_name_files(name: str) -> bool:
-    return bool((key := column_key(name)) and _FILES.fullmatch(key))
 
 
 def may_name_patients(name: str) -> bool:
@@ -49,13 +42,6 @@ def _both_eyes(names: pd.Series) -> list[str]:
     eyes = _without_eye(names).assign(name=names.to_numpy()).query("side != ''").drop_duplicates(["person", "side"])
     paired = eyes[eyes.duplicated("person", keep=False)]
     return paired.sort_values("person", kind="stable")["name"].head(2).tolist()
-
-
-def sides_in_names(names: pd.Series) -> np.ndarray | None:
-    """Each file name's `left`, `right` or empty text. None if the letters that suggest an eye seem to be chance."""
-    sides = _without_eye(names)["side"].map({"l": "left", "r": "right", "": ""}).to_numpy(str)
-    has_both = "left" in sides and "right" in sides
-    return sides if has_both and ((sides != "").mean() > 0.9 or _both_eyes(names)) else None
 
 
 def _repeats(ids: pd.Series) -> bool:

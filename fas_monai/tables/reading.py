@@ -17,10 +17,28 @@ from fas_monai.stats.groups import fold
 from fas_monai.tables.text import HEADER_WITHIN, lines_of, read_text
 
 SEPARATORS = ",;\t|"
+NONE = "none"  # As the value of a flag that names a column, it says that the table has no such column.
+_FILES = re.compile(r"(image|img|file|photo)?(id|idcode|name|path|file|filename)?")
+_FORMULA_GUARD = re.compile(r"^'(?=[=+\-@])")  # The apostrophe that write_csv puts before a formula.
+_NUMBER_OR_IMAGE = re.compile(r"-?\d+([.,]\d+)?|.*\.(jpe?g|png|tiff?|bmp|dcm|np[yz]|nii|gz)", re.IGNORECASE)
 
 
 def column_key(name: object) -> str:
     return re.sub(r"[\s_-]+", "", fold(name))
+
+
+def may_name_files(name: str) -> bool:
+    return bool((key := column_key(name)) and _FILES.fullmatch(key))
+
+
+def _heading(cell: str) -> str:
+    return _FORMULA_GUARD.sub("", cell.strip())
+
+
+def _looks_like_data(row: Sequence[str]) -> bool:
+    """Whether half of its words or more are numbers or the names of images."""
+    words = " ".join(row).split()
+    return 2 * sum(bool(_NUMBER_OR_IMAGE.fullmatch(word)) for word in words) >= len(words)
 
 
 @dataclass(frozen=True)
@@ -60,7 +78,7 @@ class Table:
 
 def _header_fit(row: Sequence[str], wanted: set[str]) -> tuple[int, int]:
     """How well a row serves as the header. If it names no wanted column, the widest row is the best guess."""
-    named = len(wanted & {column_key(cell) for cell in row})
+    named = len(wanted & {column_key(_heading(cell)) for cell in row})
     return named, 0 if named else sum(bool(cell.strip()) for cell in row)
 
 
@@ -75,6 +93,9 @@ def _csv_rows(path: Path, wanted: set[str], encoding: str | None) -> Iterator[li
     try:
         head = list(islice(lines_of(text), HEADER_WITHIN))
         separator = max(SEPARATORS, key=lambda s: _best_header(csv.reader(head, delimiter=s), wanted)[0])
+        # Lists of the form "name label" are common among public data sets. Elsewhere a space is part of a cell.
+        if not set(SEPARATORS) & set("".join(head)) and _best_header(csv.reader(head, delimiter=" "), wanted)[0][0] > 1:
+            separator = " "
         for row in csv.reader(lines_of(text), delimiter=separator, skipinitialspace=True):
             number += 1
             # An unclosed quote silently takes in the rows after it, separators and all.
@@ -142,7 +163,12 @@ def read_table(
     fit, place = _best_header((row for _, row in head), wanted)
     if fit == (0, 0):
         raise InputError(f"{path} is empty, or has no header in its first {HEADER_WITHIN} rows.")
-    header = [cell.strip() for cell in head[place][1]]
+    if not fit[0] and all(_looks_like_data(row) for _, row in head[: place + 1]):
+        raise InputError(
+            f"{path} has no header: its first row holds data. Add a first line that names the columns, such as "
+            "image and label, separated as the other rows are."
+        )
+    header = [_heading(cell) for cell in head[place][1]]
     while not header[-1]:
         header.pop()
     width = len(header)
@@ -171,5 +197,5 @@ def read_table(
     if not numbers:
         raise InputError(f"{path} has a header and no rows.")
     frame = pd.DataFrame(dict(enumerate(cells)), index=numbers, dtype=object)
-    frame = frame.replace(r"^'(?=[=+\-@])", "", regex=True)  # write_csv's guard against formulas
+    frame = frame.replace(_FORMULA_GUARD.pattern, "", regex=True)
     return Table(frame.set_axis([header[i] for i in kept], axis=1), str(path), header)
