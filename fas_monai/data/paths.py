@@ -25,7 +25,7 @@ def _by_stem(folder: Path) -> dict[str | None, list[Path]]:
 
 def _in_subfolders(root: Path) -> dict[str | None, list[Path]]:
     """The files and folders at any depth, under their names with and without the extension."""
-    found, visited = defaultdict(list), set()
+    found, visited = defaultdict[str | None, list[Path]](list), set()
     for folder, subfolders, files in os.walk(root, followlinks=True):
         if (real := os.path.realpath(folder)) in visited:  # A link has led back to it.
             subfolders.clear()
