@@ -1,6 +1,7 @@
 """False alarms and power of the audit's verdict on gaps, on synthetic test sets with six crossed groups."""
 
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -33,7 +34,9 @@ def one_run(model, eyes, replicates, seed, run):
     shifted = (group[patient] == 2) & (label == 0)
     score = noise + np.sqrt(2) * ndtri(auc) * label + shifted * (ndtri(rate) - ndtri(FALSE_POSITIVES))
     cases = Cases([score], label, pd.Categorical(patient), [Attribute(group[patient], list("abcdef"), "group")])
-    (measured,) = measure(cases, [-ndtri(FALSE_POSITIVES)], SimpleNamespace(replicates=replicates, seed=run), int)
+    (measured,) = measure(
+        replace(cases, thresholds=[-ndtri(FALSE_POSITIVES)]), SimpleNamespace(replicates=replicates, seed=run), int
+    )
     found = {gap.metric: gap.kind == "shown" for gap in find_gaps(measured, 0.05)[0]}
     return found | {"any of the three": any(found.values())}
 

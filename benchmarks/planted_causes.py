@@ -63,7 +63,7 @@ def planted(cause, seed, replicates=500):
 def diagnoses(evidence):
     """It calls what `explain` calls."""
     options = SimpleNamespace(replicates=evidence.replicates, seed=evidence.seed)
-    (measured,) = measure(evidence.cases, evidence.cases.thresholds, options, int)
+    (measured,) = measure(evidence.cases, options, int)
     return diagnose(evidence, find_gaps(measured, 0.05)[0], LastLayer(evidence, evidence.cohort))
 
 

@@ -94,7 +94,7 @@ def audit(file: str, *, out: str, **flags: Any) -> None:
     """Report whether a model is worse for some group.
 
     Args:
-        file: A CSV or .xlsx file with a row for each prediction.
+        file: A CSV or .xlsx file with a row for each prediction, or a run's folder, which needs no flag but --out.
         out: The folder for report.html, metrics.csv and the plots.
     """
     from fas_monai.audit.folder import check_folder

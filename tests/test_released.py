@@ -15,9 +15,8 @@ from monai.bundle import ConfigParser, create_workflow, run
 
 from fas_monai import FASLossWrapper, InputError
 from fas_monai.migrations.configs import released_bundles
-from fas_monai.migrations.records import migrate
+from fas_monai.migrations.records import FORMAT_VERSION, migrate
 from fas_monai.runs import TrainedModel
-from fas_monai.runs.folder import FORMAT_VERSION
 from fas_monai.settings import TrainSettings
 from fas_monai.shipped import BUNDLES, shipped_config
 from tests.released.make import FLAGS, ROOT, thin_weights

@@ -92,7 +92,7 @@ def test_the_report_counts_ungradable_images_as_referred(clinic):
     )
     assert record["label"] == {"column": "grade", "positive": ["2", "3"], "negative": ["0", "1"]}
     assert rows.loc["copy.dcm", "status"] == "refused: the model was trained or tuned on this image"
-    rows = rows[~rows["status"].str.startswith("refused")].assign(label=lambda rows: rows["grade"] > 1)
+    rows = rows.drop("copy.dcm").assign(label=lambda rows: rows["grade"] > 1)
     metrics, graded = pd.read_csv(clinic / "run" / "metrics.csv"), rows.dropna(subset="probability")
     overall = metrics[metrics["attribute"].isna()].set_index("metric")["value"]
     referred = ~(rows["probability"] < record["threshold"])
@@ -100,7 +100,7 @@ def test_the_report_counts_ungradable_images_as_referred(clinic):
     assert overall["sensitivity"] == pytest.approx(recall_score(rows["label"], referred))
     assert overall["specificity"] == pytest.approx(recall_score(~rows["label"], ~referred))
     shares = metrics.query("metric == 'gradable_share' and attribute == 'sex'").set_index("group")["value"]
-    assert shares.to_dict() == pytest.approx({"F": 1, "M": 5 / 7})
+    assert shares.to_dict() == pytest.approx({"F": 8 / 9, "M": 5 / 8})
     assert "trained or tuned on, which are left out: 1" in (clinic / "run" / "report.html").read_text()
 
 
@@ -111,7 +111,7 @@ def test_export_asks_what_the_label_means(clinic, tmp_path):
     main(["export", str(clinic / "run"), "--out", str(tmp_path / "model"), "--finding", "cataract,193570009"])
     card = (tmp_path / "model" / "docs" / "README.md").read_text()
     assert "cataract, coded SCT 193570009" in card and "label 'grade' is 2 or 3" in card and "retinopathy" not in card
-    assert "On 15 test images" in card and "in no count or metric: 3." in card
+    assert "On 17 test images" in card and "were refused: 2." in card
 
 
 def test_our_own_split_keeps_copies_together(tiny, pictures, tmp_path):

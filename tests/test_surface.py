@@ -18,6 +18,7 @@ LAYERS = [
     {"tables", "tensors", "metrics"},
     {"flags", "tasks"},
     {"data"},
+    {"decisions"},
     {"migrations"},
     {"losses"},
     {"handlers"},

@@ -1,6 +1,7 @@
 """Grades, classes and findings, and the units on which they are decided."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from conftest import run_config
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
-from sklearn.metrics import cohen_kappa_score, log_loss, roc_auc_score
+from sklearn.metrics import cohen_kappa_score, log_loss, recall_score, roc_auc_score
 from test_export import run_inputs
 from test_training import interrupt, record
 
@@ -29,6 +30,7 @@ from fas_monai.tasks.grades import Grades
 
 TASKS = {
     "grades": {"task": "grades", "label_column": "grade", "positive": "2,3,4"},
+    "refer": {"task": "grades", "label_column": "grade", "positive": "2,3,4", "refer": "oedema"},
     "classes": {"task": "classes", "label_column": "kind"},
     "findings": {"task": "findings", "label_column": "label,dark", "finding": None},
 }
@@ -45,6 +47,7 @@ def labelled(manifest, path):
     rows["dark"] = (rows["group"] == "minority").map({True: "yes", False: "no"})
     rows.loc[(turn % 4 == 3) & (rows["split"] != "val"), "dark"] = ""
     rows.loc[rows.index[turn == 5], "dark"] = "N/A"
+    rows["oedema"] = rows["label"].astype(str).mask((turn % 5 == 4) & (rows["split"] == "train"), "")
     rows.assign(eye=["L", "R"] * (len(rows) // 2)).to_csv(path, index=False)
     return path
 
@@ -74,6 +77,7 @@ def table(run, name="predictions.csv"):
 
 def overall(run, view, metric):
     rows = pd.read_csv(run / "metrics.csv")
+    rows = rows[rows["view"].str.startswith("referral") == (view == "referral")]
     return rows[rows["attribute"].isna() & rows["view"].str.contains(view) & (rows["metric"] == metric)]["value"].item()
 
 
@@ -81,14 +85,57 @@ def test_grades_are_in_order_and_are_audited_as_scikit_learn_has_them(runs):
     rows, run = table(runs / "grades"), runs / "grades"
     reached = rows[[f"probability_{grade}" for grade in range(1, 5)]].to_numpy()
     assert (np.diff(reached) <= 0).all() and rows["probability"].equals(rows["probability_2"])
-    assert rows["predicted_grade"].tolist() == (reached >= 0.5).sum(axis=1).tolist()
+    passed = reached >= record(run)["cut_points"]
+    assert rows["predicted_grade"].tolist() == [max(np.flatnonzero(row) + 1, default=0) for row in passed]
     auc = roc_auc_score(rows["grade"] >= 2, rows["probability"])
     assert overall(run, "referable", "auc") == pytest.approx(auc) and auc > 0.7
     assert overall(run, "vision", "auc") == pytest.approx(roc_auc_score(rows["grade"] >= 3, rows["probability_3"]))
     kappa = cohen_kappa_score(rows["grade"], rows["predicted_grade"], labels=range(5), weights="quadratic")
     assert overall(run, "grades", "quadratic_kappa") == pytest.approx(kappa)
-    cases = table(run, "val_predictions.csv").query("grade >= 2")["probability"]
-    assert (cases >= record(run)["threshold"]).sum() == np.ceil(0.85 * len(cases))
+    assert overall(run, "referable", "sensitivity") == pytest.approx(recall_score(rows["grade"] >= 2, rows["decision"]))
+    assert table(run, "val_predictions.csv").query("grade >= 2")["decision"].mean() >= 0.85
+
+
+def test_a_further_finding_refers_and_counts_as_disease(runs, command, tmp_path):
+    rows, run = table(runs / "refer"), runs / "refer"
+    diseased = (rows["grade"] >= 2) | (rows["oedema"] == 1)
+    assert rows["referral_label"].tolist() == diseased.tolist() and diseased.sum() > (rows["grade"] >= 2).sum()
+    assert rows["probability"].equals(rows[["probability_2", "probability_oedema"]].max(axis=1))
+    assert overall(run, "oedema", "auc") == pytest.approx(roc_auc_score(rows["oedema"], rows["probability_oedema"]))
+    assert overall(run, "referral", "sensitivity") == pytest.approx(recall_score(diseased, rows["decision"]))
+    alone = (rows["grade"] < 2) & (rows["oedema"] == 1)
+    assert rows["decision"][alone].mean() > table(runs / "grades")["decision"][alone].mean()
+    command("audit", run, "--unit", "patient", "--replicates", 20, "--out", tmp_path / "audit")
+    patients = rows.groupby("patient")[["referral_label", "decision"]].max()
+    found = pd.read_csv(tmp_path / "audit" / "metrics.csv").query("metric == 'sensitivity'")["value"].iloc[0]
+    assert found == pytest.approx(recall_score(patients["referral_label"], patients["decision"]))
+    command("compare", run, run, "--replicates", 20, "--out", tmp_path)
+    assert "A yes in the column &#39;decision&#39;" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("task", "columns"),
+    [
+        ({"label_column": "refer", "refer": "oedema"}, ["label", "oedema"]),
+        ({"task": "findings", "label_column": "dark,label,refer", "refer": "REFER,label"}, ["refer", "label"]),
+    ],
+)
+def test_any_of_the_findings_that_refer_decides(task, columns, flags, command, tmp_path):
+    run_config("train", output_dir=tmp_path / "run", **flags | task | {"report": True, "specificity": 0.8})
+    assert table(tmp_path / "run", "val_predictions.csv").query("referral_label == 0")["decision"].mean() <= 0.2
+    command("export", tmp_path / "run", "--out", tmp_path / "model")
+    run_config("inference", output_dir=tmp_path / "model", manifest=flags["manifest"], predictions=tmp_path / "p.csv")
+    rows, tested = table(tmp_path, "p.csv").set_index("image"), table(tmp_path / "run").set_index("image")
+    assert rows["decision"].equals(rows[[f"decision_{name}" for name in columns]].max(axis=1))
+    assert rows["decision"][tested.index].equals(tested["decision"]) and rows["decision"].nunique() == 2
+
+
+def test_a_run_of_a_later_format_is_refused(runs, command, tmp_path):
+    shutil.copytree(runs / "grades", later := tmp_path / "later")
+    (later / "run.json").write_text(json.dumps(record(later) | {"format_version": 99}))
+    for arguments in (("compare", runs / "grades", later), ("explain", later), ("audit", later)):
+        with pytest.raises(SystemExit, match="format 99"):
+            command(*arguments, "--out", tmp_path / "out")
 
 
 def test_classes_sum_to_one_and_each_is_audited_against_the_others(runs):
@@ -130,7 +177,7 @@ def test_a_missing_label_teaches_nothing(flags, tmp_path):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_evaluation_inference_and_an_export_give_the_runs_columns(task, runs, flags, command, tmp_path):
-    run, expected = runs / task, table(runs / task).set_index("image").filter(regex="^pr")
+    run, expected = runs / task, table(runs / task).set_index("image").filter(regex="^(pr|decision)")
     command("export", run, "--out", tmp_path / "model")
     run_config("evaluate", output_dir=run, eval_dir=tmp_path / "site", manifest=flags["manifest"], replicates=20)
     for _ in range(2):
@@ -147,7 +194,7 @@ def test_evaluation_inference_and_an_export_give_the_runs_columns(task, runs, fl
     metadata = json.loads((tmp_path / "model" / "configs" / "metadata.json").read_text())
     assert metadata["network_data_format"]["outputs"]["pred"]["num_channels"] == logits.shape[1]
     card = (tmp_path / "model" / "docs" / "README.md").read_text(encoding="utf-8")
-    view = {"grades": "vision", "classes": "lesion", "findings": "dark"}[task]
+    view = {"grades": "vision", "refer": "oedema", "classes": "lesion", "findings": "dark"}[task]
     assert f"{overall(run, view, 'auc'):.3f} (" in card
     assert "its AUC for " in " ".join(card.split()) and "with AdamW at a peak" in card
 
@@ -220,6 +267,11 @@ def test_a_run_holds_a_floor_where_it_can_and_says_where_it_cannot(flags, tmp_pa
         (TASKS["grades"] | {"positive": "0,1,2,3,4"}, None, "not all of them"),
         (TASKS["grades"], ("grade", 9), "--ungradable"),
         (TASKS["grades"], ("grade", 0.5), "not a whole number"),
+        (TASKS["refer"], ("oedema", 2), "oedema is '2'"),
+        (TASKS["refer"] | {"refer": "grade"}, None, "--refer takes further columns"),
+        (TASKS["refer"] | {"refer": "edema"}, None, "no column 'edema'"),
+        (TASKS["findings"] | {"refer": "oedema"}, None, "--refer must name some of the findings"),
+        (TASKS["classes"] | {"refer": "oedema"}, None, "--refer is for the tasks"),
         (TASKS["classes"], ("kind", ""), "kind is empty"),
         (TASKS["classes"], ("kind", "Dark_eye"), "look like one class"),
         (TASKS["findings"], ("dark", "perhaps"), "dark is 'perhaps'"),
@@ -252,7 +304,7 @@ def test_the_calibration_of_classes_recovers_the_true_probabilities():
     assert log_loss(targets, calibrated) < log_loss(targets, softmax(raw, axis=1))
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["grades", "classes", "findings"])
 def test_deployment_gives_the_columns_of_inference_in_its_table_and_its_reports(task, runs, flags, command, tmp_path):
     from test_deploy import assert_valid, ophthalmic, reports, save  # It skips without MONAI Deploy.
 

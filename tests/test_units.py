@@ -3,13 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.metrics import recall_score, roc_auc_score
 
 from fas_monai import InputError, audit_predictions, compare_predictions
 from fas_monai.tables.reading import Table
-from fas_monai.tables.units import Units, read_units
+from fas_monai.tables.units import read_units
 
 OPTIONS = {"score": "score", "label": "label", "groups": "race", "threshold": 0.4, "replicates": 50}
 
@@ -25,8 +23,21 @@ def fields(predictions):
 
 
 def by_hand(rows, unit):
-    eyes = rows.groupby(["patient", "eye"]).agg({"score": "mean", "label": "max", "race": "first"})
+    eyes = rows.groupby(["patient", "eye"]).agg({"score": "max", "label": "max", "race": "first"})
     return eyes if unit == "eye" else eyes.fillna({"score": np.inf}).groupby("patient").max().replace(np.inf, np.nan)
+
+
+def answers_by_hand(rows, unit, threshold=0.4, fields=None):
+    def of_eye(eye):
+        if (eye.score >= eye.get("cut", threshold)).any():
+            return "refer"
+        return "clear" if eye.score.count() >= (fields or (2 if eye.score.isna().any() else 1)) else "retake"
+
+    def of_patient(eyes):
+        return "refer" if "refer" in set(eyes) else "clear" if list(eyes) == ["clear"] * 2 else "retake"
+
+    eyes = rows.groupby(["patient", "eye"]).apply(of_eye)
+    return eyes if unit == "eye" else eyes.groupby("patient").agg(of_patient)
 
 
 def metrics(rows, **options):
@@ -39,10 +50,12 @@ def test_the_command_counts_units_as_pandas_and_scikit_learn_do(fields, unit, co
     flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
     command("audit", tmp_path / "p.csv", *flags, "--unit", unit, "--out", tmp_path)
     value = pd.read_csv(tmp_path / "metrics.csv").query("group == 'b'").set_index("metric").value
-    units = by_hand(fields, unit).query("race == 'b'")
+    units = by_hand(fields, unit).assign(answer=answers_by_hand(fields, unit)).query("race == 'b'")
     graded = units.dropna()
     assert value["auc"] == pytest.approx(roc_auc_score(graded.label, graded.score))
-    assert value["sensitivity"] == pytest.approx(recall_score(units.label, ~(units.score < 0.4)))
+    assert value["sensitivity"] == pytest.approx(recall_score(units.label, units.answer != "clear"))
+    assert value["specificity"] == pytest.approx(recall_score(units.label, units.answer != "clear", pos_label=0))
+    assert value["retake_rate"] == pytest.approx((units.answer == "retake").mean())
     assert value["gradable_share"] == pytest.approx(len(graded) / len(units)) and len(graded) < len(units)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert f"The metrics count {count:,} {unit}s, from 2,400 rows." in page and f"<th>Positive {unit}s</th>" in page
@@ -70,7 +83,7 @@ def test_an_unknown_eye_is_never_merged():
     rows = pd.DataFrame({"patient": [1] * 5 + [2], "eye": ["L", "OS", "", "NA", "OU", "L"]})
     units = read_units(Table.from_frame(rows), "eye", "patient")
     score = np.array([0.2, 0.4, 0.9, 0.1, np.nan, 0.5])
-    assert units.scores(score) == pytest.approx([0.3, 0.9, 0.1, np.nan, 0.5], nan_ok=True)
+    assert units.scores(score) == pytest.approx([0.4, 0.9, 0.1, np.nan, 0.5], nan_ok=True)
     assert units.take(np.array([2, 5])).patients().tolist() == [0, 1]
 
 
@@ -79,10 +92,22 @@ def test_a_folder_named_l_is_no_eye():
     assert read_units(Table.from_frame(rows), "patient", "patient").scores(np.array([0.2, 0.8])).tolist() == [0.8]
 
 
-@given(st.floats(0, 1), st.integers(1, 9))
-def test_equal_images_keep_their_score_exactly(score, images):
-    units = Units("patient", np.zeros(images, int), np.full(images, "left"))
-    assert units.scores(np.full(images, score)).tolist() == [score]
+@pytest.mark.parametrize("needed", [1, 2])
+def test_an_eye_is_cleared_by_the_number_of_fields_that_was_asked(fields, needed):
+    answers, label = answers_by_hand(fields, "patient", fields=needed), fields.groupby("patient").label.max()
+    value = metrics(fields, unit="patient", fields=needed).value
+    assert value["", "", "specificity"] == pytest.approx((answers[label == 0] == "clear").mean())
+
+
+def test_a_column_of_decisions_holds_whatever_the_score(fields, command, tmp_path):
+    referred = (fields.score >= 0.4) | (fields.age > 50)
+    rows = fields.assign(call=referred.map({True: "Yes", False: "no"}).where(fields.score.notna()))
+    found = metrics(rows, threshold=None, decision="call", unit="patient").value
+    expected = metrics(rows.assign(score=fields.score * 0 + referred), unit="patient").value
+    for name in ("sensitivity", "specificity", "retake_rate"):
+        assert found["", "", name] == expected["", "", name] != metrics(rows, unit="patient").value["", "", name]
+    with pytest.raises(InputError, match="not a decision"):
+        metrics(rows.replace("Yes", "maybe"), threshold=None, decision="call")
 
 
 def test_without_eyes_a_patient_is_scored_as_by_the_worse_eye(fields):
@@ -121,7 +146,8 @@ def test_each_fold_has_its_own_threshold(fields, unit, tmp_path):
     fields.assign(cut=fields.cut.where(fields.score.notna())).to_csv(tmp_path / "p.csv", index=False)
     audit = audit_predictions(tmp_path / "p.csv", **OPTIONS | {"threshold": "cut", "unit": unit})
     rows = fields if unit == "image" else by_hand(fields, unit).assign(cut=fields.groupby("patient").cut.first())
-    value, referred = audit.metrics.query("attribute == ''").set_index("metric").value, ~(rows.score < rows.cut)
+    value = audit.metrics.query("attribute == ''").set_index("metric").value
+    referred = ~(rows.score < rows.cut) if unit == "image" else answers_by_hand(fields, unit) != "clear"
     assert value["sensitivity"] == pytest.approx(recall_score(rows.label, referred))
     assert value["specificity"] == pytest.approx(recall_score(rows.label, referred, pos_label=0))
     assert "value of &#39;cut&#39; or more" in audit.save(tmp_path).read_text(encoding="utf-8")
@@ -135,8 +161,9 @@ def test_a_comparison_counts_units_and_reads_each_models_thresholds(fields, tmp_
     other = fields.assign(score=fields.score**2, cut=0.3).sample(frac=1, random_state=0)
     other.to_csv(tmp_path / "b.csv", index=False)
     result = compare_predictions(fields, tmp_path / "b.csv", id="id", unit="patient", threshold_b="cut", **OPTIONS)
-    a, b = (by_hand(rows, "patient") for rows in (fields, other))
-    expected = recall_score(b.label, ~(b.score < 0.3)) - recall_score(a.label, ~(a.score < 0.4))
+    label = by_hand(fields, "patient").label
+    a, b = (recall_score(label, answers_by_hand(rows, "patient") != "clear") for rows in (fields, other))
+    expected = b - a
     found = result.differences.query("attribute == '' and metric == 'sensitivity'").difference.item()
     assert found == pytest.approx(expected)
     assert "the same 600 patients" in result.save(tmp_path).read_text(encoding="utf-8")
@@ -153,16 +180,24 @@ def test_a_refused_eye_never_makes_a_diseased_patient_healthy(predictions, optio
     whole = rows[200:].groupby("patient")[["label", "score"]].max()
     found = audit.metrics.query("metric == 'auc'").iloc[0]
     assert (found.n, found.value) == (500, pytest.approx(roc_auc_score(whole.label, whole.score)))
-    assert "100 rows of a patient whose other eye had only refused images" in str(audit)
+    value = audit.metrics.query("attribute == ''").set_index("metric").value
+    seen = rows[:200].groupby("patient").score.max() >= 0.4
+    detected, positives = seen.sum() + (whole.score[whole.label == 1] >= 0.4).sum(), 100 + whole.label.sum()
+    assert value["sensitivity"] == pytest.approx((detected + (~seen).sum()) / positives)
+    assert value["sensitivity_from_retakes"] == pytest.approx((~seen).sum() / positives)
+    assert f"{detected} detected and {(~seen).sum()} retakes" in audit.verdict[0]
 
 
-def test_an_eye_counts_while_one_of_its_images_is_not_refused():
-    patient, side = np.array([0, 0, 0, 1, 1]), np.array(["left", "left", "right", "left", "right"])
-    refused = np.array([True, False, False, True, False])
-    found = {unit: Units(unit, patient, side).countable(refused).tolist() for unit in ("image", "eye", "patient")}
-    assert found == {"image": [0, 1, 1, 0, 1], "eye": [1, 1, 1, 0, 1], "patient": [1, 1, 1, 0, 0]}
+def test_a_patient_with_a_training_image_is_left_out_whole(predictions):
+    rows = predictions.assign(status="ok")
+    rows.loc[[0, 2], ["status", "score"]] = "refused: the model was trained or tuned on this image", np.nan
+    found, expected = (metrics(table, unit="patient").value for table in (rows, rows[4:]))
+    pd.testing.assert_series_equal(found, expected)
 
 
-def test_patients_with_one_eye_are_counted_in_the_report(predictions):
-    audit = audit_predictions(predictions.drop([0, 2, 4]), unit="patient", **OPTIONS)
-    assert "Only one eye was counted for 3 patients" in str(audit)
+def test_a_patient_with_one_eye_is_never_cleared(predictions):
+    cleared = predictions.groupby("patient").filter(lambda rows: rows.score.max() < 0.4 and not rows.label.any())
+    value = metrics(predictions.drop(cleared.index[:6:2]), unit="patient").value["", ""]
+    negatives = predictions.query("label == 0").patient.nunique()
+    assert value["specificity"] == pytest.approx((len(cleared) / 2 - 3) / negatives)
+    assert value["retake_rate"] == pytest.approx(3 / 600)

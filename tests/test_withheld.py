@@ -44,26 +44,22 @@ def expected(rows):
     }
 
 
-def test_ungradable_rows_are_referred_and_refused_ones_left_out(predictions, command, tmp_path):
+def test_rows_without_a_result_count_as_referred(predictions, command, tmp_path):
     rows = withhold(predictions)
     rows.rename(columns={"status": "image_status"}).assign(status="enrolled").to_csv(tmp_path / "p.csv")
     command("audit", tmp_path / "p.csv", *FLAGS, "--out", tmp_path / "out")
     table = indexed(pd.read_csv(tmp_path / "out" / "metrics.csv"))
-    kept = rows[~rows.status.str.startswith("refused")]
-    for key, own in {("", ""): kept, ("race", "b"): kept.query("race == 'b'")}.items():
+    for key, own in {("", ""): rows, ("race", "b"): rows.query("race == 'b'")}.items():
         assert {name: table.value[*key, name] for name in expected(own)} == pytest.approx(expected(own))
         assert (table.n[*key, "auc"], table.n[*key, "sensitivity"]) == (own.score.count(), len(own))
     page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
-    for part in (f"{len(rows) - len(kept)} rows whose image was refused", "ungradable as referred"):
-        assert part in page
+    assert f"is needed for {rows.score.isna().sum()} of 1,200 rows" in page
     assert "Gradable share by race: a gap." in page
 
 
 def test_a_patient_with_an_ungradable_eye_is_referred(predictions):
     rows = withhold(predictions)
-    refused = rows.patient[rows.status.str.startswith("refused")]
-    kept = rows[~rows.patient.isin(refused)].fillna({"score": np.inf})
-    people = expected(kept.groupby("patient").max().replace(np.inf, np.nan))
+    people = expected(rows.fillna({"score": np.inf}).groupby("patient").max().replace(np.inf, np.nan))
     value = indexed(audit_predictions(rows, worse_eye=True, **OPTIONS).metrics).value
     assert {name: value["", "", name] for name in people} == pytest.approx(people)
 
@@ -91,9 +87,9 @@ def test_a_group_or_a_class_without_a_gradable_image(predictions, tmp_path):
 def test_two_models_that_withhold_different_rows(predictions):
     a, b = withhold(predictions), withhold(predictions.eval("score = score + label / 20"), seed=1)
     difference = indexed(compare_predictions(a, b, id="id", **OPTIONS).differences).difference["", ""]
-    kept, both = ~(a.status + b.status).str.contains("refused"), a.score.notna() & b.score.notna()
+    both = a.score.notna() & b.score.notna()
     assert difference["auc"] == pytest.approx(np.diff([roc_auc_score(m.label[both], m.score[both]) for m in (a, b)])[0])
-    before, after = (expected(model[kept].assign(score=model.score.clip(upper=1))) for model in (a, b))
+    before, after = (expected(model.assign(score=model.score.clip(upper=1))) for model in (a, b))
     for name in ("sensitivity", "specificity", "gradable_share"):
         assert difference[name] == pytest.approx(after[name] - before[name])
 

@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fas_monai.adapt.fitting import Local, carried_thresholds, check_enough, check_floor, check_test_rows, fit_outputs
+from fas_monai.adapt.fitting import Local, carried_rule, check_enough, check_floor, check_test_rows, fit_outputs
 from fas_monai.adapt.layer import Layer
 from fas_monai.adapt.options import AdaptOptions
 from fas_monai.adapt.site import Site
 from fas_monai.audit.comparison import compare_predictions
 from fas_monai.audit.wording import NAMES, count, ends, number
 from fas_monai.backends import chosen_device
+from fas_monai.decisions import DecisionRule
+from fas_monai.decisions.choosing import RuleChooser
 from fas_monai.errors import InputError, listing
 from fas_monai.files import new_folder, replacing, sha256, write_text
 from fas_monai.networks.classifier import ENCODER_KEYS
@@ -26,10 +28,9 @@ from fas_monai.runs.predictor import Result
 from fas_monai.stats.groups import Groups
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.reading import Table, read_table
-from fas_monai.tables.status import marked_synthetic
+from fas_monai.tables.status import EXCLUDING, marked_synthetic
 from fas_monai.tables.writing import write_csv
 from fas_monai.tensors import save_tensors
-from fas_monai.training.thresholds import Thresholds
 
 BEFORE_AFTER = "before_after"
 # What the old record says of its own folder, rows and files.
@@ -47,16 +48,21 @@ class Adaptation:
             raise InputError("A model of --task classes cannot be adapted. One of binary, grades or findings can.")
         self.trained, self.options, self.site = trained, options, Site(options, trained)
         self.manifest, self.task = self.site.manifest, self.site.manifest.task
-        self.leading, self.learns = self.task.views[0].output, ~self.site.is_test
+        self.leading, self.learns = self.task.main_view.output, ~self.site.is_test
         if not self.learns.any():
             raise InputError(f"Every row of {options.manifest} is in the test split. --split all learns from them.")
+        if self.task.refer != trained.task.refer:
+            raise InputError(
+                f"The model also refers for {listing(trained.task.refer)}, so the manifest needs a column for each. "
+                "Leave the cells of a finding empty where it is not labelled."
+            )
         if self.task.levels != trained.task.levels:
             raise InputError(
                 f"--label_column must name all the model's findings in order: {','.join(trained.task.levels)}. "
                 "Leave the cells of a finding empty where it is not labelled."
             )
         self.unit, self.units = self.manifest.layout.unit, self.manifest.units()
-        check_test_rows(self.units.take(~self.learns), self.manifest.targets[~self.learns, self.leading])
+        check_test_rows(self.units.take(~self.learns), self.task.labels(self.manifest.targets[~self.learns]))
         predictor = trained.predictor(
             chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
         )
@@ -66,8 +72,8 @@ class Adaptation:
 
     def _fit(self) -> None:
         layer, groups = self.layer, self.manifest.groups
-        # An ungradable image is a referral, and so counts toward the floor. A refused one counts nowhere.
-        rows = self.learns & self.units.countable(np.array([own.verdict.status == "refused" for own in self.before]))
+        # An image without a result needs a retake, and so counts toward the floor.
+        rows = self.learns & self.units.without(np.array([old.verdict.reason in EXCLUDING for old in self.before]))
         self.local = local = Local(
             layer.logits[rows], layer.features[rows], self.manifest.targets[rows], self.units.take(rows)
         )
@@ -88,9 +94,9 @@ class Adaptation:
             result if result.logits is None else result._replace(logits=own)
             for result, own in zip(self.before, logits, strict=True)
         ]
-        self._set_thresholds(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names))
+        self._choose_rule(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names))
 
-    def _set_thresholds(self, probabilities: np.ndarray, groups: Groups) -> None:
+    def _choose_rule(self, probabilities: np.ndarray, groups: Groups) -> None:
         """With neither flag, the target is that of the old model."""
         local, options, stored = self.local, self.options, self.trained.settings
         self.target = {name: stored.get(name) for name in ("specificity", "sensitivity", "sensitivity_floor")}
@@ -101,16 +107,15 @@ class Adaptation:
         if floor := self.target["sensitivity_floor"]:
             check_floor(local, self.leading, floor, inherited=self.inherits)
         targets = self.target["specificity"], self.target["sensitivity"], floor
-        chooser = Thresholds(local.units, groups, *targets, source="the local sample")
-        self.thresholds = carried_thresholds(self.trained.thresholds(), local, self.fit, self.layer.to_old)
-        self.unpromised_groups = 0
-        for output in filter(local.has_enough, range(self.task.outputs)):
-            name = self.task.output_names[output]
-            self.thresholds[output], cautions = chooser.choose(name, probabilities[:, output], local.targets[:, output])
-            self.cautions += cautions if output in [view.output for view in self.task.views] else []
-            self.unpromised_groups += len(cautions) * (output == self.leading)
+        chooser = RuleChooser(self.task, local.targets, local.units, groups, *targets, source="the local sample")
+        carried = carried_rule(self.trained.rule(), local, self.fit, self.layer.to_old)
+        too_rare = [output for output in range(self.task.outputs) if not local.has_enough(output)]
+        self.rule, cautions = chooser.choose(probabilities, carried, too_rare)
+        for output in sorted({view.output for view in self.task.views}):
+            self.cautions += cautions[output]
+        self.unpromised_groups = len(cautions[self.leading])
         threshold = self.layer.network.threshold
-        threshold.copy_(torch.tensor(self.thresholds, dtype=torch.float64).view_as(threshold))
+        threshold.copy_(torch.tensor(self.rule.thresholds, dtype=torch.float64).view_as(threshold))
 
     def _record(self, split_column: str) -> dict[str, Any]:
         trained, options, old = self.trained, self.options, self.trained.record
@@ -148,8 +153,7 @@ class Adaptation:
                 "appearance": trained.admission.appearance,
                 "orientation": trained.admission.as_stored,
                 "calibration": dict(zip(("slope", "intercept"), self.layer.network.calibration.tolist(), strict=True)),
-                "threshold": self.thresholds[self.leading],
-                "thresholds": self.thresholds,
+                **self.rule.as_record(),
                 "statuses": {
                     "val": Counter(statuses[self.learns].tolist()),
                     "test": Counter(statuses[~self.learns].tolist()),
@@ -207,10 +211,12 @@ class Adaptation:
             with replacing(folder.validation_features) as scratch:
                 np.save(scratch, self.layer.features[scored])
 
-    def _write_predictions(self, results: list[Result], rows: np.ndarray, path: Path) -> pd.DataFrame:
+    def _write_predictions(
+        self, results: list[Result], rule: DecisionRule, rows: np.ndarray, path: Path
+    ) -> pd.DataFrame:
         places = np.flatnonzero(rows)
         write_predictions(
-            self.manifest, self.task, places, [results[i] for i in places], path, self.trained.record["synthetic"]
+            self.manifest, rule, places, [results[i] for i in places], path, self.trained.record["synthetic"]
         )
         return read_table(path, [self.task.views[0].score]).frame
 
@@ -225,19 +231,21 @@ class Adaptation:
         record["notes"], record["cautions"] = notes, cautions = self._remarks(record)
         self._write_model(folder)
         write_csv(marked_synthetic(rows) if record["synthetic"] else rows, folder.split)
-        self._write_predictions(self.after, self.learns, folder.validation)
+        self._write_predictions(self.after, self.rule, self.learns, folder.validation)
         reported = self.learns if self.learns.all() else ~self.learns
         which = "cross-fitted on the local patients" if self.learns.all() else "on the local test split"
-        after = self._write_predictions(self.after, reported, folder.predictions)
-        before = self._write_predictions(self.before, reported, folder.path / BEFORE_AFTER / "before.csv")
+        after = self._write_predictions(self.after, self.rule, reported, folder.predictions)
+        before = self._write_predictions(
+            self.before, self.trained.rule(), reported, folder.path / BEFORE_AFTER / "before.csv"
+        )
         title, replicates = f"{Outcome.of(record).title}, adapted: {which}", self.options.replicates
-        thresholds = {view.score: self.thresholds[view.output] for view in self.task.views}
-        audit = audit_of_views(manifest, folder.predictions, thresholds, title=title, replicates=replicates)
+        audit = audit_of_views(manifest, folder.predictions, self.rule, title=title, replicates=replicates)
         audit.with_notes([*manifest.notes, *notes], cautions).save(folder.path)
         options = manifest.audit_options() | {"id": manifest.layout.image_column, "replicates": replicates}
-        options |= {"threshold": self.trained.thresholds()[self.leading], "threshold_b": record["threshold"]}
+        thresholds = {"threshold": self.trained.rule().threshold, "threshold_b": self.rule.threshold}
+        options |= {"decision": "decision"} if self.task.is_compound else thresholds
         which += f", for {self.task.views[0].name}" * (self.task.outputs > 1)
-        labelled = ~np.isnan(manifest.targets[reported, self.leading])
+        labelled = ~np.isnan(self.task.labels(manifest.targets[reported]))
         comparison = compare_predictions(
             before[labelled], after[labelled], title=f"Before (A) and after (B) adaptation, {which}", **options
         )

@@ -1,12 +1,13 @@
 """From the local patients' logits and features to each output's new layer, calibration and threshold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit, logit
 
 from fas_monai.adapt.refit import FEWEST_PATIENTS, Correction, refit
 from fas_monai.audit.wording import number
+from fas_monai.decisions import DecisionRule
 from fas_monai.errors import InputError
 from fas_monai.stats.floor import sensitivity_floor
 from fas_monai.stats.power import auc_variance, patients_by_class, score_interval
@@ -91,15 +92,20 @@ def check_test_rows(units: Units, labels: np.ndarray) -> None:
         )
 
 
+def sources(leading: int, grades: int, outputs: int) -> list[int]:
+    """For each output, the one whose correction it takes. The first outputs are `grades`."""
+    return [leading if output < grades else output for output in range(outputs)]
+
+
 def fit_outputs(local: Local, task: Task, to_old: np.ndarray, seed: int) -> Fit:
     """Grades all take the referral's correction, since the rarer ones have too few cases. A finding has its own.
 
     `to_old` has the slope and the intercept that turn each of `local.logits` into the old calibrated logit. An output
     with too few cases keeps that calibration, and among grades moves as the referral does.
     """
-    scored, leading, outputs = ~np.isnan(local.logits[:, 0]), task.views[0].output, range(task.outputs)
+    scored, leading, outputs = ~np.isnan(local.logits[:, 0]), task.main_view.output, range(task.outputs)
     logits, features, targets = local.logits[scored], local.features[scored], local.targets[scored].astype(float)
-    source = [leading if task.is_ordered else output for output in outputs]
+    source = sources(leading, task.ordered_outputs, task.outputs)
     fitted = {
         output: refit(features, logits[:, output], targets[:, output], local.units.patient[scored], seed)
         if local.has_enough(output) and features.shape[1]
@@ -118,14 +124,16 @@ def fit_outputs(local: Local, task: Task, to_old: np.ndarray, seed: int) -> Fit:
     return Fit(corrections, calibration, cross_fitted * calibration[0] + calibration[1])
 
 
-def carried_thresholds(thresholds: list[float], local: Local, fit: Fit, to_old: np.ndarray) -> list[float]:
+def carried_rule(rule: DecisionRule, local: Local, fit: Fit, to_old: np.ndarray) -> DecisionRule:
     """The new probabilities of an image that lay on the old thresholds, and has the mean of the local features.
 
     The fit moves the probabilities of every grade, so a threshold that kept its number would decide otherwise.
     """
-    logits = (logit(thresholds) - to_old[1]) / to_old[0]
+    grades = len(rule.cut_points)
+    logits = (logit([rule.thresholds, rule.cut_points + rule.thresholds[grades:]]) - to_old[1]) / to_old[0]
     mean = local.features[~np.isnan(local.logits[:, 0])].mean(axis=0, keepdims=True)
-    return expit(fit(logits[None], mean)[0]).tolist()
+    thresholds, cut_points = expit(fit(logits, mean.repeat(2, axis=0))).tolist()
+    return replace(rule, thresholds=tuple(thresholds), cut_points=tuple(cut_points[:grades]))
 
 
 def check_floor(local: Local, output: int, sensitivity: float, *, inherited: bool) -> None:

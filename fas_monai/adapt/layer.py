@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fas_monai.adapt.fitting import Fit
+from fas_monai.adapt.fitting import Fit, sources
 from fas_monai.networks import Calibrated
 from fas_monai.runs.predictor import Result, logits_of
 
@@ -27,8 +27,7 @@ class Layer:
             self.features[list(features)] = list(features.values())
             raw = self.head(torch.from_numpy(self.features)).double().numpy()
             raw = raw if raw.shape[1] == self.outputs else raw[:, 1:] - raw[:, :1]
-            if network.design.ordered:
-                raw, self.line = np.minimum.accumulate(raw, axis=1), self.line[:, [leading] * self.outputs]
+            raw, self.line = self.as_given(raw), self.line[:, sources(leading, network.grades, self.outputs)]
             self.logits = np.where(np.isnan(self.logits), np.nan, raw * self.line[0] + self.line[1])
         slope = self._calibration[0] / self.line[0]
         self.to_old = np.array([slope, self._calibration[1] - slope * self.line[1]])
@@ -38,8 +37,9 @@ class Layer:
         return self.network.calibration.view(2, -1).double().numpy()
 
     def as_given(self, logits: np.ndarray) -> np.ndarray:
-        """These calibrated logits as the network would give them, which keeps grades in order."""
-        return np.minimum.accumulate(logits, axis=1) if self.network.design.ordered else logits
+        """These logits as the network would give them, which keeps grades in order."""
+        grades, findings = np.hsplit(logits, [self.network.grades])
+        return np.hstack([np.minimum.accumulate(grades, axis=1), findings])
 
     def take(self, fit: Fit) -> None:
         """Change the network to give the fit's logits. The slope and the bias go into its calibration."""

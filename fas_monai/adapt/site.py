@@ -10,8 +10,9 @@ from fas_monai.admission import Verdict
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.labelled import check_images, read_labelled, without_seen
 from fas_monai.runs.predictor import Predictor, Result
+from fas_monai.tables.status import COPY
 
-_COPY = Verdict("refused", "it is a copy of another patient's image")
+_COPY = Verdict("refused", COPY)
 
 
 class Site:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, zip_longest
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,20 +12,20 @@ import pandas as pd
 from fas_monai.audit.options import Options
 from fas_monai.data.split import default_split, find_split, names_a_split, read_split
 from fas_monai.errors import InputError, Problems, listing, nearest
-from fas_monai.stats.bootstrap import Threshold
+from fas_monai.stats.bootstrap import Threshold, decide
 from fas_monai.stats.groups import MISSING
 from fas_monai.tables.attributes import CROSS, MAX_GROUPS, Attribute, columns_of, compact, cross, read_attribute
 from fas_monai.tables.cells import folded
 from fas_monai.tables.columns import read_numbers
 from fas_monai.tables.eyes import may_name_eyes
-from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels, is_unlabelled
+from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels, is_unlabelled, read_yes_or_no
 from fas_monai.tables.patients import describe_patients, find_patients, may_name_patients, read_patients
 from fas_monai.tables.reading import Table, column_key, read_table
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
 from fas_monai.tables.units import Units, by_worse_eye, read_units
 
 Predictions: TypeAlias = pd.DataFrame | str | Path
-REFUSALS = ("whose image was refused", "of a patient whose other eye had only refused images")
+EXCLUDED = "that the model was trained or tuned on, or that are copies", "of the same eye or patient as those"
 
 
 class OneClassError(InputError):
@@ -37,8 +37,8 @@ class Cases:
     """`scores` has an array for each model, with NaN where it gave no result. Without `patients`, each row is one.
 
     `left_out` marks the rows that belong in no metric, under the reason. `notes` say how the table was read.
-    `thresholds` has each model's. `units` say how the rows are to be merged, and `noun` what a row is.
-    `in_folds` says that the rows are pooled from a cross-validation.
+    `thresholds` has each model's, and `decisions` those that no threshold gives. `units` say how the rows are to be
+    merged, and `noun` what a row is. `in_folds` says that the rows are pooled from a cross-validation.
     """
 
     scores: list[np.ndarray]
@@ -53,11 +53,21 @@ class Cases:
     units: Units | None = None
     noun: str = "row"
     in_folds: bool = False
+    decisions: list[np.ndarray | None] = field(default_factory=list)
+    incomplete: np.ndarray | None = None  # The first model's eyes or patients that no threshold could clear.
 
     @property
     def ranked(self) -> np.ndarray:
         """The rows that every model has scored."""
         return np.logical_and.reduce(~np.isnan(self.scores))
+
+    @property
+    def decided(self) -> list[np.ndarray | None]:
+        """Each model's decisions, if it makes any. NaN is a retake."""
+        return [
+            decide(score, threshold) if decisions is None and threshold is not None else decisions
+            for score, threshold, decisions in zip_longest(self.scores, self.thresholds, self.decisions)
+        ]
 
     @property
     def usable(self) -> np.ndarray:
@@ -77,6 +87,8 @@ class Cases:
             left_out={reason: marked[rows] for reason, marked in self.left_out.items()},
             thresholds=[own[rows] if isinstance(own, np.ndarray) else own for own in self.thresholds],
             units=self.units and self.units.take(rows),
+            decisions=[None if decided is None else decided[rows] for decided in self.decisions],
+            incomplete=None if self.incomplete is None else self.incomplete[rows],
         )
 
     def name_patients(self, codes: np.ndarray) -> str:
@@ -87,7 +99,7 @@ def open_table(data: Predictions, name: str, options: Options, *columns: str) ->
     if isinstance(data, pd.DataFrame):
         return Table.from_frame(data, name)
     wanted = [*columns, options.label, options.patient or "", options.split_column or "", *columns_of(options.groups)]
-    wanted += [name for name in (options.eye, options.threshold) if isinstance(name, str)]
+    wanted += [name for name in (options.eye, options.threshold, options.decision) if isinstance(name, str)]
 
     def may_be_needed(column: str, cells: list[str]) -> bool:
         is_ours = column_key(column) in map(column_key, (*STATUS_COLUMNS, *NOTE_COLUMNS, "split", "fold"))
@@ -163,11 +175,15 @@ def read_attributes(table: Table, options: Options, problems: Problems) -> list[
     return [replace(a, name=s) if names.count(a.name) > 1 else a for a, s in zip(attributes, specs, strict=True)]
 
 
-def _refusals(refused: np.ndarray, labelled: np.ndarray, units: Units | None) -> dict[str, np.ndarray]:
-    gone = refused.copy()
-    if units:
-        gone[labelled] = ~units.take(labelled).countable(refused[labelled])
-    return dict(zip(REFUSALS, (gone & refused, gone & ~refused), strict=True))
+def _exclusions(excluded: np.ndarray, units: Units | None) -> dict[str, np.ndarray]:
+    others = ~units.without(excluded) & ~excluded if units else np.zeros_like(excluded)
+    return dict(zip(EXCLUDED, (excluded, others), strict=True))
+
+
+def _read_decisions(column: pd.Series, scored: np.ndarray, problems: Problems) -> np.ndarray:
+    decisions = np.full(len(scored), np.nan)
+    decisions[scored] = read_yes_or_no(column[scored], problems)
+    return decisions
 
 
 def read_cases(table: Table, score: str, options: Options, problems: Problems, optional_labels: bool = False) -> Cases:
@@ -180,6 +196,9 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems, o
     left_out = {"without a label": empty, "whose label is ungradable": label == UNGRADABLE}
     scores = _read_scores(table.column(score), label == UNGRADABLE, status, problems)
     threshold = _read_threshold(table, table.column(score), ~np.isnan(scores), options.threshold, problems)
+    decisions = (
+        _read_decisions(table.column(options.decision), ~np.isnan(scores), problems) if options.decision else None
+    )
     patient = patient_column(table, score, options)
     patients = read_patients(table.column(patient), problems) if patient else None
     attributes = read_attributes(table, options, problems)
@@ -189,10 +208,14 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems, o
         kind += " or empty" * bool(empty.any())
         raise OneClassError(f"Every row of {table.source} is {kind} in '{options.label}'. An AUC needs both classes.")
     people = None if patients is None else pd.Categorical(patients)
-    units = None if options.unit == "image" else read_units(table, options.unit, patient, options.eye)
+    units = (
+        None
+        if options.unit == "image"
+        else read_units(table, options.unit, patient, options.eye, fields=options.fields)
+    )
     if status is not None:
         merged = by_worse_eye(people) if options.worse_eye and people is not None else units
-        left_out |= _refusals(status == "refused", label >= 0, merged)
+        left_out |= _exclusions(status == "excluded", merged)
     notes = [describe_patients(patient), describe_labels(labels, label)]
     if in_folds := table.find("fold") is not None and table.column("fold").nunique() > 1:
         notes.append("The column 'fold' suggests cross-validation, so the interval of an AUC near 0.5 is widened.")
@@ -208,6 +231,7 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems, o
         thresholds=[threshold],
         units=units,
         in_folds=in_folds,
+        decisions=[decisions],
     )
 
 

@@ -72,7 +72,7 @@ class ClassReport:
 
 
 def report_classes(table: Table, columns: ClassColumns, options: Options) -> ClassReport:
-    """It counts rows whatever the unit, since a predicted class cannot be averaged over an eye's images."""
+    """It counts rows whatever the unit, since a predicted class is one image's."""
     problems, predictions = Problems(table.source), table.column(columns.predicted)
     true = read_classes(table.column(columns.true), columns.names, options.ungradable, problems)
     status = read_status(table, table.column(options.score))

@@ -18,9 +18,9 @@ from fas_monai.audit.options import CompareOptions
 from fas_monai.audit.page import write_report
 from fas_monai.audit.pairing import pair
 from fas_monai.audit.plots import Line, forest
-from fas_monai.audit.runs import options_of, read_run
+from fas_monai.audit.runs import options_of_two, read_run
 from fas_monai.audit.subsets import Measured, measure
-from fas_monai.audit.wording import LEVEL, NAMES, ends, number
+from fas_monai.audit.wording import LEVEL, NAMES, ends, number, positive_decision
 from fas_monai.drawing import plot_style
 from fas_monai.errors import InputError
 from fas_monai.stats.intervals import Estimate
@@ -77,7 +77,7 @@ class Comparison:
             {"differences.svg": self._plot()},
             account=self._account,
             measured=self._measured[0],
-            thresholds=[own.threshold for own in self._options.of_each],
+            decisions=[positive_decision(model.threshold, model.decision) for model in self._options.of_each],
             options=self._options,
             sources=self._sources,
             by_patient=everyone.patients < everyone.n or everyone.noun != "row" or self._options.worse_eye,
@@ -94,9 +94,9 @@ def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Compari
         b: The second model's predictions, for the same cases in any order, or its run's folder.
     """
     runs = read_run(a), read_run(b)
-    options = CompareOptions(**options_of(*runs, given))
-    if options.threshold is None and options.threshold_b is not None:
-        raise InputError("--threshold_b needs --threshold, which is A's.")
+    options = CompareOptions(**options_of_two(*runs, given))
+    if len({model.threshold is None and not model.decision for model in options.of_each}) > 1:
+        raise InputError("--threshold_b and --decision_b need --threshold or --decision, which is A's.")
     (first, notes), (second, _) = (
         rows_of_split(open_table(run.predictions if run else data, name, own, own.id, own.score), own.score, own)
         for run, data, name, own in zip(runs, (a, b), ("Table A", "Table B"), options.of_each, strict=True)
@@ -105,7 +105,7 @@ def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Compari
     del first, second
     cases, counting = counted_cases(cases, options)
     with tqdm(total=options.replicates, desc="Resampling", mininterval=0.5) as bar:
-        measured = measure(cases, cases.thresholds, options, bar.update)
+        measured = measure(cases, options, bar.update)
     table = difference_table(*measured)
     synthetic = cases.synthetic or any(run.synthetic for run in runs if run)
     doubts = [*[f"{SYNTHETIC}."] * synthetic, *(caution for run in runs if run for caution in run.cautions)]

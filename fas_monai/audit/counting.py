@@ -9,6 +9,7 @@ import pandas as pd
 from fas_monai.audit.cases import Cases, OneClassError
 from fas_monai.audit.options import Options
 from fas_monai.audit.wording import count
+from fas_monai.decisions.visits import judge_units, needs_retake
 from fas_monai.errors import InputError
 from fas_monai.stats.bootstrap import Threshold
 from fas_monai.stats.groups import UNKNOWN
@@ -41,6 +42,8 @@ def _merged(cases: Cases, units: Units) -> Cases:
         cases,
         scores=list(map(units.scores, cases.scores)),
         thresholds=list(map(shared, cases.thresholds)),
+        decisions=[None if decided is None else judge_units(units, decided) for decided in cases.decided],
+        incomplete=needs_retake(units, cases.scores[0]),
         label=label,
         patients=pd.Categorical.from_codes(units.patients(), cases.patients.categories),
         attributes=[compact(units.groups(own.codes), own.names, own.name, own.remarks) for own in cases.attributes],
@@ -72,18 +75,19 @@ def _merged_by_worse_eye(cases: Cases, units: Units) -> Cases:
 
 def _about_the_units(cases: Cases, units: Units) -> Iterator[str]:
     yield f"The metrics count {count(units.codes.max() + 1, units.unit)}, from {count(len(units.codes), 'row')}."
-    if units.eye_column is None:
+    if units.eye_column is None and units.unit == "eye":
         yield "No column names eyes, so each row counted as an eye of its own."
+    elif units.eye_column is None:
+        yield "No column names eyes, so a patient could be cleared without images of both, unlike in deployment."
     else:
         yield f"The column '{units.eye_column}' said which eye each row shows."
         if unknown := int((units.side == "").sum()):
-            yield f"The eye is unknown in {count(unknown, 'row')}, and each of those counted as an eye of its own."
-    if units.unit == "patient" and (alone := int((~units.varies(units.eyes)).sum())):
-        yield f"Only one eye was counted for {count(alone, 'patient')}. Deployment clears no such patient."
+            effect = "counted as an eye of its own" if units.unit == "eye" else "could refer, and cleared no eye"
+            yield f"The eye is unknown in {count(unknown, 'row')}, and each of those {effect}."
+        if units.unit == "patient" and (alone := int((~units.varies(units.eyes)).sum())):
+            yield f"Only one eye was counted for {count(alone, 'patient')}, who need a retake unless it refers them."
     if differing := int(replace(units, unit="eye").varies(cases.label).sum()):
         yield f"In {count(differing, 'eye')} the images' labels differ, and the eye counted as positive."
-    if units.eyes.max() + 1 < len(units.eyes) and any(((own < 0) | (own > 1)).any() for own in cases.scores):
-        yield "The scores are not probabilities, and an eye's were averaged as they are."
     for attribute in cases.attributes:
         if len(mixed := _mixed(units, attribute.codes)):
             yield f"'{attribute.name}' varies within {count(len(mixed), units.unit)}, whose group counted as unknown."

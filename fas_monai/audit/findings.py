@@ -90,10 +90,10 @@ def worse_unknowns(measured: Measured, margin: float) -> Iterator[str]:
 def about_the_rows(measured: Measured) -> Iterator[str]:
     everyone = measured.everyone
     if ungradable := everyone.n - len(everyone.ranked):
-        text = f"Ungradable: {ungradable:,} of {count(everyone.n, everyone.noun)}. The AUC and the other "
+        text = f"Ungradable or refused: {ungradable:,} of {count(everyone.n, everyone.noun)}. The AUC and the other "
         text += f"metrics of ranking and calibration use the other {len(everyone.ranked):,}."
-        if measured.model.threshold is not None:
-            text += " Sensitivity, specificity and the other metrics of a decision count ungradable as referred."
+        if measured.model.decides:
+            text += " Sensitivity, specificity and the other metrics of a decision count a retake as referred."
         yield text
 
 
@@ -109,7 +109,7 @@ def audit_findings(
     figures = {name: with_interval(draws.estimate) for name, draws in everyone.figures.items() if draws.defined}
     among = "on" if len(everyone.ranked) == everyone.n else f"on the {len(everyone.ranked):,} gradable of"
     text = f"The AUC is {figures['auc']} {among} {cohort_sentence(everyone)}."
-    if threshold is not None:
+    if measured.model.decides:
         text += f" At {at_threshold(threshold)}, sensitivity is {figures['sensitivity']}"
         text += f" and specificity is {figures['specificity']}."
     yield Finding("fact", "Overall:", text)

@@ -160,7 +160,10 @@ def operating_points(
             if (own := floor.groups[group.name].threshold) is not None:
                 thresholds[group.rows] = own
         plans += [("own", breakdown.name, s, thresholds) for s in (everyone, *breakdown.groups, *breakdown.unknown)]
-    shares = [share for _, _, subset, limits in plans for share in _shares(cases, subset.rows, ~(score < limits))]
+    retakes = False if cases.incomplete is None else cases.incomplete
+    shares = [
+        share for _, _, subset, limits in plans for share in _shares(cases, subset.rows, ~(score < limits) | retakes)
+    ]
     estimates, points = _estimates(cases, shares, options), []
     for rule, name, subset, limits in plans:
         found = {metric: next(estimates) for metric in _METRICS}

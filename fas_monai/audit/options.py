@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fas_monai.audit.wording import MARGIN
-from fas_monai.flags import About, Flags, Replicates, Seed, Values
+from fas_monai.flags import About, Count, Flags, Replicates, Seed, Values
 from fas_monai.tables.units import Unit
 
 NumberOrColumn = Annotated[float | str | None, Field(union_mode="left_to_right")]
@@ -27,6 +27,9 @@ class Options(Flags):
     threshold: Annotated[
         NumberOrColumn, About("A score at or above it is a positive decision. It may name a column of thresholds.")
     ] = None
+    decision: Annotated[
+        str | None, About("In place of --threshold, a column of the model's own decisions, such as 1 and 0.")
+    ] = None
     positive: Annotated[Values, About("The labels that count as positive, if the labels are not 0 and 1.")] = []
     negative: Annotated[Values, About("The labels that count as negative, if the positive ones leave several.")] = []
     ungradable: Annotated[Values, About("More labels that mean ungradable. Their rows are left out and counted.")] = []
@@ -38,10 +41,15 @@ class Options(Flags):
     ] = None
     split_column: Annotated[str | None, About("The column that gives the split, if several could be it.")] = None
     unit: Annotated[
-        Unit, About("What to count: image, eye or patient. An eye's images are averaged, and either eye can refer.")
+        Unit,
+        About("What to count: image, eye or patient. The worst image decides, and clearing a patient takes both eyes."),
     ] = "image"
     eye: Annotated[
         str | None, About("The column of eyes for --unit, if its name does not say so. With none, each row is an eye.")
+    ] = None
+    fields: Annotated[
+        Count | None,
+        About("For --unit, how many gradable images clear an eye. By default one, or two beside a failed one."),
     ] = None
     worse_eye: Annotated[bool, About("Score each patient once, by their highest score and label.")] = False
     margin: Annotated[
@@ -58,12 +66,16 @@ class Options(Flags):
     def _one_way_to_count(self) -> Self:
         if self.worse_eye and self.unit != "image":
             raise ValueError("--worse_eye and --unit each say what to count. Pass one of them.")
+        if self.decision and self.threshold is not None:
+            raise ValueError("--decision and --threshold each say what is positive. Pass one of them.")
         if self.eye and self.worse_eye:
             raise ValueError("--worse_eye takes each row for an eye. To use --eye, pass --unit patient instead.")
         return self
 
 
 class AuditOptions(Options):
+    found_elsewhere = ("score", "label", "groups")  # A run's folder knows them.
+
     sensitivity: Annotated[
         Annotated[float, Field(gt=0, lt=1)] | None,
         About("A floor, such as 0.85. The report adds the threshold at which every group meets it, and its cost."),
@@ -77,9 +89,12 @@ class CompareOptions(Options):
     id: Annotated[str, About("The column that names each row in both tables.")]
     score_b: Annotated[str | None, About("B's column of scores, if it has another name.")] = None
     threshold_b: Annotated[NumberOrColumn, About("B's threshold, if it has its own.")] = None
+    decision_b: Annotated[str | None, About("B's column of decisions, if it has its own.")] = None
 
     @property
     def of_each(self) -> tuple[Self, Self]:
         """The options with which to read A's table, and B's."""
-        threshold = self.threshold if self.threshold_b is None else self.threshold_b
-        return self, self.model_copy(update={"score": self.score_b or self.score, "threshold": threshold})
+        of_b: dict[str, object] = {"score": self.score_b or self.score}
+        if self.threshold_b is not None or self.decision_b:
+            of_b |= {"threshold": self.threshold_b, "decision": self.decision_b}
+        return self, self.model_copy(update=of_b)

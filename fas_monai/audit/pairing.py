@@ -55,6 +55,7 @@ def pair(tables: tuple[Table, Table], options: CompareOptions, *, optional_label
         a,
         scores=a.scores + b.scores,
         thresholds=a.thresholds + b.thresholds,
+        decisions=a.decisions + b.decisions,
         units=eyes[0] if eyes else named.units,
         patients=named.patients,
         notes=named.notes,

@@ -29,9 +29,10 @@ from fas_monai.audit.operating import OperatingPoints, operating_points
 from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.page import render, write_report
 from fas_monai.audit.plots import Line
+from fas_monai.audit.runs import options_of_one, read_run
 from fas_monai.audit.subsets import Breakdown, Measured, Subset, measure
 from fas_monai.audit.verdict import verdict
-from fas_monai.audit.wording import NAMES, ends, number, p_is, threshold
+from fas_monai.audit.wording import NAMES, ends, number, p_is, positive_decision
 from fas_monai.drawing import plot_style
 from fas_monai.errors import Problems
 from fas_monai.stats.intervals import Estimate
@@ -145,7 +146,7 @@ class Audit:
             "group_tables": _group_tables(measured),
             "most_curves": plots.MOST_CURVES,
             "floor": self.floor,
-            "decision": "" if given is None else f"A score of {threshold(given)} or more",
+            "decision": positive_decision(given, self._options.decision),
         }
 
     def section(self, prefix: str) -> str:
@@ -172,15 +173,17 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
     """Measure one model for everyone and for each group, with 95% intervals.
 
     Args:
-        data: A DataFrame, or the path of a CSV or .xlsx file, with a row for each prediction.
+        data: A DataFrame, or the path of a CSV or .xlsx file, with a row for each prediction. It may be a run's
+            folder, which knows its own columns, groups and decisions.
     """
-    options = AuditOptions(**keywords)
-    table = open_table(data, "The table", options, options.score)
+    run = read_run(data)
+    options = AuditOptions(**options_of_one(run, keywords))
+    table = open_table(run.predictions if run else data, "The table", options, options.score)
     table, notes = rows_of_split(table, options.score, options)
-    cases = read_cases(table, options.score, options, Problems(table.source))
+    cases = read_cases(table, options.score, options, Problems(table.source), optional_labels=bool(run))
     del table  # Its text takes more memory than all that follows.
     options.title = title_of(options, source := source_of(data))
-    return audit_cases(cases, options, notes, source)
+    return audit_cases(cases, options, notes, source).with_notes(cautions=run.cautions if run else ())
 
 
 def audit_cases(cases: Cases, options: AuditOptions, notes: Sequence[str], source: Path | None) -> Audit:
@@ -188,6 +191,7 @@ def audit_cases(cases: Cases, options: AuditOptions, notes: Sequence[str], sourc
     cases, counting = counted_cases(cases, options)
     # One order for any order of the file, so that the same seed gives the same draws.
     columns = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
+    columns += [decided for decided in cases.decisions if decided is not None]
     columns += [*(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores]
     cases = cases.take(np.lexsort(columns))
     asked = len(cases.attributes)
@@ -195,7 +199,7 @@ def audit_cases(cases: Cases, options: AuditOptions, notes: Sequence[str], sourc
     cases = replace(cases, attributes=cases.attributes + crosses)
     replicates = options.replicates
     with tqdm(total=replicates * (1 + len(cases.attributes)), desc="Resampling", mininterval=0.5) as bar:
-        (measured,) = measure(cases, cases.thresholds, options, bar.update)
+        (measured,) = measure(cases, options, bar.update)
         chances = [
             chance_of(cases, *pair, replicates, options.seed, bar.update) for pair in enumerate(measured.breakdowns)
         ]

@@ -1,13 +1,13 @@
 """Everyone and each group, with their counts and bootstrapped figures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from fas_monai.audit.cases import Cases
 from fas_monai.audit.options import Options
-from fas_monai.stats.bootstrap import Model, Threshold, bootstrap
+from fas_monai.stats.bootstrap import Model, bootstrap
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.stats.intervals import Draws
 from fas_monai.stats.metrics import METRICS
@@ -82,14 +82,12 @@ class Measured:
     breakdowns: list[Breakdown]
 
 
-def measure(
-    cases: Cases, thresholds: Sequence[Threshold], options: Options, progress: Callable[[int], object]
-) -> list[Measured]:
+def measure(cases: Cases, options: Options, progress: Callable[[int], object]) -> list[Measured]:
     ranked = cases.ranked
     scored = ranked if cases.has_status else None
     models = [
-        Model(score, threshold, np.nanmin(score) >= 0 and np.nanmax(score) <= 1, scored, cases.in_folds)
-        for score, threshold in zip(cases.scores, thresholds, strict=True)
+        Model(score, threshold, np.nanmin(score) >= 0 and np.nanmax(score) <= 1, scored, cases.in_folds, decisions)
+        for score, threshold, decisions in zip(cases.scores, cases.thresholds, cases.decided, strict=True)
     ]
     keys = [(i, code) for i, attribute in enumerate(cases.attributes) for code in np.unique(attribute.codes).tolist()]
     members = [np.flatnonzero(cases.attributes[i].codes == code) for i, code in keys]

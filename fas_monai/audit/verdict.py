@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Measured, Subset
 from fas_monai.audit.wording import Finding, count, in_a_sentence, number
@@ -18,7 +20,24 @@ def _overall(measured: Measured, synthetic: bool) -> Finding:
     patients = count(everyone.patients, "SYNTHETIC patient" if synthetic else "patient")
     patients = f"{everyone.n:,} {everyone.noun}s of {patients}" if everyone.patients < everyone.n else patients
     ungradable = 1 - len(everyone.ranked) / everyone.n
-    return Finding("fact", "Overall:", f"{values} in {patients}{f', {ungradable:.1%} ungradable' * bool(ungradable)}.")
+    text = f"{values} in {patients}{f', {ungradable:.1%} ungradable' * bool(ungradable)}."
+    return Finding("fact", "Overall:", f"{text} {about_retakes(measured)}".strip())
+
+
+def about_retakes(measured: Measured) -> str:
+    """The two parts of the sensitivity, since a model that will not look at an image has not found its disease."""
+    everyone = measured.everyone
+    if not measured.model.decides or not (retakes := int(np.isnan(measured.model.decided).sum())):
+        return ""
+    hits, by_retake = (
+        round(everyone.figures[name].estimate.value * everyone.positives)
+        for name in ("sensitivity", "sensitivity_from_retakes")
+    )
+    return (
+        f"A retake counts as referred, and is needed for {retakes:,} of {count(everyone.n, everyone.noun)}. "
+        f"The sensitivity's {hits:,} of {everyone.positives:,} are {hits - by_retake:,} detected and "
+        f"{count(by_retake, 'retake')}."
+    )
 
 
 def by_metric(gaps: list[Gap], attributes: int) -> str:
@@ -68,7 +87,7 @@ def verdict(measured: Measured, table: list[list[Gap]], margin: float, synthetic
         yield _found(shown, len(table))
     elif open_:
         yield Finding("open", "No gap was found,", "which is no proof that there is none.")
-    has_threshold = measured.model.threshold is not None
+    has_threshold = measured.model.decides
     if has_threshold:
         yield _missed(measured, gaps)
     if bounded:

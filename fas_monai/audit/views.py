@@ -15,7 +15,7 @@ from fas_monai.audit.gaps import Gap, find_gaps
 from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.page import write_report
 from fas_monai.audit.single import AUDIT_FILES, PLOTS, Audit, audit_cases, source_of, title_of
-from fas_monai.audit.verdict import by_metric
+from fas_monai.audit.verdict import about_retakes, by_metric
 from fas_monai.audit.wording import Finding, count, number, with_interval
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
@@ -39,10 +39,11 @@ class View:
     positive: Sequence[str] = ()
     negative: Sequence[str] = ()
     threshold: float | str | None = None
+    decision: str | None = None
 
     def options(self, shared: dict[str, Any]) -> AuditOptions:
-        own = {name: getattr(self, name) for name in ("score", "label", "positive", "negative", "threshold")}
-        return AuditOptions(**shared, **own)
+        names = "score", "label", "positive", "negative", "threshold", "decision"
+        return AuditOptions(**shared, **{name: getattr(self, name) for name in names})
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def _verdict(parts: list[_Part], lacking: list[View], classes: ClassReport | Non
     aucs = [f"{number(p.audit.measured.everyone.figures['auc'].estimate.value)} for {p.view.title}" for p in parts]
     kappa = f" The {classes.columns.kappa} is {number(classes.everyone.kappa.value)}." if classes else ""
     yield Finding("fact", "Overall:", f"AUC {_joined(aucs)}.{kappa}")
+    if retakes := about_retakes(parts[0].audit.measured):
+        yield Finding("fact", f"Retakes, for {parts[0].view.title}:", retakes)
     allowing = f", allowing for {len(parts)} views" * (len(parts) > 1)
     unclear = [part.view.title for part in parts if part.of_kind("open")]
     if shown := [f"{part.view.title} ({named})" for part in parts if (named := part.of_kind("shown"))]:
@@ -146,7 +149,7 @@ class ViewsAudit:
             measured=first.measured,
             by_patient=first.by_patient,
             floor=first.floor,
-            decision="A score at or above a view's threshold" if self._options.threshold is not None else "",
+            decision="What a view's own rule refers" * first.measured.model.decides,
         )
 
 
@@ -171,7 +174,8 @@ def audit_views(
         raise InputError(f"A report needs at least one view, and each needs a key of its own. Got [{listing(keys)}].")
     options, source = [view.options(shared) for view in views], source_of(data)
     first = options[0].model_copy(update={"title": title_of(options[0], source)})
-    columns = [name for own in options for name in (own.score, own.label, own.threshold) if isinstance(name, str)]
+    named = (name for view in views for name in (view.score, view.label, view.threshold, view.decision))
+    columns = [name for name in named if isinstance(name, str)]
     table = open_table(data, "The table", first, *columns, *([classes.true, classes.predicted] if classes else []))
     table, notes = rows_of_split(table, first.score, first)
 

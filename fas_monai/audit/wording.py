@@ -51,7 +51,16 @@ def threshold(value: float | str) -> str:
     return f"each row's value of '{value}'" if isinstance(value, str) else f"{value:.6g}"
 
 
-def at_threshold(value: float | np.ndarray) -> str:
+def positive_decision(given: float | str | None, column: str | None) -> str:
+    """What counted as one, if anything did."""
+    if column:
+        return f"A yes in the column '{column}'"
+    return "" if given is None else f"A score of {threshold(given)} or more"
+
+
+def at_threshold(value: float | np.ndarray | None) -> str:
+    if value is None:
+        return "the model's own decisions"
     return "each row's own threshold" if isinstance(value, np.ndarray) else f"threshold {value:.4g}"
 
 

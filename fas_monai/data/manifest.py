@@ -25,7 +25,7 @@ from fas_monai.tables.patients import (
 )
 from fas_monai.tables.reading import Table, read_table
 from fas_monai.tables.units import Unit, Units, read_units
-from fas_monai.tasks import TASKS, Findings, Task
+from fas_monai.tasks import REFERRING_TASKS, TASKS, Findings, Task, View
 
 __all__ = ["Layout", "Manifest", "image_paths"]
 
@@ -51,6 +51,9 @@ class Layout:
     unit: Unit = "image"
     eye_column: str | None = None
     folds: int | None = None
+    refer: Sequence[str] = ()
+    fields: int | None = None
+    finding: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Layout":
@@ -61,11 +64,15 @@ class Layout:
         return Classes(self.positive, self.negative, self.ungradable)
 
     def make_task(self) -> Task:
-        return TASKS[self.task](self.label_column, self.classes, tuple(self.levels))
+        finding = dict(self.finding or {})
+        code = finding["code"] if finding.get("scheme") == "SCT" else None
+        kind = (REFERRING_TASKS if self.refer else TASKS)[self.task]
+        return kind(self.label_column, self.classes, tuple(self.levels), tuple(self.refer), code)
 
     @property
     def _used(self) -> list[str]:
-        return [self.image_column, self.label_column, *split_option(self.label_column), *columns_of(self.attribute)]
+        labels = [self.label_column, *split_option(self.label_column), *self.refer]
+        return [self.image_column, *labels, *columns_of(self.attribute)]
 
     def read(self, path: Path, encoding: str | None = None) -> Table:
         optional = [self.patient_column or "patient", self.split_column or "split"]
@@ -95,7 +102,8 @@ class Layout:
         layout = replace(layout, image_column=images, patient_column=patient or NONE, split_column=split or NONE)
         task = layout.make_task().fitted(table)
         layout = replace(layout, levels=task.levels)
-        if stored and task.has_referral and (remaining := layout.classes.remaining(table.column(layout.label_column))):
+        has_one_label = TASKS[layout.task].has_referral
+        if stored and has_one_label and (remaining := layout.classes.remaining(table.column(layout.label_column))):
             if not layout.classes.surely_negative(remaining):
                 cautions.append(f"The run counted all these labels as negative: {listing(remaining)}.")
             layout = replace(layout, negative=remaining)
@@ -115,13 +123,13 @@ class Layout:
         patient = "patient" if patient and patient.casefold() == NONE else patient
         return table, replace(self, image_column=images, label_column=label, patient_column=patient)
 
-    def audit_options(self) -> dict[str, Any]:
-        """Of a fitted layout: the keywords with which an audit reads all its rows, for the task's first view."""
-        view = self.make_task().views[0]
+    def audit_options(self, view: View | None = None) -> dict[str, Any]:
+        """Of a fitted layout: the keywords with which an audit reads all its rows. By default for the first view."""
+        view = view or self.make_task().views[0]
         classes = {name: list(getattr(view.classes, name)) for name in ("positive", "negative", "ungradable")}
         groups = {"groups": list(self.attribute), "unknown": list(self.unknown), "known": list(self.known)}
         columns = {"score": view.score, "label": view.label, "patient": self.patient_column, "eye": self.eye_column}
-        return classes | groups | columns | {"unit": self.unit, "split": "all"}
+        return classes | groups | columns | {"unit": self.unit, "fields": self.fields, "split": "all"}
 
 
 def _without_split(table: Table, named: str | None) -> Table:
@@ -156,7 +164,7 @@ class Manifest:
             table, targets = table.select(is_labelled), targets[is_labelled]
         self.table, self.layout, self.root = table, layout, root
         self.targets, self.strata = targets, task.strata(targets)
-        self.labels = np.nan_to_num(targets[:, task.views[0].output], nan=UNGRADABLE).astype(np.int8)
+        self.labels = np.nan_to_num(task.labels(targets), nan=UNGRADABLE).astype(np.int8)
         self.rows: list[int] = table.frame.index.tolist()
         self.paths = self._read_paths()
         patient, split = (None if name == NONE else name for name in (layout.patient_column, layout.split_column))
@@ -194,9 +202,8 @@ class Manifest:
 
     def units(self) -> Units:
         layout = self.layout
-        return read_units(
-            self.table, layout.unit, layout.patient_column, layout.eye_column, layout.image_column, "eye_column"
-        )
+        columns = layout.patient_column, layout.eye_column, layout.image_column
+        return read_units(self.table, layout.unit, *columns, "eye_column", layout.fields)
 
     def people(self) -> np.ndarray:
         """Each row's patient, or its image where no column names patients."""

@@ -7,16 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from fas_monai.audit.cases import Cases, distinct_specs, open_table, read_attributes, read_cases, rows_of_split
+from fas_monai.audit.cases import (
+    Cases,
+    Predictions,
+    distinct_specs,
+    open_table,
+    read_attributes,
+    read_cases,
+    rows_of_split,
+)
 from fas_monai.audit.counting import counted_cases, units_of
 from fas_monai.audit.findings import are_decisions
 from fas_monai.audit.folder import check_folder
-from fas_monai.audit.runs import options_of, read_run
+from fas_monai.audit.runs import options_of_one, read_run
 from fas_monai.errors import InputError, Problems
 from fas_monai.explain.evidence import Evidence
 from fas_monai.explain.factors import follows_from_the_score, of_units
 from fas_monai.explain.options import ExplainOptions
 from fas_monai.explain.report import EXPLANATION_FILES, Explanation
+from fas_monai.stats.bootstrap import decide
 from fas_monai.stats.roc import observed
 from fas_monai.tables.attributes import CROSS, Attribute, columns_of, compact
 from fas_monai.tables.reading import Table
@@ -48,14 +57,25 @@ def _counted_factors(
 
 
 def _with_a_threshold(cases: Cases) -> tuple[Cases, str]:
-    if are_decisions(score := cases.scores[0]):
-        return replace(cases, thresholds=[float(np.nanmax(score))]), "the higher of the two scores"
-    threshold = float(observed(score, cases.label, np.flatnonzero(cases.ranked)).threshold_at(_SPECIFICITY)[0])
-    return replace(cases, thresholds=[threshold]), f"the one at which everyone's specificity is {_SPECIFICITY:.2f}"
+    """The tests move a threshold on the score, so they need one even where the table has the model's decisions."""
+    score, (decided,) = cases.scores[0], cases.decided
+    curve = observed(score, cases.label, np.flatnonzero(cases.ranked))
+    if decided is not None:
+        specificity = max(np.mean(decided[cases.ranked & (cases.label == 0)] == 0), 1e-3)
+        note = "The model's own decisions hold. The tests that move a threshold start from one of the same specificity."
+        return replace(cases, thresholds=[float(curve.threshold_at(specificity)[0])]), note
+    threshold, which = float(np.nanmax(score)), "the higher of the two scores"
+    if not are_decisions(score):
+        threshold = float(curve.threshold_at(_SPECIFICITY)[0])
+        which = f"the one at which everyone's specificity is {_SPECIFICITY:.2f}"
+    decided = decide(score, threshold)
+    if cases.incomplete is not None:
+        decided[cases.incomplete & (decided == 0)] = np.nan
+    return replace(cases, thresholds=[threshold], decisions=[decided]), f"With no --threshold, it is {which}."
 
 
 def read_evidence(
-    file: Path, options: ExplainOptions, *, of_a_run: bool = False
+    file: Predictions, options: ExplainOptions, *, of_a_run: bool = False
 ) -> tuple[Evidence, np.ndarray | None, list[str]]:
     """Also each case's place in the table, unless cases are eyes or patients, and notes on how it was read."""
     table = open_table(file, "The table", options, options.score, *columns_of(options.by))
@@ -70,8 +90,8 @@ def read_evidence(
     places, specs = np.flatnonzero(cases.usable), {own.name: spec for spec, own in (*by.items(), *groups)}
     cases, notes = counted, [*notes, *cases.notes, *counting, *remarks]
     if cases.thresholds[0] is None:
-        cases, which = _with_a_threshold(cases)
-        notes.append(f"With no --threshold, it is {which}.")
+        cases, note = _with_a_threshold(cases)
+        notes.append(note)
     # The audit's order, so that any order of the file gives the same draws.
     keys = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
     order = np.lexsort([*keys, *(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores])
@@ -104,9 +124,8 @@ def explanation_of(source: Path, out: Path, flags: dict[str, Any]) -> Explanatio
     if taken := [f"--{name}" for name in ("score", "label", "positive", "negative", "split") if name in flags]:
         raise InputError(f"A run is explained as it was trained. For {taken[0]}, name its predictions.csv instead.")
     # The tests that read images are of single images, whatever the run's own report counts.
-    known = options_of(run, None, {"unit": "image"} | flags)
-    known = {name: value for name, value in known.items() if name in ExplainOptions.model_fields}
-    options = ExplainOptions(**{"threshold": run.options["threshold"], "title": f"Explanation of {run.name}"} | known)
+    known = options_of_one(run, {"unit": "image", "title": f"Explanation of {run.name}"} | flags)
+    options = ExplainOptions(**{name: value for name, value in known.items() if name in ExplainOptions.model_fields})
     if not options.groups:
         raise InputError("The run was trained with no --attribute. Name the groups to compare with --groups.")
     evidence, places, notes = read_evidence(run.predictions, options, of_a_run=True)

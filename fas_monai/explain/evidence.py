@@ -62,8 +62,13 @@ class Evidence:
 
     @property
     def threshold(self) -> np.ndarray:
-        """Each case's. In cross-validation it is that of the case's fold."""
-        return np.broadcast_to(np.asarray(self.cases.thresholds[0], float), self.score.shape)
+        """Each case's. In cross-validation it is that of the case's fold.
+
+        It is infinite where a retake or another output decides otherwise than the score would.
+        """
+        threshold = np.broadcast_to(np.asarray(self.cases.thresholds[0], float), self.score.shape)
+        is_referred = self.cases.decided[0] != 0
+        return np.where(is_referred == ~(self.score < threshold), threshold, np.where(is_referred, -np.inf, np.inf))
 
     def on_logit_scale(self, score: np.ndarray) -> np.ndarray:
         is_probability = np.nanmin(self.score) >= 0 and np.nanmax(self.score) <= 1

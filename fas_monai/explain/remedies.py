@@ -42,7 +42,7 @@ class Remedies:
         balance = f"For one model that serves all, {self._train('balance', question.attribute)}."
         if self.run and not self.run.can_be_adapted:
             return balance
-        model = shlex.quote(str(self.run.predictions.parent)) if self.run else "RUN"
+        model = shlex.quote(str(self.run.folder)) if self.run else "RUN"
         return (
             "If the groups are sites or cameras, fit the model to each on its own patients: "
             f"`fas-monai adapt {model} --manifest site.csv --out adapted`. {balance}"

@@ -67,7 +67,7 @@ class Explanation:
     def of(
         cls, evidence: Evidence, options: Options, run: StoredRun | None = None, notes: Sequence[str] = ()
     ) -> "Explanation":
-        (measured,) = measure(evidence.cases, evidence.cases.thresholds, options, int)
+        (measured,) = measure(evidence.cases, options, int)
         layer = LastLayer(evidence, evidence.cohort) if evidence.cohort else None
         remedies, backwards = Remedies(run, options, evidence.specs), on_reversed(measured)
         table = [] if backwards else find_gaps(measured, options.margin)

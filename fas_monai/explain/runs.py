@@ -87,7 +87,7 @@ class _Run:
             )
         self.images = self.trained.images([[path] for path in manifest.paths], manifest.table)
         self.predictor = self.trained.predictor(chosen_device(options.device))
-        self.output = self.trained.task.views[0].output
+        self.output = self.trained.task.main_view.output
 
     def _encode(self, rows: np.ndarray) -> tuple[list[Result], np.ndarray]:
         """Each image's result with its features, and its quality, from one reading of it."""
@@ -116,7 +116,7 @@ class _Run:
         unasked = dict(_other_columns(manifest, options))
         columns = {column.name: column for column in (*unasked.values(), *factors, *groups)}
         specs = {column.name: spec for spec, column in unasked.items()} | self.evidence.specs
-        label, patient = manifest.targets[:, self.output], pd.factorize(manifest.people())[0]
+        label, patient = manifest.task.labels(manifest.targets), pd.factorize(manifest.people())[0]
         case = np.full(len(label), -1)
         case[self.rows] = np.arange(len(self.rows))
         trained = (manifest.split == "train") & ~np.isnan(label)
@@ -214,7 +214,7 @@ def explain_run(
     stored: StoredRun, evidence: Evidence, places: np.ndarray, options: ExplainOptions, notes: list[str]
 ) -> Explanation:
     """`places` has each case's row in the run's predictions."""
-    run = _Run(stored.predictions.parent, evidence, places, options)
+    run = _Run(stored.folder, evidence, places, options)
     evidence, more = run.enriched()
     explanation = Explanation.of(evidence, options, stored, [*notes, *more])
     gallery = run.gallery(explanation) if options.examples else {}

@@ -14,6 +14,7 @@ from fas_monai.components import targets
 from fas_monai.data.manifest import Manifest
 from fas_monai.data.split import SHARES
 from fas_monai.export.disclosure import FEWEST_TO_SHOW, may_show
+from fas_monai.migrations.decisions import with_decisions
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.predictions import audit_of_views
@@ -55,9 +56,9 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
     """`record` is the exported one. `attributes`, if any, take the place of the run's."""
     manifest = trained.manifest(attributes)
     people, replicates = manifest.people(), trained.settings["replicates"]
-    views, thresholds = manifest.task.views, trained.thresholds()
-    of_views = {view.score: thresholds[view.output] for view in views}
-    audit = audit_of_views(manifest, trained.folder.predictions, of_views, cross=False, replicates=replicates)
+    views, rule = manifest.task.views, trained.rule()
+    predictions = with_decisions(trained.folder.predictions, trained.record)
+    audit = audit_of_views(manifest, predictions, rule, cross=False, replicates=replicates)
     by_view = audit.metrics.fillna({"attribute": "", "group": ""})
     metrics = by_view[by_view["view"] == views[0].name] if "view" in by_view else by_view
     every, groups, unnamed = list(_groups(manifest)), [], 0
@@ -68,8 +69,8 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
     status = read_status(
         tested := read_table(trained.folder.predictions, [views[0].score]), tested.column(views[0].score)
     )
-    if status is not None:  # Refused images are in no figure, and so in no count.
-        splits[-1][splits[-1].copy()] = manifest.units().take(splits[-1]).countable(status == "refused")
+    if status is not None:  # Copies of training images are in no figure, and so in no count.
+        splits[-1][splits[-1].copy()] = manifest.units().take(splits[-1]).without(status == "excluded")
     shown = np.array([may_show(list(masks[:, rows]), kinds, people[rows], manifest.labels[rows]) for rows in splits]).T
     for (attribute, name, members), allowed in zip(every, shown, strict=True):
         if name and len(set(people[members])) < FEWEST_TO_SHOW:
@@ -97,7 +98,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
             for (attribute, name, members), is_shown in zip(every, allowed, strict=True)
             if is_shown and (members & tested_rows).any()
         ]
-        others.append({"name": view.name, "threshold": thresholds[view.output], "rows": rows})
+        others.append({"name": view.name, "threshold": rule.thresholds[view.output], "rows": rows})
     # ES-AUC and the worst group's AUC would give away a hidden group's.
     hidden = {attribute for attribute, allowed in zip(kinds, shown, strict=True) if not allowed[-1]}
     attributes = [name for name in metrics["attribute"].unique() if name and name not in hidden]
@@ -121,6 +122,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         else "its own optimiser",
         groups=groups,
         task=manifest.task,
+        rule=rule,
         others=others,
         unnamed=unnamed,
         equity={name: [_figure(metrics, name, "", metric) for metric in _OF_ATTRIBUTES] for name in attributes},

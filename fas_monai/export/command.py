@@ -37,6 +37,7 @@ _KEPT = (
     "val_auc",
     "statuses",
     "thresholds",
+    "cut_points",
     "preprocessing",
     "input_shape",
     "network",
@@ -66,7 +67,7 @@ def _record(trained: TrainedModel, finding: Finding | None) -> dict[str, Any]:
     record = {key: trained.record.get(key) for key in _KEPT} | {"settings": settings, "design": asdict(trained.design)}
     record |= {"appearance": trained.admission.appearance, "orientation": trained.admission.as_stored}
     record["label"] = trained.record.get("label") or label_of(trained.manifest())
-    if settings["finding"] is None and trained.task.has_referral:
+    if settings["finding"] is None and not trained.outcome.several:
         raise InputError(
             f"Say what {Outcome.of(record).rule} means, as the model's DICOM reports will name it: pass "
             "--finding NAME or NAME,CODE with a SNOMED CT code, such as --finding 'diabetic retinopathy,4855003'."

@@ -1,7 +1,12 @@
 """Brings the record that any release stored in run.json to today's form."""
 
+import json
+from pathlib import Path
 from typing import Any
 
+from fas_monai.errors import InputError
+
+FORMAT_VERSION = 5
 OLDEST_TO_CONTINUE = 3
 
 # What a run did before there was a setting for it.
@@ -13,6 +18,20 @@ _BEFORE_THE_SETTING: dict[str, Any] = {
 }
 _BEFORE_IN_FAS = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5, "fas_budget": 1.0, "fas_balance": False}
 ASSUMED_FINDING = {"name": "diabetic retinopathy", "code": "4855003", "scheme": "SCT"}
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """A run.json as it is stored, or None if there is none. Every command reads it here."""
+    if not path.is_file():
+        return None
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        version = int(record["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not the record of a fas_monai run.") from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format {version} and this release reads {FORMAT_VERSION}: upgrade.")
+    return record
 
 
 def _preprocessing(size: list[int], preprocess: str, config: dict[str, Any]) -> dict[str, Any] | None:

@@ -27,6 +27,7 @@ class Design:
     views: int = 1
     outputs: int = 1
     ordered: bool = False
+    findings: int = 0  # The last outputs, which are no grades and so stay out of the order.
     head: str | None = None  # In a user's own network, the name of the linear layer that gives the logits.
 
 
@@ -52,18 +53,20 @@ class Calibrated(nn.Module):
 
     def __init__(self, design: Design) -> None:
         super().__init__()
-        self.design, self.views, self.ordered = design, design.views, design.ordered
+        self.design, self.views = design, design.views
+        self.grades = design.outputs - design.findings if design.ordered else 0
         each = (design.outputs,) if design.outputs > 1 else ()
         self.register_buffer("calibration", torch.stack([torch.ones(each), torch.zeros(each)]))
         self.register_buffer("threshold", torch.full(each, 0.5, dtype=torch.float64))
 
     def _in_order(self, logits: Tensor) -> Tensor:
         """A higher grade is never more likely to be reached than a lower. ONNX has no cumulative minimum."""
-        if self.training or not self.ordered:
+        if self.training or not self.grades:
             return logits
         columns = [logits[:, 0]]
         for output in range(1, logits.shape[1]):
-            columns.append(torch.minimum(columns[-1], logits[:, output]))
+            column = logits[:, output]
+            columns.append(torch.minimum(columns[-1], column) if output < self.grades else column)
         return torch.stack(columns, dim=1)
 
     def calibrated(self, logits: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class Evaluation:
         self.trained.require_finished()
         settings, wants_seen = self.settings, self.settings.split in ("train", "val")
         results, cautions = without_seen(self.trained, self.manifest, self.places, results, keep=wants_seen)
-        task, thresholds = self.trained.task, self.trained.thresholds(settings.threshold)
+        rule = self.trained.rule(settings.threshold)
         if all(result.verdict.reason for result in results):
             reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
             is_named = self.split in ("train", "val")
@@ -70,12 +70,14 @@ class Evaluation:
             raise InputError(f"No image could be scored ({reasons}).{advice}")
         stored, synthetic = self.trained.settings, self.trained.record["synthetic"]
         (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
-        write_predictions(self.manifest, task, self.places, results, self.predictions, synthetic)
+        write_predictions(self.manifest, rule, self.places, results, self.predictions, synthetic)
         write_text(self.predictions.with_name(_DIGEST), sha256(self.predictions))
         data = "trained on SYNTHETIC phantoms" if synthetic else self.trained.outcome.title
         title = f"{stored['bundle']} ({stored['method']}), {data}: "
         title += "all rows" if self.split == "all" else f"{self.split} split"
         title += f" of {settings.manifest.name}" if settings.manifest else ""
-        of_views, notes = {view.score: thresholds[view.output] for view in task.views}, [self.trained.outcome.sentence]
+        notes = [self.trained.outcome.sentence]
         cautions += seen_caution(results)
-        report(self.manifest, self.predictions, of_views, notes, cautions, replicates=settings.replicates, title=title)
+        if lacking := [name for name in rule.task.refer if name not in self.manifest.task.refer]:
+            cautions.append(f"The model also refers for {listing(lacking)}, which these labels leave out.")
+        report(self.manifest, self.predictions, rule, notes, cautions, replicates=settings.replicates, title=title)

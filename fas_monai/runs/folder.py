@@ -14,8 +14,7 @@ from fas_monai.audit.folder import own_files
 from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.errors import InputError
 from fas_monai.files import locked, remove_partial, write_text
-
-FORMAT_VERSION = 4
+from fas_monai.migrations.records import FORMAT_VERSION, read_record
 
 
 def has_folds(record: dict[str, Any]) -> bool:
@@ -97,16 +96,7 @@ class RunFolder:
         self.rows.unlink(missing_ok=True)
 
     def read_record(self) -> dict[str, Any] | None:
-        if not self.record.is_file():
-            return None
-        try:
-            record = json.loads(self.record.read_text(encoding="utf-8"))
-            version = int(record["format_version"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.record} is not the record of a fas_monai run.") from error
-        if version > FORMAT_VERSION:
-            raise InputError(f"{self.record} has format {version} and this release reads {FORMAT_VERSION}: upgrade.")
-        return record
+        return read_record(self.record)
 
     def write_record(self, record: dict[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False)

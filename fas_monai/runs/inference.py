@@ -61,18 +61,14 @@ class Inference:
             raise InputError("Name the images to score with --dataset_dir or --manifest.")
         nameless = Result(Verdict("refused", "the row names no image"))
         results = [own if name else nameless for own, name in zip(results, self.names, strict=True)]
-        task, thresholds = self.trained.task, self.trained.thresholds(self.settings.threshold)
-        logits = logits_of(results, task.outputs)
+        rule = self.trained.rule(self.settings.threshold)
         rows = pd.DataFrame({"image": [name.encode(errors="backslashreplace").decode() for name in self.names]})
-        rows = rows.assign(**task.columns(logits)).join(pd.DataFrame(task.decisions(logits, thresholds)).astype("Int8"))
+        rows = rows.assign(**rule.columns(logits_of(results, rule.task.outputs)))
         rows["status"] = [str(result.verdict) for result in results]
         write_csv(marked_synthetic(rows) if self.trained.record["synthetic"] else rows, self.predictions)
         count = Counter(result.verdict.status for result in results)
         if count["refused"] == len(results):
             raise InputError(f"No image could be scored. The reasons are in {self.predictions}.")
-        scored = (
-            f"Scored {count['ok']:,} images"
-            + f" at threshold {thresholds[task.views[0].output]:.4f}" * task.has_referral
-        )
+        scored = f"Scored {count['ok']:,} images" + f" at threshold {rule.threshold:.4f}" * rule.has_referral
         text = f"{scored}, found {count['ungradable']:,} ungradable and refused {count['refused']:,}"
         logger.log(logging.INFO if count["ok"] == len(results) else logging.WARNING, "%s: %s", text, self.predictions)

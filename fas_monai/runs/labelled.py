@@ -13,27 +13,42 @@ from fas_monai.runs.trained import TrainedModel
 from fas_monai.settings.common import LabelledSettings
 from fas_monai.tables.attributes import columns_of
 from fas_monai.tables.reading import Table, column_key, read_table
-from fas_monai.tasks import Task
+from fas_monai.tables.status import SEEN_PATIENT
+from fas_monai.tasks import TASKS, Task
 
 _COLUMNS = ("image_column", "label_column", "patient_column", "split_column", "eye_column")
-_SEEN_PATIENT = Verdict("refused", "the model was trained or tuned on this patient")
+_SEEN_PATIENT = Verdict("refused", SEEN_PATIENT)
 
 
 def _of_the_run(stored: dict[str, Any], flags: dict[str, Any], table: Table) -> dict[str, Any]:
     """The run's settings that hold for this table: the names of columns that it has, and the values of its label."""
     keys = [key for key in _COLUMNS if stored[key] and (not flags["manifest"] or table.find(stored[key].split(",")[0]))]
-    keys += ["attribute", "unknown", "known", "task", "unit", *["levels"] * (not flags.get("task"))]
+    keys += [
+        "attribute",
+        "unknown",
+        "known",
+        "task",
+        "unit",
+        "fields",
+        "finding",
+        *["levels"] * (not flags.get("task")),
+    ]
     label = stored["label_column"] or "label"
     has_same_label = ("label_column" in keys or table.find(label)) and flags["label_column"] in (None, label)
     if has_same_label and not flags["positive"]:
         keys += ["positive", "negative", "ungradable"]
-    return {key: stored[key] for key in keys if stored.get(key) and not flags.get(key)}
+    taken = {key: stored[key] for key in keys if stored.get(key) and not flags.get(key)}
+    refer = [name for name in stored.get("refer", ()) if table.find(name) and not flags.get("task")]
+    if stored["task"] == "findings":
+        labelled = [column_key(name) for name in (flags["label_column"] or label).split(",")]
+        refer = [name for name in refer if column_key(name) in labelled]
+    return taken | {"refer": refer}
 
 
 def _check_views(model: Task, labelled: Task) -> None:
     """The labels must ask what the model answers."""
-    if model.is_ordered and labelled.is_ordered and labelled.views[0].output != model.views[0].output:
-        raise InputError(f"This model refers {model.views[0].name}. For another rule, pass --task binary as well.")
+    if model.is_ordered and labelled.is_ordered and labelled.main_view.output != model.main_view.output:
+        raise InputError(f"This model refers {model.main_view.name}. For another rule, pass --task binary as well.")
     known = {column_key(view.score) for view in model.views}
     if strangers := [view.name for view in labelled.views if column_key(view.score) not in known]:
         raise InputError(f"The model does not predict {listing(strangers)}. Its findings are {listing(model.levels)}.")
@@ -45,7 +60,7 @@ def read_labelled(trained: TrainedModel, settings: LabelledSettings, needs_attri
     Without `needs_attributes`, those of the run's attributes that the table lacks are left out.
     """
     flags, stored, task = settings.model_dump(), trained.settings, trained.task
-    if flags.get("task") and not task.has_referral:
+    if flags.get("task") and not TASKS[task.name].has_referral:
         raise InputError(f"--task binary is for a model of grades, and this one predicts {task.name}.")
     root = settings.dataset_dir or (settings.manifest.parent if settings.manifest else trained.image_root())
     names = [name for key in _COLUMNS for name in (flags[key], stored[key], key.removesuffix("_column")) if name]

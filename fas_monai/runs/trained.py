@@ -17,6 +17,7 @@ from fas_monai.data.decode import AsStored
 from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.datasets.cache import image_item
 from fas_monai.datasets.signs import signs_of
+from fas_monai.decisions import DecisionRule
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.methods import METHODS, Method
 from fas_monai.migrations.orientation import stored_orientation
@@ -91,14 +92,10 @@ class TrainedModel:
             raise InputError(f"This model needs its method, {self.settings['method']}: pass --plugin with its file.")
         return method(**{flag: self.settings[flag] for flag in method.model_fields if flag in self.settings})
 
-    def thresholds(self, first: float | None = None) -> list[float]:
-        """One for each output. `first` takes the place of the one that decides a referral."""
-        values = list(self.record.get("thresholds") or [self.record["threshold"]])
-        if first is not None and not self.task.has_referral:
-            raise InputError(f"--threshold is for a model with one decision, and this one predicts {self.task.name}.")
-        if first is not None:
-            values[self.task.views[0].output] = first
-        return values
+    def rule(self, threshold: float | None = None, fields: int | None = None) -> DecisionRule:
+        """The stored rule, with the main finding's `threshold` and the number of `fields` if they are given."""
+        rule = DecisionRule.of(self.record).with_threshold(threshold)
+        return replace(rule, fields=fields or rule.fields)
 
     @cached_property
     def admission(self) -> Admission:

@@ -10,7 +10,7 @@ from fas_monai.tables.units import Unit
 
 Threshold = Annotated[
     Annotated[float, Field(ge=0, le=1)] | None,
-    About("A probability at or above it is a positive decision.", default="The model's"),
+    About("It replaces the main finding's [threshold](tasks.md#the-threshold).", default="The model's"),
 ]
 
 

@@ -14,7 +14,7 @@ from fas_monai.networks.names import resolve
 from fas_monai.settings.common import OF_THE_MACHINE, LabelledSettings, load_plugin_flag
 from fas_monai.tables.columns import split_option
 from fas_monai.tables.units import Unit
-from fas_monai.tasks import TASKS
+from fas_monai.tasks import REFERRING_TASKS, TASKS
 
 MAX_INPUT_VOXELS = 512**3
 
@@ -55,6 +55,21 @@ class TrainSettings(LabelledSettings):
     unit: Annotated[
         Unit, About("What the threshold and the audit count: each `image`, `eye` or `patient`.", after_training=True)
     ] = "image"
+    refer: Annotated[
+        Values,
+        About(
+            "Columns of [findings that refer](tasks.md#findings-that-refer), such as macular oedema. Each is a further "
+            "output and may have empty cells. With `--task findings` it names some of them."
+        ),
+    ] = Field([])
+    fields: Annotated[
+        Count | None,
+        About(
+            "How many gradable images [clear an eye](tasks.md#from-images-to-an-answer).",
+            default="One, or two beside an image without a result",
+            after_training=True,
+        ),
+    ] = None
     folds: Annotated[
         Annotated[Count, Field(ge=2, le=20)] | None,
         About("[Cross-validates](tasks.md#cross-validation) by patient in this many folds, and ignores any split."),
@@ -220,6 +235,8 @@ class TrainSettings(LabelledSettings):
             raise ValueError(f"Pass {targets[0]} or {targets[1]}, not both: one threshold can be set for only one.")
         if not targets:
             setattr(self, *TASKS[self.task].default_target)
+        if self.refer and self.task not in REFERRING_TASKS:
+            raise ValueError(f"--refer is for the tasks {listing(REFERRING_TASKS)}.")
         if (self.fold or 0) > (self.folds or 0):
             raise ValueError("--fold is one of the --folds, from 1 on.")
         self.training_method.check(self.epochs, trains_features=not self.frozen or self.hidden > 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from typing import TypeAlias
 
@@ -17,12 +17,18 @@ from fas_monai.stats.roc import Curves, Ranking
 Threshold: TypeAlias = float | np.ndarray | None  # An array has each row's own.
 
 
+def decide(score: np.ndarray, threshold: Threshold) -> np.ndarray:
+    """1 for a score at or above the threshold, 0 for one below it, and NaN for no score."""
+    return np.where(np.isnan(score), np.nan, score >= (np.inf if threshold is None else threshold))
+
+
 @dataclass(frozen=True)
 class Model:
-    """A model's scores, with NaN for an ungradable image. That, or a score at or above `threshold`, is a referral.
+    """A model's scores, with NaN for an image without a result.
 
-    `ranked` marks the rows of the ranking and calibration metrics, which all need a score. With it, the share of
-    gradable rows is a metric too. With `in_folds`, the scores are pooled from a cross-validation.
+    `decisions` are 1 for a referral, 0 for none and NaN for a retake, which counts as referred. Without them, they
+    follow from `threshold`. `ranked` marks the rows of the ranking and calibration metrics, which all need a score.
+    With it, the share of gradable rows is a metric too. With `in_folds`, the scores are pooled from a cross-validation.
     """
 
     score: np.ndarray
@@ -30,16 +36,25 @@ class Model:
     probabilities: bool = False
     ranked: np.ndarray | None = None
     in_folds: bool = False
+    decisions: np.ndarray | None = None
+
+    @property
+    def decides(self) -> bool:
+        return self.threshold is not None or self.decisions is not None
+
+    @cached_property
+    def decided(self) -> np.ndarray:
+        return decide(self.score, self.threshold) if self.decisions is None else self.decisions
 
     @property
     def metrics(self) -> list[AuditMetric]:
-        has = {"threshold": self.threshold is not None, "status": self.ranked is not None}
+        has = {"threshold": self.decides, "status": self.ranked is not None}
+        has |= {"retakes": self.decides and (has["status"] or bool(np.isnan(self.decided).any()))}
         has |= {"scores": True, "probabilities": self.probabilities}
         return [metric for metric in METRICS.values() if has[metric.needs]]
 
     def refers(self, rows: np.ndarray) -> np.ndarray:
-        threshold = np.broadcast_to(np.inf if self.threshold is None else self.threshold, self.score.shape)
-        return ~(self.score[rows] < threshold[rows])
+        return self.decided[rows] != 0
 
     def split(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those of the rows that are ranked, and the others."""
@@ -53,21 +68,20 @@ class _Tally:
         self.ranked, others = model.split(rows)
         self.model, self.rows, self.ranking = model, rows, Ranking(model.score, label, self.ranked)
         self.label, self.metrics = label, model.metrics
-        positive, referred = label[others].astype(bool), model.refers(others)
-        kinds = (positive & referred, ~positive & ~referred, positive, ~positive, np.isnan(model.score[others]))
-        self.unranked = [others[kind] for kind in kinds]
-        self.referred = [model.refers(own) for own in (self.ranking.positives, self.ranking.negatives)]
+        positive, referred, is_retake = label[rows].astype(bool), model.refers(rows), np.isnan(model.decided[rows])
+        # Errors and rows without a score are few, so the other counts follow from these and from the curves' totals.
+        self.few = [others[label[others] == kind] for kind in (1, 0)] + [others[np.isnan(model.score[others])]]
+        self.few += [
+            rows[kind] for kind in (positive & ~referred, ~positive & referred, is_retake, is_retake & positive)
+        ]
         self.parts: list[dict[str, np.ndarray]] = []
 
     def add(self, weights: np.ndarray, curves: Curves, pooled: Callable[[float], np.ndarray]) -> None:
-        hits, clears, positives, negatives, ungradable = (weights[:, rows].sum(axis=1) for rows in self.unranked)
-        if isinstance(threshold := self.model.threshold, np.ndarray):
-            hits = hits + curves.positive_weights[:, self.referred[0]].sum(axis=1)
-            clears = clears + curves.negative_weights[:, ~self.referred[1]].sum(axis=1)
-        elif threshold is not None:
-            hits, clears = hits + curves.true_positives(threshold), clears + curves.true_negatives(threshold)
+        positives, negatives, ungradable, missed, false, *retakes = (weights[:, rows].sum(axis=1) for rows in self.few)
         positives, negatives = positives + curves.positives, negatives + curves.negatives
-        counts = Counts(curves, pooled, positives, negatives, ungradable, hits, clears)
+        counts = Counts(
+            curves, pooled, positives, negatives, ungradable, positives - missed, negatives - false, *retakes
+        )
         values = {metric.name: metric.compute(counts) for metric in self.metrics}
         if self.model.probabilities:
             _, excess = counts.calibration

@@ -20,8 +20,8 @@ GRADABLE = "gradable_share"
 class Counts:
     """One set of rows, with a value for each bootstrap replicate.
 
-    `curves` hold the rows that have a score. The counts include ungradable images, as referred. `hits` and `clears`
-    are the true positives and true negatives. `pooled` gives everyone's threshold at a specificity.
+    `curves` hold the rows that have a score. The counts include retakes, as referred. `hits` and `clears` are the
+    true positives and true negatives. `pooled` gives everyone's threshold at a specificity.
     """
 
     curves: Curves
@@ -31,6 +31,8 @@ class Counts:
     ungradable: np.ndarray
     hits: np.ndarray
     clears: np.ndarray
+    retakes: np.ndarray
+    positive_retakes: np.ndarray
 
     @property
     def rows(self) -> np.ndarray:
@@ -62,7 +64,7 @@ class AuditMetric:
     name: str
     title: str
     compute: Callable[[Counts], np.ndarray]
-    needs: Literal["scores", "probabilities", "threshold", "status"] = "threshold"
+    needs: Literal["scores", "probabilities", "threshold", "status", "retakes"] = "threshold"
     table: str = "Decisions at the threshold"
     has_gap: bool = False
     rests_on: Literal["all", "positive", "negative", "referred", "cleared", "rarer class"] = "all"
@@ -108,6 +110,15 @@ METRICS = {
         ),
         AuditMetric("accuracy", "Accuracy", lambda c: ratio(c.hits + c.clears, c.rows)),
         AuditMetric("positive_rate", "Positive rate", lambda c: ratio(c.referred, c.rows)),
+        AuditMetric("retake_rate", "Retake rate", lambda c: ratio(c.retakes, c.rows), "retakes", "Retakes"),
+        AuditMetric(
+            "sensitivity_from_retakes",
+            "Sensitivity from retakes",
+            lambda c: ratio(c.positive_retakes, c.positives),
+            "retakes",
+            "Retakes",
+            rests_on="positive",
+        ),
         AuditMetric(
             GRADABLE, "Gradable share", lambda c: 1 - ratio(c.ungradable, c.rows), "status", "Gradable images", True
         ),

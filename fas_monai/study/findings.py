@@ -73,7 +73,7 @@ def withheld_findings(results: Results) -> Iterator[Finding]:
     """For each test set and attribute, the images that have no result and each group's gradable share."""
     for cell, seeds in results.test.items():
         table = seeds[min(seeds)].table
-        usable, groups = ~table.left_out["refused"], table.attributes[0]
+        usable, groups = ~table.left_out["excluded"], table.attributes[0]
         scored = table.ranked & usable
         if scored.all():
             continue
@@ -83,8 +83,8 @@ def withheld_findings(results: Results) -> Iterator[Finding]:
         yield Finding(
             "fact",
             f"Images without a result, by {cell.attribute}:",
-            f"of {count(len(usable), 'test image')}, {(usable & ~scored).sum():,} were ungradable and "
-            f"{(~usable).sum():,} refused or left out. Every AUC uses only the {scored.sum():,} that all runs "
+            f"of {count(len(usable), 'test image')}, {(usable & ~scored).sum():,} were ungradable or refused, and "
+            f"{(~usable).sum():,} left out. Every AUC uses only the {scored.sum():,} that all runs "
             f"scored{by_patient}. The gradable share is {listing(shares, most=50)}.",
         )
 

@@ -23,9 +23,9 @@ COLUMNS = [*_KEYS, "side", "metric", "mean", "sd", "seeds", "ci_low", "ci_high",
 
 
 def _measure(scored: Scored, seed: int) -> dict[str, Draws]:
-    """As in the audit, an ungradable case counts as referred."""
+    """As in the audit, a retake counts as referred."""
     units = scored.units
-    model = Model(units.scores[0], units.thresholds[0], ranked=units.ranked)
+    model = Model(units.scores[0], ranked=units.ranked, decisions=units.decided[0])
     return bootstrap([model], units.label, units.patient, [], scored.options.replicates, seed, int)[0][0]
 
 

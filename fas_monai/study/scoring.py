@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.cases import REFUSALS, Cases, OneClassError, read_cases
+from fas_monai.audit.cases import EXCLUDED, Cases, OneClassError, read_cases
 from fas_monai.audit.counting import counted_cases
 from fas_monai.audit.options import Options
 from fas_monai.errors import Problems
@@ -79,7 +79,7 @@ class Scored:
 
     @cached_property
     def kappa(self) -> Estimate:
-        """It counts images, since a predicted grade cannot be averaged over an eye's."""
+        """It counts images, since a predicted grade is one image's."""
         assert self.grades is not None
         (true, predicted), patient = self.grades[:, self.counted], self.table.take(self.counted).patient
         drawing = {"classes": int(self.grades.max()) + 1, "replicates": self.options.replicates, "seed": 0}
@@ -166,6 +166,8 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
         own: dict[str, Any] = {key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")}
         own |= {"score": view.score, "label": view.label, "replicates": replicates}
         threshold = thresholds[view.output] if thresholds and len(runs) == 1 else None
+        if threshold is not None and task.is_compound and not name and "cut_points" in runs[0].record:
+            threshold, own["decision"] = None, "decision"
         options = Options.model_construct(threshold=threshold, **layout.audit_options() | own)
         try:
             cases = read_cases(table, view.score, options, Problems(table.source), optional_labels=True)
@@ -181,12 +183,13 @@ def on_common_rows(test: Mapping[Key, Scored]) -> dict[Key, Scored]:
     withheld: dict[tuple[str, ...], np.ndarray] = {}
     for scored in test.values():
         table, images = scored.table, tuple(scored.images)
-        refused = np.any([table.left_out.get(why, np.zeros(len(images), bool)) for why in REFUSALS], axis=0)
-        withheld[images] = np.stack([~table.ranked, refused]) | withheld.get(images, False)
+        excluded = np.any([table.left_out.get(why, np.zeros(len(images), bool)) for why in EXCLUDED], axis=0)
+        withheld[images] = np.stack([~table.ranked, excluded]) | withheld.get(images, False)
 
     def narrowed(scored: Scored) -> Scored:
-        (unscored, refused), table = withheld[tuple(scored.images)], scored.table
-        scores, left_out = [np.where(unscored, np.nan, table.scores[0])], table.left_out | {"refused": refused}
-        return replace(scored, table=replace(table, scores=scores, left_out=left_out))
+        (unscored, excluded), table = withheld[tuple(scored.images)], scored.table
+        scores, left_out = [np.where(unscored, np.nan, table.scores[0])], table.left_out | {"excluded": excluded}
+        decisions = [None if decided is None else np.where(unscored, np.nan, decided) for decided in table.decisions]
+        return replace(scored, table=replace(table, scores=scores, decisions=decisions, left_out=left_out))
 
     return {key: own for key, scored in test.items() if (own := narrowed(scored)).is_defined}

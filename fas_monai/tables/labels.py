@@ -92,6 +92,13 @@ class Classes:
         return labels.fillna(FAULTY).to_numpy(np.int8)
 
 
+def read_yes_or_no(column: pd.Series, problems: Problems) -> np.ndarray:
+    """1 and 0, from those numbers or from words such as yes and no."""
+    answers = label_keys(column).map(dict.fromkeys(_NEGATIVE, 0) | dict.fromkeys(_POSITIVE, 1))
+    report_cells(column[answers.isna()], problems, "not a decision such as 1 or 0, or yes or no")
+    return answers.fillna(FAULTY).to_numpy(np.int8)
+
+
 def is_unlabelled(column: pd.Series, named: Sequence[str]) -> np.ndarray:
     """Which cells are empty or say NA, unless a class has that name. -1 is often a class."""
     return label_keys(column).isin(MISSING - {"-1", *map(fold, named)}).to_numpy()

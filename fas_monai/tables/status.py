@@ -11,9 +11,15 @@ STATUS_COLUMNS = ("image_status", "status")
 NOTE_COLUMNS = ("model_note", "note")
 SYNTHETIC = "SYNTHETIC data: the results say nothing about patients"
 
+# The reasons for which an image is kept out of a report, though the model would score it.
+SEEN_IMAGE = "the model was trained or tuned on this image"
+SEEN_PATIENT = "the model was trained or tuned on this patient"
+COPY = "it is a copy of another patient's image"
+EXCLUDING = (SEEN_IMAGE, SEEN_PATIENT, COPY)
+
 
 def read_status(table: Table, score: pd.Series) -> np.ndarray | None:
-    """Each row's `ok`, `ungradable` or `refused`, or None if no column says that.
+    """Each row's `ok`, `ungradable`, `refused` or `excluded` for one of those reasons, or None if no column says that.
 
     A column that has other words, or that withholds a row which has a score, is about something else.
     """
@@ -26,6 +32,7 @@ def read_status(table: Table, score: pd.Series) -> np.ndarray | None:
     if status.isna().any() or not folded(score[withheld]).isin(["", "na", "nan"]).all():
         return None
     is_ours = withheld.any() or cells.str.startswith("ok").all()
+    status[cells.isin([f"refused: {reason}" for reason in EXCLUDING])] = "excluded"
     return status.to_numpy(str) if is_ours else None
 
 

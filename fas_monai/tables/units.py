@@ -29,17 +29,18 @@ class Units:
     """Each row's `patient` as a code, and its `side`, which is empty if the eye is unknown.
 
     An image of unknown side counts as an eye of its own. The methods take a value for each row, and give one for
-    each unit, in the order of `codes`.
+    each unit, in the order of `codes`. `fields` is the number of gradable images that clear an eye.
 
     >>> units = Units("patient", np.array([7, 7, 7, 9]), np.array(["left", "left", "right", ""]))
     >>> units.scores(np.array([0.25, 0.75, 0.375, 0.125])).tolist()
-    [0.5, 0.125]
+    [0.75, 0.125]
     """
 
     unit: Unit
     patient: np.ndarray
     side: np.ndarray
     eye_column: str | None = None
+    fields: int | None = None
 
     def take(self, rows: np.ndarray) -> "Units":
         return replace(self, patient=self.patient[rows], side=self.side[rows])
@@ -51,6 +52,12 @@ class Units:
         within = np.where(self.side == "", rows + np.arange(rows), _numbered(self.side))
         return _numbered(_numbered(self.patient) * 2 * rows + within)
 
+    @property
+    def left_or_right(self) -> np.ndarray:
+        """`side`, with codes such as 1 and 2 as left and right. Which is which does not matter to a patient."""
+        codes = np.unique(self.side[self.side != ""])
+        return np.select([self.side == "", np.isin(self.side, codes[:1])], ["", "left"], "right")
+
     @cached_property
     def codes(self) -> np.ndarray:
         """Each row's unit, from 0 without gaps."""
@@ -59,27 +66,18 @@ class Units:
         return self.eyes if self.unit == "eye" else _numbered(self.patient)
 
     def scores(self, score: np.ndarray) -> np.ndarray:
-        """An eye has the mean of its gradable images, and a patient the score of their highest eye.
+        """The score of each unit's worst gradable image. NaN is ungradable.
 
-        NaN is ungradable. A patient with an ungradable eye is ungradable, since that eye may be the worse one.
+        A patient with an ungradable eye is ungradable, since that eye may be the worse one.
         """
         if self.unit == "image":
             return score
-        # Rounding must not let the order of the rows matter, nor move the mean of equal scores across a threshold.
-        order = np.argsort(score)
-        images = pd.Series(score[order], dtype=float).groupby(self.eyes[order])
-        eyes = np.clip(images.mean().to_numpy(), images.min().to_numpy(), images.max().to_numpy())
-        of_rows = eyes[self.eyes]
-        return np.where(self.highest(np.isnan(of_rows)), np.nan, self.highest(of_rows))
+        of_eyes = _highest(score, self.eyes)[self.eyes]
+        return np.where(self.highest(np.isnan(of_eyes)), np.nan, self.highest(of_eyes))
 
-    def countable(self, refused: np.ndarray) -> np.ndarray:
-        """The rows of the units in which each eye has an image that was not refused. This gives a value for each row.
-
-        To count a patient by the other eye alone would make them healthy if the refused one is the diseased one.
-        """
-        if self.unit == "image" or not refused.any():
-            return ~refused
-        return ~self.highest(~_highest(~refused, self.eyes)[self.eyes])[self.codes]
+    def without(self, excluded: np.ndarray) -> np.ndarray:
+        """Marks the rows of the units that have no `excluded` row. The rest of such a unit could be the healthy eye."""
+        return ~self.highest(excluded)[self.codes] if excluded.any() else ~excluded
 
     def highest(self, values: np.ndarray) -> np.ndarray:
         return _highest(values, self.codes)
@@ -117,11 +115,12 @@ def read_units(
     eye: str | None = None,
     images: str | None = None,
     eye_flag: str = "eye",
+    fields: int | None = None,
 ) -> Units:
     """Without a `patient_column`, each row is a patient. `eye` and `images` name the columns of eyes and of files."""
     problems, rows = Problems(table.source), len(table.frame)
     if not patient_column or patient_column.casefold() == NONE:
-        return Units(unit, np.arange(rows), np.full(rows, ""))
+        return Units(unit, np.arange(rows), np.full(rows, ""), None, fields)
     patients = pd.Categorical(read_patients(table.column(patient_column), problems))
     side, column = read_sides(table, NONE if unit == "image" else eye, problems, images, eye_flag)
     problems.raise_any()
@@ -132,4 +131,4 @@ def read_units(
             f"--unit eye needs to know which eye each row shows, and no column or file name of {table.source} says. "
             f"Name the column with --{eye_flag}, or pass --{eye_flag} {NONE} if each row is one eye."
         )
-    return Units(unit, patients.codes.astype(np.intp), side, column)
+    return Units(unit, patients.codes.astype(np.intp), side, column, fields)

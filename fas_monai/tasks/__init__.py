@@ -1,11 +1,15 @@
 """What a model predicts. The audit stays binary, and runs on each of a task's views."""
 
-from fas_monai.tasks.base import Task, View, threshold_column
+from fas_monai.tasks.base import Task, View, decision_column, threshold_column
 from fas_monai.tasks.binary import Binary
 from fas_monai.tasks.classes import Categories
 from fas_monai.tasks.findings import Findings
 from fas_monai.tasks.grades import Grades
+from fas_monai.tasks.referral import BinaryWithFindings, GradesWithFindings, ReferringFindings
 
 TASKS: dict[str, type[Task]] = {task.name: task for task in (Binary, Grades, Categories, Findings)}
+REFERRING_TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (BinaryWithFindings, GradesWithFindings, ReferringFindings)
+}
 
-__all__ = ["TASKS", "Binary", "Findings", "Task", "View", "threshold_column"]
+__all__ = ["REFERRING_TASKS", "TASKS", "Binary", "Findings", "Task", "View", "decision_column", "threshold_column"]

@@ -1,7 +1,6 @@
 """What every task has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -47,9 +46,11 @@ class Task(ABC):
         column: the manifest's column of labels.
         classes: what the flags say of its values.
         levels: the grades, classes or findings, in the order of the outputs.
+        refer: the findings of `--refer`.
+        finding_code: the SNOMED CT code of the disease, if the user gave one.
 
     Attributes:
-        is_ordered: whether each output is never more likely than the one before.
+        is_ordered: whether it has grades, of which each is never more likely than the one before.
         is_exclusive: whether the outputs are the logits of a softmax.
         has_referral: whether its first view decides a referral, and so stands for the model.
         default_target: what the threshold aims at, unless a flag says.
@@ -63,6 +64,8 @@ class Task(ABC):
     column: str = "label"
     classes: Classes = field(default_factory=Classes)
     levels: tuple[str, ...] = ()
+    refer: tuple[str, ...] = ()
+    finding_code: str | None = None
 
     def fitted(self, table: Table) -> Self:
         """With the `levels` of this table, unless it has them."""
@@ -76,6 +79,44 @@ class Task(ABC):
     @abstractmethod
     def views(self) -> list[View]:
         """What the audit reports on."""
+
+    @property
+    def main_view(self) -> View:
+        """The first view that rests on one output and one column of labels. `--threshold` is about this one."""
+        return self.views[0]
+
+    @property
+    def findings_referred(self) -> list[int]:
+        """The outputs whose labels call for a referral."""
+        return [self.main_view.output] * self.has_referral
+
+    @property
+    def referring(self) -> list[int]:
+        """The outputs that refer an image once they pass their thresholds."""
+        return self.findings_referred
+
+    @property
+    def is_compound(self) -> bool:
+        """Whether more than one output can refer an image, so that no threshold on one score gives the decision."""
+        return self.has_referral and (self.outputs > 1 or bool(self.refer))
+
+    @property
+    def scale(self) -> list[int]:
+        """The grades from the lowest, if the task has any. Its first outputs are those of all but the lowest."""
+        return []
+
+    @property
+    def ordered_outputs(self) -> int:
+        return len(self.scale[1:])
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences for a report on what the views mean."""
+        return []
+
+    def labels(self, targets: np.ndarray) -> np.ndarray:
+        """Each row's label in the first view."""
+        return targets[:, self.views[0].output]
 
     @property
     def output_names(self) -> list[str]:
@@ -102,7 +143,7 @@ class Task(ABC):
     @property
     def selecting(self) -> list[int]:
         """The outputs whose mean validation metric picks the epoch."""
-        return [view.output for view in (self.views[:1] if self.has_referral else self.views)]
+        return [view.output for view in ([self.main_view] if self.has_referral else self.views)]
 
     def loss(self) -> "nn.Module":
         from torch import nn  # An audit reads a run's task, and never imports torch.
@@ -125,11 +166,9 @@ class Task(ABC):
         probabilities = self.probabilities(logits)
         return {view.score: probabilities[:, view.output] for view in self.views}
 
-    def decisions(self, logits: np.ndarray, thresholds: Sequence[float]) -> dict[str, np.ndarray]:
-        """1, 0 or NaN for each view, under the name of its column. `thresholds` has one for each output."""
-        probabilities = self.probabilities(logits)
-        decided = np.where(np.isnan(probabilities), np.nan, probabilities >= np.asarray(thresholds))
-        return {view.score.replace("probability", "decision", 1): decided[:, view.output] for view in self.views}
+
+def decision_column(view: View) -> str:
+    return view.score.replace("probability", "decision", 1)
 
 
 def threshold_column(view: View) -> str:

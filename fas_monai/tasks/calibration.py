@@ -1,12 +1,10 @@
-"""The calibration and the decision threshold, from the validation split."""
+"""The calibration of a model's probabilities, from the validation split."""
 
 import logging
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, log_softmax
-
-from fas_monai.stats.roc import at_least, observed
 
 logger = logging.getLogger(__name__)
 
@@ -50,21 +48,3 @@ def fit_softmax(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     bounds = [(_LOWEST_SLOPE, None), *[(None, None)] * classes]
     slope, *intercepts = minimize(cross_entropy, [1, *[0] * classes], jac=True, bounds=bounds, tol=1e-12).x
     return np.array([np.full(classes, slope / scale), intercepts - slope * centre / scale])
-
-
-def choose_threshold(
-    probabilities: np.ndarray, labels: np.ndarray, specificity: float | None, sensitivity: float | None
-) -> float:
-    """The threshold that just meets the target."""
-    curve = observed(probabilities, labels, np.arange(len(labels)))
-    if sensitivity:
-        edge = curve.ranking.positive_scores[-at_least(sensitivity, curve.positives[0])]
-    else:
-        edge = curve.threshold_at(specificity or 0.9)[0]
-    return between_scores(probabilities, edge)
-
-
-def between_scores(probabilities: np.ndarray, edge: float) -> float:
-    """A threshold that decides as `edge` does, halfway between two scores so that rounding flips no decision."""
-    below = probabilities[probabilities < edge].max(initial=0.0)
-    return float((below + probabilities[probabilities >= edge].min(initial=1.0)) / 2)

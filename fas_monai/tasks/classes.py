@@ -93,7 +93,3 @@ class Categories(Task):
     def columns(self, logits: np.ndarray) -> dict[str, Any]:
         predicted = np.where(np.isnan(logits[:, 0]), "", np.take(self.levels, np.nan_to_num(logits).argmax(axis=1)))
         return {"predicted_class": predicted.tolist(), **super().columns(logits)}
-
-    def decisions(self, logits: np.ndarray, thresholds: Any) -> dict[str, np.ndarray]:
-        """The predicted class is the decision."""
-        return {}

@@ -16,7 +16,8 @@ from fas_monai.tasks.base import Agreement, Task, View
 _MOST_GRADES = 20
 _HIGHEST_STEP = 9
 _INTERNATIONAL_SCALE = range(5)
-_NAMES_ON_THAT_SCALE = {2: "referable", 3: "vision-threatening"}
+_RETINOPATHY_NAMES = {2: "referable", 3: "vision-threatening"}
+_DIABETIC_RETINOPATHY = "4855003"
 
 
 def _whole_numbers(values: Any, flag: str) -> list[int]:
@@ -36,15 +37,15 @@ class Grades(Task):
     default_target = ("sensitivity", 0.85)
 
     @property
-    def grades(self) -> list[int]:
+    def scale(self) -> list[int]:
         return _whole_numbers(self.levels, "levels")
 
     @property
     def referred_from(self) -> int:
         lowest = _whole_numbers(self.classes.positive, "positive")[0]
-        if not self.grades[0] < lowest <= self.grades[-1]:
-            raise InputError(f"--positive must refer some of the grades {listing(self.grades)}, and not all of them.")
-        return min(grade for grade in self.grades if grade >= lowest)
+        if not self.scale[0] < lowest <= self.scale[-1]:
+            raise InputError(f"--positive must refer some of the grades {listing(self.scale)}, and not all of them.")
+        return min(grade for grade in self.scale if grade >= lowest)
 
     def _read(self, table: Table, problems: Problems) -> np.ndarray:
         """Each row's grade, or `UNGRADABLE` or `FAULTY`."""
@@ -72,41 +73,65 @@ class Grades(Task):
 
     @property
     def outputs(self) -> int:
-        return len(self.grades) - 1
+        return len(self.scale) - 1
+
+    @property
+    def _is_from_0_to_4(self) -> bool:
+        return self.scale[-1] == 4 and set(self.scale) <= set(_INTERNATIONAL_SCALE)
+
+    @property
+    def _is_retinopathy(self) -> bool:
+        return self._is_from_0_to_4 and self.finding_code == _DIABETIC_RETINOPATHY
 
     def _view(self, grade: int, score: str) -> View:
-        sides = ([str(own) for own in self.grades if (own >= grade) == side] for side in (True, False))
-        is_international = self.grades[-1] == 4 and set(self.grades) <= set(_INTERNATIONAL_SCALE)
-        known = _NAMES_ON_THAT_SCALE.get(grade) if is_international else None
+        sides = ([str(level) for level in self.scale if (level >= grade) == side] for side in (True, False))
+        known = _RETINOPATHY_NAMES.get(grade) if self._is_retinopathy else None
         name = f"grade {grade} or more" + (f" ({known})" if known else "")
         classes = replace(self.classes, **dict(zip(("positive", "negative"), sides, strict=True)))
-        return View(name, self.grades.index(grade) - 1, score, self.column, classes)
+        return View(name, self.scale.index(grade) - 1, score, self.column, classes)
 
     @property
     def views(self) -> list[View]:
-        """The referral, and on the international scale of 0 to 4 also referable and vision-threatening disease."""
-        others = (grade for grade in _NAMES_ON_THAT_SCALE if grade in self.grades[1:] and grade != self.referred_from)
-        named = [self._view(grade, f"probability_{grade}") for grade in others]
-        return [self._view(self.referred_from, "probability"), *(view for view in named if view.name.endswith(")"))]
+        """The referral, and on a scale of 0 to 4 also grade 2 or more and grade 3 or more."""
+        others = [grade for grade in (2, 3) if self._is_from_0_to_4 and grade in self.scale[1:]]
+        return [
+            self._view(self.referred_from, "probability"),
+            *(self._view(grade, f"probability_{grade}") for grade in others if grade != self.referred_from),
+        ]
+
+    @property
+    def referring(self) -> list[int]:
+        """A graver view refers too."""
+        return [view.output for view in self.views if view.output >= self.main_view.output]
+
+    @property
+    def notes(self) -> list[str]:
+        oedema = (
+            "That counts here only in the referral, and only if --refer names it."
+            if self.refer
+            else "This model does not detect it: train with --refer to add it."
+        )
+        by_grade = "Referable and vision-threatening are by the grade alone, and leave out macular oedema."
+        return [f"{by_grade} {oedema}"] * self._is_retinopathy
 
     @property
     def output_names(self) -> list[str]:
-        return [f"grade {grade} or more" for grade in self.grades[1:]]
+        return [f"grade {grade} or more" for grade in self.scale[1:]]
 
     @property
     def agreement(self) -> Agreement:
         """A grade that the data lack keeps its place on the scale. Codes such as ETDRS's 10, 20, 35 are no scale."""
-        grades = range(self.grades[0], self.grades[-1] + 1) if self.grades[-1] <= _HIGHEST_STEP else self.grades
+        grades = range(self.scale[0], self.scale[-1] + 1) if self.scale[-1] <= _HIGHEST_STEP else self.scale
         return Agreement(self.column, "predicted_grade", list(map(str, grades)), ordered=True)
 
     def read(self, table: Table, problems: Problems) -> np.ndarray:
         grades = self._read(table, problems)
-        strangers = (grades >= 0) & ~np.isin(grades, self.grades)
+        strangers = (grades >= 0) & ~np.isin(grades, self.scale)
         advice = "add it to --levels for training, or evaluate with --task binary"
         report_cells(
-            table.column(self.column)[strangers], problems, f"not one of the grades {listing(self.grades)}: {advice}"
+            table.column(self.column)[strangers], problems, f"not one of the grades {listing(self.scale)}: {advice}"
         )
-        targets = (grades[:, None] >= np.array(self.grades[1:])).astype(np.float32)
+        targets = (grades[:, None] >= np.array(self.scale[1:])).astype(np.float32)
         targets[grades == UNGRADABLE], targets[(grades == FAULTY) | strangers] = np.nan, FAULTY
         return targets
 
@@ -117,9 +142,6 @@ class Grades(Task):
         return (targets == 1).sum(axis=1)
 
     def columns(self, logits: np.ndarray) -> dict[str, Any]:
-        """The predicted grade is the highest that is more likely than not to be reached."""
         probabilities = self.probabilities(logits)
-        predicted = pd.array(np.take(self.grades, (probabilities >= 0.5).sum(axis=1)), "Int64")
-        predicted[np.isnan(probabilities[:, 0])] = pd.NA
-        each = {f"probability_{grade}": column for grade, column in zip(self.grades[1:], probabilities.T, strict=True)}
-        return {"probability": probabilities[:, self.views[0].output], "predicted_grade": predicted, **each}
+        each = {f"probability_{grade}": probabilities[:, output] for output, grade in enumerate(self.scale[1:])}
+        return {"probability": None} | each | super().columns(logits)

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 from fas_monai import processes
-from fas_monai.admission import Verdict
+from fas_monai.admission import SEEN, Verdict
 from fas_monai.backends import fixed_kernels
 from fas_monai.datasets import CohortDataset
 from fas_monai.datasets.cache import PreparedImages
 from fas_monai.datasets.cohort import Cohort
 from fas_monai.datasets.features import FrozenFeatures
+from fas_monai.decisions import DecisionRule
+from fas_monai.decisions.choosing import RuleChooser
 from fas_monai.files import replacing, write_text
 from fas_monai.networks import Calibrated
 from fas_monai.runs.folder import RunFolder
@@ -27,7 +29,6 @@ from fas_monai.stats.roc import observed
 from fas_monai.tensors import save_tensors
 from fas_monai.training.epochs import EpochKeeper
 from fas_monai.training.own_parts import set_views
-from fas_monai.training.thresholds import Thresholds
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +51,14 @@ def _save_features(results: Sequence[Result], path: Path) -> None:
             np.save(scratch, features)
 
 
-def thresholds_of(cohort: Cohort, settings: TrainSettings) -> tuple[Thresholds, np.ndarray]:
-    """How the thresholds are chosen, and the places of the rows that they are chosen on."""
-    rows, units = np.array(cohort.rows("val"), int), cohort.manifest.units()
-    rows = rows[units.take(rows).countable(np.array([cohort.verdicts[at].status == "refused" for at in rows], bool))]
-    groups = replace(cohort.manifest.groups, codes=cohort.manifest.groups.codes[rows])
-    targets = settings.specificity, settings.sensitivity, settings.sensitivity_floor
-    return Thresholds(units.take(rows), groups, *targets), rows
+def chooser_of(cohort: Cohort, settings: TrainSettings) -> tuple[RuleChooser, np.ndarray]:
+    """What chooses the decision rule, and the manifest's rows that it is chosen on."""
+    manifest, rows = cohort.manifest, np.array(cohort.rows("val"), int)
+    units = manifest.units()
+    rows = rows[units.take(rows).without(np.array([cohort.verdicts[row] == SEEN for row in rows], bool))]
+    groups = replace(manifest.groups, codes=manifest.groups.codes[rows])
+    aims = settings.specificity, settings.sensitivity, settings.sensitivity_floor
+    return RuleChooser(manifest.task, manifest.targets[rows], units.take(rows), groups, *aims), rows
 
 
 @dataclass(frozen=True)
@@ -83,16 +85,14 @@ class Finishing:
         manifest.problems.raise_any()
         return results, predictor.seconds / predictor.scored
 
-    def _choose_thresholds(self, probabilities: np.ndarray) -> list[float]:
-        """One for each output, from the probabilities of the admitted validation images."""
-        manifest, (thresholds, rows) = self.cohort.manifest, thresholds_of(self.cohort, self.settings)
-        scores, chosen = np.full((len(rows), manifest.task.outputs), np.nan), []
-        scores[np.isin(rows, self.cohort.places("val"))] = probabilities
-        for name, column, labels in zip(manifest.task.output_names, scores.T, manifest.targets[rows].T, strict=True):
-            threshold, cautions = thresholds.choose(name, column, labels)
-            chosen.append(threshold)
-            self.record["cautions"] += cautions
-        return chosen
+    def _choose_rule(self, probabilities: np.ndarray) -> DecisionRule:
+        """From the probabilities of the admitted validation images."""
+        chooser, rows = chooser_of(self.cohort, self.settings)
+        scores = np.full(self.cohort.manifest.targets.shape, np.nan)
+        scores[self.cohort.places("val")] = probabilities
+        rule, cautions = chooser.choose(scores[rows])
+        self.record["cautions"] += [caution for of_output in cautions.values() for caution in of_output]
+        return rule
 
     def _calibrate(self, network: Calibrated) -> list[Result]:
         """Store the calibration and the thresholds in the network. Returns the calibrated validation results."""
@@ -102,10 +102,10 @@ class Finishing:
         network.calibration.copy_(torch.tensor(task.calibration(raw, targets)).view_as(network.calibration))
         logits = network.calibrated(torch.from_numpy(raw).float().to(self.device)).cpu().double().numpy()
         probabilities = task.probabilities(logits)
-        thresholds = self._choose_thresholds(probabilities)
-        network.threshold.copy_(torch.tensor(thresholds, dtype=torch.float64).view_as(network.threshold))
+        rule = self._choose_rule(probabilities)
+        network.threshold.copy_(torch.tensor(rule.thresholds, dtype=torch.float64).view_as(network.threshold))
         self.record["calibration"] = dict(zip(("slope", "intercept"), network.calibration.tolist(), strict=True))
-        self.record.update(threshold=thresholds[task.views[0].output], thresholds=thresholds)
+        self.record.update(rule.as_record())
         columns = ((probabilities[:, output], targets[:, output]) for output in task.selecting)
         self.record["val_auc"] = float(np.mean([observed(x, y, np.flatnonzero(y >= 0)).auc()[0] for x, y in columns]))
         return [result._replace(logits=own) for result, own in zip(results, logits, strict=True)]
@@ -113,9 +113,8 @@ class Finishing:
     def _write_results(self, split: str, results: Sequence[Result], path: Path) -> list[Result]:
         cohort, scored = self.cohort, dict(zip(self.cohort.places(split), results, strict=True))
         results = [scored.get(place, Result(cohort.verdicts[place])) for place in cohort.rows(split)]
-        write_predictions(
-            cohort.manifest, cohort.manifest.task, cohort.rows(split), results, path, self.record["synthetic"]
-        )
+        rule = DecisionRule.of(self.record)
+        write_predictions(cohort.manifest, rule, cohort.rows(split), results, path, self.record["synthetic"])
         return results
 
     def _costs(self, network: Calibrated, training_seconds: float, seconds_per_image: float) -> dict[str, float]:
@@ -160,7 +159,8 @@ class Finishing:
             data = "SYNTHETIC phantoms" if record["synthetic"] else outcome.title
             title = f"{settings.bundle} ({settings.method}), {data}: test split"
             notes = [outcome.sentence, *cohort.notes(), *record["notes"]]
-            thresholds = {view.score: record["thresholds"][view.output] for view in cohort.manifest.task.views}
             cautions, options = record["cautions"] + seen_caution(results), {"replicates": settings.replicates}
-            report(cohort.manifest, folder.predictions, thresholds, notes, cautions, title=title, **options)
+            report(
+                cohort.manifest, folder.predictions, DecisionRule.of(record), notes, cautions, title=title, **options
+            )
         folder.finish(record)

@@ -67,7 +67,7 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: dict[str, Any]) ->
     first, parts = folds[0], []
     manifest, task = first.manifest(), first.task
     for number, fold in enumerate(folds, 1):
-        own = {"fold": number} | {threshold_column(view): fold.thresholds()[view.output] for view in task.views}
+        own = {"fold": number} | {threshold_column(view): fold.rule().thresholds[view.output] for view in task.views}
         table = manifest.layout.read(fold.folder.predictions)
         theirs = {name: f"manifest_{name}" for name in filter(None, map(table.find, own))}
         parts.append(table.frame.rename(columns=theirs).assign(**own))
@@ -80,13 +80,13 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: dict[str, Any]) ->
         notes = [
             first.outcome.sentence,
             f"Every row was scored once, by the one of {len(folds)} models that was neither trained nor tuned on its "
-            "patient. Each model chose its epoch, calibration and threshold on validation patients of its own.",
+            "patient. Each model chose its epoch, calibration and decision rule on validation patients of its own.",
             "Evaluation, inference and export take the model of fold 1.",
         ]
         cautions = [f"Fold {n}: {text}" for n, fold in enumerate(folds, 1) for text in fold.record["cautions"]]
         data = "SYNTHETIC phantoms" if record["synthetic"] else first.outcome.title
         title = f"{settings.bundle} ({settings.method}), {data}: {len(folds)}-fold cross-validation"
-        thresholds = {view.score: threshold_column(view) for view in task.views}
-        report(manifest, folder.predictions, thresholds, notes, cautions, replicates=settings.replicates, title=title)
+        options = {"in_folds": True, "replicates": settings.replicates, "title": title}
+        report(manifest, folder.predictions, first.rule(), notes, cautions, **options)
     folder.finish(record)
     logger.info("Evaluation, inference and export take the model of fold 1, in %s.", first.folder.path)

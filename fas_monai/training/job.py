@@ -37,7 +37,7 @@ from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import write_csv
 from fas_monai.tensors import load_tensors, save_tensors
 from fas_monai.training.epochs import EpochKeeper
-from fas_monai.training.finishing import Finishing, thresholds_of
+from fas_monai.training.finishing import Finishing, chooser_of
 from fas_monai.training.forward import batch_preparation
 from fas_monai.training.own_parts import as_module, own_network, rehearse, sample_loss, set_views
 from fas_monai.training.resuming import check_same_data, run_to_continue
@@ -86,6 +86,8 @@ class Training:
         self.task = self.manifest.task
         self.record["settings"]["levels"] = list(self.task.levels)
         self.design = replace(settings.design(), outputs=self.task.outputs, ordered=self.task.is_ordered)
+        if self.task.is_ordered:
+            self.design = replace(self.design, findings=len(self.task.refer))
         self.feature_width, self.workers = None, settings.num_workers
         cache = None if settings.frozen else settings.image_cache(self.folder.cache)
         self.images: PreparedImages | FrozenFeatures = PreparedImages(preparation, settings.spatial_dims, cache)
@@ -129,8 +131,8 @@ class Training:
         if not (manifest.problems.found and any(signs.unreadable for signs in cohort.signs)):
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
         manifest.problems.raise_any()
-        thresholds, rows = thresholds_of(cohort, settings)
-        thresholds.check(np.isin(rows, cohort.places("val")), manifest.targets[rows, self.task.views[0].output])
+        chooser, rows = chooser_of(cohort, settings)
+        chooser.check(np.isin(rows, cohort.places("val")))
         if self.earlier:
             check_same_data(self.folder, self.earlier, cohort)
         return cohort
