@@ -67,7 +67,7 @@ def test_help_explains_every_argument(name, command, capsys):
 
 
 def test_the_functions_have_real_signatures(predictions):
-    assert str(inspect.signature(audit_predictions)).count("*, score, label, groups, patient=None") == 1
+    assert str(inspect.signature(audit_predictions)).count("*, score=None, label=None, groups=None, patient=None") == 1
     assert inspect.signature(compare_predictions).parameters["score"].default is None
     with pytest.raises(TypeError, match="patinet"):
         audit_predictions(predictions, score="score", label="label", groups="sex", patinet="patient")
