@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from fas_monai.errors import InputError
 from fas_monai.tables.columns import split_option
+from fas_monai.tables.patient_patterns import check_pattern
 
 Result = TypeVar("Result")
 
@@ -23,6 +24,7 @@ def _path(value: Any) -> Path:
 
 Place = Annotated[Path, BeforeValidator(_path)]
 Values = Annotated[list[str], BeforeValidator(split_option)]
+PatientPattern = Annotated[str, BeforeValidator(check_pattern)]
 Replicates = Annotated[int, Field(ge=20, le=100_000)]
 Count = Annotated[int, Field(strict=True, ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -83,7 +83,7 @@ def test_flags_map_columns_grades_and_unknown_groups(tmp_path):
 
 
 def test_every_problem_is_listed_with_its_row(tmp_path):
-    text = CLEAN + "\nd.png,2,007,test,F,old\nb.png,,,tset,F,3\n"
+    text = CLEAN + "\nd.png,2,007,test,F,old\nb.png,1,,tset,F,3\n"
     with pytest.raises(InputError) as caught:
         read(tmp_path / "m.csv", text, attribute=["age:40"])
     for part in (
@@ -91,7 +91,6 @@ def test_every_problem_is_listed_with_its_row(tmp_path):
         "row 6: label is '2'",
         "row 6: age is 'old'",
         "row 7: b.png is also in row 3",
-        "row 7: label is empty",
         "row 7: patient is empty",
         "row 7: split is 'tset'",
     ):

@@ -19,6 +19,8 @@ from fas_monai.migrations.records import FORMAT_VERSION, migrate
 from fas_monai.runs import TrainedModel
 from fas_monai.settings import TrainSettings
 from fas_monai.shipped import BUNDLES, shipped_config
+from fas_monai.study.grid import Grid
+from fas_monai.study.spec import Study
 from tests.released.make import FLAGS, ROOT, thin_weights
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("format*.tar.xz"))
@@ -180,6 +182,40 @@ def test_a_study_that_a_release_finished_trains_nothing(old_bundle, command, tmp
         (tmp_path / "study.yaml").write_text(changed)
         command("study", tmp_path / "study.yaml", "--out", tmp_path / "out", "--dry_run")
         assert "4 runs, and 4 are still to do" in capsys.readouterr().out
+
+
+def test_a_study_of_format_4_keeps_its_runs_though_flags_were_added(command, tmp_path, capsys):
+    """The archive has the records and the predictions of that release's study on synthetic phantoms."""
+    with tarfile.open(Path(__file__).with_name("released") / "study2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    study, text = tmp_path / "study.yaml", (tmp_path / "study.yaml").read_text()
+    then = pd.read_csv(tmp_path / "out" / "results.csv")
+    command("study", study, "--out", tmp_path / "out")
+    said = capsys.readouterr().out
+    assert "2 runs, and 0 are still to do" in said and "An earlier release trained these runs" in said
+    assert pd.read_csv(tmp_path / "out" / "results.csv")["mean"].tolist() == pytest.approx(then["mean"].tolist())
+    for changed, counts in (
+        (f"{text}seeds: [0, 1]\n", "4 runs, and 2"),
+        (text.replace("hidden: 4", "hidden: 4, fields: 2"), "2 runs, and 2"),
+    ):
+        study.write_text(changed)
+        command("study", study, "--out", tmp_path / "out", "--dry_run")
+        assert f"{counts} are still to do" in capsys.readouterr().out
+
+
+def test_a_study_of_grades_never_mixes_runs_with_and_without_cut_points(pictures, tmp_path):
+    def runs(*seeds):
+        settings = {"manifest": str(pictures), "task": "grades", "positive": 1}
+        return Grid(
+            Study(settings=settings, methods="plain", attributes="group", seeds=list(seeds)), tmp_path, tmp_path
+        ).runs
+
+    ((name, run),) = runs(0).items()
+    run.folder.path.mkdir(parents=True)
+    run.folder.predictions.touch(), run.folder.validation.touch()
+    for version, is_kept in ((4, False), (FORMAT_VERSION, True)):
+        run.folder.record.write_text(json.dumps({"format_version": version, "finished": True}))
+        assert list(runs(0)) == [name] and (name in runs(0, 1)) == is_kept
 
 
 def test_an_unfinished_run_keeps_its_own_settings_and_ends_as_it_would_have(quick, tmp_path):

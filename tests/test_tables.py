@@ -79,7 +79,7 @@ def test_the_command_names_the_patient_column_and_takes_none(predictions, audit)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda rows: rows.drop(columns="who"), "0_left and 0_right look like two eyes.*--patient_column 'image'"),
+        (lambda rows: rows.drop(columns="who"), "0_left and 0_right look like two eyes.*--patient_pattern"),
         (lambda rows: rows.assign(image=range(40)).rename(columns={"who": "ID"}), "'ID' repeat.*--patient_column"),
         (lambda rows: rows.assign(mrn=rows.who, subject=range(40)), "disagree: 'mrn', 'subject'"),
     ],
@@ -108,9 +108,11 @@ def test_the_ids_of_sites_are_no_patients(eyes, tmp_path):
 
 @pytest.mark.parametrize("form", ["{}_{}.jpg", "P{:03d}{}", "{1}/{0}.png", "scans/{}_{}2.jpg"])
 @pytest.mark.parametrize("sides", [("left", "right"), ("OS", "OD"), ("L", "R")])
-def test_patients_come_from_file_names_when_asked(form, sides, eyes, tmp_path):
+def test_file_names_are_patients_only_in_a_stored_run(form, sides, eyes, tmp_path):
     rows = eyes.assign(image=[form.format(*pair) for pair in zip(eyes.who, sides * 20, strict=True)])
-    assert list(pd.factorize(manifest(rows, tmp_path, patient_column="image").patients)[0]) == list(eyes.who)
+    assert list(pd.factorize(manifest(rows, tmp_path, True, patient_column="image").patients)[0]) == list(eyes.who)
+    with pytest.raises(InputError, match="Add --patient_pattern"):
+        manifest(rows, tmp_path, patient_column="image")
 
 
 def test_a_patient_typed_in_two_letter_cases_cannot_be_in_two_splits(tmp_path):
@@ -278,7 +280,10 @@ def test_training_on_a_workbook_with_a_column_for_each_eye(tiny, tmp_path):
     wide = rows[::2].rename(columns={"image": "Left-Fundus"}).assign(**{"Right-Fundus": list(rows.image[1::2])})
     wide.drop(columns=["patient", "split"]).to_excel(tmp_path / "m.xlsx", index=False)
     table = {"manifest": tmp_path / "m.xlsx", "dataset_dir": tiny["manifest"].parent, "report": True}
-    run_config("train", output_dir=tmp_path / "run", image_column="Left-Fundus,Right-Fundus", **tiny | table)
+    table["image_column"] = "Left-Fundus,Right-Fundus"
+    with pytest.raises(InputError, match="no patient column"):
+        run_config("train", output_dir=tmp_path / "run", **tiny | table)
+    run_config("train", output_dir=tmp_path / "run", patient_column="none", **tiny | table)
     split = pd.read_csv(tmp_path / "run" / "split.csv")
     assert list(split.image) == list(rows.image) and list(split.split[::2]) == list(split.split[1::2])
     run_config("evaluate", output_dir=tmp_path / "run", replicates=20)
@@ -313,7 +318,7 @@ def test_a_split_in_other_words_is_never_ignored(parts, predictions):
 
 @pytest.mark.parametrize("name", ["hash_mrn", "eid", "RID", "pseudonym", "chart_no", "individual"])
 def test_other_names_of_a_repeating_id_are_refused(name, predictions):
-    with pytest.raises(InputError, match=f"--patient '{name}'"):
+    with pytest.raises(InputError, match=f"the values of '{name}' repeat"):
         metrics(predictions.drop(columns="id").rename(columns={"patient": name}), groups="sex")
 
 

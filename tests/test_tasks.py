@@ -272,7 +272,6 @@ def test_a_run_holds_a_floor_where_it_can_and_says_where_it_cannot(flags, tmp_pa
         (TASKS["refer"] | {"refer": "edema"}, None, "no column 'edema'"),
         (TASKS["findings"] | {"refer": "oedema"}, None, "--refer must name some of the findings"),
         (TASKS["classes"] | {"refer": "oedema"}, None, "--refer is for the tasks"),
-        (TASKS["classes"], ("kind", ""), "kind is empty"),
         (TASKS["classes"], ("kind", "Dark_eye"), "look like one class"),
         (TASKS["findings"], ("dark", "perhaps"), "dark is 'perhaps'"),
     ],

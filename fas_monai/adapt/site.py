@@ -20,7 +20,7 @@ class Site:
 
     def __init__(self, options: AdaptOptions, trained: TrainedModel) -> None:
         self.options, self.trained = options, trained
-        self.manifest = read_labelled(trained, options, needs_attributes=False)
+        self.manifest = read_labelled(trained, options, needs_attributes=False, trains=True)
         self.places = np.arange(len(self.manifest.rows))
         check_images(self.manifest, self.places)
 

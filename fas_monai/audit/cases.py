@@ -16,16 +16,18 @@ from fas_monai.stats.bootstrap import Threshold, decide
 from fas_monai.stats.groups import MISSING
 from fas_monai.tables.attributes import CROSS, MAX_GROUPS, Attribute, columns_of, compact, cross, read_attribute
 from fas_monai.tables.cells import folded
-from fas_monai.tables.columns import read_numbers
+from fas_monai.tables.columns import read_numbers, split_option
 from fas_monai.tables.eyes import may_name_eyes
 from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels, is_unlabelled, read_yes_or_no
-from fas_monai.tables.patients import describe_patients, find_patients, may_name_patients, read_patients
-from fas_monai.tables.reading import Table, column_key, read_table
+from fas_monai.tables.patient_patterns import pattern_column, with_patients
+from fas_monai.tables.patients import checked_patients, describe_patients, may_name_patients, read_patients
+from fas_monai.tables.reading import Table, column_key, may_name_files, read_table
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
 from fas_monai.tables.units import Units, by_worse_eye, read_units
 
 Predictions: TypeAlias = pd.DataFrame | str | Path
 EXCLUDED = "that the model was trained or tuned on, or that are copies", "of the same eye or patient as those"
+_ROUNDING = 0.005  # Of a probability that was saved with two decimals.
 
 
 class OneClassError(InputError):
@@ -96,8 +98,22 @@ class Cases:
 
 
 def open_table(data: Predictions, name: str, options: Options, *columns: str) -> Table:
-    if isinstance(data, pd.DataFrame):
-        return Table.from_frame(data, name)
+    table = Table.from_frame(data, name) if isinstance(data, pd.DataFrame) else _read_file(data, options, columns)
+    if not options.patient_pattern:
+        return table
+    return with_patients(table, options.patient or _file_names(table), options.patient_pattern)
+
+
+def _file_names(table: Table) -> str:
+    names = [name for name in table.frame.columns if may_name_files(name)]
+    if name := table.find("image") or (names[0] if len(names) == 1 else None):
+        return name
+    raise InputError(
+        f"Which column of {table.source} has the file names for --patient_pattern? Name it with --patient."
+    )
+
+
+def _read_file(data: str | Path, options: Options, columns: Sequence[str]) -> Table:
     wanted = [*columns, options.label, options.patient or "", options.split_column or "", *columns_of(options.groups)]
     wanted += [name for name in (options.eye, options.threshold, options.decision) if isinstance(name, str)]
 
@@ -109,7 +125,10 @@ def open_table(data: Predictions, name: str, options: Options, *columns: str) ->
 
 
 def patient_column(table: Table, score: str, options: Options) -> str | None:
-    return find_patients(table, options.patient, "patient", [score, options.label, *columns_of(options.groups)])
+    if options.patient_pattern:
+        return pattern_column(options.patient)
+    used = [score, options.label, *columns_of(options.groups)]
+    return checked_patients(table, options.patient, "patient", used, table.find("image"))
 
 
 def rows_of_split(table: Table, score: str, options: Options) -> tuple[Table, list[str]]:
@@ -143,6 +162,26 @@ def _read_scores(column: pd.Series, optional: np.ndarray, status: np.ndarray | N
     scores = np.full(len(column), np.nan)
     scores[scored] = read_numbers(column[scored], problems)
     return scores
+
+
+def _score_columns(table: Table, score: str) -> list[pd.Series]:
+    names = [score] if table.find(score) else split_option(score) or [score]
+    columns = [table.column(name) for name in names]
+    if len({column.name for column in columns}) < len(columns):
+        raise InputError(f"--score names a column twice: {score}.")
+    return columns
+
+
+def _added(scores: list[np.ndarray], columns: list[pd.Series], problems: Problems) -> np.ndarray:
+    """The probability of any of several classes. Logits have no such sum, nor have those of "grade 2 or more"."""
+    if len(scores) == 1:
+        return scores[0]
+    total = np.sum(scores, axis=0).round(12)  # So that 0.1 + 0.7 reaches a threshold of 0.8.
+    names = " + ".join(str(column.name) for column in columns)
+    is_odd = (np.min(scores, axis=0) < 0) | (total > 1 + _ROUNDING * len(scores))
+    for row in columns[0].index[is_odd]:
+        problems.add(row, f"{names} is not a sum of classes' probabilities, which are never negative and add up to 1")
+    return np.minimum(total, 1)
 
 
 def _read_threshold(
@@ -186,16 +225,17 @@ def _read_decisions(column: pd.Series, scored: np.ndarray, problems: Problems) -
     return decisions
 
 
-def read_cases(table: Table, score: str, options: Options, problems: Problems, optional_labels: bool = False) -> Cases:
+def read_cases(table: Table, score: str, options: Options, problems: Problems) -> Cases:
     """Raises one error with every bad cell, and with what `problems` already holds."""
-    status, labels = read_status(table, table.column(score)), table.column(options.label)
-    label, empty = np.full(len(labels), UNGRADABLE, np.int8), np.zeros(len(labels), bool)
-    if optional_labels:
-        empty = is_unlabelled(labels, [*options.positive, *options.negative])
-    label[~empty] = Classes(options.positive, options.negative, options.ungradable).read(labels[~empty], problems)
+    columns = _score_columns(table, score)
+    status, labels = read_status(table, columns[0]), table.column(options.label)
+    empty = is_unlabelled(labels, [*options.positive, *options.negative])
+    label = Classes(options.positive, options.negative, options.ungradable).read(labels, problems)
     left_out = {"without a label": empty, "whose label is ungradable": label == UNGRADABLE}
-    scores = _read_scores(table.column(score), label == UNGRADABLE, status, problems)
-    threshold = _read_threshold(table, table.column(score), ~np.isnan(scores), options.threshold, problems)
+    scores = _added(
+        [_read_scores(column, label == UNGRADABLE, status, problems) for column in columns], columns, problems
+    )
+    threshold = _read_threshold(table, columns[0], ~np.isnan(scores), options.threshold, problems)
     decisions = (
         _read_decisions(table.column(options.decision), ~np.isnan(scores), problems) if options.decision else None
     )
@@ -216,7 +256,8 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems, o
     if status is not None:
         merged = by_worse_eye(people) if options.worse_eye and people is not None else units
         left_out |= _exclusions(status == "excluded", merged)
-    notes = [describe_patients(patient), describe_labels(labels, label)]
+    notes = [describe_patients(patient, options.patient_pattern), describe_labels(labels, label)]
+    notes += [f"The score is the sum of {listing(repr(column.name) for column in columns)}."] * (len(columns) > 1)
     if in_folds := table.find("fold") is not None and table.column("fold").nunique() > 1:
         notes.append("The column 'fold' suggests cross-validation, so the interval of an AUC near 0.5 is widened.")
     return Cases(

@@ -101,7 +101,7 @@ def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Compari
         rows_of_split(open_table(run.predictions if run else data, name, own, own.id, own.score), own.score, own)
         for run, data, name, own in zip(runs, (a, b), ("Table A", "Table B"), options.of_each, strict=True)
     )
-    cases, sources = pair((first, second), options, optional_labels=any(runs)), [first.source, second.source]
+    cases, sources = pair((first, second), options), [first.source, second.source]
     del first, second
     cases, counting = counted_cases(cases, options)
     with tqdm(total=options.replicates, desc="Resampling", mininterval=0.5) as bar:

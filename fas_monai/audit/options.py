@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fas_monai.audit.wording import MARGIN
-from fas_monai.flags import About, Count, Flags, Replicates, Seed, Values
+from fas_monai.flags import About, Count, Flags, PatientPattern, Replicates, Seed, Values
 from fas_monai.tables.units import Unit
 
 NumberOrColumn = Annotated[float | str | None, Field(union_mode="left_to_right")]
@@ -16,13 +16,20 @@ NumberOrColumn = Annotated[float | str | None, Field(union_mode="left_to_right")
 class Options(Flags):
     """What `audit` and `compare` share."""
 
-    score: Annotated[str, About("The column of scores. A higher score means the positive class.")]
+    score: Annotated[
+        str,
+        About("The column of scores, higher for the positive class. Classes' probabilities, as in p2,p3, are added."),
+    ]
     label: Annotated[str, About("The column of true labels.")]
     groups: Annotated[
         Values, About("The attributes: columns (sex), columns cut into bands (age:40:60) or crosses (race+sex).")
     ]
     patient: Annotated[
         str | None, About("The column of patient ids, if its name does not say so. With none, each row is a patient.")
+    ] = None
+    patient_pattern: Annotated[
+        PatientPattern | None,
+        About("A regular expression whose first group, in the image's file name, is the patient."),
     ] = None
     threshold: Annotated[
         NumberOrColumn, About("A score at or above it is a positive decision. It may name a column of thresholds.")

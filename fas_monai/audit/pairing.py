@@ -13,13 +13,13 @@ from fas_monai.tables.columns import read_ids
 from fas_monai.tables.reading import Table
 
 
-def _sorted_by_id(table: Table, id_column: str, options: Options, optional_labels: bool) -> tuple[pd.Index, Cases]:
+def _sorted_by_id(table: Table, id_column: str, options: Options) -> tuple[pd.Index, Cases]:
     problems = Problems(table.source)
     ids = read_ids(table.column(id_column), problems)
     repeated = ids[ids.duplicated(keep=False) & (ids != "")]
     for name, rows in repeated.groupby(repeated).groups.items():
         problems.add(rows[0], f"the id {name!r} repeats, in rows {listing(rows)}", "repeats", repr(name))
-    cases = read_cases(table, options.score, options, problems, optional_labels)
+    cases = read_cases(table, options.score, options, problems)
     order = np.argsort(ids.to_numpy(), kind="stable")
     return pd.Index(ids.iloc[order]), cases.take(order)
 
@@ -28,12 +28,10 @@ def _group_names(attribute: Attribute) -> np.ndarray:
     return np.array([*(repr(group_key(name)) for name in attribute.names), ""], object)[attribute.codes]
 
 
-def pair(tables: tuple[Table, Table], options: CompareOptions, *, optional_labels: bool) -> Cases:
+def pair(tables: tuple[Table, Table], options: CompareOptions) -> Cases:
     """The rows in the order of their ids. All but the scores and the thresholds must agree."""
     id_column = options.id
-    (ids, a), (ids_b, b) = (
-        _sorted_by_id(t, id_column, own, optional_labels) for t, own in zip(tables, options.of_each, strict=True)
-    )
+    (ids, a), (ids_b, b) = (_sorted_by_id(t, id_column, own) for t, own in zip(tables, options.of_each, strict=True))
     if not ids.equals(ids_b):
         alone = zip(tables, (ids.difference(ids_b), ids_b.difference(ids)), strict=True)
         lines = [f"  only {table.source} has {listing(map(repr, own))}" for table, own in alone if len(own)]

@@ -180,7 +180,7 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
     options = AuditOptions(**options_of_one(run, keywords))
     table = open_table(run.predictions if run else data, "The table", options, options.score)
     table, notes = rows_of_split(table, options.score, options)
-    cases = read_cases(table, options.score, options, Problems(table.source), optional_labels=bool(run))
+    cases = read_cases(table, options.score, options, Problems(table.source))
     del table  # Its text takes more memory than all that follows.
     options.title = title_of(options, source := source_of(data))
     return audit_cases(cases, options, notes, source).with_notes(cautions=run.cautions if run else ())

@@ -180,7 +180,7 @@ def audit_views(
     table, notes = rows_of_split(table, first.score, first)
 
     def audit(own: AuditOptions, notes: Sequence[str] = ()) -> Audit:
-        cases = read_cases(table, own.score, own, Problems(table.source), optional_labels=True)
+        cases = read_cases(table, own.score, own, Problems(table.source))
         return audit_cases(cases, own, notes, source)
 
     if len(views) == 1 and not classes:

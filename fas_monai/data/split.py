@@ -9,8 +9,7 @@ import pandas as pd
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.stats.groups import fold
 from fas_monai.tables.cells import folded, report_cells
-from fas_monai.tables.patients import NONE
-from fas_monai.tables.reading import Table
+from fas_monai.tables.reading import NONE, Table
 
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
 _SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}

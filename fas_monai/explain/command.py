@@ -74,15 +74,13 @@ def _with_a_threshold(cases: Cases) -> tuple[Cases, str]:
     return replace(cases, thresholds=[threshold], decisions=[decided]), f"With no --threshold, it is {which}."
 
 
-def read_evidence(
-    file: Predictions, options: ExplainOptions, *, of_a_run: bool = False
-) -> tuple[Evidence, np.ndarray | None, list[str]]:
+def read_evidence(file: Predictions, options: ExplainOptions) -> tuple[Evidence, np.ndarray | None, list[str]]:
     """Also each case's place in the table, unless cases are eyes or patients, and notes on how it was read."""
     table = open_table(file, "The table", options, options.score, *columns_of(options.by))
     table, notes = rows_of_split(table, options.score, options)
     problems = Problems(table.source)
     factors = read_attributes(table, options.model_copy(update={"groups": options.by}), problems)
-    cases = read_cases(table, options.score, options, problems, optional_labels=of_a_run)  # A finding may lack some.
+    cases = read_cases(table, options.score, options, problems)
     by = dict(zip(distinct_specs(table, options.by), factors, strict=True))
     groups = zip(distinct_specs(table, options.groups), cases.attributes, strict=True)
     counted, counting = counted_cases(cases, options)
@@ -128,7 +126,7 @@ def explanation_of(source: Path, out: Path, flags: dict[str, Any]) -> Explanatio
     options = ExplainOptions(**{name: value for name, value in known.items() if name in ExplainOptions.model_fields})
     if not options.groups:
         raise InputError("The run was trained with no --attribute. Name the groups to compare with --groups.")
-    evidence, places, notes = read_evidence(run.predictions, options, of_a_run=True)
+    evidence, places, notes = read_evidence(run.predictions, options)
     evidence = replace(evidence, cases=replace(evidence.cases, synthetic=run.synthetic))
     if run.options["unit"] != options.unit:
         notes.append(f"The run chose its threshold by {run.options['unit']}, and this page counts each {options.unit}.")

@@ -39,7 +39,7 @@ _MEASURES = {2: "detail", 3: "signal"}  # Of those that admission takes, by the 
 def _other_columns(manifest: Manifest, options: ExplainOptions) -> Iterator[tuple[str, Attribute]]:
     """Those that could be a shortcut, each after its spec. A number with many values is cut into thirds."""
     layout, table = manifest.layout, manifest.table
-    own = [layout.image_column, layout.patient_column, layout.split_column, *layout.label_column.split(",")]
+    own = [layout.image_column, layout.patient_ids, layout.split_column, *layout.label_column.split(",")]
     for name in (name for name in table.header if name not in own):
         spec, numbers = name, pd.to_numeric(table.column(name), errors="coerce")
         if numbers.nunique() > _MOST_LEVELS:

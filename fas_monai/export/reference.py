@@ -19,7 +19,9 @@ def reference_of(trained: TrainedModel) -> dict[str, Any] | None:
         return None
     table = read_table(folder.validation, [column])
     table, problems = table.select(table.column(column) != ""), Problems(table.source)
-    named = table.find(trained.manifest().layout.patient_column or "")
+    layout = trained.manifest().layout
+    table = layout.with_patients(table)
+    named = table.find(layout.patient_ids)
     patients = read_patients(table.column(named), problems).to_numpy() if named else None
     values = {"scores": log_odds(read_numbers(table.column(column), problems))}
     problems.raise_any()

@@ -12,12 +12,23 @@ from fas_monai.runs.predictor import Result
 from fas_monai.runs.trained import TrainedModel
 from fas_monai.settings.common import LabelledSettings
 from fas_monai.tables.attributes import columns_of
+from fas_monai.tables.patients import patient_columns
 from fas_monai.tables.reading import Table, column_key, read_table
 from fas_monai.tables.status import SEEN_PATIENT
 from fas_monai.tasks import TASKS, Task
 
 _COLUMNS = ("image_column", "label_column", "patient_column", "split_column", "eye_column")
 _SEEN_PATIENT = Verdict("refused", SEEN_PATIENT)
+
+
+def _with_the_pattern(
+    taken: dict[str, Any], stored: dict[str, Any], flags: dict[str, Any], table: Table
+) -> dict[str, Any]:
+    """The run's `--patient_pattern` holds for its own table, and for another that has no patient column."""
+    is_the_runs = not flags["manifest"] or str(flags["manifest"]) == stored["manifest"]
+    if is_the_runs or not patient_columns(table, []):
+        return taken | {"patient_pattern": stored["patient_pattern"]}
+    return {key: value for key, value in taken.items() if key != "patient_column"}
 
 
 def _of_the_run(stored: dict[str, Any], flags: dict[str, Any], table: Table) -> dict[str, Any]:
@@ -38,6 +49,10 @@ def _of_the_run(stored: dict[str, Any], flags: dict[str, Any], table: Table) -> 
     if has_same_label and not flags["positive"]:
         keys += ["positive", "negative", "ungradable"]
     taken = {key: stored[key] for key in keys if stored.get(key) and not flags.get(key)}
+    if flags["patient_pattern"] or flags["patient_column"]:
+        taken.pop("patient_column", None)
+    elif stored.get("patient_pattern"):
+        taken = _with_the_pattern(taken, stored, flags, table)
     refer = [name for name in stored.get("refer", ()) if table.find(name) and not flags.get("task")]
     if stored["task"] == "findings":
         labelled = [column_key(name) for name in (flags["label_column"] or label).split(",")]
@@ -54,7 +69,9 @@ def _check_views(model: Task, labelled: Task) -> None:
         raise InputError(f"The model does not predict {listing(strangers)}. Its findings are {listing(model.levels)}.")
 
 
-def read_labelled(trained: TrainedModel, settings: LabelledSettings, needs_attributes: bool = True) -> Manifest:
+def read_labelled(
+    trained: TrainedModel, settings: LabelledSettings, needs_attributes: bool = True, trains: bool = False
+) -> Manifest:
     """The table of `--manifest`, or else the run's own. A flag that is not given keeps the run's value.
 
     Without `needs_attributes`, those of the run's attributes that the table lacks are left out.
@@ -78,7 +95,7 @@ def read_labelled(trained: TrainedModel, settings: LabelledSettings, needs_attri
         layout = replace(layout, attribute=has)
     if layout.task == task.name and task.is_ordered and not layout.positive:
         layout = replace(layout, positive=stored["positive"])
-    manifest = Manifest(table, layout, root, stored=not settings.manifest)
+    manifest = Manifest(table, layout, root, stored=not settings.manifest, trains=trains)
     _check_views(task, manifest.task)
     return manifest
 

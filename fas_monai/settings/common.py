@@ -1,11 +1,12 @@
 """The flags that training, evaluation and inference share."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from fas_monai.data.manifest import Layout
-from fas_monai.flags import About, Count, Flags, Place, Replicates, Values
+from fas_monai.flags import About, Count, Flags, PatientPattern, Place, Replicates, Values
 from fas_monai.methods import load_plugins
 from fas_monai.tables.columns import split_option
 
@@ -13,6 +14,11 @@ from fas_monai.tables.columns import split_option
 def _joined(value: Any) -> Any:
     """A column for each eye. The command line delivers A,B as a tuple."""
     return ",".join(split_option(value)) if isinstance(value, (list, tuple)) else value
+
+
+def _with_hashes(pattern: Any) -> Any:
+    """MONAI respells each # in a config's text as ::."""
+    return re.sub(r"(?<!\(\?)::", "#", pattern) if isinstance(pattern, str) else pattern
 
 
 Columns = Annotated[str | None, BeforeValidator(_joined)]
@@ -54,6 +60,10 @@ class LabelledSettings(Settings):
     ] = None
     patient_column: Annotated[
         str | None, About("The column of patient ids. With `none`, each row is a patient.", default="Found by its name")
+    ] = None
+    patient_pattern: Annotated[
+        Annotated[PatientPattern, BeforeValidator(_with_hashes)] | None,
+        About("A [regular expression](data.md#patients) whose first group, in an image's file name, is the patient."),
     ] = None
     split_column: Annotated[
         str | None,

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.data.split import fold_splits, joined_patients, split_by_patient
+from fas_monai.errors import InputError
 from fas_monai.files import digest, sha256, stamp
 from fas_monai.study.spec import Study
 from fas_monai.tables.attributes import Attribute, cross, group_key, read_attribute
@@ -43,7 +44,10 @@ class Split:
 
 
 class StudyData:
-    """`splits` has one for each fold or site, or else just one."""
+    """`splits` has one for each fold or site, or else just one.
+
+    `refusal` says why no run may start on a table that does not give its patients. A finished study of it still opens.
+    """
 
     def __init__(
         self,
@@ -56,8 +60,14 @@ class StudyData:
         out: Path,
     ) -> None:
         table, root = layout.read(path, encoding), root or path.parent
-        manifest = Manifest(table, replace(layout, attribute=(), folds=study.folds), root)
+        reading, self.refusal = replace(layout, attribute=(), folds=study.folds), None
+        try:
+            manifest = Manifest(table, reading, root, trains=True)
+        except InputError as error:
+            manifest, self.refusal = Manifest(table, reading.as_released(table), root), error
         table, problems = manifest.table, manifest.problems
+        if manifest.layout.patient_pattern:  # Each run applies the pattern itself.
+            table = replace(table, frame=table.frame.drop(columns=manifest.layout.patient_ids))
         specs = dict.fromkeys(filter(None, [*layout.attribute, study.outside]))
         attributes = {spec: read_attribute(table, spec, layout.unknown, problems, layout.known) for spec in specs}
         self.notes = [*manifest.reading, *manifest.notes, *(text for a in attributes.values() for text in a.remarks)]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from fas_monai.audit.wording import NAMES, Finding, count, ends, number
 from fas_monai.errors import listing
+from fas_monai.migrations.records import FORMAT_VERSION
 from fas_monai.study.results import Results
 from fas_monai.tables.attributes import group_key
 
@@ -27,8 +28,9 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
     grid = results.grid
     if results.synthetic:
         yield "The images are SYNTHETIC phantoms. The results say nothing about patients."
-    if grid.is_from_earlier_release:
-        yield "An earlier release trained these runs, with its own defaults. For today's, pass another --out."
+    if earlier := len(grid.runs_before(FORMAT_VERSION)):
+        which = "these runs" if earlier == len(grid.runs) else f"{earlier:,} of these runs"
+        yield f"An earlier release trained {which}, with its own defaults. For today's, pass another --out."
     if results.failures:
         yield f"{count(len(results.failures), 'run')} of {len(grid.runs):,} failed. The metrics are from the others."
     if lost := [name for name in dict.fromkeys(t.left_out for t in grid.trials) if name not in results.left_out]:

@@ -26,8 +26,10 @@ from fas_monai.study.data import Split, StudyData
 from fas_monai.study.naming import Recipe, applies
 from fas_monai.study.spec import Entry, Study
 from fas_monai.tables.columns import split_option
+from fas_monai.tasks.grades import Grades
 
 MAX_RUNS = 20_000
+_CUT_POINTS_SINCE = 5  # The format of runs.
 _PATHS = [key for key, about in TrainSettings.about().items() if about.private and key != "plugin"]
 _NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", "encoding", *asdict(Layout())}
 
@@ -107,11 +109,15 @@ class Grid:
                 faults.setdefault(str(refusal_in(error) or error), f"{backbone.name}, {attribute}, {method.name}")
         if faults:
             raise InputError("\n".join(["The study cannot start.", *(f"{at}: {text}" for text, at in faults.items())]))
-        self.is_from_earlier_release = self._take_earlier_runs(is_shipped=not own.is_file())
+        self._take_earlier_runs(is_shipped=not own.is_file())
+        self._keep_grades_comparable()
+        refusals = [data.refusal for data in self.data.values() if data.refusal]
+        if refusals and not all(run.finished for run in self.runs.values()):
+            raise InputError(f"The study cannot start.\n{refusals[0]}")
 
-    def _take_earlier_runs(self, *, is_shipped: bool) -> bool:
+    def _take_earlier_runs(self, *, is_shipped: bool) -> None:
         if all(run.finished for run in self.runs.values()):
-            return False
+            return
         if is_shipped:
             configs = [own["train"] for own in released_bundles(studies.FORMAT).values()]
             configs = [config for config in configs if config["name"] == self.study.bundle]
@@ -119,16 +125,26 @@ class Grid:
             configs = [json.loads(old.read_bytes()) for old in self.config_file.parent.glob("train.json.old*")]
             # A bundle that was edited after its upgrade is another bundle.
             configs = [old for old in configs if upgraded(old, bundle_origins("train"))[0] == self._config]
-        names = studies.released_names(self._recipes, self.out / "runs", configs)
-        if not names:
-            return False
+        if names := studies.released_names(self._recipes, self.out / "runs", configs):
+            self._rename(names)
+
+    def runs_before(self, run_format: int) -> list[Run]:
+        """The finished runs of earlier formats."""
+        return [run for run in self.runs.values() if run.finished and run.record["format_version"] < run_format]
+
+    def _keep_grades_comparable(self) -> None:
+        """Earlier runs predicted grades without cut points, so their kappa must not be compared with a new run's."""
+        earlier = self.runs_before(_CUT_POINTS_SINCE)
+        if len(earlier) < len(self.runs) and any(run.settings.task == Grades.name for run in earlier):
+            self._rename({name: f"{name}_{_CUT_POINTS_SINCE}" for name in self.runs})
+
+    def _rename(self, names: dict[str, str]) -> None:
         runs = {
             name: replace(run, name=names[name], folder=RunFolder(self.out / "runs" / names[name]))
             for name, run in self.runs.items()
         }
         self.runs = {run.name: run for run in runs.values()}
         self.trials = [trial._replace(run=runs[trial.run.name]) for trial in self.trials]
-        return True
 
     def _choices(self, backbone: Entry, method: Entry) -> dict[str, list[Any]]:
         choices = self.study.tune | backbone.tune | method.tune if method.tuned else {}

@@ -7,6 +7,12 @@ from fas_monai.files import digest
 from fas_monai.methods import METHODS, method_flags
 from fas_monai.settings import TrainSettings
 
+# An unset flag is no part of a name, so that a new flag renames no run. These were part of it in format 4, and stay so.
+_NAMED_WHEN_UNSET = {"image_column", "label_column", "patient_column", "split_column", "eye_column", "attribute"}
+_NAMED_WHEN_UNSET |= {"positive", "negative", "ungradable", "unknown", "known", "levels", "folds", "fold", "finding"}
+_NAMED_WHEN_UNSET |= {"pretrained", "image_size", "preprocess", "amp", "fraction_group"}
+_NAMED_WHEN_UNSET |= {"specificity", "sensitivity", "sensitivity_floor"}
+
 
 def applies(key: str, method: str) -> bool:
     """Whether a key is anything but a flag of other methods alone."""
@@ -29,6 +35,7 @@ class Recipe:
     def name(self, config: dict[str, Any]) -> str:
         method, about = self.settings["method"], TrainSettings.about()
         no_effect = {key for key in about if not about[key].affects_model} - {"save_features"} | {"device"}
+        no_effect |= {key for key in about if self.settings.get(key) in (None, [])} - _NAMED_WHEN_UNSET
         values = (config | self.flags | self.settings | self.changes).items()
         identity = sorted((key, value) for key, value in values if key not in no_effect and applies(key, method))
         return f"{method}_{digest((identity, self.data_stamp, self.weights))[:12]}"

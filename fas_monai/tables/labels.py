@@ -27,6 +27,11 @@ def _is_word(key: str) -> bool:
     return not NUMBER.fullmatch(key)
 
 
+def _no_label(present: set[str]) -> set[str]:
+    """Those of a column's values that stand for a missing label. -1 is often a class, and so is - beside +."""
+    return present & MISSING - {"-1", *["-"] * ("+" in present)}
+
+
 @dataclass(frozen=True)
 class Classes:
     """What the flags say of the labels. Without `positive`, they are 0 and 1 or words such as no and yes."""
@@ -42,6 +47,7 @@ class Classes:
 
     def _named(self, present: set[str]) -> dict[str, int]:
         codes = {key: UNGRADABLE for key in present if _UNGRADABLE.fullmatch(key)}
+        codes |= dict.fromkeys(_no_label(present), UNGRADABLE)
         if not self.positive:
             codes |= dict.fromkeys(_NEGATIVE, 0) | dict.fromkeys(_POSITIVE, 1)
         for code, values in ((1, self.positive), (0, self.negative), (UNGRADABLE, self.ungradable)):
@@ -74,7 +80,7 @@ class Classes:
         return all(0 <= grade < min(grades[len(remaining) :]) for grade in grades[: len(remaining)])
 
     def read(self, column: pd.Series, problems: Problems) -> np.ndarray:
-        """1, 0 and `UNGRADABLE`, and `FAULTY` in the rows that were recorded as problems."""
+        """1, 0, `UNGRADABLE` also for a missing label, and `FAULTY` in the rows that were recorded as problems."""
         keys, remaining = label_keys(column), self.remaining(column)
         codes = self._named(set(keys)) | dict.fromkeys(remaining, 0)
         if not self.surely_negative(remaining):
@@ -100,8 +106,9 @@ def read_yes_or_no(column: pd.Series, problems: Problems) -> np.ndarray:
 
 
 def is_unlabelled(column: pd.Series, named: Sequence[str]) -> np.ndarray:
-    """Which cells are empty or say NA, unless a class has that name. -1 is often a class."""
-    return label_keys(column).isin(MISSING - {"-1", *map(fold, named)}).to_numpy()
+    """Which cells are empty or say NA, unless a class has that name."""
+    keys = label_keys(column)
+    return keys.isin(_no_label(set(keys)) - set(map(fold, named))).to_numpy()
 
 
 def read_classes(

@@ -1,13 +1,16 @@
-"""Which rows are one patient's. Training, evaluation and the audit all ask here."""
+"""Which rows are one patient's. A column or a pattern says so, and otherwise the user must."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import pandas as pd
 
 from fas_monai.errors import InputError, Problems, listing
 from fas_monai.tables.columns import read_ids
+from fas_monai.tables.eyes import fellow_eyes
+from fas_monai.tables.patient_patterns import MOST_IMAGES_EACH, suggestion
 from fas_monai.tables.reading import NONE, Table, column_key, may_name_files
+from fas_monai.tables.released import without_eye
 
 _PERSON = "(patient|subject|participant|person)"
 _PATIENT = re.compile(
@@ -18,48 +21,10 @@ _IDENTIFIER = re.compile(
     r"(?i:(.*[\s_.-])?id|(case|study|record|exam|visit|accession|chart|individual)[\s_-]?(id|no|number)?"
     r"|(patient[\s_-]?)?name|[a-z]id|.*(mrn|pseudonym).*)|.*[a-z]I[Dd]"
 )
-_EYE = r"(?<![a-z])(left|right|od|os|le|re|l|r)(?:eye)?\d?(?![a-z])"
-_MOST_ROWS_EACH = 8  # An id with more rows than this on average names a site or a camera.
 
 
 def may_name_patients(name: str) -> bool:
     return bool(_PATIENT.fullmatch(column_key(name)) or _IDENTIFIER.fullmatch(name) or may_name_files(name))
-
-
-def _without_eye(names: pd.Series) -> pd.DataFrame:
-    """The `side` and the `person` of file names such as 10_left.jpg, left/10.jpg and 10_r2.jpg."""
-    names = names.astype(str).str.casefold().str.replace("\\", "/")
-    parts = names.str.extract(f"^(.*){_EYE}(.*)$").set_axis(["before", "side", "after"], axis=1).fillna("")
-    is_numbered = parts["before"].str.contains(r"\d[^/]*$") & ~parts["after"].str.contains("/")
-    person = parts["before"].where(is_numbered, parts["before"] + parts["after"]).where(parts["side"] != "", names)
-    return pd.DataFrame({"person": person, "side": parts["side"].replace({"od": "r", "os": "l"}).str[:1]})
-
-
-def _both_eyes(names: pd.Series) -> list[str]:
-    """Two names that differ in the eye, if there are any."""
-    if not names.head(1000).astype(str).str.casefold().str.count(_EYE).any():
-        return []
-    eyes = _without_eye(names).assign(name=names.to_numpy()).query("side != ''").drop_duplicates(["person", "side"])
-    paired = eyes[eyes.duplicated("person", keep=False)]
-    return paired.sort_values("person", kind="stable")["name"].head(2).tolist()
-
-
-def _repeats(ids: pd.Series) -> bool:
-    ids = ids[ids.notna() & (ids != "")]
-    distinct = ids.nunique()
-    is_personal = column_key(ids.name) == "id" or (distinct > 4 and len(ids) <= _MOST_ROWS_EACH * distinct)
-    return distinct < len(ids) and is_personal
-
-
-def sign_of_patients(table: Table, used: Iterable[str], images: str | None = None) -> tuple[str, str] | None:
-    """A column that shows some rows to be one patient's, and how it does."""
-    for name in _unused(table, used):
-        if _IDENTIFIER.fullmatch(name) and _repeats(table.column(name)):
-            return name, f"the values of '{name}' repeat"
-    for name in table.frame.columns:
-        if (name == images or may_name_files(name)) and (pair := _both_eyes(table.column(name))):
-            return name, f"{pair[0]} and {pair[1]} look like two eyes of one patient"
-    return None
 
 
 def _unused(table: Table, used: Iterable[str]) -> list[str]:
@@ -73,35 +38,77 @@ def patient_columns(table: Table, used: Iterable[str]) -> list[str]:
     return [name for name in names if column_key(name) == "patient"] or names
 
 
+def holds_eyes(column: pd.Series) -> bool:
+    """Whether a column that was given for the patients names single eyes instead, as 10_left and 10_right do."""
+    if _PATIENT.fullmatch(column_key(column.name)):
+        return False
+    return without_eye(column) is not None or bool(fellow_eyes(column))
+
+
 def find_patients(
     table: Table, named: str | None, flag: str, used: Iterable[str] = (), images: str | None = None
 ) -> str | None:
-    """The column of patient ids, or None if each row is a patient. `used` are the columns that have other roles.
-
-    It refuses to guess where rows seem to share patients and no name says which column holds them.
-    """
+    """The column of patient ids, or None if there is none. `used` are the columns that have other roles."""
+    if named and named.casefold() == NONE:
+        return None
     if named:
-        return None if named.casefold() == NONE else str(table.column(named).name)
-    used = list(used)
+        column = table.column(named)
+        if column.name == images or holds_eyes(column):
+            raise InputError(
+                f"--{flag} {named!r} names images and not patients. Add --patient_pattern to say which part of each "
+                f"name is the patient, or pass --{flag} {NONE} if each row is another patient.{suggestion(column)}"
+            )
+        return str(column.name)
     names = patient_columns(table, used)
     if len({pd.factorize(table.column(name))[0].tobytes() for name in names}) > 1:
         found = listing(f"'{name}'" for name in names)
         raise InputError(f"{table.source} has several columns of patient ids, which disagree: {found}. Pass --{flag}.")
-    if names:
-        return names[0]
+    return next(iter(names), None)
+
+
+def _repeats(ids: pd.Series) -> bool:
+    ids = ids[ids.notna() & (ids != "")]
+    distinct = ids.nunique()
+    is_personal = column_key(ids.name) == "id" or (distinct > 4 and len(ids) <= MOST_IMAGES_EACH * distinct)
+    return distinct < len(ids) and is_personal
+
+
+def sign_of_patients(table: Table, used: Iterable[str], images: str | None = None) -> tuple[str, str | None] | None:
+    """What shows that some rows are one patient's, and the column of file names if it is they.
+
+    An audit needs no patient column, but it is refused without one where its intervals are seen to be too narrow.
+    """
+    for name in _unused(table, used):
+        if _IDENTIFIER.fullmatch(name) and _repeats(table.column(name)):
+            return f"the values of '{name}' repeat", None
+    for name in table.frame.columns:
+        if (name == images or may_name_files(name)) and (pair := fellow_eyes(table.column(name))):
+            return f"{pair[0]} and {pair[1]} look like two eyes of one patient", name
+    return None
+
+
+def checked_patients(
+    table: Table, named: str | None, flag: str, used: Collection[str], images: str | None, *, trains: bool = False
+) -> str | None:
+    """As `find_patients`, but refuses to take each row for a patient unasked in training, or against the evidence."""
+    patient = find_patients(table, named, flag, used, images)
+    if patient or named:
+        return patient
+    why = ("and a model must never be tested on a patient whom it learned from", images) if trains else None
     if sign := sign_of_patients(table, used, images):
+        why = f"but {sign[0]}", sign[1] or images
+    if why:
         raise InputError(
-            f"{table.source} has no patient column, but {sign[1]}. Pass --{flag} {sign[0]!r} to take the patients "
-            f"from that column, or --{flag} {NONE} if each row is a patient of its own."
+            f"{table.source} has no patient column, {why[0]}. Pass --{flag} with the column of patient ids, or "
+            f"--patient_pattern to take them from the file names, or --{flag} {NONE} if each row is another patient."
+            + (suggestion(table.column(why[1])) if why[1] else "")
         )
     return None
 
 
 def read_patients(column: pd.Series, problems: Problems) -> pd.Series:
-    """Ids as typed, so 007 and 7 are two, but p1 and P1 are one. File names of both eyes lose the eye."""
+    """Ids as typed, so 007 and 7 are two, but p1 and P1 are one."""
     ids = read_ids(column, problems)
-    if not _PATIENT.fullmatch(column_key(column.name)) and _both_eyes(ids):
-        return pd.Series(_without_eye(ids)["person"].str.rstrip("_- ").to_numpy(object), ids.index, object, ids.name)
     distinct = pd.Series(ids.unique(), dtype=object)
     alike = distinct[distinct.str.casefold().duplicated(keep=False)]
     if alike.empty:
@@ -110,7 +117,9 @@ def read_patients(column: pd.Series, problems: Problems) -> pd.Series:
     return ids.map(lambda typed: spelling.get(typed, typed)).astype(object)
 
 
-def describe_patients(column: str | None) -> str:
+def describe_patients(column: str | None, pattern: str | None = None) -> str:
+    if pattern:
+        return f"The pattern '{pattern}' in the file names said which rows are one patient's."
     if column is None:
         return "No column names patients, so each row counted as a patient of its own."
     return f"The column '{column}' said which rows are one patient's."

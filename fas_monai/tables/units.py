@@ -10,8 +10,8 @@ import pandas as pd
 from fas_monai.errors import InputError, Problems
 from fas_monai.stats.groups import MISSING, UNKNOWN, fold
 from fas_monai.tables.eyes import read_sides
-from fas_monai.tables.patients import NONE, read_patients
-from fas_monai.tables.reading import Table
+from fas_monai.tables.patients import read_patients
+from fas_monai.tables.reading import NONE, Table
 
 Unit: TypeAlias = Literal["image", "eye", "patient"]
 

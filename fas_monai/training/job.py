@@ -30,7 +30,7 @@ from fas_monai.methods.base import GroupHandOver
 from fas_monai.migrations.orientation import stored_orientation
 from fas_monai.migrations.unfinished import BegunBeforeAdmission, began_before_admission
 from fas_monai.networks import Calibrated, Classifier
-from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.folder import RunFolder, has_folds
 from fas_monai.runs.outcome import label_of
 from fas_monai.settings import TrainSettings
 from fas_monai.tables.status import marked_synthetic
@@ -115,7 +115,14 @@ class Training:
         if not settings.attribute and (self.method.uses_groups or settings.select_by != "auc"):
             columns = listing(table.header, most=60)
             raise InputError(f"Name the column of the groups with --attribute. The manifest's columns are {columns}.")
-        return Manifest(table, layout, settings.dataset_dir or path.parent, stored=bool(self._begun))
+        if self.earlier or self._continues_folds():  # The data's fingerprint holds it to the split that it began with.
+            layout = layout.as_released(table)
+        return Manifest(table, layout, settings.dataset_dir or path.parent, stored=bool(self._begun), trains=True)
+
+    def _continues_folds(self) -> bool:
+        if not self.settings.fold or self.settings.overwrite:
+            return False
+        return has_folds(RunFolder(self.folder.path.parent.parent).read_record() or {})
 
     @cached_property
     def cohort(self) -> Cohort:
