@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -50,8 +51,11 @@ def site(pictures):
 
 @pytest.fixture(scope="module")
 def cross_fitted(exported, site, tmp_path_factory):
+    """From an export without digests of its training images, as formats 1 to 4 are."""
+    older = shutil.copytree(exported, tmp_path_factory.mktemp("older") / "export")
+    (older / "seen_images.txt").unlink()
     flags = ("--sensitivity", 0.85, "--attribute", "clinic")
-    return adapt(exported, site.drop(columns="split"), tmp_path_factory.mktemp("adapted"), *flags)
+    return adapt(older, site.drop(columns="split"), tmp_path_factory.mktemp("adapted"), *flags)
 
 
 def test_the_new_network_gives_the_reported_scores_and_differs_only_in_its_last_layer(tiny, site, tmp_path):
@@ -167,12 +171,36 @@ def test_the_card_of_an_adapted_export_says_what_is_cross_fitted_and_names_nobod
         "cross-fitted, and not from a test split",
         "| Attribute | Group | Adaptation | |---|---|---| | | everyone | 140 / 70 / 70 |",
         "on the groups of group.",
-        "0.85 or more with 95% confidence, in every group that has enough local cases. Groups that had too few",
+        "0.85 or more with 95% confidence, in every group that has enough local cases. That holds only if none",
+        "Groups that had too few",
         "could not be checked against those of the first training",
     ):
         assert truth in card
     texts = [path.read_text(encoding="utf-8") for path in (tmp_path / "bundle").rglob("*.[jm][sd]*")]
     assert not any(private in text for text in texts for private in ("local1", str(cross_fitted.parent)))
+
+
+def test_an_export_without_digests_gets_no_promise(cross_fitted):
+    notes = " ".join(record_of(cross_fitted)["notes"])
+    assert "aims at a sensitivity of 0.85. That is not promised" in notes and "95% confidence" not in notes
+
+
+def test_an_export_leaves_out_its_training_patients_and_so_do_its_successors(
+    exported, trained, pictures, site, command, tmp_path
+):
+    training = pd.read_csv(pictures).query("split == 'train'")
+    training = training.assign(image=[pictures.parent / name for name in training["image"]], clinic="town")
+    other_eye = site[:1].assign(patient=training["patient"].iloc[0])
+    local = site[2:].drop(columns="split")
+    new = adapt(exported, pd.concat([local, training, other_eye])[local.columns], tmp_path, "--sensitivity", 0.85)
+    record = record_of(new)
+    assert record["statuses"]["val"] == {"ok": 138, "refused": 73} and record["adaptation"]["patients"] == 69
+    assert "with 95% confidence" in " ".join(record["notes"])
+    command("export", new, "--out", tmp_path / "again")
+    with pytest.raises(SystemExit, match=r"0 positive and 0 negative.*210 refused: the model was trained or tuned"):
+        adapt(tmp_path / "again", pd.concat([local, training])[local.columns], tmp_path / "third")
+    plain, salted = (set((folder / "seen_images.txt").read_text().split()) for folder in (trained, exported))
+    assert len(plain) == len(salted) == 96 and not plain & salted
 
 
 def test_the_adapted_model_refuses_to_be_tested_on_its_own_patients(cross_fitted, tmp_path):

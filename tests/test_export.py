@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, bundle_command, run_config
+from conftest import ROOT, bundle_command, config, run_config
 from hypothesis import given
 from hypothesis import strategies as st
-from monai.bundle import run, verify_metadata
+from monai.bundle import ConfigParser, ckpt_export, run, verify_metadata
 from sklearn.metrics import roc_auc_score
 
+from fas_monai.errors import InputError, refusal_in
 from fas_monai.export.disclosure import may_show
 from fas_monai.transforms import LoadImageFiled, PrepareRetinad
 
@@ -67,6 +68,20 @@ def test_torchscript_and_onnx_give_the_runs_probabilities(command, trained, pict
     for logits in (scripted, torch.from_numpy(session.run(None, {"image": images.numpy()})[0])):
         assert logits.sigmoid()[:, 0].numpy() == pytest.approx(expected, abs=1e-4)
     assert_private(tmp_path, tmp_path.parent, trained.parent.parent)
+
+
+def test_ckpt_export_gives_the_same_model_from_any_folder(exported, trained, pictures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    inference, weights = str(exported / "configs" / "inference.json"), str(exported / "models" / "model.pt")
+    ckpt_export("network_def", "model.ts", weights, config_file=inference)
+    images, expected = run_inputs(trained, pictures)
+    assert torch.jit.load("model.ts")(images).sigmoid()[:, 0].tolist() == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(InputError, match="pass --output_dir"):
+        ckpt_export("network_def", "other.ts", weights, config_file=config("fundus_resnet_fas", "inference"))
+    parser = ConfigParser(ConfigParser.load_config_file(inference))
+    with pytest.raises(RuntimeError) as raised:
+        parser.get_parsed_content("network_def")
+    assert "set 'bundle_root'" in str(refusal_in(raised.value))
 
 
 def test_the_metadata_fits_monais_schema(exported, real_data):

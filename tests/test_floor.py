@@ -81,6 +81,20 @@ def test_the_command_gives_the_cost_of_each_rule(predictions, command, tmp_path,
     assert page.count('<table class="operating">') == 3 and "<i>" not in page
 
 
+def test_the_command_says_why_patients_with_unequal_numbers_of_images_count_as_fewer(command, tmp_path, capsys):
+    sizes = np.array([1] * 18 + [6] * 3)
+    patient = np.r_[np.arange(21).repeat(sizes), 21:41]
+    rows = pd.DataFrame({"patient": patient, "label": (patient < 21) * 1, "score": -patient, "site": "a"})
+    rows.to_csv(tmp_path / "p.csv", index=False)
+    flags = ["--score", "score", "--label", "label", "--groups", "site", "--sensitivity", 0.85, "--replicates", 20]
+    command("audit", tmp_path / "p.csv", *flags, "--out", tmp_path)
+    assert sizes.sum() ** 2 // (sizes**2).sum() == 10
+    assert (
+        "21 positive patients of the 38 needed (19 would do with equal numbers of positive rows, "
+        "but these have from 1 to 6 each, and so count as 10)"
+    ) in capsys.readouterr().out
+
+
 def test_too_few_cases_get_no_threshold(predictions, tmp_path):
     audit = audit_predictions(predictions[:40], **OPTIONS)
     assert re.fullmatch(r"Sensitivity 0.85: no threshold can promise it, .* of the 19 needed.", audit.verdict[-1])

@@ -62,12 +62,14 @@ def test_evaluation_knows_training_images_by_their_content(trained, exported, pi
     stored = shutil.copytree(trained, tmp_path / "stored")
     (stored / "seen_images.txt").unlink()
     own = pd.read_csv(trained / "metrics.csv").query("metric == 'auc'").iloc[0]
-    for run in (trained, stored):
+    for run in (trained, stored, exported):
         run_config("evaluate", output_dir=run, manifest=tmp_path / "site.csv", eval_dir=tmp_path / "a", replicates=50)
         auc = pd.read_csv(tmp_path / "a" / "metrics.csv").query("metric == 'auc'").iloc[0]
         assert (auc["n"], auc["value"]) == (24, pytest.approx(own["value"]))
         assert "trained or tuned on, which are left out: 96" in (tmp_path / "a" / "report.html").read_text()
-    run_config("evaluate", output_dir=exported, manifest=tmp_path / "site.csv", eval_dir=tmp_path / "b", replicates=50)
+    older = shutil.copytree(exported, tmp_path / "older")
+    (older / "seen_images.txt").unlink()
+    run_config("evaluate", output_dir=older, manifest=tmp_path / "site.csv", eval_dir=tmp_path / "b", replicates=50)
     assert "could not be checked" in (tmp_path / "b" / "report.html").read_text()
     run_config("evaluate", output_dir=trained, eval_dir=tmp_path / "c", split="train", replicates=50)
     assert "tuned on 72 of these images, which flatters it" in (tmp_path / "c" / "report.html").read_text()

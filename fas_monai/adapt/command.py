@@ -19,7 +19,7 @@ from fas_monai.backends import chosen_device
 from fas_monai.decisions import DecisionRule
 from fas_monai.decisions.choosing import RuleChooser
 from fas_monai.errors import InputError, listing
-from fas_monai.files import new_folder, replacing, sha256, write_text
+from fas_monai.files import new_folder, replacing, sha256
 from fas_monai.networks.classifier import ENCODER_KEYS
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.outcome import Outcome, label_of
@@ -146,6 +146,7 @@ class Adaptation:
             | {key: value for key, value in old.items() if key not in _DROPPED}
             | {
                 "settings": settings,
+                "seen_salt": trained.seen_contents[0].salt,
                 "adaptation": adaptation,
                 "groups": self.manifest.groups.names,
                 # The local label is taken to mean what the old one did, however it is written.
@@ -174,7 +175,13 @@ class Adaptation:
         floor, sensitivity, specificity = map(self.target.get, ("sensitivity_floor", "sensitivity", "specificity"))
         aim = f"a sensitivity of {sensitivity:g}" if sensitivity else f"a specificity of {specificity or 0.9:g}"
         aim = f"gives {aim} in these {self.unit}s, which is no promise for new ones. --sensitivity asks for one"
-        aim = f"meets a sensitivity of {floor:g} in new {self.unit}s with 95% confidence" if floor else aim
+        if floor and done["history_unknown"]:
+            aim = (
+                f"aims at a sensitivity of {floor:g}. That is not promised, since it holds only if the old model "
+                "was trained on none of these patients, which could not be checked"
+            )
+        elif floor:
+            aim = f"meets a sensitivity of {floor:g} in new {self.unit}s with 95% confidence"
         notes.append(f"The threshold, {record['threshold']:.4f}, {aim}.")
         notes += ["That target is the old model's, since no flag named another."] * self.inherits
         if done["unseparated"]:
@@ -205,8 +212,8 @@ class Adaptation:
             save_tensors({name: weights.pop(name) for name in encoder}, folder.backbone)
         save_tensors(weights, folder.model)
         scored = self.learns & [result.logits is not None for result in self.before]
-        contents = {self.before[place].content for place in np.flatnonzero(self.learns)} - {""}
-        write_text(folder.seen, "\n".join(sorted(contents | self.trained.seen_contents[0])))
+        contents = {self.before[place].content for place in np.flatnonzero(self.learns)}
+        self.trained.seen_contents[0].including(contents).write(folder.seen)
         if self.layer.features.shape[1]:
             with replacing(folder.validation_features) as scratch:
                 np.save(scratch, self.layer.features[scored])

@@ -144,6 +144,6 @@ def check_floor(local: Local, output: int, sensitivity: float, *, inherited: boo
         origin = "The old model was trained or adapted with a floor, which adapt keeps by default. " * inherited
         raise InputError(
             f"{origin}A sensitivity of {sensitivity:g} with 95% confidence needs {bound.needed:,} positive "
-            f"patients, and there are {bound.patients:,}. Label more, ask for a lower --sensitivity, or pass "
-            "--specificity for a threshold that promises nothing."
+            f"patients, and there are {bound.patients:,}{bound.why_more}. Label more, ask for a lower --sensitivity, "
+            "or pass --specificity for a threshold that promises nothing."
         )

@@ -10,10 +10,11 @@ from fas_monai.audit.findings import cohort_sentence
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number, p_is, rounded_up
 from fas_monai.errors import listing
+from fas_monai.stats.difference import difference_with_p
 from fas_monai.stats.equity import equity_scaled, spread, worst_group
 from fas_monai.stats.intervals import Draws, Estimate
 from fas_monai.stats.metrics import GRADABLE
-from fas_monai.stats.paired import holm, paired_difference, paired_replicates
+from fas_monai.stats.paired import holm, paired_difference
 from fas_monai.stats.roc import SPECIFICITIES
 
 COLUMNS = ["attribute", "group", "metric", "difference", "ci_low", "ci_high", "p", "p_holm"]
@@ -29,17 +30,17 @@ def _of_subset(attribute: str, a: Subset, b: Subset) -> Iterator[Row]:
     for metric in _OF_GROUPS if attribute else _OF_EVERYONE:
         if metric in a.figures and metric in b.figures:
             x, y = a.figures[metric], b.figures[metric]
-            # A share moves in steps of one case, which a few discordant cases would pass off as certain.
+            # Newcombe's (1998) correction for paired shares, without which a few discordant cases would seem certain.
             step = 1 / x.cases**2 if metric in _SHARES and x.defined else 0
-            yield attribute, a.name, metric, x.plain[0], y.plain[0], paired_difference(*paired_replicates(x, y), step)
+            yield attribute, a.name, metric, x.plain[0], y.plain[0], difference_with_p(x, y, step)
 
 
 def _of_attribute(name: str, overall: tuple[Draws, Draws], a: list[Draws], b: list[Draws]) -> Iterator[Row]:
     if not a:
         yield from ((name, "", metric, np.nan, np.nan, Estimate()) for metric in ("es_auc", "worst_group_auc"))
         return
-    groups = np.moveaxis(np.array([paired_replicates(x, y) for x, y in zip(a, b, strict=True)]), 0, -1)
-    figures = {"es_auc": equity_scaled(np.array(paired_replicates(*overall)), groups)}
+    groups = np.moveaxis(np.array([(x.widened, y.widened) for x, y in zip(a, b, strict=True)]), 0, -1)
+    figures = {"es_auc": equity_scaled(np.array([auc.widened for auc in overall]), groups)}
     figures["worst_group_auc"] = worst_group(groups)
     if len(a) > 1:
         figures["auc_range"] = spread(groups)

@@ -10,6 +10,7 @@ from fas_monai.audit.cases import Cases
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.stats import intervals
 from fas_monai.stats.chance import chance_range, varies_within
+from fas_monai.stats.difference import difference
 from fas_monai.stats.equity import DISPARITIES
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.metrics import GRADABLE, METRICS
@@ -80,8 +81,7 @@ def _of_subset(subset: Subset, everyone: Subset, margin: float) -> Iterator[Figu
             note += f"; a gap of {margin:g} would take about {needed:,} positive cases to see"
         yield metric, draws.estimate, note
         if METRICS[metric].has_gap and subset is not everyone:
-            gap = intervals.gap(draws, everyone.figures[metric]) if draws.defined else Estimate()
-            yield f"{metric}_gap", gap, note
+            yield f"{metric}_gap", difference(everyone.figures[metric], draws), note
 
 
 def _left_out(breakdown: Breakdown, *metrics: str) -> str:

@@ -9,7 +9,8 @@ from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.audit.wording import LEVEL, Finding, at_threshold, count, ends, number, p_is, with_interval
 from fas_monai.errors import listing
-from fas_monai.stats.intervals import equity, gap
+from fas_monai.stats.difference import difference
+from fas_monai.stats.intervals import equity
 from fas_monai.stats.paired import holm
 from fas_monai.tables.attributes import CROSS
 
@@ -81,7 +82,7 @@ def worse_unknowns(measured: Measured, margin: float) -> Iterator[str]:
     for breakdown in measured.breakdowns:
         for rows in breakdown.unknown if CROSS not in breakdown.name else []:
             auc, overall = rows.figures["auc"], measured.everyone.figures["auc"]
-            if auc.enough and (lead := gap(auc, overall)).high < 0 and lead.value < -margin:
+            if auc.enough and (lead := difference(overall, auc)).high < 0 and lead.value < -margin:
                 value = number(auc.estimate.value)
                 where = f"{count(rows.n, rows.noun)} of unknown {breakdown.name}"
                 yield f"The AUC is only {value} in {where}, which no gap covers."

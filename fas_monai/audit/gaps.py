@@ -21,6 +21,11 @@ class Pair:
     higher: Subset
     difference: Estimate
 
+    @property
+    def bound(self) -> float:
+        """The largest gap, in either direction, that its interval allows."""
+        return max(self.difference.high, -self.difference.low)
+
 
 @dataclass(frozen=True)
 class Gap:
@@ -61,6 +66,10 @@ class Gap:
     def value_of(self, group: Subset) -> str:
         return f"{number(group.figures[self.metric].estimate.value)} for {group.name}"
 
+    def _describe(self, pair: Pair) -> str:
+        values = f"{self.value_of(pair.lower)} and {self.value_of(pair.higher)}"
+        return f"It is {values}, a difference of {with_interval(pair.difference)}."
+
     def _sentences(self) -> Iterator[str]:
         if not self.pairs:
             yield (
@@ -69,12 +78,14 @@ class Gap:
             return
         shown = [pair for pair in self.pairs if pair.difference.low > 0] if self.kind == "shown" else [self.pair]
         for pair in shown[:_MOST_PAIRS]:
-            values = f"{self.value_of(pair.lower)} and {self.value_of(pair.higher)}"
-            yield f"It is {values}, a difference of {with_interval(pair.difference)}."
+            yield self._describe(pair)
         if len(shown) > _MOST_PAIRS:
             yield f"In all, {len(shown):,} pairs of groups differ."
         if self.kind == "open":
-            yield f"A gap of up to {number(self.bound)} is possible."
+            if (widest := max(self.pairs, key=lambda pair: pair.bound)) is not self.pair:
+                yield self._describe(widest)
+            between = f"{widest.lower.name} and {widest.higher.name}"
+            yield f"A gap of up to {number(widest.bound)} is possible between {between}."
         if lacking := [group.name for group in self.breakdown.groups if not group.figures[self.metric].defined]:
             yield f"It is undefined for {listing(lacking)}."
 

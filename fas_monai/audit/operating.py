@@ -112,7 +112,7 @@ class OperatingPoints:
 
 
 def _shortfall(bound: Bound) -> str:
-    return f"{count(bound.patients, 'positive patient')} of the {bound.needed:,} needed"
+    return f"{count(bound.patients, 'positive patient')} of the {bound.needed:,} needed{bound.why_more}"
 
 
 def _shares(cases: Cases, rows: np.ndarray, referred: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -12,7 +12,8 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import ignite.distributed as idist
-from monai.bundle import ConfigParser, ConfigWorkflow, create_workflow
+from monai.bundle import ConfigParser, ConfigWorkflow, create_workflow, scripts
+from monai.utils import ensure_tuple
 
 from fas_monai import processes
 from fas_monai.backends import seed_all
@@ -21,6 +22,7 @@ from fas_monai.components import check_targets, describe
 from fas_monai.errors import InputError, message_of, print_any_text, refusal_in
 from fas_monai.flags import Flags
 from fas_monai.methods import method_flags
+from fas_monai.runs import RunFolder
 from fas_monai.settings import SETTINGS, TrainSettings, load_plugin_flag
 from fas_monai.training import Training
 from fas_monai.training.folds import cross_validate
@@ -53,9 +55,16 @@ def description(key: str) -> Any:
 
 
 def bundle_root() -> str:
-    """The folder of the bundle that is running. MONAI's own default is the working directory."""
-    workflow = _caller(ConfigWorkflow)
-    return str(Path(workflow.config_root_path).resolve().parent) if workflow else "."
+    """The folder of the export whose config is being read. MONAI's own default is the working directory."""
+    if workflow := _caller(ConfigWorkflow):
+        return str(Path(workflow.config_root_path).resolve().parent)
+    # ckpt_export, onnx_export, trt_export and verify_net_in_out read the config without a workflow.
+    for frame in _frames():
+        if frame.f_globals is vars(scripts) and (files := frame.f_locals.get("config_file_")):
+            return str(Path(ensure_tuple(files)[0]).resolve().parent.parent)
+    if not RunFolder(Path()).record.exists():
+        raise InputError("This config needs its export's run.json: set 'bundle_root' to the export's folder.")
+    return "."
 
 
 def _own_files() -> dict[str, dict[str, Any]]:

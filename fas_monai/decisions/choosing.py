@@ -85,7 +85,7 @@ class RuleChooser:
         if self.floor and (bound := self._floor(scores, task.labels(self.targets)).pooled).threshold is None:
             raise InputError(
                 f"--sensitivity_floor {self.floor} needs {bound.needed} positive patients in {self.source}, "
-                f"which has {bound.patients}. Enlarge it, or pass --sensitivity."
+                f"which has {bound.patients}{bound.why_more}. Enlarge it, or pass --sensitivity."
             )
 
     def _threshold(self, name: str, scores: np.ndarray, labels: np.ndarray) -> tuple[float, list[str]]:
@@ -102,7 +102,7 @@ class RuleChooser:
         too_few = floor.too_few if floor.threshold is not None else {"everyone": floor.pooled}
         cautions = [
             f"The floor on the sensitivity for {name} is not promised for {group}: that needs {bound.needed} positive "
-            f"patients in {self.source}, which has {bound.patients}."
+            f"patients in {self.source}, which has {bound.patients}{bound.why_more}."
             for group, bound in too_few.items()
         ]
         edge = of_units[classes == 1].min() if floor.threshold is None else floor.threshold

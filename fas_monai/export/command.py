@@ -135,6 +135,9 @@ def export_run(options: Options) -> None:
         save_tensors({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, bundle.model)
         name = options.name or settings["bundle"]
         record["export"] = {"name": name, "version": options.version, "weights_sha256": sha256(bundle.model)}
+        seen, unknown = trained.seen_contents
+        (seen := seen.salted()).write(bundle.seen)
+        record["seen_salt"], record["export"]["history_unknown"] = seen.salt, bool(unknown)
         bundle.write_record(record)
         template = shipped_bundle(template_name(settings["spatial_dims"]))
         metadata, exported = _metadata(template, record), TrainedModel(folder)

@@ -27,6 +27,7 @@ from fas_monai.networks import Calibrated, Classifier, Design, OwnClassifier
 from fas_monai.runs.folder import RunFolder, has_folds
 from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.predictor import Image, ImageReader, Predictor, Result
+from fas_monai.runs.seen import SeenImages
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.tables.attributes import CROSS, group_key, read_crossed
 from fas_monai.tables.reading import Table
@@ -130,6 +131,10 @@ class TrainedModel:
                 weights.update({prefix + name: tensor for name, tensor in encoder().items()})
             if not prefix:
                 migrate_network(weights)
+                # The weights do not hold the design, such as the number of views, so they would make another model.
+                calibration = weights.get("calibration", module.calibration)
+                if not self.record and calibration.tolist() != module.calibration.tolist():
+                    raise InputError(f"These weights are a run's, and {self.folder.path} is no run: pass --output_dir.")
 
         network.register_load_state_dict_pre_hook(complete)
         return network
@@ -200,21 +205,22 @@ class TrainedModel:
         return signs_of([image_item(path, as_stored) for path in paths], self.settings["spatial_dims"], None, 0)
 
     @cached_property
-    def seen_contents(self) -> tuple[set[str], str]:
-        """The content of each image that the model was trained or tuned on, and a caution if some are not known."""
+    def seen_contents(self) -> tuple[SeenImages, str]:
+        """The images that the model was trained or tuned on, and a caution if some are not known."""
         unchecked = "so it could not be checked whether the model was trained on any of these images or patients."
-        if "export" in self.record:
-            return set(), f"An export holds no ids of its training data, {unchecked}"
         if self.folder.seen.exists():
-            is_partial = (self.record.get("adaptation") or {}).get("history_unknown", False)
-            caution = f"The model was adapted from one whose training images are not known, {unchecked}" * is_partial
-            return set(self.folder.seen.read_text(encoding="ascii").split()), caution
+            origins = (self.record.get(key) or {} for key in ("adaptation", "export"))
+            is_partial = any(origin.get("history_unknown") for origin in origins)
+            caution = f"The model comes from one whose training images are not all known, {unchecked}" * is_partial
+            return SeenImages.read(self.folder.seen, self.record.get("seen_salt", "")), caution
+        if "export" in self.record:
+            return SeenImages(), f"This export holds no digests of its training images, {unchecked}"
         try:
             signs = self._examine(self._paths_of("train", "val"), self.admission.as_stored)
         except InputError:
-            return set(), f"The run lacks its table of training images, {unchecked}"
-        is_lost = any(own.unreadable for own in signs)
-        return {own.content for own in signs} - {""}, f"The run's images have moved, {unchecked}" * is_lost
+            return SeenImages(), f"The run lacks its table of training images, {unchecked}"
+        caution = f"The run's images have moved, {unchecked}" * any(image.unreadable for image in signs)
+        return SeenImages().including(image.content for image in signs), caution
 
     def beside(self, suffix: str) -> Path:
         return self._named.path.with_name(self._named.path.name + suffix)

@@ -106,7 +106,7 @@ class _Tally:
                 cases, variance = min(classes), auc_variance(*classes)
             else:
                 variance = share_variance(cases := people(metric.needs_a_score, metric.rests_on))
-            result[metric.name] = make_draws(values[metric.name], cases, variance, rng)
+            result[metric.name] = make_draws(values[metric.name], cases, variance, rng, metric.is_average)
         if self.model.in_folds:
             result["auc"] = replace(result["auc"], estimate=allowing_for_folds(result["auc"].estimate))
         if noise is not None and result["calibration_error"].defined:

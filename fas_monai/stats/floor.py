@@ -23,11 +23,15 @@ _WORST_CASE_WEIGHT = 5
 
 @dataclass(frozen=True)
 class Bound:
-    """The highest threshold that meets the floor, or None if the positive `patients` are fewer than `needed`."""
+    """The highest threshold that meets the floor, or None if the positive `patients` are fewer than `needed`.
+
+    `why_more` is empty, or a remark in brackets on why `needed` is more than `patients_needed` gives.
+    """
 
     threshold: float | None
     patients: int
     needed: int
+    why_more: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,14 +74,18 @@ def _design_effect(missed: np.ndarray, patient: np.ndarray, worst: float) -> flo
 def _bound(score: np.ndarray, patient: np.ndarray, sensitivity: float, confidence: float) -> Bound:
     """Of positive rows."""
     _, patient, sizes = np.unique(patient, return_inverse=True, return_counts=True)
-    rows, needed = len(score), patients_needed(sensitivity, confidence)
+    rows, fewest = len(score), patients_needed(sensitivity, confidence)
     if not rows:
-        return Bound(None, 0, needed)
+        return Bound(None, 0, fewest)
     worst = float((sizes**2).sum() / rows)
     # Patients with unequal numbers of rows are worth fewer equal ones, by Kish's formula.
     needed = math.ceil(math.log1p(-confidence) / math.log(sensitivity) * len(sizes) * worst / rows - 1e-9)
     if len(sizes) < needed:
-        return Bound(None, len(sizes), needed)
+        why_more = (
+            f" ({fewest:,} would do with equal numbers of positive rows, but these have from {sizes.min()} to "
+            f"{sizes.max()} each, and so count as {math.floor(rows / worst):,})"
+        )
+        return Bound(None, len(sizes), needed, why_more if needed > fewest else "")
     ordered, misses = np.sort(score), np.arange(rows)
     effect = _design_effect(score < ordered[int((1 - sensitivity) * rows)], patient, worst)
     allowed = betainc((rows - misses) / effect, misses / effect + 1, sensitivity) <= 1 - confidence

@@ -1,19 +1,24 @@
-"""Standard errors and 95% intervals from bootstrap replicates.
+"""Standard errors and 95% intervals from a bootstrap of whole patients.
 
-Noise can only add to an absolute gap or a range, so the percentile interval of such a figure never reaches "no gap".
-Here its near end is the observed figure less what noise alone can add, which the triangle inequality bounds.
+A metric's interval is the logit interval: logit(value) +- z * se / (value * (1 - value)), transformed back. For an AUC,
+the bootstrap's standard error agrees with the clustered DeLong one (Obuchowski 1997). Where the cases are too few to
+estimate it, the interval also spans the score interval, which needs only their number.
+
+Noise can only add to an absolute gap or a range, so the percentile interval of such a summary never reaches "no gap".
+Here its near end is the observed value less what noise alone can add, which the triangle inequality bounds.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import expit, logit, ndtr, ndtri
 
 from fas_monai.stats.equity import disparity, equity_scaled, scaled, summed_gaps, worst_group
-from fas_monai.stats.power import Z95, Variance, score_interval
+from fas_monai.stats.power import Z95, Variance, score_limit
 
-FEW = 10
 FEWEST_PATIENTS = 20
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,12 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Draws:
-    """A figure of one set of rows.
+    """A metric of one set of rows, which rests on `cases` patients.
 
-    `plain` holds the observed value and then the bootstrap's replicates. `widened` is the same, but for a figure that
-    rests on few cases: there the bootstrap sees too little noise, or none, so noise is added to match a score interval.
+    `plain` holds the observed value and then the bootstrap's replicates. `widened` is the same unless the cases are
+    `few`. Then normal noise makes the replicates as wide as the interval, for the summaries computed from them.
+    A metric that is no average over cases has `is_average` false. Its standard error does not shrink near 0 and 1, as
+    the logit interval assumes, so its interval spans the replicates' percentiles and the score interval.
     """
 
     estimate: Estimate
@@ -38,10 +45,26 @@ class Draws:
     widened: np.ndarray
     cases: int
     variance: Variance
+    is_average: bool = True
 
     @property
     def few(self) -> bool:
-        return self.widened is not self.plain
+        """Whether the bootstrap cannot be trusted alone: few patients, less than one patient's errors, or no spread."""
+        errors = min(self.plain[0], 1 - self.plain[0]) * self.cases
+        return bool(self.cases < FEWEST_PATIENTS or errors < 1 - _ROUNDING or np.ptp(self.plain[1:]) < _ROUNDING)
+
+    def limit(self, z: np.ndarray) -> np.ndarray:
+        """The upper confidence limit at each positive normal quantile in `z`, and the lower one at each negative."""
+        value, se = self.plain[0], self.plain[1:].std(ddof=1)
+        slope = value * (1 - value)
+        if self.is_average:
+            limit = expit(logit(value) + z * se / slope) if slope > _ROUNDING else np.full(z.shape, value)
+            if not self.few:
+                return limit
+        else:
+            limit = np.quantile(self.plain[1:], ndtr(z))
+        score = score_limit(value, self.variance, z)
+        return np.where(z < 0, np.minimum(limit, score), np.maximum(limit, score))
 
     @property
     def defined(self) -> bool:
@@ -57,27 +80,20 @@ def percentile_interval(replicates: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _estimate(draws: np.ndarray, low: float | None = None, high: float | None = None, floor: float = 0) -> Estimate:
-    """From the observed value and its replicates, with the percentile for each end that is not given."""
-    ends = percentile_interval(draws[1:])
-    low, high = ends[0] if low is None else low, ends[1] if high is None else high
-    value = float(draws[0])
-    return Estimate(value, float(draws[1:].std(ddof=1)), max(min(low, value), floor), min(max(high, value), 1.0))
-
-
-def make_draws(values: np.ndarray, cases: int, variance: Variance, rng: np.random.Generator) -> Draws:
-    """`values` are the observed figure, from 0 to 1, and its replicates: NaN where one drew no case."""
-    value, missing = values[0], np.isnan(values)
-    if missing[0]:
+def make_draws(
+    values: np.ndarray, cases: int, variance: Variance, rng: np.random.Generator, is_average: bool = True
+) -> Draws:
+    """`values` are the observed metric, from 0 to 1, and its replicates: NaN where one drew no case."""
+    value = float(values[0])
+    if np.isnan(value):
         return Draws(Estimate(), values, values, cases, variance)
-    plain = np.where(missing, value, values)
-    if min(value, 1 - value) * cases >= FEW:
-        return Draws(_estimate(plain), plain, plain, cases, variance)
-    low, high = score_interval(value, variance)
-    lacking = max((max(value - low, high - value) / Z95) ** 2 - plain[1:].var(), 0)
-    widened = plain + np.sqrt(lacking) * np.r_[0, rng.standard_normal(len(plain) - 1)]
-    ends = percentile_interval(values[~missing])
-    return Draws(_estimate(widened, min(low, ends[0]), max(high, ends[1])), plain, widened, cases, variance)
+    plain = widened = np.where(np.isnan(values), value, values)
+    draws = Draws(Estimate(), plain, plain, cases, variance, is_average)
+    low, high = draws.limit(np.array([-Z95, Z95])).tolist()
+    if draws.few:
+        lacking = max((max(value - low, high - value) / Z95) ** 2 - plain[1:].var(), 0)
+        widened = plain + np.sqrt(lacking) * np.r_[0, rng.standard_normal(len(plain) - 1)]
+    return replace(draws, estimate=Estimate(value, float(widened[1:].std(ddof=1)), low, high), widened=widened)
 
 
 def allowing_for_folds(auc: Estimate) -> Estimate:
@@ -99,13 +115,17 @@ def _side_by_side(groups: Sequence[Draws]) -> np.ndarray:
     return np.stack([group.widened for group in groups], axis=-1)
 
 
-def gap(group: Draws, overall: Draws) -> Estimate:
-    return _estimate(group.widened - overall.plain, floor=-1)
-
-
 def worst(groups: Sequence[Draws]) -> Estimate:
-    """The lowest of noisy figures is biased low, so its upper end is the lowest of their upper ends."""
-    return _estimate(worst_group(_side_by_side(groups)), high=min(group.estimate.high for group in groups))
+    """The lowest group's value. Its interval runs from the lowest of the lower limits to the lowest of the upper ones.
+
+    Any one group's upper limit can make it too low, so those hold for all groups at once (Bonferroni).
+    """
+    draws, z = worst_group(_side_by_side(groups)), ndtri([1 - 0.025 / len(groups)])
+    low, high = (
+        min(group.estimate.low for group in groups),
+        min(max(g.limit(z).item(), g.estimate.high) for g in groups),
+    )
+    return Estimate(float(draws[0]), float(draws[1:].std(ddof=1)), low, high)
 
 
 def equity(overall: Draws, groups: Sequence[Draws]) -> Estimate:
@@ -113,7 +133,9 @@ def equity(overall: Draws, groups: Sequence[Draws]) -> Estimate:
     values = _side_by_side(groups)
     gaps = values - overall.plain[:, None]
     least_gap = max(summed_gaps(gaps[0]) - np.quantile(summed_gaps(gaps[1:] - gaps[0]), 0.9), 0)
-    return _estimate(equity_scaled(overall.widened, values), high=float(scaled(overall.estimate.high, least_gap)))
+    draws, high = equity_scaled(overall.widened, values), float(scaled(overall.estimate.high, least_gap))
+    value, low = float(draws[0]), percentile_interval(draws[1:])[0]
+    return Estimate(value, float(draws[1:].std(ddof=1)), max(min(low, value), 0.0), max(high, value))
 
 
 def relative(measure: Callable[[np.ndarray], np.ndarray], auc: Draws, groups: Sequence[Draws]) -> Estimate:

@@ -59,6 +59,8 @@ class AuditMetric:
         table: the caption of the report's table that shows it.
         has_gap: whether each group also gets its value minus everyone's.
         rests_on: the rows whose patients decide whether there are too few for the bootstrap alone.
+        is_average: whether it is a mean over cases or pairs of them, as a share and the AUC are, and so gets the logit
+            interval.
     """
 
     name: str
@@ -68,6 +70,7 @@ class AuditMetric:
     table: str = "Decisions at the threshold"
     has_gap: bool = False
     rests_on: Literal["all", "positive", "negative", "referred", "cleared", "rarer class"] = "all"
+    is_average: bool = True
 
     @property
     def needs_a_score(self) -> bool:
@@ -86,15 +89,17 @@ def _sensitivity_at(name: str, specificity: float) -> AuditMetric:
         return counts.curves.sensitivity(counts.pooled(specificity))
 
     title = f"Sensitivity at specificity {specificity:.2f}"
-    return AuditMetric(name, title, compute, "scores", "Ranking", has_gap=True, rests_on="positive")
+    return AuditMetric(name, title, compute, "scores", "Ranking", has_gap=True, rests_on="positive", is_average=False)
 
 
 def _error(name: str, side: Literal["positive", "negative"], compute: Callable[[Counts], np.ndarray]) -> AuditMetric:
     return AuditMetric(name, name.capitalize(), compute, table="Errors at the threshold", has_gap=True, rests_on=side)
 
 
-def _calibration(name: str, title: str, compute: Callable[[Counts], np.ndarray]) -> AuditMetric:
-    return AuditMetric(name, title, compute, "probabilities", "Calibration")
+def _calibration(
+    name: str, title: str, compute: Callable[[Counts], np.ndarray], is_average: bool = True
+) -> AuditMetric:
+    return AuditMetric(name, title, compute, "probabilities", "Calibration", is_average=is_average)
 
 
 METRICS = {
@@ -123,6 +128,8 @@ METRICS = {
             GRADABLE, "Gradable share", lambda c: 1 - ratio(c.ungradable, c.rows), "status", "Gradable images", True
         ),
         _calibration("brier", "Brier score", lambda c: c.calibration[0]),
-        _calibration("calibration_error", "Calibration error", lambda c: np.abs(c.calibration[1]).sum(axis=1)),
+        _calibration(
+            "calibration_error", "Calibration error", lambda c: np.abs(c.calibration[1]).sum(axis=1), is_average=False
+        ),
     )
 }

@@ -1,24 +1,17 @@
-"""Tests of the difference between two models that were scored on the same bootstrap draws."""
+"""The test of two models' difference in a summary of groups, such as ES-AUC, and Holm's adjustment."""
 
 import math
 
 import numpy as np
 
-from fas_monai.stats.intervals import FEW, Draws, Estimate
+from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.power import Z95
 
 
-def paired_replicates(a: Draws, b: Draws) -> tuple[np.ndarray, np.ndarray]:
-    """The plain replicates, unless the cases are so few that the bootstrap misses the noise of the difference."""
-    difference = b.plain - a.plain
-    blind = a.cases < FEW or (difference[0] != 0 and np.ptp(difference) < 1e-12)
-    return (a.widened, b.widened) if blind and not np.array_equal(a.plain, b.plain) else (a.plain, b.plain)
-
-
-def paired_difference(a: np.ndarray, b: np.ndarray, extra_variance: float = 0.0) -> Estimate:
+def paired_difference(a: np.ndarray, b: np.ndarray) -> Estimate:
     """B minus A, from each one's observed value and replicates. The replicates' spread is the standard error."""
     draws = b - a
-    difference, se = float(draws[0]), math.sqrt(draws[1:].var(ddof=1) + extra_variance)
+    difference, se = float(draws[0]), float(draws[1:].std(ddof=1))
     if math.isnan(difference):
         return Estimate()
     p = math.erfc(abs(difference) / max(se, 1e-12) / math.sqrt(2))

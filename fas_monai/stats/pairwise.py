@@ -1,9 +1,8 @@
 """Simultaneous 95% intervals for the differences between all pairs of groups.
 
 Each pair is scaled by its own standard error, so that a small group cannot hide a gap between two large ones. The
-bootstrap gives the critical value: a high percentile of the largest scaled error (max-t). A group that seems very
-good by luck also seems very precise, so each group's margin comes from a score interval at that critical value, and
-two margins are joined as in Newcombe's interval for a difference of shares.
+bootstrap gives the critical value: a high percentile of the largest scaled error (max-t). Each pair then gets the
+interval of `stats.difference` at that value.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,8 +11,8 @@ from statistics import NormalDist
 
 import numpy as np
 
+from fas_monai.stats.difference import around_ellipse, correlations
 from fas_monai.stats.intervals import Draws, Estimate
-from fas_monai.stats.power import score_interval
 
 # The two errors of a decision share one 5%, or a fair model would show a gap in one of them twice as often.
 _LEVELS = {"sensitivity": 0.025, "specificity": 0.025}
@@ -51,33 +50,16 @@ def _critical_value(errors: np.ndarray, level: float) -> float:
     return max(float(np.quantile(largest, 1 - level)), NormalDist().inv_cdf(1 - level / 2))
 
 
-def _margins(group: Draws, critical: float) -> tuple[float, float]:
-    """How far below and above the observed value the truth may lie."""
-    value, expected = group.estimate.value, float(group.variance(group.plain[:1])[0])
-    seen = group.plain[1:].var() / expected if expected else 1.0
-    if not group.few:  # The formula gives the shape, and the bootstrap the size, which allows for a patient's two eyes.
-        low, high = score_interval(value, group.variance, critical * np.sqrt(seen))
-    else:  # Few cases are far from normal, which half a case either way makes up for.
-        z, half = critical * np.sqrt(max(seen, 1)), 0.5 / group.cases
-        low = score_interval(max(value - half, 0), group.variance, z)[0]
-        high = score_interval(min(value + half, 1), group.variance, z)[1]
-    return value - low, high - value
-
-
 def all_pairs(groups: Sequence[Draws], metric: str, views: int = 1) -> Pairs:
     """Of two groups or more, each of which has the metric. The level is shared among this many `views`."""
     values = np.array([group.estimate.value for group in groups])
     errors = np.array([group.widened[1:] for group in groups]) - values[:, None]
     critical = _critical_value(errors, _LEVELS.get(metric, 0.05) / views)
-    below, above = np.array([_margins(group, critical) for group in groups]).T
-    covariance = np.cov(errors)
-    spread = np.sqrt(np.maximum(np.diag(covariance), 1e-24))
-    correlation = covariance / np.outer(spread, spread)  # Groups such as the two eyes share their patients.
-    squared = below[:, None] ** 2 + above**2 - 2 * correlation * np.outer(below, above)
-    difference = values[:, None] - values
-    low = np.maximum(difference - np.sqrt(np.maximum(squared, 0)), -1)
+    subtracted = np.array([around_ellipse(group, critical) for group in groups])
+    rows = zip(groups, correlations(list(groups)), strict=True)  # Groups such as the two eyes share their patients.
+    low = np.array([(around_ellipse(group, critical, row) - subtracted).min(axis=1) for group, row in rows])
     np.fill_diagonal(low, 0)
-    return Pairs(difference, low)
+    return Pairs(values[:, None] - values, low)
 
 
 def widest_range(metrics: Mapping[str, Sequence[Draws]]) -> Estimate:

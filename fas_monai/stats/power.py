@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 
 Z95 = NormalDist().inv_cdf(0.975)
-_GRID = np.linspace(0, 1, 20_001)
+_GRID = np.sin(np.linspace(0, np.pi / 2, 2001)[1:-1]) ** 2  # Densest near 0 and 1, where a variance bends most.
 
 Variance = Callable[[np.ndarray], np.ndarray]
 
@@ -28,14 +28,19 @@ def auc_variance(positives: int, negatives: int) -> Variance:
     return lambda a: a * (1 - a) * (1 + others * ((1 - a) / (2 - a) + a / (1 + a))) / (positives * negatives)
 
 
-def score_interval(value: float, variance: Variance, z: float = Z95) -> tuple[float, float]:
-    """The true values that lie within `z` of their own standard errors of `value`. For a share it is Wilson's.
+def score_limit(value: float, variance: Variance, z: np.ndarray) -> np.ndarray:
+    """The true values that lie `z` of their own standard errors above `value`, or below it for a negative `z`."""
+    return np.interp(z, (_GRID - value) / np.sqrt(variance(_GRID)), _GRID, left=0, right=1)
+
+
+def score_interval(value: float, variance: Variance) -> tuple[float, float]:
+    """The 95% score interval. For a share it is Wilson's.
 
     >>> [round(end, 2) for end in score_interval(1.0, share_variance(10))]
     [0.72, 1.0]
     """
-    inside = _GRID[(_GRID - value) ** 2 <= z**2 * variance(_GRID)]
-    return float(inside.min(initial=value)), float(inside.max(initial=value))
+    low, high = score_limit(value, variance, np.array([-Z95, Z95])).tolist()
+    return low, high
 
 
 def positives_needed(auc: float, prevalence: float, gap: float = 0.05) -> int:

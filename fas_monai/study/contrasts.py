@@ -9,6 +9,8 @@ import pandas as pd
 from scipy.stats import ttest_rel
 
 from fas_monai.audit.wording import LEVEL
+from fas_monai.stats.difference import difference_with_p
+from fas_monai.stats.intervals import make_draws
 from fas_monai.stats.paired import holm, paired_difference
 from fas_monai.study.grid import Cell
 from fas_monai.study.results import Results
@@ -34,7 +36,13 @@ class Contrasts:
             return
         for (metric, group), (*_, enough) in first[seeds[0]].resampled.items():
             x, y = (np.array([own[seed].resampled[metric, group].draws for seed in seeds]) for own in (first, second))
-            estimate = paired_difference(x.mean(axis=0), y.mean(axis=0))
+            means = x.mean(axis=0), y.mean(axis=0)
+            if metric == "auc":
+                auc, rng = first[seeds[0]].aucs[group], np.random.default_rng(0)
+                before, after = (make_draws(mean, auc.cases, auc.variance, rng) for mean in means)
+                estimate = difference_with_p(before, after)
+            else:
+                estimate = paired_difference(*means)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # One seed, or equal figures, give NaN.
                 p_seeds = float(ttest_rel(y[:, 0], x[:, 0]).pvalue)

@@ -10,8 +10,8 @@ import pandas as pd
 from fas_monai.audit.wording import NAMES, Finding, ends, number
 from fas_monai.errors import listing
 from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.difference import difference
 from fas_monai.stats.intervals import Draws
-from fas_monai.stats.paired import paired_difference
 from fas_monai.study.results import Results
 from fas_monai.study.scoring import Scored, counts, on_common_rows, read_scored
 
@@ -37,7 +37,7 @@ def _rows(sides: dict[str, list[Scored]]) -> Iterator[dict[str, Any]]:
         estimates = {side: [own.estimate for own in seeds] for side, seeds in draws.items()}
         if len(sides) == len(SIDES):
             pairs = zip(*(draws[side] for side in SIDES), strict=True)
-            estimates[CHANGE] = [paired_difference(inside.widened, outside.widened) for inside, outside in pairs]
+            estimates[CHANGE] = [difference(inside, outside) for inside, outside in pairs]
         for side, seeds in estimates.items():
             table = pd.DataFrame(
                 [(own.value, own.low, own.high) for own in seeds], columns=["mean", "ci_low", "ci_high"]

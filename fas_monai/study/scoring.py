@@ -92,18 +92,20 @@ class Scored:
         keys += [("auc", name) for name in self.table.attributes[0].names]
         return {key: self.estimate(*key).value for key in keys}
 
-    def _aucs(self) -> list[Draws]:
-        """Everyone's, and then each group's."""
+    @cached_property
+    def aucs(self) -> dict[str, Draws]:
+        """Everyone's, under the empty name, and then each group's."""
         cases, (attribute, *sites), replicates = self.cases, self.cases.attributes, self.options.replicates
         members = [np.flatnonzero(attribute.codes == code) for code in range(len(attribute.names))]
         strata = sites[0].codes if sites else np.zeros(len(cases.label))
         aucs = stratified_aucs(cases.scores[0], cases.label, cases.patient, strata, members, replicates)
-        return [replace(auc, estimate=allowing_for_folds(auc.estimate)) if cases.in_folds else auc for auc in aucs]
+        aucs = [replace(auc, estimate=allowing_for_folds(auc.estimate)) if cases.in_folds else auc for auc in aucs]
+        return dict(zip(["", *attribute.names], aucs, strict=True))
 
     @cached_property
     def resampled(self) -> dict[tuple[str, str], Resampled]:
         """The AUCs that are defined. Every model of one test set sees the same draws of patients."""
-        attribute, (everyone, *groups) = self.cases.attributes[0], self._aucs()
+        attribute, (everyone, *groups) = self.cases.attributes[0], self.aucs.values()
         found = {("auc", ""): Resampled(everyone.estimate, everyone.plain, everyone.enough)}
         if defined := [group for group in groups if group.defined]:
             table, enough = np.stack([group.plain for group in defined], -1), all(group.enough for group in defined)
