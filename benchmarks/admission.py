@@ -1,5 +1,7 @@
-"""What admission withholds of real and of spoiled images, what a surround does to a score, and what it costs."""
+"""What a model withholds of other kinds of image, of real photographs and of spoiled ones, and what that costs."""
 
+from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import fire
@@ -11,11 +13,11 @@ from PIL import Image
 
 from benchmarks.harness import seconds
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
-from fas_monai.admission import examine
+from fas_monai.admission import OTHER_KIND
 from fas_monai.admission.examination import examine_pixels
 from fas_monai.data.decode import decode
 from fas_monai.runs import TrainedModel
-from fas_monai.transforms import Preparation
+from fas_monai.runs.predictor import Reading
 
 
 def _sample(data, count):
@@ -29,48 +31,87 @@ def _examined(pixels):
     return examine_pixels(np.ascontiguousarray(np.moveaxis(pixels, -1, 0)).astype(np.float32) / 255)
 
 
-def _admitted(admission, data, count):
-    found = (pixels for pixels in _sample(data, 2 * count) if admission.judge(_examined(pixels).signs).status == "ok")
-    return [pixels for pixels, _ in zip(found, range(count), strict=False)]
+def _result(predictor, pixels):
+    signs, image, retina = _examined(pixels)
+    verdict = predictor.read.admission.judge(signs)
+    return predictor.score([Reading(verdict, None if verdict.reason else predictor.read.preparation(image, retina))])[0]
 
 
-def withheld(run, data, out=None):
-    """The share of each site's photographs without a result. `out` gets each one's status."""
-    admission, rows = TrainedModel(run).admission, pd.read_csv(Path(data, "sites.csv"))
-    signs = [examine([Path(data, name)], 2).signs for name in rows["image"]]
-    rows = rows.assign(status=[str(admission.judge(own)) for own in signs], reframed=[own.reframed for own in signs])
+def _admitted(predictor, data, count):
+    found = (pixels for pixels in _sample(data, 2 * count) if _result(predictor, pixels).verdict.status == "ok")
+    return list(islice(found, count))
+
+
+def _scored(predictor, data, rows):
+    """The rows with each image's status, and its distance if it reached the network."""
+    results = predictor.predict([Path(data, name) for name in rows["image"]])
+    early = [result.early for result in results]
+    return rows.assign(
+        reason=[result.verdict.reason for result in results],
+        refused=[result.verdict.status == "refused" for result in results],
+        ungradable=[result.verdict.status == "ungradable" for result in results],
+        by_network=[result.verdict == OTHER_KIND for result in results],
+        distance=[np.nan if row is None else predictor.outliers(torch.tensor(row)[None]).item() for row in early],
+    )
+
+
+def _summary(rows, by):
+    groups = rows.groupby(by)
+    counts = groups[["refused", "by_network", "ungradable"]].sum()
+    distances = groups["distance"].agg(["min", "median", "max"]).round(2)
+    print(pd.concat([groups.size().rename("images"), counts, distances], axis=1).to_string(), end="\n\n")
+
+
+def kinds(run, data, count=300, split="test", out=None):
+    """`count` images of each fundus site, of dermoscopy and of B-scans, and all of grade 4. `out` gets their rows."""
+    predictor = TrainedModel(run).predictor()
+
+    def rows_of(manifest):
+        return pd.read_csv(Path(data, manifest)).query(f"split == '{split}'").sample(frac=1, random_state=0)
+
+    fundus = rows_of("sites.csv")
+    parts = [fundus.groupby("site").head(count), fundus.query("grade == 4").assign(site="grade 4")]
+    for name, folder in (("dermoscopy", "ham10000"), ("B-scans", "bscans")):
+        rows = rows_of(f"{folder}/manifest.csv")[:count]
+        parts.append(pd.DataFrame({"image": f"{folder}/" + rows["image"], "site": name}))
+    rows = _scored(predictor, data, pd.concat(parts, ignore_index=True))
+    print(f"The limit is {predictor.outliers.limit:.2f}." if predictor.outliers else "The model has no detector.")
+    _summary(rows, "site")
+    if out:
+        rows.to_csv(out, index=False)
+
+
+def withheld(run, data, split="test", out=None):
+    """The photographs without a result, by site, quality, age and grade. `out` gets their rows."""
+    rows = pd.read_csv(Path(data, "sites.csv")).query(f"split == '{split}'")
+    rows = _scored(TrainedModel(run).predictor(), data, rows)
     quality = pd.read_csv(Path(data, "deepdrid", "manifest.csv"))
     rows["quality"] = rows["image"].map(dict(zip("deepdrid/" + quality["image"], quality["quality"], strict=True)))
     rows["age"] = pd.cut(rows["age"], [1, 50, 65, 200], right=False)
-    for by in (["site"], ["site", "split"], ["quality"], ["age"], ["site", "grade"]):
-        print((rows["status"] != "ok").groupby([rows[name] for name in by]).agg(["size", "sum", "mean"]).round(3))
-    print(f"{rows['reframed'].sum()} are cropped otherwise than by their brightness.")
+    for by in ("site", "quality", "age", "grade"):
+        _summary(rows, by)
     if out:
         rows.to_csv(out, index=False)
 
 
 def spoiled(run, data, count=100):
     """The statuses of admitted photographs once they are spoiled."""
-    admission = TrainedModel(run).admission
-    photographs = _admitted(admission, data, count)
+    predictor = TrainedModel(run).predictor()
+    photographs = _admitted(predictor, data, count)
     for name, spoil in FAULTS.items():
-        statuses = pd.Series([admission.judge(_examined(spoil(pixels)).signs).status for pixels in photographs])
-        print(name, statuses.value_counts(normalize=True).to_dict())
+        print(name, dict(Counter(_result(predictor, spoil(pixels)).verdict.status for pixels in photographs)))
 
 
 def surrounds(run, data, count=100):
     """How far each surround moves the probability of admitted photographs."""
     trained = TrainedModel(run)
-    network, prepare = trained.predictor().network, Preparation(trained.preprocessing)
+    predictor, output = trained.predictor(), trained.task.views[0].output
 
     def probability(pixels):
-        signs, image, retina = _examined(pixels)
-        if trained.admission.judge(signs).status != "ok":
-            return np.nan
-        with torch.no_grad():
-            return network(prepare(image, retina).float()[None]).sigmoid().item()
+        logits = _result(predictor, pixels).logits
+        return np.nan if logits is None else trained.task.probabilities(logits[None])[0, output]
 
-    photographs = _admitted(trained.admission, data, count)
+    photographs = _admitted(predictor, data, count)
     bare = np.array(list(map(probability, photographs)))
     print(f"The bare probabilities have a standard deviation of {bare.std():.3f}.")
     for name, surround in SURROUNDS.items():
@@ -97,4 +138,4 @@ def speed(run, data, count=60):
 
 
 if __name__ == "__main__":
-    fire.Fire({function.__name__: function for function in (withheld, spoiled, surrounds, speed)})
+    fire.Fire({function.__name__: function for function in (kinds, withheld, spoiled, surrounds, speed)})

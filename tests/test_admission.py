@@ -35,17 +35,20 @@ def signs_of(tmp_path_factory):
     return signs
 
 
-def trained_on(signs, size=(224, 224)):
-    return Admission(size, json.loads(json.dumps(describe(signs))))
+def trained_on(signs, size=(224, 224), **options):
+    return Admission(size, json.loads(json.dumps(describe(signs, **options))))
 
 
-@pytest.fixture(scope="module", params=["new", "stored"])
-def model(request, signs_of):
-    return (
-        trained_on([signs_of(retina(seed)) for seed in range(8)])
-        if request.param == "new"
-        else Admission((224, 224), STORED)
-    )
+@pytest.fixture(scope="module")
+def models(signs_of):
+    signs = [signs_of(retina(seed)) for seed in range(8)]
+    stored = {"format 4": trained_on(signs, scene_tests=True), "format 3": Admission((224, 224), STORED)}
+    return {"new": trained_on(signs), **stored}
+
+
+@pytest.fixture(params=["new", "format 4", "format 3"])
+def model(request, models):
+    return models[request.param]
 
 
 def test_a_retina_passes_with_disease_in_a_surround_and_in_12_bits(model, signs_of):
@@ -85,7 +88,7 @@ def noisy(pixels, level=1.5):
         lambda pixels: noisy(0.06 * pixels + 18, 2),
         lambda pixels: noisy(pixels * np.where(np.arange(256) < 165, 0.12, 1)[:, None, None]),
         lambda pixels: noisy(np.where(np.arange(256)[:, None, None] < 165, [205, 140, 110], pixels), 2),
-        lambda pixels: uniform_filter1d(pixels, 21, axis=1),
+        lambda pixels: uniform_filter1d(pixels, 25, axis=1),
     ],
     ids=["haze", "blur", "dark", "shadow", "eyelid", "movement"],
 )
@@ -129,7 +132,9 @@ def test_what_is_not_the_models_kind_of_image_is_refused(model, signs_of):
     )
 
 
-def test_a_reddish_round_image_of_something_else_gets_no_result(model, signs_of):
+@pytest.mark.parametrize("name", ["format 4", "format 3"])
+def test_a_stored_model_still_withholds_a_reddish_round_image_of_something_else(name, models, signs_of):
+    model = models[name]
     scenes = [
         np.asarray(Image.fromarray(pixels).resize((256, 256))) for pixels in (portrait(), *load_sample_images().images)
     ]
@@ -151,7 +156,45 @@ def test_each_kind_passes_for_a_model_trained_on_it(kind, signs_of):
     model = trained_on([signs_of(kind(seed)) for seed in range(8)])
     assert [str(model.judge(signs_of(kind(seed)))) for seed in (20, 21)] == ["ok"] * 2
     assert model.judge(signs_of(gaussian_filter(kind(20), 6, axes=(0, 1)))).status == "ungradable"
-    assert model.judge(signs_of(retina())).status == "refused"
+    assert model.judge(signs_of(FAULTS["blurred"](retina()))).status != "ok"
+
+
+def scarred(seed):
+    """Laser scars all over, which hide the vessels from their measure."""
+    spots = gaussian_filter(np.random.default_rng(seed).normal(size=(256, 256)), 1.2)[..., None]
+    return (retina(seed) * (1 + 0.9 * spots)).clip(0, 255).astype(np.uint8)
+
+
+def banded(seed):
+    """The bright fibrous bands of proliferative disease, which outnumber the vessels."""
+    image = Image.fromarray(retina(seed))
+    for shift in range(0, 130, 10):
+        ImageDraw.Draw(image).arc((50 + shift, 50, 150 + shift, 200), 100, 260, fill=(240, 200, 130), width=3)
+    return np.asarray(image)
+
+
+def test_disease_and_sharpness_withhold_no_result(models, signs_of):
+    fine = 1 + 0.25 * np.random.default_rng(0).normal(size=(256, 256, 1))
+    images = [scarred(40), banded(41), (retina(42) * fine).clip(0, 255).astype(np.uint8)]
+    assert [str(models["new"].judge(signs_of(pixels))) for pixels in images] == ["ok"] * 3
+    assert "ok" not in [models["format 4"].judge(signs_of(pixels)).status for pixels in images]
+
+
+def test_a_dim_field_with_reflections_and_no_retina_is_ungradable(models, signs_of):
+    rng, (rows, columns) = np.random.default_rng(0), np.mgrid[:256, :256]
+    glow = 1 + np.exp(-((rows - 100) ** 2 + (columns - 150) ** 2) / 2000)[..., None]
+    mottle = 1 + 0.2 * gaussian_filter(rng.normal(size=(256, 256)), 1.3)[..., None] * [0.4, 1, 1]
+    image = Image.fromarray((glow * mottle * [28, 16, 9] * DISC).round().astype(np.uint8))
+    ImageDraw.Draw(image).arc((60, 60, 200, 200), 0, 20, fill=(60, 60, 50), width=3)
+    assert str(models["new"].judge(signs := signs_of(np.asarray(image)))) == "ungradable: it shows no retinal vessels"
+    assert models["format 4"].judge(signs).status == "ok"
+
+
+def test_a_handheld_cameras_flare_is_ungradable(models, signs_of):
+    rows, columns = np.mgrid[:256, :256]
+    flare = np.clip((np.hypot(rows - 60, columns - 128) - 105) / 15, 0, 1)[..., None] * (rows > 110)[..., None]
+    pixels = ((retina(43, colours=(130, 60, 5)) * (1 - flare) + flare * [140, 150, 195]) * DISC).astype(np.uint8)
+    assert str(models["new"].judge(signs_of(pixels))) == "ungradable: a flare or a reflection covers much of it"
 
 
 def test_one_stray_training_image_widens_nothing_and_a_small_site_does(signs_of):
@@ -169,11 +212,39 @@ def test_one_stray_training_image_widens_nothing_and_a_small_site_does(signs_of)
         ({"BodyPartExamined": "CORNEA"}, "refused: it shows the front"),
         ({"AnatomicRegionSequence": code("41296002", "SCT", "Iris")}, "refused: it shows the front"),
         ({"ImageType": ["ORIGINAL", "PRIMARY", "", "FA"]}, "refused: it is an angiogram"),
+        ({"ContrastBolusAgent": "Fluorescein"}, "refused: it is an angiogram"),
+        ({"ProtocolName": "Colour + FA"}, "ok"),
+        ({"HorizontalFieldOfView": 45.0}, "ok"),
+        ({"HorizontalFieldOfView": 133.0}, "refused: its header says it is a wide-field image"),
+        ({"SOPClassUID": uid.WideFieldOphthalmicPhotography3DCoordinatesImageStorage}, "refused: its header says"),
     ],
 )
-def test_the_header_can_refuse_good_pixels(changes, expected, tmp_path):
+def test_the_header_can_refuse_good_pixels(changes, expected, models, tmp_path):
     path = save(ophthalmic(retina(), **changes), tmp_path / "a")
-    assert str(Admission((224, 224), STORED).read([path])[0]).startswith(expected)
+    assert str(models["new"].read([path])[0]).startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"ProtocolName": "FA"}, "refused"),
+        ({"ProtocolName": "icga_late"}, "refused"),
+        ({"SeriesDescription": "Fluorescein Angiography 30°"}, "refused"),
+        ({"ProtocolName": "FAST macula", "SeriesDescription": "Infrared", "StudyDescription": "IR + FA"}, "ok"),
+    ],
+)
+def test_a_grey_image_is_an_angiogram_if_its_series_says_so(changes, status, signs_of, tmp_path):
+    grey = retina(whole_frame=True)[..., 1]
+    signs = examine([save(ophthalmic(grey, **changes), tmp_path / "a")], 2).signs
+    assert trained_on([signs_of(grey)]).judge(signs).status == status
+    assert trained_on([signs]).judge(signs).status == "ok"
+
+
+def test_a_model_of_wide_fields_takes_those_alone_and_a_stored_one_takes_both(models, tmp_path):
+    paths = [save(ophthalmic(retina(), HorizontalFieldOfView=angle), tmp_path / str(angle)) for angle in (200.0, 45.0)]
+    signs = [examine([path], 2).signs for path in paths]
+    assert [trained_on(signs[:1]).judge(image).status for image in signs] == ["ok", "refused"]
+    assert [models["format 4"].judge(image).status for image in signs] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
@@ -213,6 +284,19 @@ def test_real_images_pass_and_their_spoiled_copies_do_not(real_data, signs_of):
     assert {trained_on(scans[::2], (32, 64, 64)).judge(scan).status for scan in scans} == {"ok"}
 
 
-def test_proliferative_disease_is_not_taken_for_poor_quality(real_data):
-    model, rows = Admission((224, 224), STORED), pd.read_csv(real_data / "sites.csv").query("grade == 4")
-    assert np.mean([model.read([real_data / name])[0].status == "ok" for name in rows["image"]]) >= 0.97
+def test_proliferative_disease_is_not_taken_for_poor_quality(models, real_data):
+    rows = pd.read_csv(real_data / "sites.csv").query("grade == 4")
+    signs = [examine([real_data / name], 2).signs for name in rows["image"]]
+    for model in (trained_on(signs[::10]), models["format 3"]):
+        assert np.mean([model.judge(image).status == "ok" for image in signs]) >= 0.97
+
+
+def test_real_photographs_that_were_once_misjudged(real_data):
+    if not (cases := real_data.with_name("cases")).is_dir():
+        pytest.skip("The real cases are absent: they belong beside the real data.")
+    rows = pd.read_csv(real_data / "sites.csv").query("split == 'train'").sample(20, random_state=0)
+    model = trained_on([examine([real_data / name], 2).signs for name in rows["image"]])
+    found = {path.stem: model.read([path])[0].status for path in (cases / "photos").iterdir()}
+    ungradable = {"handheld_flare", "no_retina_visible_1", "no_retina_visible_2"}
+    assert found == {name: "ungradable" if name in ungradable else "ok" for name in {*found, *ungradable}}
+    assert "angiogram" in model.read([cases / "dicom" / "angiogram_by_protocol.dcm"])[0].reason

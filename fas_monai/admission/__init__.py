@@ -1,7 +1,10 @@
-"""Whether a model may score an image: `ok`, `ungradable` or `refused`, and why. It needs no trained weights."""
+"""Whether a model may score an image: `ok`, `ungradable` or `refused`, and why.
+
+These tests need no trained weights. The one that does is `networks.outliers`, which `Predictor` applies after them.
+"""
 
 from fas_monai.admission.appearance import describe
 from fas_monai.admission.examination import Examination, Signs, examine
-from fas_monai.admission.verdict import SEEN, Admission, Verdict
+from fas_monai.admission.verdict import OTHER_KIND, SEEN, Admission, Verdict
 
-__all__ = ["SEEN", "Admission", "Examination", "Signs", "Verdict", "describe", "examine"]
+__all__ = ["OTHER_KIND", "SEEN", "Admission", "Examination", "Signs", "Verdict", "describe", "examine"]

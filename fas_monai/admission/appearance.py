@@ -24,8 +24,15 @@ def _quartiles(family: Sequence[Signs]) -> dict[str, list[float]]:
     return {name: np.quantile(column, [0.25, 0.75]).round(5).tolist() for name, column in columns.items()}
 
 
-def describe(images: Sequence[Signs]) -> dict[str, Any]:
-    """The sizes and colours of training images, and the quartiles of their measures. No image can be told from it."""
+def _common_values(values: Sequence[bool]) -> list[bool]:
+    return [value for value in (False, True) if _is_common(values.count(value), len(values))]
+
+
+def describe(images: Sequence[Signs], scene_tests: bool = False) -> dict[str, Any]:
+    """The sizes and colours of training images, and the quartiles of their measures. No image can be told from it.
+
+    `scene_tests` is for a model of run formats 1 to 4, which keeps the tests of `admission.scene`.
+    """
     images = [signs for signs in images if not signs.problem]
     if not images:
         return {}
@@ -33,7 +40,11 @@ def describe(images: Sequence[Signs]) -> dict[str, Any]:
     families = {name: own for name, own in families.items() if _is_common(len(own), len(images))}
     shares = [[signs.measures[name] for name in COLOURS] for signs in families.get("colour", ())]
     smallest, largest = np.quantile([signs.shape for signs in images], [0.01, 0.99], axis=0, method="nearest").tolist()
-    return {
+    fields = {
+        "round_field": _common_values([bool(signs.measures.get("round")) for signs in images]),
+        "wide_field": _common_values([bool(signs.wide_field) for signs in images]),
+    }
+    return ({} if scene_tests else fields) | {
         "smallest": smallest,
         "largest": largest,
         "has_grey": "grey" in families,
@@ -43,9 +54,13 @@ def describe(images: Sequence[Signs]) -> dict[str, Any]:
     }
 
 
+def has_scene_tests(appearance: dict[str, Any]) -> bool:
+    return "round_field" not in appearance
+
+
 @dataclass(frozen=True)
 class FundusLimits:
-    """The defaults fit colour photographs. Each gives way where the training images themselves lie near or past it."""
+    """The limits of gradability. The defaults fit colour photographs, and are relaxed for a model's training images."""
 
     side: float = 0
     field: float = 0.55
@@ -54,42 +69,27 @@ class FundusLimits:
     shadow: float = 0.5
     detail: float = 0.002
     sharpness: float = 0.3
+    noise: float = 1.5
     grain: float = 1.28
     streaks: float = 0.36
     saturation: float = 0.12
     hues: float = 0.017
-    most_detail: float = 0.1
-    most_sharpness: float = 1.1
     patchiness: float = 0.24
-    red_contrast: float = 0.84
-    clear_vessels: float = 0.003
-    # With fewer vessels than that, an image must look like a retina in all else.
-    faint_vessels: float = 0.0001
-    peak: float = 1.15
-    aperture: float = 1
-    most_faint_detail: float = 0.055
+    needs_vessels: bool = True
 
     @classmethod
     def of(cls, appearance: dict[str, Any], family: str) -> "FundusLimits":
-        limits = cls()
-        if family == "grey":  # SLO images fill their frame and have more contrast, and no colour tells them.
-            limits = cls(most_detail=0.15, faint_vessels=0.0005, aperture=0, most_faint_detail=np.inf)
         if quartiles := appearance.get("quartiles", {}).get(family):
-            return limits._beside(quartiles)
-        # A model without quartiles is known by its images' size and colours alone.
-        limits, colours = replace(limits, side=max(appearance.get("smallest", [0]))), appearance.get("colours")
+            return cls()._relaxed(quartiles) if "detail" in quartiles else cls()
+        # A model without quartiles is known by its images' size alone.
+        limits = cls(side=max(appearance.get("smallest", [0])))
         if max(appearance.get("largest", [np.inf])) < _SMALLEST_WITH_VESSELS:
-            return replace(limits._without_vessels(), hues=0, streaks=1, most_detail=np.inf, most_sharpness=np.inf)
-        return replace(limits, red_contrast=np.inf, aperture=0) if colours and colours[1][0] < 0.45 else limits
+            return replace(limits, needs_vessels=False, hues=0, streaks=1, noise=np.inf)
+        return limits
 
-    def _without_vessels(self) -> "FundusLimits":
-        return replace(self, clear_vessels=-np.inf, red_contrast=np.inf)
-
-    def _beside(self, quartiles: dict[str, list[float]]) -> "FundusLimits":
+    def _relaxed(self, quartiles: dict[str, list[float]]) -> "FundusLimits":
         low, high = ({name: ends[end] for name, ends in quartiles.items()} for end in (0, 1))
-        if "detail" not in low:
-            return self
-        limits = replace(
+        return replace(
             self,
             side=low["side"],
             field=min(self.field, 0.6 * low["field"]),
@@ -97,18 +97,12 @@ class FundusLimits:
             clipped=max(self.clipped, 2 * high["clipped"]),
             detail=float(np.clip(self.detail, 0.15 * low["detail"], 0.4 * low["detail"])),
             sharpness=min(self.sharpness, 0.6 * low["sharpness"]),
+            noise=max(self.noise, 1.4 * high["sharpness"]),
             saturation=min(self.saturation, 0.6 * low.get("saturation", 0)),
             hues=min(self.hues, 0.5 * low.get("patchiness", 0)),
             shadow=max(self.shadow, 1.5 * high["shadow"]),
             grain=max(self.grain, 1.3 * high["grain"]),
             streaks=max(self.streaks, 2 * high["streaks"]),
-            most_detail=max(self.most_detail, 3 * high["detail"]),
-            most_sharpness=max(self.most_sharpness, 1.4 * high["sharpness"]),
             patchiness=max(self.patchiness, 2.5 * high.get("patchiness", 0)),
-            red_contrast=self.red_contrast if high.get("red_contrast", 0) < 0.7 else np.inf,
-            clear_vessels=min(self.clear_vessels, 0.5 * low["vessels"]),
-            peak=min(self.peak, 1 + 0.5 * (low["peak"] - 1)),
-            aperture=min(self.aperture, low["aperture"]),
-            most_faint_detail=max(self.most_faint_detail, 1.8 * high["detail"]),
+            needs_vessels=low["vessels"] > 0.0015,
         )
-        return limits if low["vessels"] > 0.0015 else limits._without_vessels()

@@ -45,8 +45,8 @@ def _has_twin(image: np.ndarray, retina: Retina) -> bool:
     return any(other and other.radius > 0.6 * retina.outline.radius for other in others)
 
 
-def _vessels(level: np.ndarray, inside: np.ndarray, weight: np.ndarray) -> float:
-    """The share of pixels on long dark lines, minus twice that on bright ones. A texture or an edge has both alike."""
+def _lines(level: np.ndarray, inside: np.ndarray, weight: np.ndarray) -> list[float]:
+    """The shares of pixels on long dark lines and on long bright ones."""
     yy, xx, xy = np.zeros((3, *level.shape), np.float32)
     yy[1:-1], xx[:, 1:-1] = np.diff(level, 2, axis=0), np.diff(level, 2, axis=1)
     xy[1:-1, 1:-1] = (level[2:, 2:] + level[:-2, :-2] - level[2:, :-2] - level[:-2, 2:]) / 2
@@ -64,7 +64,7 @@ def _vessels(level: np.ndarray, inside: np.ndarray, weight: np.ndarray) -> float
         at, across = at[long], (np.rint(3 * right[long]) * width - np.rint(3 * down[long])).astype(int)
         walls = sign * (level.take([at + across, at - across], mode="clip") - level.take(at))
         found.append(np.count_nonzero(walls.min(axis=0) > 0.35 * walls.max(axis=0)))
-    return float((found[0] - 2 * found[1]) / np.count_nonzero(inside))
+    return [float(count / np.count_nonzero(inside)) for count in found]
 
 
 def _red_contrast(red: np.ndarray, green: np.ndarray, inside: np.ndarray) -> float:
@@ -121,7 +121,8 @@ def measure_fundus(image: np.ndarray, retina: Retina) -> dict[str, float]:
     middle, peak = np.quantile(ndimage.uniform_filter(coarse, 15)[inside][::5], [0.5, 0.995])
     measures["peak"] = float(peak / (middle + 1e-9))
     green, red = (np.log(ndimage.gaussian_filter(plane, 1.1, truncate=3) + 0.01) for plane in (green, red))
-    measures["vessels"] = _vessels(green, inside, weight)
+    measures["dark_lines"], bright_lines = _lines(green, inside, weight)
+    measures["vessels"] = measures["dark_lines"] - 2 * bright_lines  # A texture or an edge has both alike.
     # Compression leaves a grey image with a trace of colour.
     if np.ptp(colours, axis=0).mean() > 0.02 * colours.mean():
         measures["red_contrast"] = _red_contrast(red, green, inside)

@@ -8,12 +8,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fas_monai.admission.appearance import COLOURS, FundusLimits
+from fas_monai.admission.appearance import FundusLimits, has_scene_tests
 from fas_monai.admission.examination import Examination, Signs, examine
+from fas_monai.admission.scene import SceneLimits
 from fas_monai.data.decode import AsStored
 
 _SMALLEST_RETINA = 16
-_COLOUR_MARGIN = 0.1
+# Shares of the retina on long dark lines. A clear photograph has about 0.01.
+_ANY_VESSELS, _CLEAR_VESSELS = 0.0001, 0.003
+_VISIBLE_DETAIL = 1.5  # in grey levels of an 8-bit file
+_NO_VESSELS = "it shows no retinal vessels"
 _COVERED = "most of the retina is covered or in shadow"
 
 
@@ -28,6 +32,7 @@ class Verdict(NamedTuple):
 
 
 SEEN = Verdict("refused", "the model was trained or tuned on this image")
+OTHER_KIND = Verdict("refused", "it is unlike the images that the model was trained on")
 
 
 def _times(shape: Sequence[int]) -> str:
@@ -55,45 +60,17 @@ def _poor_quality(measures: dict[str, float], limits: FundusLimits) -> Iterator[
         yield "it is blurred by movement"
     if is_faint and (measures.get("saturation", 1) < limits.saturation or measures.get("patchiness", 1) < limits.hues):
         yield "it is hazy: its colours are washed out"
-    if sharpness > limits.most_sharpness:
+    if sharpness > limits.noise:
         yield "it shows little but noise"
 
 
-def _shows_vessels(measures: dict[str, float], limits: FundusLimits) -> bool:
-    lines, detail, red = measures["vessels"], measures["detail"], measures.get("red_contrast")
-    # Skin with hairs comes nearest to a retina in this, and is all of one hue.
-    if red is not None and red > limits.red_contrast - 0.1 * (measures["patchiness"] < limits.hues):
-        return False
-    if lines >= limits.clear_vessels:
-        return measures["streaks"] <= 1.25 * limits.streaks
-    if measures["aperture"] < limits.aperture or detail > limits.most_faint_detail or measures["peak"] < limits.peak:
-        return False
-    fewest = limits.faint_vessels
-    # Scars and exudates are bright lines, which may outnumber the vessels. So are the fibrous bands of proliferative
-    # disease, whose edges are soft.
-    if (
-        red is not None
-        and red < 0.78
-        and detail > 1.7 * limits.detail
-        and measures["sharpness"] > 1.4 * limits.sharpness
-    ):
-        fewest = -0.002
-    if red is not None and red < 0.65 and detail > 3.5 * limits.detail and measures["peak"] > 1.4 and lines < -0.0007:
-        fewest = -0.006
-    return lines >= fewest
-
-
-def _other_scene(measures: dict[str, float], limits: FundusLimits, colours: Any) -> Iterator[str]:
-    if "red" in measures:
-        shares = np.array([measures[name] for name in COLOURS])
-        if colours and np.abs(shares - shares.clip(*colours)).max() > _COLOUR_MARGIN:
-            yield "its colours are unlike those of the training images"
-        if measures["patchiness"] > limits.patchiness * (1 if measures["aperture"] >= limits.aperture else 0.6):
-            yield "it shows no retina: its colours are too varied"
-    if measures.get("sharpness", 0) > limits.most_sharpness:
-        yield "it shows noise or print, and no retina"
-    if measures.get("detail", 0) > limits.most_detail:
-        yield "it shows no retina: its contrast is too high"
+def _hidden_retina(measures: dict[str, float], limits: FundusLimits) -> Iterator[str]:
+    if measures.get("patchiness", 0) > limits.patchiness:
+        yield "a flare or a reflection covers much of it"
+    # Scars and exudates hide the vessels from their measure, so an image with visible detail needs none.
+    is_featureless = measures["detail"] * min(measures["levels"], 255) < _VISIBLE_DETAIL
+    if limits.needs_vessels and is_featureless and measures["dark_lines"] < _ANY_VESSELS:
+        yield _NO_VESSELS
 
 
 @dataclass(frozen=True)
@@ -124,6 +101,9 @@ class Admission:
             return Verdict("refused", signs.problem)
         if signs.angiogram and not self.appearance.get("has_angiograms"):
             return Verdict("refused", "it is an angiogram, and the model was not trained on those")
+        if signs.wide_field is not None and signs.wide_field not in self.appearance.get("wide_field", [False, True]):
+            has, lack = ("", "do not") if signs.wide_field else ("not ", "do")
+            return Verdict("refused", f"its header says it is {has}a wide-field image, and the training images' {lack}")
         return next(self._of_fundus(signs) if len(self.image_size) == 2 else self._of_volume(signs), Verdict())
 
     def _other_family(self, signs: Signs) -> Iterator[str]:
@@ -137,7 +117,6 @@ class Admission:
         other_family = [Verdict("refused", text) for text in self._other_family(signs) if "detail" in measures]
         limits = FundusLimits.of(self.appearance, family)
         poor = [Verdict("ungradable", text) for text in _poor_quality(measures, limits)]
-        scene = [Verdict("refused", text) for text in _other_scene(measures, limits, self.appearance.get("colours"))]
         if measures["side"] < _SMALLEST_RETINA or (not measures["round"] and measures.get("levels", np.inf) < 8):
             yield Verdict("refused", "the image is blank")
         if measures["twin"]:
@@ -145,12 +124,34 @@ class Admission:
         if 2 * measures["side"] <= min(limits.side or np.inf, self.image_size[0]) and measures["field"] >= limits.field:
             size = f"{measures['side']:.0f} pixels across"
             yield Verdict("refused", f"the retina is {size}, which is half that of the training images or less")
-        # Darkness, glare and haze change an image's colours too. A round field says that a camera took it.
+        # Darkness and glare can take an image's colours away. A round field says that a fundus camera took it.
         washed_out = measures.get("clipped", 0) > limits.clipped or measures.get("levels", 0) < limits.levels
-        yield from poor if measures["round"] and (washed_out or not other_family) else ()
-        yield from (*other_family, *scene, *poor)
-        if not _shows_vessels(measures, limits):
-            yield Verdict("ungradable" if measures["round"] else "refused", "it shows no retinal vessels")
+        if other_family and not (measures["round"] and washed_out and poor):
+            yield from other_family
+        yield from (self._by_scene if has_scene_tests(self.appearance) else self._by_quality)(signs, limits, poor)
+
+    def _by_quality(self, signs: Signs, limits: FundusLimits, poor: list[Verdict]) -> Iterator[Verdict]:
+        """An image that passes is left to the outlier detector, which cannot tell a poor image from another kind."""
+        measures = signs.measures
+        poor = poor or [Verdict("ungradable", text) for text in _hidden_retina(measures, limits)]
+        # A field that is mostly covered has lost its outline.
+        if bool(measures["round"]) in self.appearance["round_field"] or measures["field"] < limits.field:
+            yield from poor
+        elif poor or (limits.needs_vessels and measures["dark_lines"] < _CLEAR_VESSELS):
+            shape = "a round field" if measures["round"] else "no round field"
+            yield Verdict("refused", f"it has {shape}, unlike the images that the model was trained on")
+
+    def _by_scene(self, signs: Signs, limits: FundusLimits, poor: list[Verdict]) -> Iterator[Verdict]:
+        measures, scene = signs.measures, SceneLimits.of(self.appearance, signs.family, limits)
+        if measures["round"]:
+            yield from poor
+            if measures["sharpness"] > scene.most_sharpness:
+                yield Verdict("ungradable", "it shows little but noise")
+        for text in scene.other_scene(measures, limits, self.appearance.get("colours")):
+            yield Verdict("refused", text)
+        yield from poor
+        if not scene.shows_vessels(measures, limits):
+            yield Verdict("ungradable" if measures["round"] else "refused", _NO_VESSELS)
 
     def _of_volume(self, signs: Signs) -> Iterator[Verdict]:
         measures, shape = signs.measures, np.array(signs.shape)

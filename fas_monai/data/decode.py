@@ -50,9 +50,6 @@ def pages(file: Any) -> list[int]:
     return [page for page, size in sizes.items() if 2 * size > max(sizes.values())] or [0]
 
 
-# Each reader below returns values from 0 to 1 with shape (frames, rows, columns, 1 or 3).
-
-
 def _picture(path: Path) -> np.ndarray:
     frames = []
     with Image.open(path, formats=_FORMATS) as file:
@@ -70,12 +67,12 @@ def _picture(path: Path) -> np.ndarray:
     return stack(frames)
 
 
-def _scaled(frames: np.ndarray, spatial_dims: int) -> np.ndarray:
+def _scaled(frames: np.ndarray, spatial_dims: int, fixed_scale: bool) -> np.ndarray:
     """All frames share one scale, which a type without a range takes from its values."""
-    return over_black(unit_range(without_gaps(frames) if spatial_dims == 3 else frames))
+    return over_black(unit_range(without_gaps(frames) if spatial_dims == 3 else frames, fixed_scale))
 
 
-def _arranged(values: np.ndarray, spatial_dims: int) -> np.ndarray:
+def _arranged(values: np.ndarray, spatial_dims: int, fixed_scale: bool) -> np.ndarray:
     """Give an array that names no axes the readers' shape."""
     if values.ndim == spatial_dims + 1 and values.shape[-1] not in (1, 3, 4) and values.shape[0] in (1, 3, 4):
         values = np.moveaxis(values, 0, -1)
@@ -83,8 +80,7 @@ def _arranged(values: np.ndarray, spatial_dims: int) -> np.ndarray:
         values = values[..., None]
     if values.ndim != spatial_dims + 1 or values.shape[-1] not in (1, 3, 4) or min(values.shape[-3:-1]) <= 4:
         raise InputError(f"its shape {values.shape[:4]} is not that of a {spatial_dims}D image")
-    values = without_gaps(values) if spatial_dims == 3 else values
-    return over_black(unit_range(values)).reshape(-1, *values.shape[-3:-1], min(values.shape[-1], 3))
+    return _scaled(values, spatial_dims, fixed_scale).reshape(-1, *values.shape[-3:-1], min(values.shape[-1], 3))
 
 
 def _npz(path: Path, spatial_dims: int) -> np.ndarray:
@@ -102,13 +98,13 @@ def _npz(path: Path, spatial_dims: int) -> np.ndarray:
             raise InputError(f"it is unclear which of its arrays ({listing(members)}) to read: name one 'image'")
         check_size(shapes[keys[0]])
         with archive.open(members[keys[0]]) as file:
-            return _arranged(np.lib.format.read_array(file, allow_pickle=False), spatial_dims)
+            return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _npy(path: Path, spatial_dims: int) -> np.ndarray:
+def _npy(path: Path) -> np.ndarray:
     values = np.lib.format.open_memmap(path, mode="r")  # It refuses pickled objects.
     check_size(values.shape)
-    return _arranged(np.asarray(values), spatial_dims)
+    return np.asarray(values)
 
 
 def b_scan_files(folder: Path) -> list[Path]:
@@ -126,7 +122,7 @@ def _dicom_volume(files: Sequence[Path]) -> np.ndarray:
     return np.concatenate([read_frames(path) for path in paths])[order]
 
 
-def _folder(folder: Path) -> np.ndarray:
+def _folder(folder: Path, fixed_scale: bool) -> np.ndarray:
     if not (files := b_scan_files(folder)):
         raise InputError("the folder holds no B-scans")
     if all(map(is_dicom_file, files)):
@@ -144,27 +140,29 @@ def _folder(folder: Path) -> np.ndarray:
     if len(frames) != len(files):
         raise InputError("the folder holds volumes, not single B-scans")
     if len({(frame.dtype, frame.shape[-1]) for frame in frames}) > 1:
-        frames = [_scaled(frame, 3).mean(axis=-1, keepdims=True) for frame in frames]
-    check_ends(volume := _scaled(stack(frames), 3), [file.name for file in files])
+        frames = [_scaled(frame, 3, fixed_scale).mean(axis=-1, keepdims=True) for frame in frames]
+    check_ends(volume := _scaled(stack(frames), 3, fixed_scale), [file.name for file in files])
     return volume
 
 
-def _frames(path: Path, spatial_dims: int, by_affine: bool) -> np.ndarray:
+def _frames(path: Path, spatial_dims: int, by_affine: bool, fixed_scale: bool) -> np.ndarray:
+    """The values, with shape (frames, rows, columns, 1 or 3)."""
     if not path.exists():
         raise InputError("there is no such file")
     if path.is_dir():
         if spatial_dims == 2:
             raise InputError("it is a folder, and this model takes 2D images")
-        return _folder(path)
+        return _folder(path, fixed_scale)
     if not path.is_file():
         raise InputError("it cannot be opened as a file")
     if has_suffix(path, ARRAYS):
-        return (_npy if has_suffix(path, (".npy",)) else _npz)(path, spatial_dims)
+        values = _npy(path) if has_suffix(path, (".npy",)) else _npz(path, spatial_dims)
+        return _arranged(values, spatial_dims, fixed_scale)
     if has_suffix(path, NIFTI):
-        return _arranged(read_nifti(path, spatial_dims, by_affine), spatial_dims)
+        return _arranged(read_nifti(path, spatial_dims, by_affine), spatial_dims, fixed_scale)
     if is_dicom(path):
         return _dicom_volume([path]) if spatial_dims == 3 else read_frames(path)
-    frames = _scaled(_picture(path), spatial_dims)
+    frames = _scaled(_picture(path), spatial_dims, fixed_scale)
     check_ends(frames, ["its first page", "its last page"])
     return frames
 
@@ -184,14 +182,17 @@ def decoding() -> Iterator[None]:
         raise InputError(f"it cannot be decoded ({' '.join(str(error).split())[:200]})") from error
 
 
-def decode(source: str | Path | Sequence[Path], spatial_dims: int, as_stored: AsStored | None = None) -> np.ndarray:
+def decode(
+    source: str | Path | Sequence[Path], spatial_dims: int, as_stored: AsStored | None = None, fixed_scale: bool = False
+) -> np.ndarray:
     """Read an image as float32 from 0 to 1: (1 or 3, rows, columns) in 2D, (1, B-scans, rows, columns) in 3D.
 
-    `source` is a file, a folder of B-scans, or the DICOM files of one volume.
+    `source` is a file, a folder of B-scans, or the DICOM files of one volume. `fixed_scale` is that of `unit_range`.
     """
     paths = [Path(source)] if isinstance(source, (str, Path)) else source
     with decoding():
-        frames = _dicom_volume(paths) if len(paths) > 1 else _frames(paths[0], spatial_dims, as_stored is None)
+        by_affine = as_stored is None
+        frames = _dicom_volume(paths) if len(paths) > 1 else _frames(paths[0], spatial_dims, by_affine, fixed_scale)
     if spatial_dims == 2 and len(frames) > 1:
         raise InputError(f"it is a volume of {len(frames)} frames, and this model takes 2D images")
     if spatial_dims == 3 and len(frames) == 1:

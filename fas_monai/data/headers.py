@@ -1,5 +1,6 @@
 """What a DICOM header says: whether a model may score the image, and which eye it shows."""
 
+import re
 from collections.abc import Iterator
 
 from pydicom import Dataset, uid
@@ -7,12 +8,11 @@ from pydicom.sr.coding import Code
 
 from fas_monai.errors import InputError
 
-_PHOTOGRAPHS = (
-    uid.OphthalmicPhotography8BitImageStorage,
-    uid.OphthalmicPhotography16BitImageStorage,
+_WIDE_FIELD = (
     uid.WideFieldOphthalmicPhotographyStereographicProjectionImageStorage,
     uid.WideFieldOphthalmicPhotography3DCoordinatesImageStorage,
 )
+_PHOTOGRAPHS = (uid.OphthalmicPhotography8BitImageStorage, uid.OphthalmicPhotography16BitImageStorage, *_WIDE_FIELD)
 _OPHTHALMIC = (*_PHOTOGRAPHS, uid.OphthalmicTomographyImageStorage)
 # These may show anything, so their pixels decide.
 _CAPTURES = (
@@ -57,6 +57,8 @@ _FRONT_PARTS = {
 # Body Part Examined is free text. These words leave room for a retina.
 _EYE_WORDS = ("eye", "orbit", "head", "fund", "macul", "optic", "ocul", "retin", "choroid", "fovea", "unknown")
 _BACK_PARTS = {"5665001": "retina", "68703001": "choroid", "67046006": "fovea", "81016008": "optic nerve head"}
+_ANGIOGRAPHY = re.compile(r"(?<![a-z])((F|IV)?FA|ICGA?)(?![a-z])|angio|fluorescein|indocyanin", re.IGNORECASE)
+_WIDEST_STANDARD_FIELD = 60  # degrees
 _EYES = {"L": "left", "R": "right", "B": "both"}
 
 
@@ -108,4 +110,18 @@ def read_eye(header: Dataset) -> str:
 
 
 def is_angiogram(header: Dataset) -> bool:
-    return bool(header.get("ContrastBolusAgentSequence")) or bool({"FA", "ICG"} & set(header.get("ImageType") or ()))
+    has_dye = header.get("ContrastBolusAgentSequence") or header.get("ContrastBolusAgent")
+    return bool(has_dye or {"FA", "ICG"} & set(header.get("ImageType") or ()))
+
+
+def names_angiography(header: Dataset) -> bool:
+    """Whether the free text on the series does. The study's is passed over, since it covers a whole visit."""
+    return any(_ANGIOGRAPHY.search(str(header.get(keyword) or "")) for keyword in ("ProtocolName", "SeriesDescription"))
+
+
+def is_wide_field(header: Dataset) -> bool | None:
+    """None if the header does not say."""
+    if header.get("SOPClassUID") in _WIDE_FIELD:
+        return True
+    degrees = header.get("HorizontalFieldOfView")
+    return degrees > _WIDEST_STANDARD_FIELD if isinstance(degrees, float) and degrees > 0 else None

@@ -37,15 +37,21 @@ def without_gaps(values: np.ndarray, marked: np.ndarray | None = None) -> np.nda
     return np.where(valid, values, np.quantile(values[valid], 0.25, method="lower"))
 
 
-def unit_range(values: np.ndarray) -> np.ndarray:
+def unit_range(values: np.ndarray, fixed_scale: bool = False) -> np.ndarray:
+    """8 and 16 unsigned bits are divided by their type's maximum. Other types state no range, and get the image's own.
+
+    With `fixed_scale` a value means the same in every image: integers are divided as unsigned ones of 8 or 16 bits
+    are, and floats stay as they are. The result may then lie outside 0 to 1.
+    """
     if values.dtype.kind not in "buif":
         raise InputError(f"it holds {values.dtype} values, not real numbers")
     if values.dtype.kind == "u" and values.dtype.itemsize <= 2:
         return values.astype(np.float32) / np.iinfo(values.dtype).max
-    values = values.astype(np.float32)
+    kind, size, values = values.dtype.kind, values.dtype.itemsize, values.astype(np.float32)
     if not np.isfinite(values).all():
         raise InputError("it holds NaN or infinite values")
-    # Other types state no range. The preprocessing does not depend on the scale, so the choice changes no score.
+    if fixed_scale:
+        return values if kind in "bf" else values / (255 if size == 1 else 65535)
     values -= min(values.min(), 0)
     top = values.max()
     return values / (1 if top <= 1 else max(top, 255))

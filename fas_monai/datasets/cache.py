@@ -12,13 +12,15 @@ import numpy as np
 import torch
 from monai.transforms import Transform
 
-from fas_monai.admission.examination import VERSION
 from fas_monai.data.decode import AsStored, decode
 from fas_monai.errors import InputError
 from fas_monai.files import digest, replacing, stamp
 from fas_monai.transforms import Preparation
 
 logger = logging.getLogger(__name__)
+
+# Whatever is cached of an image is known by this. Raise it with any change to decoding or cropping.
+VERSION = 3
 
 
 def image_item(path: Path, as_stored: AsStored | None) -> dict[str, Any]:
@@ -49,7 +51,8 @@ class PreparedImages(Transform):
         return self.folder and self.folder / f"{digest((self._key, image_key(item)))}.npy"
 
     def _prepare(self, item: Mapping[Any, Any]) -> torch.Tensor:
-        return self.preparation(decode(item["image"], self.spatial_dims, item.get("as_stored")))
+        pixels = decode(item["image"], self.spatial_dims, item.get("as_stored"), self.preparation.fixed_scale)
+        return self.preparation(pixels)
 
     def shape(self, items: Sequence[Mapping[str, Any]]) -> tuple[int, ...]:
         """That of a prepared image. For a user's transforms it is that of the first item that passes them, if any."""

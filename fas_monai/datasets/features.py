@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from fas_monai.datasets.loading import Attempts
 from fas_monai.errors import InputError
 from fas_monai.files import digest, replacing, stamp, write_text
 from fas_monai.networks.classifier import ENCODER_KEYS, Classifier, Design
+from fas_monai.networks.outliers import early_features, early_layer
 from fas_monai.processes import progress_bar
 from fas_monai.tensors import load_tensors, save_tensors
 
@@ -39,6 +41,7 @@ class FrozenFeatures(Transform):
 
     The cache holds the backbone's weights too, so the features and the weights that a run keeps always agree.
     It grows by whole shards, each under a lock: an interrupted build goes on, and runs side by side share the work.
+    A shard of 2D images has their early features too, for the outlier detector. Those of older shards lack them.
 
     Args:
         images: what the backbone is shown.
@@ -77,6 +80,9 @@ class FrozenFeatures(Transform):
         self._of_stamp: dict[str, torch.Tensor] = {}
         self._of_pixels: dict[str, torch.Tensor] = {}
         self._of_path: dict[str, torch.Tensor] = {}
+        self._early_of_stamp: dict[str, torch.Tensor] = {}
+        self._early_of_pixels: dict[str, torch.Tensor] = {}
+        self.early_layer: str | None = None
         self._problems: dict[str, str] = {}
         self._seconds = self._timed = 0.0
 
@@ -109,36 +115,55 @@ class FrozenFeatures(Transform):
                 features = torch.from_numpy(shard["features"]).unbind()
                 self._of_stamp |= zip(shard["stamps"].tolist(), features, strict=True)
                 self._of_pixels |= zip(shard["pixels"].tolist(), features, strict=True)
+                if "early" in shard:
+                    early, self.early_layer = torch.from_numpy(shard["early"]).unbind(), str(shard["early_layer"])
+                    self._early_of_stamp |= zip(shard["stamps"].tolist(), early, strict=True)
+                    self._early_of_pixels |= zip(shard["pixels"].tolist(), early, strict=True)
                 self._seconds, self._timed = self._seconds + shard["seconds"], self._timed + shard["timed"]
             self._shards.add(path)
+
+    def _encode(self, images: dict[str, torch.Tensor]) -> None:
+        """The keys are the digests of the images' pixels."""
+        network, batch = self._network, torch.stack(list(images.values())).to(self.device)
+        if self.images.spatial_dims == 2 and self.early_layer is None:
+            self.early_layer = early_layer(network, batch[:1])
+        layer = self.early_layer
+        with torch.no_grad(), full_precision(), early_features(network, layer) if layer else nullcontext([]) as early:
+            features = network.encode(batch).cpu()
+        for key, row in zip(images, features, strict=True):
+            self._of_pixels.setdefault(key, row)  # Another batch rounds otherwise, and a run may rest on the first.
+        if early:
+            self._early_of_pixels |= zip(images, early[0].cpu(), strict=True)
 
     def _compute(self, stamps: dict[str, str], loader: DataLoader, bar: tqdm) -> None:
         """Add a shard for the loader's paths. A copy of a known image costs no forward pass."""
         rows, seconds, timed = [], 0.0, 0
+        known = self._early_of_pixels if self.images.spatial_dims == 2 else self._of_pixels
         for batch in loader:
             self._problems |= {path: problem for path, problem, _ in batch if problem}
             found = [(path, _short(image.numpy().tobytes()), image) for path, problem, image in batch if not problem]
-            if new := [(key, image) for _, key, image in found if key not in self._of_pixels]:
-                keys, images = zip(*new, strict=True)
-                network, start = self._network, time.perf_counter()
-                with torch.no_grad(), full_precision():
-                    features = network.encode(torch.stack(images).to(self.device)).cpu()
+            if new := {key: image for _, key, image in found if key not in known}:
+                _, start = self._network, time.perf_counter()
+                self._encode(new)
                 seconds, timed = seconds + time.perf_counter() - start, timed + len(new)
-                self._of_pixels |= zip(keys, features, strict=True)
             rows += [(stamps[path], key, self._of_pixels[key].numpy()) for path, key, _ in found]
             bar.update(len(batch))
         if rows:
             columns: dict[str, Any] = dict(zip(("stamps", "pixels", "features"), zip(*rows, strict=True), strict=True))
-            with replacing(self.folder / f"shard_{_short(columns['stamps'])}.npz") as scratch:
+            if layer := self.early_layer:
+                columns |= {"early": [known[key].numpy() for key in columns["pixels"]], "early_layer": layer}
+            with replacing(self.folder / f"shard_{_short((columns['stamps'], layer))}.npz") as scratch:
                 np.savez(scratch, seconds=seconds, timed=timed, **columns)
 
-    def fill(self, items: Sequence[dict[str, Any]], workers: int) -> None:
+    def fill(self, items: Sequence[dict[str, Any]], workers: int, early: bool = False) -> None:
+        """`early` also computes the early features of items that an older shard holds without them."""
+        known = self._early_of_stamp if early else self._of_stamp
         stamps = {item["image"]: image_key(item) for item in items}
         names = list(stamps)
         chunks = [names[start : start + _SHARD] for start in range(0, len(names), _SHARD)]
 
         def lacking(chunk: list[str]) -> dict[str, str]:
-            return {p: stamps[p] for p in chunk if stamps[p] not in self._of_stamp and p not in self._problems}
+            return {p: stamps[p] for p in chunk if stamps[p] not in known and p not in self._problems}
 
         self._read_new_shards()
         if total := len(lacking(names)):
@@ -161,7 +186,13 @@ class FrozenFeatures(Transform):
                     except Timeout:
                         continue
             vars(self).pop("_network", None)
-        self._of_path = {path: self._of_stamp[key] for path, key in stamps.items() if key in self._of_stamp}
+        self._of_path |= {path: self._of_stamp[key] for path, key in stamps.items() if key in self._of_stamp}
+
+    def early(self, items: Sequence[dict[str, Any]]) -> list[torch.Tensor | None]:
+        """Each item's early features, which are those of the input of `early_layer`."""
+        if self.images.spatial_dims == 2:
+            self.fill(items, 0, early=True)
+        return [self._early_of_stamp.get(image_key(item)) for item in items]
 
     @property
     def seconds_per_image(self) -> float:

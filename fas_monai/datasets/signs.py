@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from fas_monai import processes
 from fas_monai.admission import Signs, examine
+from fas_monai.admission.examination import VERSION
 from fas_monai.datasets.cache import image_key
 from fas_monai.files import digest, write_text
 
@@ -25,7 +26,7 @@ def _examine(item: dict[str, Any], spatial_dims: int) -> Signs:
 def signs_of(items: Sequence[dict[str, Any]], spatial_dims: int, cache: Path | None, workers: int) -> list[Signs]:
     """The processes and the cores share the work. The cache grows by whole files, so it needs no lock."""
     own = [items[place] for place in processes.share(items)]
-    keys, known = [f"{spatial_dims}{image_key(item)}" for item in own], dict[str, Signs]()
+    keys, known = [f"{VERSION}-{spatial_dims}{image_key(item)}" for item in own], dict[str, Signs]()
     for path in cache.glob("signs_*.json") if cache else ():
         known |= {key: Signs(**signs) for key, signs in json.loads(path.read_text(encoding="utf-8")).items()}
     lacking = {key: item for key, item in zip(keys, own, strict=True) if key not in known}

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def _decoded(image: MetaTensor, spatial_dims: int) -> np.ndarray:
-    """As our decoder gives it: channel first, and from 0 to 1."""
+    """Its values, channel first."""
     values, is_channel_first = image.detach().cpu().numpy(), image.meta.get("original_channel_dim") == 0
     if "row_pixel_spacing" in image.meta:  # The SDK has turned a volume from its series into columns, rows, frames.
         values = values.swapaxes(0, 2)
@@ -36,7 +36,7 @@ def _decoded(image: MetaTensor, spatial_dims: int) -> np.ndarray:
     if values.ndim != spatial_dims + 1 or len(values) not in ((1, 3) if spatial_dims == 2 else (1,)):
         wanted = "rows, columns and 1 or 3 channels" if spatial_dims == 2 else "B-scans, rows and columns"
         raise InputError(f"its shape is {tuple(image.shape)}, and the model takes {wanted}")
-    return np.ascontiguousarray(unit_range(values))
+    return values
 
 
 class ArrayPreprocessing(Compose):
@@ -45,21 +45,26 @@ class ArrayPreprocessing(Compose):
     Args:
         input_shape: the network's.
         admission: the arguments of the model's `Admission`.
+        fixed_scale: that of its `Preparation`.
     """
 
-    def __init__(self, transforms: list[Any], input_shape: Sequence[int], admission: dict[str, Any]) -> None:
+    def __init__(
+        self, transforms: list[Any], input_shape: Sequence[int], admission: dict[str, Any], fixed_scale: bool = False
+    ) -> None:
         super().__init__([Identityd("image")])  # The operator passes a dictionary if the first transform takes one.
-        self.preparation, self.input_shape = Preparation(transforms), input_shape
+        self.preparation, self.input_shape = Preparation(transforms, fixed_scale), input_shape
         self.admission = Admission(**admission)
 
     def _read(self, image: MetaTensor) -> tuple[Verdict, torch.Tensor | None]:
         try:
-            pixels = _decoded(image, len(self.admission.image_size))
+            values = _decoded(image, len(self.admission.image_size))
             if as_stored := self.admission.as_stored:
-                pixels = np.flip(pixels, tuple(np.flatnonzero(as_stored["flips"]) + 1)).copy()
-            signs, _, retina = examine_pixels(pixels)
-            verdict = self.admission.judge(signs)
-            return verdict, None if verdict.reason else self.preparation(pixels, retina)
+                values = np.flip(values, tuple(np.flatnonzero(as_stored["flips"]) + 1))
+            values = np.ascontiguousarray(values)
+            signs, _, retina = examine_pixels(unit_range(values))
+            if (verdict := self.admission.judge(signs)).reason:
+                return verdict, None
+            return verdict, self.preparation(unit_range(values, self.preparation.fixed_scale), retina)
         except InputError as error:
             return Verdict("refused", str(error)), None
 

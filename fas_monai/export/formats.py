@@ -7,6 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,23 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fas_monai.errors import InputError
+from fas_monai.networks import Calibrated
+from fas_monai.networks.outliers import OutlierDetector, early_features
 
 TOLERANCE = 1e-4
+
+
+class _Refusing(torch.nn.Module):
+    """Gives NaN for an outlier. MONAI Deploy's own operator runs the TorchScript file, and no `Predictor`."""
+
+    def __init__(self, network: Calibrated, outliers: OutlierDetector) -> None:
+        super().__init__()
+        self.network, self.outliers, self.layer = network, deepcopy(outliers), outliers.layer
+
+    def forward(self, image: Tensor) -> Tensor:
+        with early_features(self.network, self.layer) as taken:
+            logits = self.network(image)
+        return logits.masked_fill((self.outliers(taken[0]) > self.outliers.limit)[:, None], torch.nan)
 
 
 def _images(count: int, shape: Sequence[int]) -> Tensor:
@@ -44,13 +60,14 @@ def _converting(kind: str, advice: str = "") -> Iterator[None]:
         raise InputError(f"The network cannot be written as {kind} ({reason}).{advice}") from error
 
 
-def write_torchscript(network: torch.nn.Module, shape: Sequence[int], configs: dict[str, Any], path: Path) -> float:
+def write_torchscript(network: Calibrated, shape: Sequence[int], configs: dict[str, Any], path: Path) -> float:
     """`configs` go into the file, by their names."""
     traced = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # Of sizes that become constants, and of TorchScript's retirement.
         with _converting("TorchScript"):
-            module = torch.jit.trace(network, _images(2, shape), check_trace=False)
+            whole = _Refusing(network, network.outliers).eval() if network.outliers else network
+            module = torch.jit.trace(whole, _images(2, shape), check_trace=False)
         torch.jit.save(module, traced, _extra_files={name: json.dumps(config) for name, config in configs.items()})
         with zipfile.ZipFile(traced) as source, zipfile.ZipFile(path, "w") as target:
             for member in source.infolist():
@@ -58,7 +75,10 @@ def write_torchscript(network: torch.nn.Module, shape: Sequence[int], configs: d
                     # MONAI Deploy finds the configs only in a folder that is named as the file is.
                     target.writestr(f"{path.stem}/{member.filename.partition('/')[2]}", source.read(member))
         with path.open("rb") as file, torch.jit.optimized_execution(False):
-            return _check("TorchScript", torch.jit.load(file), network, shape)
+            loaded = torch.jit.load(file)
+            if network.outliers:
+                loaded.outliers.limit.fill_(torch.inf)  # The check's random images are outliers.
+            return _check("TorchScript", loaded, network, shape)
 
 
 def write_onnx(network: torch.nn.Module, shape: Sequence[int], path: Path) -> float:

@@ -1,8 +1,8 @@
 """The one way from images to results: for the test split, evaluation, inference and deployment."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +14,13 @@ from monai.inferers import Inferer, SimpleInferer
 from torch.utils.data import DataLoader
 
 from fas_monai import processes
-from fas_monai.admission import Admission, Examination, Verdict
+from fas_monai.admission import OTHER_KIND, Admission, Examination, Verdict
 from fas_monai.backends import full_precision
+from fas_monai.data.decode import decode
 from fas_monai.datasets.loading import check_shape
 from fas_monai.errors import InputError
-from fas_monai.networks import Calibrated
+from fas_monai.networks import Calibrated, Classifier, OwnClassifier
+from fas_monai.networks.outliers import early_features
 from fas_monai.transforms import Preparation
 
 NOT_FINITE = Verdict("refused", "its score is not finite")
@@ -32,21 +34,34 @@ class Image(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """An image as the network's input. It has none unless its verdict is `ok`."""
+    """An image as the network's input. It has none unless its verdict is `ok`, which scoring may still overturn.
+
+    `early` is for a frozen backbone, whose `image` is its cached features: the early features cached with them.
+    """
 
     verdict: Verdict
     image: torch.Tensor | None = None
     examination: Examination | None = None
     group: int | None = None
+    early: torch.Tensor | None = None
 
 
 class Result(NamedTuple):
-    """One image's. `logits` has one for each output, and is None unless the verdict is `ok`."""
+    """One image's. `logits` has one for each output, and is None unless the verdict is `ok`.
+
+    `early` are the features that the outlier detector takes, where the image reached the network.
+    """
 
     verdict: Verdict
     logits: np.ndarray | None = None
     content: str = ""
     features: np.ndarray | None = None
+    early: np.ndarray | None = None
+
+
+def unwrapped(network: torch.nn.Module) -> torch.nn.Module:
+    """The network inside a method's wrapper. An early layer's name starts from it."""
+    return next((part for part in network.modules() if isinstance(part, (Classifier, OwnClassifier))), network)
 
 
 def logits_of(results: Sequence[Result], outputs: int) -> np.ndarray:
@@ -68,7 +83,10 @@ class ImageReader:
         if verdict.reason or found.pixels is None:
             return Reading(verdict, None, found)
         try:
-            check_shape(prepared := self.preparation(found.pixels, found.retina), self.shape)
+            pixels = found.pixels
+            if self.preparation.fixed_scale:  # Admission measures an image on its own scale.
+                pixels = decode(files, pixels.ndim - 1, self.admission.as_stored, fixed_scale=True)
+            check_shape(prepared := self.preparation(pixels, found.retina), self.shape)
         except InputError as error:
             return Reading(Verdict("refused", str(error)), None, found)
         return Reading(verdict, prepared, found, group)
@@ -95,6 +113,7 @@ class Predictor:
 
     Attributes:
         seconds: the time of the forward passes so far, which took `scored` images.
+        early_layer: where the early features are taken. It is that of the network's outlier detector, if it has one.
     """
 
     def __init__(
@@ -111,35 +130,54 @@ class Predictor:
         self.batch_size, self.num_workers = batch_size, num_workers
         self.inferer, self.handlers = inferer or SimpleInferer(), val_handlers
         self.seconds, self.scored = 0.0, 0
+        self.outliers = getattr(network, "outliers", None)
+        self.early_layer: str | None = self.outliers.layer if self.outliers else None
 
-    def _forward(self, readings: Sequence[Reading], features: bool) -> tuple[np.ndarray, Sequence[Any]]:
+    @contextmanager
+    def _early(self, readings: Sequence[Reading], images: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+        """Around the forward pass. The list then holds the batch's early features, if the model has any."""
+        if cached := [reading.early for reading in readings if reading.early is not None]:
+            yield [torch.stack(cached).to(self.device)]
+        elif self.early_layer is None:
+            yield []
+        else:
+            with early_features(inner := unwrapped(self.network.eval()), self.early_layer) as taken:
+                # A wrapper or another inferer may split the batch or change the images, so they get a pass apart.
+                if inner is not self.network or type(self.inferer) is not SimpleInferer:
+                    inner(images)
+                yield taken
+
+    def _forward(self, readings: Sequence[Reading], features: bool) -> list[Result]:
         images = torch.stack([own.image for own in readings if own.image is not None]).to(self.device).float()
         groups = [torch.tensor(codes)] if (codes := [own.group for own in readings if own.group is not None]) else []
         taken: list[torch.Tensor] = []
         with torch.no_grad(), full_precision(), ExitStack() as hooks:
+            early = hooks.enter_context(self._early(readings, images))
             if features and (head := getattr(self.network, "head", None)) is not None:
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])))
             start = time.perf_counter()
-            logits = self.inferer(images, self.network.eval(), *groups).cpu()
+            logits = self.inferer(images, self.network.eval(), *groups).cpu().double().numpy()
+            is_outlier = [False] * len(images)
+            if self.outliers:
+                is_outlier = (self.outliers(early[0]) > self.outliers.limit).tolist()
         self.seconds, self.scored = self.seconds + time.perf_counter() - start, self.scored + len(images)
         # A user's network passes its last layer once for each view.
         kept = list(torch.stack(taken).mean(dim=0).flatten(1).cpu().numpy()) if taken else [None] * len(images)
-        return logits.double().numpy(), kept
+        results = []
+        for index, row in enumerate(early[0].cpu().numpy() if early else [None] * len(images)):
+            if is_outlier[index] or not np.isfinite(logits[index]).all():
+                results.append(Result(OTHER_KIND if is_outlier[index] else NOT_FINITE, early=row))
+            else:
+                results.append(Result(Verdict(), logits[index], features=kept[index], early=row))
+        return results
 
     def score(self, readings: Sequence[Reading], features: bool = False) -> list[Result]:
         """One batch. `features` adds the last layer's input, where the network has such a layer."""
         admitted = [reading for reading in readings if reading.image is not None]
-        scores = zip(*self._forward(admitted, features), strict=True) if admitted else iter(())
-        results = []
+        scored, results = iter(self._forward(admitted, features) if admitted else ()), []
         for reading in readings:
-            result = Result(reading.verdict, None, reading.examination.signs.content if reading.examination else "")
-            if reading.image is not None:
-                logits, kept = next(scores)
-                is_finite = np.isfinite(logits).all()
-                result = (
-                    result._replace(logits=logits, features=kept) if is_finite else result._replace(verdict=NOT_FINITE)
-                )
-            results.append(result)
+            result = Result(reading.verdict) if reading.image is None else next(scored)
+            results.append(result._replace(content=reading.examination.signs.content if reading.examination else ""))
         return results
 
     def predict(self, images: Sequence[Any], features: bool = False, title: str = "Scoring") -> list[Result]:

@@ -25,18 +25,23 @@ class Preparation:
     """Built from the description of a config's `preprocessing`, which a run stores and its caches are known by.
 
     Values are rounded to half precision, so that a cache of half the size gives exactly the same input.
+
+    Attributes:
+        fixed_scale: whether images are to be decoded so for it. `PrepareRetinad` evens out the exposure itself and
+            needs values from 0 to 1. Models of run formats 1 to 4 were trained without a fixed scale, and pass False.
     """
 
-    def __init__(self, description: Description | list[Description]) -> None:
+    def __init__(self, description: Description | list[Description], fixed_scale: bool = False) -> None:
         self.description, chain = description, build(description)
         steps = Compose(chain if isinstance(chain, list) else [chain]).flatten().transforms
         self._steps = [step for step in steps if not isinstance(step, LoadImageFiled)]
+        self.fixed_scale = fixed_scale and not any(isinstance(step, PrepareRetinad) for step in self._steps)
         for step in self._steps:
             name = type(step).__name__
             if isinstance(step, (LoadImage, LoadImaged, EnsureChannelFirstd)):
                 raise InputError(
                     f"Leave {name} out of 'preprocessing': MONAI's readers give other axes for DICOM than for PNG. "
-                    "Your transforms get the decoded image under the key 'image', channel first and from 0 to 1."
+                    "Your transforms get the decoded image under the key 'image', channel first."
                 )
             if isinstance(step, (RandomizableTrait, SaveImaged)):
                 raise InputError(f"'preprocessing' is cached and also runs in deployment: move {name} to 'augment'.")
@@ -52,7 +57,8 @@ class Preparation:
         if step := self.standard_step:
             return list(step.size), step.preprocess
         files = (Path(inspect.getfile(type(step))) for step in self._steps)
-        return self.description, [sha256(file) for file in files if file.is_file()]
+        key = self.description, [sha256(file) for file in files if file.is_file()]
+        return (*key, "fixed scale") if self.fixed_scale else key
 
     def __call__(self, pixels: np.ndarray, retina: np.ndarray | None = None) -> torch.Tensor:
         """`retina` is the mask that admission found in these pixels, which saves finding it again."""
