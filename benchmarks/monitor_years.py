@@ -14,11 +14,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.fundus_features import features
-from fas_monai.deploy.ledger import Image
+from fas_monai.deploy.schema import Image, Model
 from fas_monai.monitor.drift import compare, find_alerts
-from fas_monai.monitor.months import month_range
 from fas_monai.monitor.visits import visit_table
 from fas_monai.stats.drift import Moments, log_odds, sketch
+from tests.screened import screened
 
 A_MONTH, TRAINING_PATIENTS, REFERENCE_PATIENTS = 300, 600, 300
 
@@ -46,8 +46,8 @@ def alerts_of(stream, reference):
         )
         for row, month in zip(stream.itertuples(), months, strict=True)
     ]
-    table = visit_table(images, 0.2)
-    return find_alerts(compare(table, reference), month_range(table))
+    table = visit_table(screened(images, Model("logistic regression", "1", 0.2)))
+    return find_alerts(compare(table, reference), table)
 
 
 def main(data, cache, years=200, changes=100, seed=0):

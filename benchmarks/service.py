@@ -20,17 +20,23 @@ from scipy.stats import binomtest
 
 from benchmarks.harness import BUNDLE_RUN, measure, train_config, write_images
 from fas_monai.deploy.ledger import LEDGER, transaction
+from fas_monai.deploy.schema import REPORT_FOLDERS
+from tests.clinic import retaken
 from tests.dicom_files import ophthalmic, save
 from tests.hospital import FORWARD, Hospital, chain, cited, until
 from tests.retinas import retina
 
+TABLES = "results.csv", "referrals.csv"
+
 
 def is_finished(out, images):
     """Every image has its row, every visit its answer, and the archive every report."""
-    with transaction(out / LEDGER) as ledger:
-        if list(ledger.open_visits(np.inf)) or ledger.unsent() or ledger.unfiled() or ledger.unwritten_rows():
+    with transaction(out / LEDGER, writes=False) as ledger:
+        if list(ledger.open_visits()) or ledger.unfiled() or any(list(ledger.due(kind)) for kind in REPORT_FOLDERS):
             return False
-        return sum(1 for _ in ledger.images()) == images and not any((out / "incoming").glob("*.dcm"))
+        if any((state := ledger.table(name)).is_stale or ledger.lines(name, state.last_row) for name in TABLES):
+            return False
+        return len(ledger.images()) == images and not any((out / "incoming").glob("[0-9]*"))
 
 
 def usage(process):
@@ -111,6 +117,7 @@ def check_visits(archived, out, expected):
         "Each replacement cites more images than its predecessor": not steps[False],
         "Each visit's current report cites just its images": {uid: cited(own) for uid, own in last.items()} == expected,
         "referrals/ has just the current reports": in_folder == {own.SOPInstanceUID for own in last.values()},
+        "pdf/ has one report for each visit": len(list((out / "pdf").glob("*.dcm"))) == len(expected),
         "Each visit has one row": sorted(pd.read_csv(out / "referrals.csv")["study_uid"]) == sorted(expected),
     }
 
@@ -125,7 +132,11 @@ def endurance(images=1000, senders=4, kills=20, further=1000, seed=0):
         root, confirmed, paths = Path(name), [], []
         for i in range(images + further):
             who = {"PatientID": str(i // 4), "StudyInstanceUID": f"1.2.{i // 4}", "SOPInstanceUID": f"1.3.{i}"}
-            paths.append(save(ophthalmic(pixels[i % 20], ImageLaterality="LR"[i % 2], **who), root / "in" / f"1.3.{i}"))
+            paths.append(
+                save(
+                    ophthalmic(retaken(pixels[i % 20], i), ImageLaterality="LR"[i % 2], **who), root / "in" / f"1.3.{i}"
+                )
+            )
 
         def camera(own):
             for start in range(0, len(own), 4):
@@ -164,12 +175,15 @@ def endurance(images=1000, senders=4, kills=20, further=1000, seed=0):
         for i in range(images):
             expected[f"1.2.{i // 4}"].add(f"1.3.{i}")
         in_archive = Counter(uid for report in archived if report.SeriesNumber == 9000 for uid in cited(report))
-        in_folder = Counter(path.stem for path in hospital.out.rglob("2.25.*.dcm"))
+        in_folder = {path.stem for path in hospital.out.rglob("2.25.*.dcm")}
+        replaced = {path.stem for path in hospital.out.glob("superseded/*.dcm")}
         print(f"Kills with work in hand: {busy} of {kills}. Images confirmed: {len(once)}.")
         print(f"Their rows: {dict(Counter(rows['status']))}.")
         print(f"Orthanc has {len(archived)} reports. Second files of one report: {len(files) - len(archived)}.")
         checks = {
-            "Orthanc has just the folder's reports": Counter(own.SOPInstanceUID for own in archived) == in_folder,
+            "Orthanc has each report that holds, and none that the folder lacks": (
+                in_folder - replaced <= {report.SOPInstanceUID for report in archived} <= in_folder
+            ),
             "Each confirmed image has one row": Counter(rows.sop_instance_uid) == once,
             "Each confirmed image has one archived report": in_archive == once,
             **check_visits(archived, hospital.out, expected),

@@ -222,7 +222,15 @@ def export(
 
 
 @command()
-def deploy(bundle: str, *, input: str, out: str, threshold: float | None = None) -> None:
+def deploy(
+    bundle: str,
+    *,
+    input: str,
+    out: str,
+    threshold: float | None = None,
+    fields: int | None = None,
+    device: str | None = None,
+) -> None:
     """Score a folder of ophthalmic DICOM with MONAI Deploy.
 
     Args:
@@ -230,6 +238,8 @@ def deploy(bundle: str, *, input: str, out: str, threshold: float | None = None)
         input: the folder of DICOM files, at any depth and with any names. It is never changed.
         out: the folder for the reports, results.csv and referrals.csv.
         threshold: a probability at or above it is a positive decision. By default the model's own.
+        fields: how many gradable images clear an eye. By default the model's number.
+        device: where the network runs, such as cpu. By default CUDA, if there is one.
     """
     flags = dict(locals())
     from fas_monai.deploy.command import Options, start

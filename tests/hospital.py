@@ -32,7 +32,7 @@ def lacking():
     return "This user may not make a network namespace." if refused else ""
 
 
-def until(condition, seconds=120, pause=0.05):
+def until(condition, seconds=120, pause=0.15):
     end = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < end, "It did not happen in time."
@@ -46,7 +46,8 @@ def _instances(items):
 
 
 def cited(report):
-    return _instances(report.CurrentRequestedProcedureEvidenceSequence)
+    evidence = "CurrentRequestedProcedureEvidenceSequence", "PertinentOtherEvidenceSequence"
+    return _instances(item for keyword in evidence for item in report.get(keyword, ()))
 
 
 def predecessors(report):
@@ -54,9 +55,10 @@ def predecessors(report):
 
 
 def chain(reports):
-    """One visit's reports from first to last. Each must name the one before it and no other, so only the last holds."""
+    """One visit's reports from first to last. Each must name all before it, so that only the last holds."""
     ordered = sorted(reports, key=lambda report: report.InstanceNumber)
-    is_chain = list(map(predecessors, ordered)) == [set(), *({report.SOPInstanceUID} for report in ordered[:-1])]
+    uids = [report.SOPInstanceUID for report in ordered]
+    is_chain = all(predecessors(report) & set(uids) == set(uids[:index]) for index, report in enumerate(ordered))
     return ordered if is_chain else []
 
 

@@ -111,7 +111,7 @@ def hospital(exported, pictures, tmp_path_factory):
     (source / "notes.txt").write_text("not an image")
     shutil.copy(source / "a/b/IM2", source / "copy")
     before = snapshot(source)
-    done = typed("-m", "fas_monai", "deploy", exported, "--input", source, "--out", root / "out")
+    done = typed("-m", "fas_monai", "deploy", exported, "--input", source, "--out", root / "out", "--device", "cpu")
     assert done.returncode == 0 and not done.stderr, done.stderr
     assert snapshot(source) == before
     return root
@@ -134,7 +134,7 @@ def test_every_file_has_a_row_and_a_refused_one_has_no_score(hospital):
     assert len(rows) == len(snapshot(hospital / "in")) and "'=bare" in rows.index
     assert (
         " ".join(rows.columns)
-        == "sop_instance_uid eye probability decision status note patient_id study_uid date device"
+        == "sop_instance_uid eye probability decision status note patient_id study_uid date device model threshold"
     )
     assert set(rows.index[rows["status"] != "ok"]) == set(REFUSED)
     for name, reason in REFUSED.items():
@@ -178,15 +178,17 @@ def test_each_report_holds_its_own_images_result(hospital):
         assert "label 'label' is 1" in comments(report)
 
 
-def assert_valid(out):
+def assert_valid(out, kind="Comprehensive3DSR"):
     if not (shutil.which("dciodvfy") and shutil.which("dsrdump")):
         pytest.skip("dicom3tools and dcmtk are not on the PATH.")
     paths = list(out.glob("*.dcm"))
     assert paths
     for path in paths:
         said = subprocess.run(["dciodvfy", path], capture_output=True, errors="replace").stderr
-        assert "Comprehensive3DSR" in said and "Error" not in said, said
-        done = subprocess.run(["dsrdump", path], capture_output=True, errors="replace")
+        assert kind in said and "Error" not in said, said
+        done = subprocess.run(
+            ["dsrdump" if kind.endswith("SR") else "dcmdump", path], capture_output=True, errors="replace"
+        )
         assert done.returncode == 0 and "E: " not in done.stderr, done.stderr
 
 
@@ -276,18 +278,18 @@ def test_folders_and_models_that_do_not_fit_are_refused(hospital, exported, trai
         (lambda: ExportedModel(changed), "not the file that was exported"),
         (lambda: ScreeningApplication(model, hospital / "in", hospital / "in" / "out"), "inside --input"),
         (lambda: ScreeningApplication(model, tmp_path / "absent", tmp_path / "out").run(), "no folder"),
-        (lambda: ScreeningApplication(model, hospital / "in", hospital / "out").run(), "another model or threshold"),
+        (lambda: ExportedModel(exported, device="cuda:99"), "this machine has cpu"),
     ):
         with pytest.raises(InputError, match=message):
             call()
 
 
-def test_results_only_grow(hospital, exported, tmp_path):
+def test_results_only_grow_and_a_users_column_is_kept_aside(hospital, exported, tmp_path):
     from fas_monai.deploy import ExportedModel, ScreeningApplication
 
     out = shutil.copytree(hospital / "out", tmp_path / "out")
-    before = results(out).assign(seen_by="Dr X")
-    before.to_csv(out / "results.csv")
+    (before := results(out)).assign(seen_by="Dr X").to_csv(out / "results.csv")
+    edited = (out / "results.csv").read_bytes()
     (tmp_path / "in").mkdir()
     shutil.copy(hospital / "in" / "a/b/IM3", tmp_path / "in" / "new")
     shutil.copy(hospital / "in" / "a/b/IM1", tmp_path / "in" / "copy")  # Another image under a name of before.
@@ -297,6 +299,7 @@ def test_results_only_grow(hospital, exported, tmp_path):
             "copy",
             "new",
         ]
+    assert [path.read_bytes() for path in out.glob("*edited*")] == [edited]
 
 
 def test_a_killed_command_takes_its_application_along(hospital, exported, tmp_path):

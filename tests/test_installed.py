@@ -65,7 +65,7 @@ def test_a_new_environment_from_the_wheel_and_from_git(wheel, tmp_path):
     first_hour(python, script, work := tmp_path / "from_wheel", "--epochs", 1)
     (work / "s.yaml").write_text("{methods: plain, attributes: group}")
     needs = {"study": "study s.yaml", "onnx": "export run --onnx", "deploy": "deploy run --input mine"}
-    for extra, typed in needs.items():
+    for extra, typed in (needs | {"serve": "serve run"}).items():
         said = call(script, *typed.split(), "--out", "out", cwd=work, fails=True)
         assert f'pip install "fas_monai[{extra}]"' in said and "Traceback" not in said
     call(python, "-m", "pip", "uninstall", "--yes", "fas_monai")

@@ -14,19 +14,23 @@ from scipy.special import expit
 from sklearn.metrics import recall_score, roc_auc_score
 
 from fas_monai import InputError
-from fas_monai.deploy.ledger import LEDGER, Image, create, transaction
+from fas_monai.deploy.ledger import LEDGER, transaction
+from fas_monai.deploy.schema import Image, Model
 from fas_monai.monitor.drift import Alert, Comparison, compare, find_alerts, untested
 from fas_monai.monitor.matching import match
-from fas_monai.monitor.months import month_range
 from fas_monai.monitor.options import MonitorOptions
 from fas_monai.monitor.visits import visit_table
 from fas_monai.stats.drift import Moments, shift, sketch
 from fas_monai.tables.reading import Table
+from tests.screened import screened
 
 STANDARD = {
     "scores": Moments(400, np.array([-1.0]), np.array([[1.125]])),
     "features": Moments(400, np.zeros(16), np.eye(16)),
 }
+MODEL = Model(
+    "m", "1", 0.5, reference={"source": "validation"} | {name: one.to_json() for name, one in STANDARD.items()}
+)
 
 
 def visits(month, count=80, device="A", score=0.0, features=0.0, poor=0.02):
@@ -42,21 +46,33 @@ def visits(month, count=80, device="A", score=0.0, features=0.0, poor=0.02):
     return images
 
 
-def deployment(folder, images, reference=STANDARD):
-    folder.mkdir()
-    create(folder / LEDGER)
+def table_of(images):
+    return visit_table(screened(images, MODEL))
+
+
+def add(folder, images, model):
+    """The visits stay open, so the monitor finds their answers itself."""
     with transaction(folder / LEDGER) as ledger:
-        for image in images:
-            ledger.add_image(image)
-    stored = reference and {"source": "validation"} | {name: own.to_json() for name, own in reference.items()}
-    record = {"format_version": 2, "name": "m", "version": "1", "threshold": 0.5, "reference": stored}
-    (folder / "deploy.json").write_text(json.dumps(record))
+        ledger.add_model(model)
+        for visit, members, *_ in screened(images, model):
+            ledger.add_visit(visit)
+            ledger.open_visit(visit.key)
+            for image in members:
+                ledger.add_image(image)
+
+
+def deployment(folder, images):
+    folder.mkdir()
+    (folder / LEDGER).touch()
+    with transaction(folder / LEDGER) as ledger:
+        ledger.create()
+    add(folder, images, MODEL)
     return folder
 
 
 def alerts(*months, reference=STANDARD):
-    table = visit_table([image for month in months for image in month], 0.5)
-    found = find_alerts(compare(table, reference), month_range(table))
+    table = table_of([image for month in months for image in month])
+    found = find_alerts(compare(table, reference), table)
     return {(*own.latest[:3], int(own.since[5:]), own.is_current) for own in found}
 
 
@@ -104,7 +120,7 @@ def test_a_lasting_difference_is_one_alert():
         Comparison("", "start", "scores", m, m, 0.3, p)
         for m, p in zip(months, (0.01, 1e-4, 0.01, 1e-4, 0.2), strict=True)
     ]
-    assert find_alerts(tests, months) == [Alert("2024-02", tests[3], False)]
+    assert find_alerts(tests, pd.DataFrame({"device": "", "month": months})) == [Alert("2024-02", tests[3], False)]
 
 
 def test_a_site_that_always_differed_still_sees_a_change_and_a_dead_camera_is_noticed():
@@ -145,7 +161,7 @@ def test_the_page_and_its_tables(command, tmp_path, capsys):
 
 def test_the_page_names_the_devices_that_were_not_tested_for_drift(command, tmp_path):
     images = [*visits(1), *visits(2, 5), *visits(3, 40, "BB"), *visits(3, 12, "CCC")]
-    table = visit_table(images, 0.5)
+    table = table_of(images)
     assert untested(table, compare(table, STANDARD)) == {"A": ("2024-01", 5), "CCC": ("", 12)}
     command("monitor", deployment(tmp_path / "d", images), "--out", tmp_path / "out")
     shown = page(tmp_path / "out")
@@ -155,6 +171,55 @@ def test_the_page_names_the_devices_that_were_not_tested_for_drift(command, tmp_
     assert "A (5 after 2024-01)" in shown.text
 
 
+def test_one_wrong_date_ends_no_alert():
+    months = [
+        visits(month, device=name, features=3 * (month > 2 and name == "BB"))
+        for month in range(1, 5)
+        for name in ("A", "BB")
+    ]
+    found = {alert for alert in alerts(*months) if alert[0] == "BB"}
+    assert found and all(alert[-1] for alert in found) and found <= alerts(*months, visits(10, 1))
+    assert not any(alert[-1] for alert in alerts(*months, visits(10)) if alert[0] == "BB")  # That camera is gone.
+
+
+def test_a_new_model_or_threshold_is_marked_and_is_no_drift(command, tmp_path, capsys):
+    lower, new = MODEL._replace(threshold=0.1), MODEL._replace(version="2")
+    folder = deployment(tmp_path / "d", [*visits(1), *visits(2), *visits(3, features=3)])
+    add(folder, [*visits(4, features=3), *visits(5, features=3)], lower)
+
+    def monitor():
+        command("monitor", folder, "--out", tmp_path / "out")
+        rows = pd.read_csv(tmp_path / "out" / "alerts.csv")
+        return set(rows[["measure", "since", "until", "is_current"]].itertuples(index=False, name=None))
+
+    assert monitor() == {("features", "2024-03", "2024-05", True)}
+    add(
+        folder,
+        [image for month in (6, 7) for image in visits(month, score=2, features=-3)],
+        new._replace(reference=None),
+    )
+    assert monitor() == {("features", "2024-03", "2024-05", False)}
+    assert "From 2024-06-01 the model is m 2, at the threshold 0.5." in capsys.readouterr().out
+    assert pd.read_csv(tmp_path / "out" / "models.csv")["visits"].tolist() == [240, 160, 160]
+    assert len(pd.read_csv(tmp_path / "out" / "months.csv").query("device == 'A'")) == 7
+    assert len(page(tmp_path / "out").find(id="models").find_all("tr")) == 4
+
+
+@pytest.mark.parametrize(
+    ("times", "later"), [(("1500", "0900"), "1.9"), (("0900", "1500"), "1.1"), (("1500", ""), "1.1")]
+)
+def test_a_diagnosis_is_about_the_later_of_two_visits_on_one_day(times, later):
+    first = visits(1, 1)[0]._replace(patient="p")
+    images = [
+        first._replace(study=study, header=json.dumps({"StudyTime": time}))
+        for study, time in zip(("1.9", "1.1"), times, strict=True)
+    ]
+    table = table_of(images).query("device == ''").reset_index(drop=True)
+    diagnoses = Table.from_frame(pd.DataFrame({"patient": ["p"], "date": "2024-02-01"}))
+    ((found,),), _ = match(diagnoses, table, MonitorOptions(diagnoses="d.csv"))
+    assert table["studies"][found] == [later]
+
+
 def test_which_visit_a_diagnosis_is_about():
     known = [("p", "", "2023-01-05"), ("p", "", "2024-01-05"), ("q", "", "2024-01-06")]
     known += [("twice", "North", "2024-01-07"), ("twice", "South", "2024-01-08")]
@@ -162,7 +227,7 @@ def test_which_visit_a_diagnosis_is_about():
         visits(1, 1)[0]._replace(study=f"1.{i}", patient=patient, known_by=issuer, date=day)
         for i, (patient, issuer, day) in enumerate(known)
     ]
-    table = visit_table(images, 0.5).query("device == ''").reset_index(drop=True)
+    table = table_of(images).query("device == ''").reset_index(drop=True)
 
     def matched(flags=(), **columns):
         options = MonitorOptions(diagnoses="d.csv", **dict(flags))
@@ -180,11 +245,13 @@ def test_which_visit_a_diagnosis_is_about():
     assert matched(patient=["twice"] * 2, visit_key=["", table["key"][3]], date="2024-02-01") == [[3, 4], [3]]
 
 
-def test_a_folder_of_the_release_opens_and_says_what_it_is_compared_with(command, tmp_path, capsys):
-    pytest.importorskip("highdicom")
-    with tarfile.open(Path(__file__).with_name("released") / "deployments" / "format1.tar.xz") as stored:
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_folder_is_only_read_and_says_what_it_is_compared_with(version, command, tmp_path, capsys):
+    with tarfile.open(Path(__file__).with_name("released") / "deployments" / f"format{version}.tar.xz") as stored:
         stored.extractall(tmp_path, filter="data")
+    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("*")}
     command("monitor", tmp_path / "out", "--out", tmp_path / "report")
+    assert {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("*")} == before
     said = capsys.readouterr().out
     assert "Nothing could be tested yet" in said and "2 visits with 3 images" in said and "has no reference" in said
     assert pd.read_csv(tmp_path / "report" / "months.csv")["retake_rate"].tolist() == [0.5, 0.5]
@@ -260,7 +327,7 @@ def test_a_models_own_validation_images_do_not_differ_from_its_reference(tiny, e
     model = ExportedModel(tmp_path / "model")
     assert model.reference["features"]["n"] == 36 and np.size(model.reference["features"]["covariance"]) == 256
     for i, row in rows.query("split == 'val'").iterrows():
-        photograph(tmp_path, np.load(folder / row["image"]), row["patient"], "LR"[i % 2])
+        photograph(tmp_path, np.load(folder / row["image"]), row["patient"], "LR"[i % 2], is_retaken=False)
     deploy(tmp_path, model)
     command("monitor", tmp_path / "out", "--out", tmp_path / "report")
     month = pd.read_csv(tmp_path / "report" / "months.csv").iloc[0]

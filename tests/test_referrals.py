@@ -1,9 +1,8 @@
 """One answer for each visit, and the folder that holds it."""
 
-import json
+import copy
 import shutil
-import tarfile
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,27 +12,45 @@ from dicom_files import code, ophthalmic, save
 from hospital import chain, predecessors
 from hypothesis import given
 from hypothesis import strategies as st
-from retinas import retina
 from test_deploy import assert_valid, comments, hd  # It skips without MONAI Deploy.
 
 from fas_monai import InputError
+from fas_monai.decisions.visits import answer_of, judge
+from fas_monai.deploy import answering, folder, tables
 from fas_monai.deploy.folder import Deployment
 from fas_monai.deploy.instances import Reader, score
-from fas_monai.deploy.ledger import LEDGER, Image, Ledger, transaction
+from fas_monai.deploy.ledger import LEDGER, Ledger, connected, transaction
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import answer_for
-from tests.released.deployments.make import write_images
+from fas_monai.deploy.schema import Image, Model
+from tests.clinic import recommendation, retaken
+from tests.screened import screened
 
-RELEASED = Path(__file__).with_name("released")
+EYES = {"L": "left", "R": "right", "B": "both", "?": "unknown"}
 
 
-def images(*results):
-    """Each is an eye's letter and a probability, or None for an ungradable image."""
-    eyes = {"L": "left", "R": "right", "B": "both", "?": "unknown"}
-    return [
-        Image(str(i), "", "", "", "", str(i), eyes[eye], "", "", "ungradable" if p is None else "ok", p, "")
-        for i, (eye, p) in enumerate(results)
+def answer_to(results, threshold=0.5, fields=None):
+    """Each result is an eye's letter, a probability or None for an ungradable image, and perhaps a named field."""
+    images = [
+        Image(
+            str(i),
+            "",
+            "",
+            "",
+            "",
+            str(i),
+            EYES[eye],
+            "",
+            "",
+            "ungradable" if p is None else "ok",
+            p,
+            "",
+            field="".join(field),
+        )
+        for i, (eye, p, *field) in enumerate(results)
     ]
+    ((visit, images, _, model),) = screened(images, Model("m", "1", threshold, fields=fields))
+    return answer_for(visit, images, {model.key: model}, {})
 
 
 @pytest.mark.parametrize(
@@ -45,24 +62,40 @@ def images(*results):
         ([("L", None), ("R", 0.9)], ("ungradable", "positive", "refer")),
         ([("L", 0.1), ("L", 0.1)], ("negative", "missing", "retake")),
         ([("L", 0.1), ("R", None)], ("negative", "ungradable", "retake")),
-        ([("L", 0.1), ("R", None), ("R", 0.1)], ("negative", "negative", "no referral")),
-        ([("L", 0.1), ("R", 0.6), ("R", 0.2)], ("negative", "negative", "no referral")),
-        ([("L", 0.1), ("R", 0.9), ("R", 0.2)], ("negative", "positive", "refer")),
+        ([("L", 0.1), ("R", None), ("R", 0.1)], ("negative", "ungradable", "retake")),
+        ([("L", 0.1), ("R", None), ("R", 0.1), ("R", 0.1)], ("negative", "negative", "no referral")),
+        ([("L", 0.1), ("R", None, "macula"), ("R", 0.1), ("R", 0.1)], ("negative", "ungradable", "retake")),
+        ([("L", 0.1), ("R", None, "macula"), ("R", 0.1, "macula")], ("negative", "negative", "no referral")),
+        ([("L", 0.1), ("R", None), ("R", 0.1, "disc"), ("R", 0.1, "disc")], ("negative", "ungradable", "retake")),
+        (
+            [("L", 0.1), ("R", None, "macula"), ("R", 0.6, "disc"), ("R", 0.1, "disc")],
+            ("negative", "positive", "refer"),
+        ),
+        ([("L", 0.1), ("R", 0.6), ("R", 0.2)], ("negative", "positive", "refer")),
         ([("L", 0.1), ("?", 0.1)], ("negative", "missing", "retake")),
         ([("?", 0.1), ("B", 0.1)], ("missing", "missing", "retake")),
         ([("L", 0.1), ("R", 0.1), ("?", 0.6), ("?", 0.1)], ("negative", "negative", "refer")),
     ],
 )
 def test_the_rule(results, expected):
-    answer = answer_for(images(*results), 0.5)
+    answer = answer_to(results)
     assert (answer.left.state, answer.right.state, answer.referral) == expected
 
 
-@given(st.lists(st.tuples(st.sampled_from("LRB?"), st.none() | st.floats(0, 1)), max_size=6), st.floats(0, 1))
-def test_nobody_is_sent_home_without_a_gradable_image_of_each_eye(results, threshold):
-    referral = answer_for(images(*results), threshold).referral
-    assert referral == answer_for(images(*results[::-1]), threshold).referral
-    assert referral != "no referral" or {"L", "R"} <= {eye for eye, p in results if p is not None and p < threshold}
+@given(
+    st.lists(st.tuples(st.sampled_from("LRB?"), st.none() | st.floats(0, 1)), min_size=1, max_size=8),
+    st.floats(0, 1),
+    st.none() | st.integers(1, 3),
+)
+def test_the_answer_is_the_audits_and_sends_nobody_home_without_a_gradable_image_of_each_eye(
+    results, threshold, fields
+):
+    answer, sides = answer_to(results, threshold, fields), np.array([EYES[eye] for eye, _ in results])
+    decisions = np.array([np.nan if p is None else p >= threshold for _, p in results], float)
+    assert answer.referral == answer_of(judge(np.zeros(len(sides), int), sides, decisions, fields).patient[0])
+    assert answer.referral == answer_to(results[::-1], threshold, fields).referral
+    assert answer.referral != "no referral" or {"left", "right"} <= set(sides[decisions == 0])
+    assert ("eye again: " in " ".join(answer.advice)) == (answer.referral == "retake")
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +106,7 @@ def clinic(exported, pictures, tmp_path_factory):
     for i, own in enumerate(pixels):
         save(ophthalmic(own), root / str(i))
     scores = [instance.probability for instance in scored(root, model)]
-    model.threshold = (min(scores) + max(scores)) / 2
+    model.rule = model.rule.with_threshold((min(scores) + max(scores)) / 2)
     return model, pixels[np.argmin(scores)], pixels[np.argmax(scores)]
 
 
@@ -91,7 +124,8 @@ def deploy(root, model):
     return pd.read_csv(deployment.referrals, dtype=str, keep_default_na=False).set_index("patient_id")
 
 
-def photograph(root, pixels, patient, eye, study=None, **changes):
+def photograph(root, pixels, patient, eye, study=None, is_retaken=True, **changes):
+    pixels = retaken(pixels, patient, eye) if is_retaken and pixels.any() else pixels
     study = study or f"1.2.{int.from_bytes(patient.encode())}"
     data = ophthalmic(pixels, PatientID=patient, ImageLaterality=eye, StudyInstanceUID=study, **changes)
     save(data, root / "in" / data.SOPInstanceUID)
@@ -122,7 +156,7 @@ def test_each_visit_has_a_row_and_a_report_that_cites_its_images(clinic, tmp_pat
     photograph(tmp_path, negative, "front", "R", AnatomicRegionSequence=code("28726007", "SCT", "Cornea"))
     photograph(tmp_path, negative, "ct", "R", Modality="CT")
     rows, reports = deploy(tmp_path, model), visit_reports(tmp_path / "out" / "referrals")
-    assert list(rows.columns) == ["study_uid", "date", "left", "right", "referral", "note", "known_by", "visit_key"]
+    assert " ".join(rows) == "study_uid date left right referral note known_by visit_key model threshold"
     assert rows[["left", "right", "referral"]].T.to_dict("list") == {
         "007": ["negative", "positive", "refer"],
         "'=home": ["negative", "negative", "no referral"],
@@ -142,28 +176,29 @@ def test_each_visit_has_a_row_and_a_report_that_cites_its_images(clinic, tmp_pat
     assert_valid(tmp_path / "out" / "referrals")
 
 
-def test_a_later_image_updates_the_answer_and_a_users_column_stays(clinic, tmp_path):
+def test_a_later_image_updates_the_answer(clinic, tmp_path):
     (model, negative, positive), out = clinic, tmp_path / "out"
     left = photograph(tmp_path, negative, "007", "L")
     rows, first = deploy(tmp_path, model), visit_reports(out / "referrals")["007"]
     assert rows["referral"].tolist() == ["retake"]
-    rows.assign(called="yes").rename({"007": "7"}).to_csv(out / "referrals.csv", sep=";")  # As a spreadsheet saves it.
     (tmp_path / "in" / left).unlink()
     right = photograph(tmp_path, positive, "007", "R")
     for _ in range(2):
-        assert deploy(tmp_path, model)[["referral", "called"]].T.to_dict("list") == {"007": ["refer", "yes"]}
+        assert deploy(tmp_path, model)["referral"].to_dict() == {"007": "refer"}
         (second,) = map(hd.sr.srread, (out / "referrals").iterdir())
         assert groups(second)[0] == ("Refer", {left, right}) and second.InstanceNumber == 2
         assert first.SOPInstanceUID in str(second.PredecessorDocumentsSequence[0])
-        assert [path.stem for path in (out / "superseded").iterdir()] == [first.SOPInstanceUID]
+        assert (
+            len(moved := {path.stem for path in (out / "superseded").iterdir()}) == 2 and first.SOPInstanceUID in moved
+        )
     assert_valid(out / "referrals")
 
 
 def test_an_image_whose_eye_was_corrected_counts_for_that_eye_alone(clinic, tmp_path):
     model, negative, _ = clinic
-    name = photograph(tmp_path, negative, "p", "L")
+    name = photograph(tmp_path, negative, "p", "L", is_retaken=False)
     deploy(tmp_path, model)
-    photograph(tmp_path, negative, "p", "R", SOPInstanceUID=name)
+    photograph(tmp_path, negative, "p", "R", is_retaken=False, SOPInstanceUID=name)
     assert deploy(tmp_path, model).loc["p", ["left", "right"]].tolist() == ["missing", "negative"]
     assert pd.read_csv(tmp_path / "out" / "results.csv")["eye"].tolist() == ["left", "right"]
     (tmp_path / "in" / name).write_bytes((tmp_path / "in" / name).read_bytes()[:-999])
@@ -176,7 +211,7 @@ def anew(root, model, *photographs):
     for i, (pixels, patient, eye, uid, *changes) in enumerate(photographs):
         who = {"PatientID": patient, "ImageLaterality": eye, "SOPInstanceUID": uid}
         who |= {"StudyInstanceUID": "1.2", "SeriesInstanceUID": "1.3"}
-        save(ophthalmic(pixels, **who | dict(*changes)), root / "in" / f"IM{i}")
+        save(ophthalmic(retaken(pixels, uid), **who | dict(*changes)), root / "in" / f"IM{i}")
     return deploy(root, model)
 
 
@@ -210,6 +245,7 @@ def test_other_pixels_that_get_no_score_send_nobody_home(clinic, tmp_path):
 
 def test_a_later_study_with_the_same_uids_is_a_visit_of_its_own(clinic, tmp_path):
     (model, negative, positive), later = clinic, {"StudyInstanceUID": "1.7"}
+    later |= {"StudyDate": "20240202"}
     first, second = (positive, "p", "L", "1.1"), (negative, "p", "L", "1.1", later)
     before, reports = anew(tmp_path, model, first), stored(tmp_path / "out")
     rows = anew(tmp_path, model, second, (negative, "p", "R", "1.2", later))
@@ -245,14 +281,14 @@ def test_two_people_in_one_study_are_two_visits(patient, keyword, values, clinic
         (["", "ISO 2022 IR 87"], "Yamada^Tarou=山田^太郎=やまだ^たろう"),
     ],
 )
-def test_both_reports_have_the_images_text_in_any_script(character_set, name, clinic, tmp_path):
+def test_all_reports_have_the_images_text_in_any_script(character_set, name, clinic, tmp_path):
     model, negative, _ = clinic
     words = name.rpartition("^")[2]
     texts = dict.fromkeys(("PatientID", "IssuerOfPatientID", "StudyDescription", "AccessionNumber", "StudyID"), words)
     texts |= {"PatientName": name, "ReferringPhysicianName": name}
     anew(tmp_path, model, (negative, "p", "L", "1.1", texts | {"SpecificCharacterSet": character_set}))
     reports = map(pydicom.dcmread, stored(tmp_path / "out"))
-    assert [{keyword: str(report.get(keyword)) for keyword in texts} for report in reports] == [texts] * 2
+    assert [{keyword: str(report.get(keyword)) for keyword in texts} for report in reports] == [texts] * 3
 
 
 def test_a_corrected_id_moves_the_image_and_both_visits_say_so(clinic, tmp_path):
@@ -262,9 +298,14 @@ def test_a_corrected_id_moves_the_image_and_both_visits_say_so(clinic, tmp_path)
     assert rows["referral"].to_dict() == {"007": "retake", "7": "refer"}
     assert all("another patient" in text for text in (*rows["note"], *map(comments, reports.values())))
     assert image_rows(tmp_path)["patient_id"].tolist() == ["007", "007", "7"]
+    rows, out = anew(tmp_path, model, (negative, "7", "R", "1.2")), tmp_path / "out"
+    assert rows["referral"].to_dict() == {"007": "withdrawn", "7": "refer"}
+    left_behind = [pydicom.dcmread(path) for path in stored(out) if path.parent.name != "superseded"]
+    assert [recommendation(report) for report in left_behind if report.PatientID == "007"] == ["withdrawn"] * 4
+    assert_valid(out), assert_valid(out / "referrals"), assert_valid(out / "pdf", "EncapsulatedPDF")
 
 
-def test_each_correction_has_new_reports_that_name_the_last_and_wait_to_be_sent(clinic, tmp_path):
+def test_each_correction_has_new_reports_that_name_the_earlier_ones_and_wait_to_be_sent(clinic, tmp_path):
     (model, negative, _), out = clinic, tmp_path / "out"
     states = [("L", "A^B", "01"), ("R", "A^B", "01"), ("L", "A^B", "01"), ("L", "C^D", "01"), ("L", "C^D", "02")]
     last = set()
@@ -276,12 +317,12 @@ def test_each_correction_has_new_reports_that_name_the_last_and_wait_to_be_sent(
         assert all(str(report.get(keyword)) == changes[keyword] for report in (image, visit) for keyword in changes)
         assert rows["date"].item() == image_rows(tmp_path)["date"].iloc[-1] == f"2024-01-{day}"
         assert predecessors(image) == last and len(image_rows(tmp_path)) == count
-        last = {image.SOPInstanceUID}
+        last |= {image.SOPInstanceUID}
         with transaction(out / LEDGER) as ledger:
-            assert [own.uid for own in ledger.unsent()] == [image.SOPInstanceUID, visit.SOPInstanceUID]
-            list(map(ledger.mark_sent, ledger.unsent()))
+            due = [report.uid for kind in ("image", "visit") for report in ledger.due(kind)]
+        assert due == [image.SOPInstanceUID, visit.SOPInstanceUID]
     reports = list(map(pydicom.dcmread, stored(out)))
-    assert len({report.SOPInstanceUID for report in reports}) == len(reports) == 2 * len(states)
+    assert len({report.SOPInstanceUID for report in reports}) == len(reports) == 3 * len(states)
     of_visit = [report for report in reports if report.SeriesNumber == 9001]
     assert chain(of_visit)[-1] == visit and not chain([*of_visit, visit])
 
@@ -320,12 +361,24 @@ def test_a_photograph_that_no_report_can_cite_still_counts_for_its_visit(lacking
     for _ in range(2):
         rows = deploy(tmp_path, model)
         assert rows[["right", "referral"]].to_numpy().tolist() == [["ungradable", "retake"]] * 2
-        assert rows["note"].str.contains("refused: 1").all() and "no report" in rows.loc["q", "note"]
-    assert "refused: 1" in comments(visit_reports(tmp_path / "out" / "referrals")["p"])
+        assert rows["note"].str.contains("refused: 1").all()
+    assert ["refused: 1" in comments(one) for one in visit_reports(tmp_path / "out" / "referrals").values()] == [
+        True
+    ] * 2
     assert_valid(tmp_path / "out" / "referrals")
 
 
-@pytest.mark.parametrize("step", ["add_rows", "unfiled", "mark_filed", "answer", "answers", "mark_rows_written"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        (folder, "add_result"),
+        (Ledger, "unfiled"),
+        (Ledger, "mark_filed"),
+        (Ledger, "close_visit"),
+        (tables, "TableState"),
+    ],
+    ids=lambda step: step[1],
+)
 def test_a_stop_at_any_step_neither_loses_nor_doubles_a_result(step, clinic, tmp_path, monkeypatch):
     (model, negative, positive), out = clinic, tmp_path / "out"
     photograph(tmp_path, negative, "p", "L")
@@ -333,52 +386,58 @@ def test_a_stop_at_any_step_neither_loses_nor_doubles_a_result(step, clinic, tmp
     photograph(tmp_path, positive, "p", "R")
     deployment = Deployment(out, model)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Ledger, step, lambda *_: 1 / 0)
+        patch.setattr(*step, lambda *_, **__: 1 / 0)
         deployment.add(scored(tmp_path / "in", model))
         list(deployment.answer_visits())
         deployment.write_tables()
     assert deploy(tmp_path, model)["referral"].tolist() == ["refer"] and len(pd.read_csv(out / "results.csv")) == 2
-    assert [len(list(folder.glob("*.dcm"))) for folder in (out, out / "referrals", out / "superseded")] == [2, 1, 1]
+    assert [len(list((out / name).glob("*.dcm"))) for name in ("", "referrals", "pdf", "superseded")] == [2, 1, 1, 2]
+    assert not list(out.glob("*edited*"))
 
 
-@pytest.mark.parametrize("archive", sorted((RELEASED / "deployments").glob("*.tar.xz")), ids=lambda path: path.name)
-def test_a_stored_folder_opens_and_grows(archive, tmp_path):
-    for path in (RELEASED / "format3.tar.xz", archive):
-        with tarfile.open(path) as packed:
-            packed.extractall(tmp_path, filter="data")
-    model, out = ExportedModel(tmp_path / "export", threshold=1), tmp_path / "out"
-    before, reports = pd.read_csv(out / "results.csv"), {path: path.read_bytes() for path in out.glob("*.dcm")}
-    photograph(tmp_path, retina(9, 128), "one eye", "R", study="1.2.2")  # Its other eye is in the folder alone.
-    assert deploy(tmp_path, model)["referral"].to_dict() == {"two eyes": "no referral", "one eye": "no referral"}
-    write_images(tmp_path / "in")
-    deploy(tmp_path, model)
-    after = pd.read_csv(out / "results.csv")
-    pd.testing.assert_frame_equal(after.loc[before.index, before.columns], before)
-    assert after["patient_id"].fillna("").tolist() == ["two eyes", "two eyes", "one eye", "", "one eye"]
-    assert all(path.read_bytes() == content for path, content in reports.items())
-    assert len(list(out.glob("*.dcm"))) == len(reports) + 1
-    assert all(pydicom.dcmread(path).PatientName == "Synthétic^Phantom" for path in (out / "referrals").iterdir())
-    known = {"SOPInstanceUID": "1.4.2", "SeriesInstanceUID": "1.3.2"}
-    photograph(tmp_path / "again", retina(7, 128), "one eye", "R", study="1.2.2", **known)
-    with tarfile.open(archive) as packed:
-        packed.extractall(tmp_path / "again", filter="data")
-    assert deploy(tmp_path / "again", model).loc["one eye", ["left", "right"]].tolist() == ["negative", "missing"]
-    photograph(tmp_path / "again", retina(2, 128), "one eye", "R", study="1.2.2", **known)
-    assert deploy(tmp_path / "again", model).loc["one eye", ["left", "right"]].tolist() == ["missing", "negative"]
+def test_a_header_that_no_report_can_take_does_not_leave_the_old_answer_standing(clinic, tmp_path, monkeypatch):
+    def fussy(report, number, answer, earlier, make=answering.visit_report):
+        assert "StudyID" not in answer.header
+        return make(report, number, answer, earlier)
+
+    model, negative, positive = clinic
+    anew(tmp_path, model, (negative, "p", "L", "1.1"))
+    monkeypatch.setattr(answering, "visit_report", fussy)
+    anew(tmp_path, model, (positive, "p", "R", "1.2"))
+    assert recommendation(visit_reports(tmp_path / "out" / "referrals")["p"]) == "refer"
 
 
-def test_a_folder_that_cannot_be_continued_is_refused(clinic, tmp_path):
+def test_a_new_threshold_scores_again_and_a_model_for_another_purpose_is_refused(clinic, tmp_path):
+    (model, negative, _), lower = clinic, copy.copy(clinic[0])
+    lower.rule, eyes = model.rule.with_threshold(0), [(negative, "p", eye, f"1.{i}") for i, eye in enumerate("LR")]
+    anew(tmp_path, model, *eyes)
+    for _ in range(2):
+        assert anew(tmp_path, lower, *eyes).loc["p", ["referral", "threshold"]].tolist() == ["refer", "0.0"]
+        assert image_rows(tmp_path)["decision"].tolist() == ["0", "0", "1", "1"]
+    assert predecessors(visit_reports(tmp_path / "out" / "referrals")["p"])
+    lower.outcome = replace(model.outcome, finding={"name": "glaucoma", "code": "23986001", "scheme": "SCT"})
+    with pytest.raises(InputError, match="a model that detects diabetic retinopathy"):
+        Deployment(tmp_path / "out", lower)
+
+
+def test_a_new_visit_reads_no_table_of_the_ledger_whole_and_rewrites_no_file(clinic, tmp_path, monkeypatch):
     model, negative, _ = clinic
-    photograph(tmp_path, negative, "p", "L")
-    deploy(tmp_path, model)
-    record = json.loads((tmp_path / "out" / "deploy.json").read_text())
-    for name, content, message in (
-        ("deploy.json", json.dumps(record | {"format_version": 99}), "newer"),
-        ("deploy.json", None, "lost its deploy.json"),
-        ("deploy.sqlite", None, "has lost its"),
-        ("deploy.sqlite", "text " * 99, "damaged"),
-    ):
-        copy = shutil.copytree(tmp_path / "out", tmp_path / message)
-        (copy / name).write_text(content) if content else (copy / name).unlink()
-        with pytest.raises(InputError, match=message):
-            Deployment(copy, model)
+    anew(tmp_path, model, (negative, "p", "L", "1.1"))
+    deployment, queries = Deployment(tmp_path / "out", model), set()
+    files = [path.stat().st_ino for path in (deployment.results, deployment.referrals)]
+    for eye in "LR":
+        photograph(tmp_path / "next", negative, "q", eye)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Ledger,
+            "__init__",
+            lambda self, link: setattr(self, "_run", link.execute) or link.set_trace_callback(queries.add),
+        )
+        deployment.add(scored(tmp_path / "next" / "in", model))
+        assert list(deployment.answer_visits()) == ["no referral"]
+        deployment.write_tables()
+    with connected(deployment.ledger) as connection:
+        steps = {step[-1] for query in queries for step in connection.execute(f"EXPLAIN QUERY PLAN {query}")}
+    assert {step.split()[1] for step in steps if step.startswith("SCAN")} == {"models", "contents", "CONSTANT"}
+    assert [path.stat().st_ino for path in (deployment.results, deployment.referrals)] == files
+    assert len(image_rows(tmp_path)) == 3

@@ -6,6 +6,7 @@ import shutil
 import nibabel
 import numpy as np
 import pandas as pd
+import pydicom
 import pytest
 from conftest import run_config
 from dicom_files import ophthalmic, save
@@ -201,10 +202,13 @@ def test_a_changed_result_supersedes_its_earlier_report(clinic, tmp_path, monkey
     before = reports(out)
     for _ in range(2):
         deploy.ScreeningApplication(model, source, out).run()
+    (withdrawal,) = (path for path in out.glob("*.dcm") if b"WITHDRAWN" in path.read_bytes())
+    withdrawn = str(pydicom.dcmread(withdrawal.rename(tmp_path / "withdrawal")).PredecessorDocumentsSequence[0])
     rows, after = pd.read_csv(out / "results.csv"), reports(out)
     assert rows["status"].tolist() == ["ok"] * 3 + ["ungradable", "refused"]
     good, blurred, noise = rows["sop_instance_uid"][:3]
     assert set(after) == {good, blurred} and set(reports(out / "superseded")) == {blurred, noise}
+    assert before[noise][0].SOPInstanceUID in withdrawn
     assert after[good][0].SOPInstanceUID == before[good][0].SOPInstanceUID
     assert before[blurred][0].SOPInstanceUID in str(after[blurred][0].PredecessorDocumentsSequence[0])
     assert_valid(out)

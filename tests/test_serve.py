@@ -22,11 +22,11 @@ from test_referrals import deploy, scored
 
 pytest.importorskip("pynetdicom")
 
-from pynetdicom import AE, evt
-from pynetdicom.sop_class import Verification
+from pynetdicom import evt
 
 from fas_monai import InputError
 from fas_monai.data.headers import sop_classes
+from fas_monai.deploy import tables
 from fas_monai.deploy.folder import Deployment
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.serve import forwarder, inbox, worker
@@ -35,30 +35,14 @@ from fas_monai.serve.inbox import Inbox
 from fas_monai.serve.listener import listening
 from fas_monai.serve.options import ServeOptions
 from fas_monai.serve.tls import toward_callers
+from tests.clinic import Archive, calling, photograph
 
-PHOTOGRAPH = uid.OphthalmicPhotography8BitImageStorage
+WORKLIST = "1.2.840.10008.5.1.4.31"
 
 
 @pytest.fixture(scope="module")
 def pixels(pictures):
     return [np.load(pictures.parent / name) for name in pd.read_csv(pictures)["image"][::10]]
-
-
-def photograph(pixels, patient, eye, **changes):
-    who = {"PatientID": f"SECRET{patient}", "PatientName": "Secret^Name", "StudyInstanceUID": f"1.2.{patient}"}
-    return ophthalmic(pixels, ImageLaterality=eye, **who | changes)
-
-
-@contextmanager
-def calling(port, title="CAMERA", source="127.0.0.1", tls=None, kind=PHOTOGRAPH):
-    camera = AE(title)
-    camera.add_requested_context(Verification)
-    camera.add_requested_context(kind, uid.ExplicitVRLittleEndian)
-    link = camera.associate("127.0.0.1", port, bind_address=(source, 0), tls_args=tls and (tls, "127.0.0.1"))
-    try:
-        yield link
-    finally:
-        link.release()
 
 
 @contextmanager
@@ -80,17 +64,6 @@ def service(bundle, out, caplog, **flags):
         finally:
             stop.set()
         job.result()
-
-
-@contextmanager
-def archive(store, port=0, tls=None):
-    entity = AE("ARCHIVE")
-    entity.add_supported_context(uid.Comprehensive3DSRStorage)
-    server = entity.start_server(("127.0.0.1", port), False, tls, [(evt.EVT_C_STORE, store)])
-    try:
-        yield server.server_address[1]
-    finally:
-        entity.shutdown()
 
 
 def referrals(out):
@@ -115,23 +88,24 @@ def test_from_storescu_to_orthanc_through_a_kill_and_an_outage(exported, pixels,
         assert hospital.send(paths[8:], "--propose-jpeg8") == paths[8:]
         until(lambda: len(referrals(hospital.out)) == 7 and "Reports wait" in hospital.log.read_text())
         hospital.start_archive()
-        reports = {path.stem for path in hospital.out.rglob("2.25.*.dcm")}
+        reports = {path.stem for path in hospital.out.rglob("2.25.*.dcm") if path.parent.name != "superseded"}
         until(lambda: sum(map(int, re.findall(r"sent to .*: (\d+)", hospital.log.read_text()))) == len(reports))
         second.send_signal(signal.SIGTERM)
         assert second.wait(60) == 0
         assert sorted(report.SOPInstanceUID for report in hospital.archived()) == sorted(reports)
+        assert sum(report.SOPClassUID == uid.EncapsulatedPDFStorage for report in hospital.archived()) == 7
     expected = {own.sop_instance_uid: own.probability for own in scored(tmp_path / "in", ExportedModel(exported))}
     rows = results(hospital.out).set_index("sop_instance_uid")["probability"].astype(float)
     assert len(rows) == len(list(hospital.out.glob("*.dcm"))) == 13 and rows.to_dict() == pytest.approx(
         expected, abs=1e-5
     )
     assert (referrals(hospital.out)[["left", "right"]] == "missing").sum().tolist() == [1, 0]
-    assert not list((hospital.out / "incoming").glob("*.dcm"))
+    assert not list((hospital.out / "incoming").glob("[0-9]*"))
     assert not re.search("(?i)secret|synth.tic\\^|Traceback", hospital.log.read_text())
 
 
 def test_limits_are_refused_with_their_status_and_nothing_of_them_is_kept(pixels, tmp_path, monkeypatch):
-    small, large = photograph(pixels[0], 1, "L"), photograph(np.zeros((2000, 2000), np.uint8), 1, "R")
+    small, large = photograph(pixels[0], 1, "L"), ophthalmic(np.zeros((2000, 2000), np.uint8))
     held = []
     monkeypatch.setattr(
         evt.Event,
@@ -152,7 +126,7 @@ def test_limits_are_refused_with_their_status_and_nothing_of_them_is_kept(pixels
 
 
 @pytest.mark.filterwarnings("ignore:Invalid value")
-def test_no_value_of_a_header_becomes_a_path_and_other_classes_are_turned_away(pixels, tmp_path, monkeypatch):
+def test_no_value_of_a_header_becomes_a_path_and_other_services_are_turned_away(pixels, tmp_path, monkeypatch):
     (folder := tmp_path / "a" / "inbox").mkdir(parents=True)
     odd = photograph(pixels[0], 1, "L", SOPInstanceUID="../x", StudyInstanceUID="../y", PatientID="../z")
     wrong = photograph(pixels[0], 1, "L")
@@ -160,9 +134,9 @@ def test_no_value_of_a_header_becomes_a_path_and_other_classes_are_turned_away(p
     content = (tmp_path / "wrong").read_bytes()
     (tmp_path / "wrong").write_bytes(content.replace(own := wrong.SOPInstanceUID.encode(), b"9" * len(own), 1))
     monkeypatch.setattr("pynetdicom._config.STORE_SEND_CHUNKED_DATASET", True)  # It takes the UID of the file's meta.
-    with listener(folder) as port, calling(port) as link, calling(port, kind=uid.CTImageStorage) as scanner:
+    with listener(folder) as port, calling(port) as link, calling(port, kind=WORKLIST) as camera:
         assert link.send_c_store(odd).Status == 0 and link.send_c_store(tmp_path / "wrong").Status == 0xA900
-        assert [context.abstract_syntax for context in scanner.rejected_contexts] == [uid.CTImageStorage]
+        assert [context.abstract_syntax for context in camera.rejected_contexts] == [WORKLIST]
     (kept,) = filter(lambda path: path.is_file(), (tmp_path / "a").rglob("*"))
     assert kept.parent == folder and re.fullmatch(r"[0-9a-f-]+\.dcm", kept.name)
 
@@ -215,50 +189,48 @@ def test_tls_in_both_directions(exported, pixels, tmp_path, caplog):
         made.verify_mode = ssl.CERT_REQUIRED
         return made
 
-    (ours, theirs, stranger), stored = map(identity, ("ours", "theirs", "stranger")), []
+    ours, theirs, stranger = map(identity, ("ours", "theirs", "stranger"))
     flags = {"certificate": ours[0], "key": ours[1], "callers_ca": theirs[0], "forward_ca": theirs[0]}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        to = probe.getsockname()[1]
     with (
-        service(exported, tmp_path / "out", caplog, forward=f"ARCHIVE@127.0.0.1:{to}", **flags) as port,
+        Archive(tls=context(ssl.PROTOCOL_TLS_SERVER, stranger)) as archive,
+        service(exported, tmp_path / "out", caplog, forward=archive.address, **flags) as port,
         socket.create_connection(("127.0.0.1", port)),  # A silent caller must hold up nobody.
     ):
         for tls in (None, context(ssl.PROTOCOL_TLS_CLIENT, stranger)):
             with calling(port, tls=tls) as link:
                 assert not link.is_established
-        with archive(lambda event: stored.append(event) or 0, to, context(ssl.PROTOCOL_TLS_SERVER, stranger)):
-            with calling(port, tls=context(ssl.PROTOCOL_TLS_CLIENT, theirs)) as link:
-                assert link.send_c_store(photograph(pixels[0], 1, "L")).Status == 0
-            until(lambda: "not trusted" in caplog.text)
-        assert not stored
-        with archive(lambda event: stored.append(event) or 0, to, context(ssl.PROTOCOL_TLS_SERVER, theirs)):
-            until(lambda: len(stored) == 2)
+        with calling(port, tls=context(ssl.PROTOCOL_TLS_CLIENT, theirs)) as link:
+            assert link.send_c_store(photograph(pixels[0], 1, "L")).Status == 0
+        until(lambda: "not trusted" in caplog.text)
+        assert not archive.stored
+        archive.tls = context(ssl.PROTOCOL_TLS_SERVER, theirs)
+        archive.start()
+        until(lambda: len(archive.stored) == 3)
     with pytest.raises(InputError, match="matching pair"):
         toward_callers(ServeOptions(certificate=ours[0], key=theirs[1]))
 
 
-def test_a_report_that_the_archive_refuses_holds_up_no_other(exported, pixels, tmp_path, caplog, monkeypatch):
+def test_a_refused_report_is_offered_again_and_a_removed_one_is_made_again(
+    exported, pixels, tmp_path, caplog, monkeypatch
+):
     monkeypatch.setattr(forwarder, "_PAUSE_AFTER_REFUSAL", 0)
-    offered = []
-
-    def store(event):
-        offered.append(event.request.AffectedSOPInstanceUID)
-        return 0xA700 if len(offered) == 1 else 0
-
-    with archive(store) as to, service(exported, tmp_path, caplog, forward=f"A@127.0.0.1:{to}", wait=1) as port:
-        with calling(port) as link:
-            assert [link.send_c_store(photograph(pixels[i], 1, eye)).Status for i, eye in enumerate("LR")] == [0, 0]
-        until(lambda: len(offered) == 4)
-        with pytest.raises(InputError, match="Another fas-monai serve"):
-            serve_folder(exported, tmp_path, ServeOptions(port=0), threading.Event())
-    assert offered.count(offered[0]) == 2 and set(offered) == {path.stem for path in tmp_path.rglob("2.25.*.dcm")}
+    waiting(exported, tmp_path, [photograph(pixels[i], 1, eye) for i, eye in enumerate("LR")]).step()
+    reports = {path.stem for path in tmp_path.rglob("2.25.*.dcm")}
+    shutil.rmtree(tmp_path / "referrals")
+    with Archive() as archive:
+        archive.status = lambda report: 0xA700 * (len(archive.offered) == 1)
+        with service(exported, tmp_path, caplog, forward=archive.address):
+            until(lambda: len(archive.stored) == 4)
+            with pytest.raises(InputError, match="Another fas-monai serve"):
+                serve_folder(exported, tmp_path, ServeOptions(port=0), threading.Event())
+    assert {report.SOPInstanceUID for report in archive.stored} == reports and len(archive.offered) == 5
 
 
 def waiting(exported, tmp_path, images, wait=0):
     (folder := tmp_path / "incoming").mkdir(exist_ok=True)
     box = Inbox(folder, 99)
     for data in images:
-        box.add(save(data, tmp_path / "sent").read_bytes(), data.StudyInstanceUID, data.SOPInstanceUID)
+        box.add(save(data, tmp_path / "sent").read_bytes(), data.PatientID, data.SOPInstanceUID)
     return worker.Worker(Deployment(tmp_path, ExportedModel(exported)), box, wait)
 
 
@@ -275,7 +247,7 @@ def test_an_image_has_one_row_whichever_way_it_comes(order, exported, pixels, tm
     (out := tmp_path / "out").mkdir()
     for way in order.split():
         deploy(tmp_path, ExportedModel(exported)) if way == "deploy" else waiting(exported, out, [image]).step()
-    assert results(out).index.tolist() == ["IM1"] and len(list(out.rglob("2.25.*.dcm"))) == 2
+    assert results(out).index.tolist() == ["IM1"] and len(list(out.rglob("2.25.*.dcm"))) == 3
 
 
 def test_a_camera_that_reuses_a_uid_has_a_row_for_each_image_however_often_it_sends(exported, pixels, tmp_path):
@@ -294,28 +266,41 @@ def test_an_image_that_crashes_the_service_is_given_up_and_the_others_are_scored
 
     def crash(reader, paths):
         if (instance := read(reader, paths)).sop_instance_uid == images[1].SOPInstanceUID:
+            monkeypatch.setattr(Inbox, "_rename", lambda *_: None)  # A process that dies cleans nothing up.
             raise SystemExit
         return instance
 
     monkeypatch.setattr(worker.Reader, "read", crash)
+    rename = Inbox._rename
     deployment = waiting(exported, tmp_path, images).deployment
     for _ in range(worker.MOST_CRASHES):
         work = worker.Worker(deployment, Inbox(tmp_path / "incoming", 9), 0)
         with pytest.raises(SystemExit):
             while work.step():
                 pass
+        monkeypatch.setattr(Inbox, "_rename", rename)
     work = worker.Worker(deployment, Inbox(tmp_path / "incoming", 9), 0)
     while work.step():
         work.write_tables()
     assert results(tmp_path)["status"].tolist() == ["ok", "refused", "ok"]
-    assert referrals(tmp_path)["left"][1] == "ungradable"
+    assert referrals(tmp_path)["left"][1] == "ungradable" and len(list(tmp_path.glob("incoming/*.failed"))) == 1
 
 
-def test_a_table_that_cannot_be_written_for_a_while_loses_no_row(exported, pixels, tmp_path):
+def test_a_fault_of_the_network_ends_the_service_and_counts_against_no_image(exported, pixels, tmp_path, monkeypatch):
     work = waiting(exported, tmp_path, [photograph(pixels[0], 1, "L")])
-    (tmp_path / "results.csv").mkdir()
-    work.step()
-    (tmp_path / "results.csv").rmdir()
+    before = list(tmp_path.glob("incoming/*.dcm"))
+    monkeypatch.setattr(work.deployment.model.predictor, "score", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        work.step()
+    assert list(tmp_path.glob("incoming/*.dcm")) == before
+
+
+def test_a_table_that_cannot_be_written_for_a_while_loses_no_row(exported, pixels, tmp_path, monkeypatch, caplog):
+    work = waiting(exported, tmp_path, [photograph(pixels[0], 1, "L")])
+    with monkeypatch.context() as patch:
+        patch.setattr(tables, "replacing_privately", lambda path, like: open("/dev/null/full"))  # noqa: SIM115
+        work.step()
+    assert "A table waits" in caplog.text
     work.write_tables()
     assert len(results(tmp_path)) == len(referrals(tmp_path)) == 1
 

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fas_monai.deploy.ledger import SUPERSEDED
+from fas_monai.deploy.schema import SUPERSEDED
 from fas_monai.errors import InputError, require_extra
 from fas_monai.flags import Flags, Place
 
@@ -24,6 +24,8 @@ class Options(Flags):
     input: Place
     out: Place
     threshold: Annotated[float, Field(ge=0, le=1)] | None
+    fields: Annotated[int, Field(ge=1)] | None
+    device: str | None
 
 
 def _raise_stack_limit() -> None:
@@ -35,7 +37,7 @@ def _raise_stack_limit() -> None:
 
 
 def start(options: Options) -> None:
-    require_extra("deploy", "fas-monai deploy, which runs on Linux,", "holoscan", "highdicom")
+    require_extra("deploy", "fas-monai deploy, which runs on Linux,", "holoscan", "highdicom", "fpdf", "uharfbuzz")
     _raise_stack_limit()
     # The child must run this copy of the package, and nothing from the working directory.
     code = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); from {__name__} import _main; _main()"
@@ -47,15 +49,19 @@ def start(options: Options) -> None:
 def _run(options: Options) -> None:
     from fas_monai.deploy import ExportedModel, ScreeningApplication
 
-    application = ScreeningApplication(ExportedModel(options.bundle, options.threshold), options.input, options.out)
+    model = ExportedModel(options.bundle, options.threshold, options.device, options.fields)
+    application = ScreeningApplication(model, options.input, options.out)
     application.run()
     rows = application.writer.rows
     if len(rows) < application.writer.file_count:
         raise InputError(f"It stopped after {len(rows):,} files. The same command goes on, and repeats no report.")
-    count = Counter(row.status for row in rows)
+    count = Counter(row["status"] for row in rows)
     print(f"Scored {count['ok']:,} files, found {count['ungradable']:,} ungradable, and refused {count['refused']:,}.")
     deployment, referrals = application.writer.deployment, application.writer.referrals
-    counts = ", ".join(f"{referrals[name]:,} {name}" for name in ("refer", "no referral", "retake"))
+    if previous := deployment.previous:
+        print(f"The folder's earlier results are by {previous.label}, at the threshold {previous.threshold:.4g}.")
+    names = "refer", "no referral", "retake", *["withdrawn"] * ("withdrawn" in referrals)
+    counts = ", ".join(f"{referrals[name]:,} {name}" for name in names)
     if (task := application.model.task).has_referral:
         print(f"Visits with a new answer: {counts}.")
     else:
@@ -64,7 +70,7 @@ def _run(options: Options) -> None:
         print(
             f"Earlier reports that no longer hold: {deployment.superseded:,}. They are in {options.out / SUPERSEDED}."
         )
-        print("If you sent them to an archive, withdraw them there.")
+        print("If you sent them to an archive, send it the new reports too, which replace or withdraw them.")
     print(
         f"The results are in {' and '.join(map(str, filter(Path.exists, (deployment.results, deployment.referrals))))}"
     )

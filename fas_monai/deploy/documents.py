@@ -1,9 +1,7 @@
-"""What our DICOM reports share. Each is a Comprehensive 3D SR with the template TID 1500."""
+"""What our DICOM documents share. A structured report is a Comprehensive 3D SR with the template TID 1500."""
 
-import hashlib
 import io
-import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import highdicom as hd
@@ -12,66 +10,16 @@ from pydicom.sr.coding import Code
 from pydicom.valuerep import DA, TM
 
 from fas_monai import __version__
-from fas_monai.deploy.model import ExportedModel
-from fas_monai.deploy.origin import on_one_line
-from fas_monai.runs.outcome import Outcome
+from fas_monai.deploy import codes
+from fas_monai.deploy.schema import Model, Report, derived_uid
 
-LOCAL_SCHEME = "99FASMONAI"
-PROBABILITY = Code("122157", "DCM", "Probability")
-EYES = {
-    "left": Code("7771000", "SCT", "Left"),
-    "right": Code("24028007", "SCT", "Right"),
-    "both": Code("51440002", "SCT", "Bilateral"),
-}
-_PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
-_DEVICE = hd.sr.CodedConcept("121007", "DCM", "Device")
-_THRESHOLD = Code("122411", "DCM", "Threshold Value")
-_COMMENT = Code("121106", "DCM", "Comment")
-_NO_UNITS = Code("1", "UCUM", "no units")
-_RETINA = Code("5665001", "SCT", "Retina")
-_LATERALITY = Code("272741003", "SCT", "Laterality")
-_UNKNOWN = Code("261665006", "SCT", "Unknown")
-DECISIONS = Code("272519000", "SCT", "Absent"), Code("52101004", "SCT", "Present")
-_NOT_ASSESSED = Code("82334004", "SCT", "Indeterminate")
-_RESEARCH = "Made by research software, which is not a medical device."
+RESEARCH = "Made by research software, which is not a medical device."
 _MAY_BE_EMPTY = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID")
-
-
-def derived_uid(*parts: Any) -> str:
-    """The same parts give the same UID, so an archive takes a report that is made again for the one it has."""
-    return f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, ascii(('fas_monai', parts))).int}"
-
-
-def model_uid(model: ExportedModel, *parts: Any) -> str:
-    return derived_uid(model.name, model.version, float(model.threshold), *parts)
-
-
-def _text(text: str) -> str:
-    """At most 64 bytes, without the backslash that would split a DICOM value in two."""
-    plain = on_one_line(text).replace("\\", " ")
-    return plain.encode()[:64].decode(errors="ignore").strip()
-
-
-def local_code(name: str) -> Code:
-    return Code(hashlib.sha256(name.casefold().encode()).hexdigest()[:12].upper(), LOCAL_SCHEME, _text(name))
-
-
-def _finding(outcome: Outcome) -> Code:
-    finding = outcome.finding
-    if finding and finding["code"]:
-        return Code(_text(finding["code"]), _text(finding["scheme"])[:16], _text(finding["name"]))
-    return local_code(finding["name"] if finding else outcome.title)
-
-
-def _question(outcome: Outcome) -> Code:
-    """What is present or absent. For a model of the higher grades alone, that is not the disease itself."""
-    if outcome.several:
-        return local_code(outcome.title)
-    if outcome.rules_out_finding:
-        return _finding(outcome)
-    # A long name gives way, so that the grades are never cut off.
-    name = outcome.title.removesuffix(outcome.rule)
-    return local_code(outcome.title if len(outcome.title.encode()) <= 64 else f"{outcome.rule[:40]}: {name}")
+_SERIES = {
+    "image": (9000, "Research AI"),
+    "visit": (9001, "Research AI referral"),
+    "pdf": (9002, "Research AI referral"),
+}
 
 
 def completed(header: Dataset) -> Dataset:
@@ -96,12 +44,19 @@ def reference(study: str, series: str, instance: str, kind: str = uid.Comprehens
     return cited
 
 
+def with_header(cited: Dataset, header: Mapping[str, str]) -> Dataset:
+    """With the attributes of its patient and study."""
+    for keyword, value in header.items():
+        setattr(cited, keyword, value)
+    return completed(cited)
+
+
 def _sources(images: Sequence[Dataset]) -> list[Any]:
     return [hd.sr.SourceImageForMeasurementGroup(image.SOPClassUID, image.SOPInstanceUID) for image in images]
 
 
 def group(
-    model: ExportedModel, tracking: str, title: str, images: Sequence[Dataset], notes: Iterable[str], **items: Any
+    model: Model, tracking: str, title: str, images: Sequence[Dataset], notes: Iterable[str], **items: Any
 ) -> Any:
     """A measurement group that cites its images. `items` are highdicom's."""
     made = hd.sr.MeasurementsAndQualitativeEvaluations(
@@ -110,23 +65,23 @@ def group(
         source_images=_sources(images) or None,
         **items,
     )
-    for note in notes:
-        made[0].ContentSequence.append(hd.sr.TextContentItem(_COMMENT, note, "CONTAINS"))
+    for note in filter(None, notes):
+        made[0].ContentSequence.append(hd.sr.TextContentItem(codes.COMMENT, note, "CONTAINS"))
     return made
 
 
-def remarks(model: ExportedModel, before: Sequence[str] = (), after: Sequence[str] = ()) -> list[str]:
+def remarks(model: Model, before: Sequence[str] = (), after: Sequence[str] = ()) -> list[str]:
     """What every report says once, around its own notes."""
-    return [*model.notes, *before, model.outcome.sentence, *after, _RESEARCH]
+    return [*model.notes, *before, model.sentence, *after, RESEARCH]
 
 
 def measured(probability: float, threshold: float | None = None) -> list[Any]:
-    values = (PROBABILITY, probability), (_THRESHOLD, threshold)
-    return [hd.sr.Measurement(name, float(value), _NO_UNITS) for name, value in values if value is not None]
+    values = (codes.PROBABILITY, probability), (codes.THRESHOLD, threshold)
+    return [hd.sr.Measurement(name, float(value), codes.NO_UNITS) for name, value in values if value is not None]
 
 
 def eye_group(
-    model: ExportedModel,
+    model: Model,
     tracking: str,
     title: str,
     eye: str,
@@ -136,25 +91,27 @@ def eye_group(
     **items: Any,
 ) -> Any:
     """A group about one retina, with these questions and their answers."""
-    answers = [*answers[:1], *[(_LATERALITY, _UNKNOWN)] * (eye not in EYES), *answers[1:]]
+    answers = [*answers[:1], *[codes.UNKNOWN_LATERALITY] * (eye not in codes.EYES), *answers[1:]]
     evaluations = [hd.sr.QualitativeEvaluation(*answer) for answer in answers] or None
-    sites = [hd.sr.FindingSite(_RETINA, EYES.get(eye))]
+    sites = [hd.sr.FindingSite(codes.RETINA, codes.EYES.get(eye))]
     return group(
         model, tracking, title, images, notes, finding_sites=sites, qualitative_evaluations=evaluations, **items
     )
 
 
 def result_group(
-    model: ExportedModel,
+    model: Model,
     tracking: str,
     eye: str,
+    decision: int | None,
     probability: float | None,
     images: Sequence[Dataset],
     notes: Iterable[str],
     answers: Sequence[tuple[Code, Code]] = (),
 ) -> Any:
-    """The decision for one image or one eye. Without a probability it is indeterminate."""
-    question, positive = _question(model.outcome), probability is not None and probability >= model.threshold
+    """The decision for one image or one eye. Without one it is indeterminate."""
+    question = codes.question(model)
+    threshold = None if model.joins_findings else model.threshold
     return eye_group(
         model,
         tracking,
@@ -162,39 +119,70 @@ def result_group(
         eye,
         images,
         notes,
-        [(question, _NOT_ASSESSED if probability is None else DECISIONS[positive]), *answers],
-        # A viewer shows this as "Finding: ...", which would read as a diagnosis in a negative report.
-        finding_type=_finding(model.outcome) if positive else None,
-        measurements=None if probability is None else measured(probability, model.threshold),
+        [(question, codes.DECISIONS[decision]), *answers],
+        # A viewer shows this as "Finding: ...", which would read as a diagnosis unless that finding is what refers.
+        finding_type=codes.finding(model) if decision and not model.joins_findings else None,
+        measurements=None if probability is None else measured(probability, threshold),
     )
 
 
-def document(
-    model: ExportedModel, title: str, groups: Sequence[Any], images: Sequence[Dataset], **attributes: Any
+def identifiers(report: Report, model: Model, number: int) -> dict[str, Any]:
+    """The arguments that highdicom takes for any kind of document."""
+    series_number, title = _SERIES[report.kind]
+    return {
+        "sop_instance_uid": report.uid,
+        "instance_number": number,
+        "series_instance_uid": report.series,
+        "series_number": series_number,
+        "series_description": codes.long_string(f"{'SYNTHETIC ' * model.synthetic}{title}: {model.title}"),
+        "manufacturer": "fas_monai",
+        "manufacturer_model_name": codes.long_string(model.name),
+        "software_versions": [__version__, model.version],
+        "specific_character_set": "ISO_IR 192",
+    }
+
+
+def as_file(document: Dataset) -> bytes:
+    document.save_as(file := io.BytesIO(), enforce_file_format=True)
+    return file.getvalue()
+
+
+def structured_report(
+    report: Report,
+    model: Model,
+    number: int,
+    groups: Sequence[Any],
+    images: Sequence[Dataset],
+    predecessors: Sequence[Report],
+    header: Mapping[str, str] | None = None,
 ) -> bytes:
-    """A report as a file's content. Its patient and study are the first image's, and `attributes` are highdicom's."""
-    name = _text(model.name)
+    """A report as a file's content. Its patient and study are those of `header`, or else of the first image."""
+    name = codes.long_string(model.name)
     device = hd.sr.DeviceObserverIdentifyingAttributes(derived_uid(model.name, model.version), name=name)
-    context = hd.sr.ObservationContext(observer_device_context=hd.sr.ObserverContext(_DEVICE, device))
-    content = hd.sr.MeasurementReport(context, _PROCEDURE, groups)[0]
+    observer = hd.sr.ObserverContext(hd.sr.CodedConcept.from_code(codes.DEVICE), device)
+    context = hd.sr.ObservationContext(observer_device_context=observer)
+    content = hd.sr.MeasurementReport(context, codes.PROCEDURE, groups)[0]
     schemes = (element.value for element in content.iterall() if element.keyword == "CodingSchemeDesignator")
-    local = [hd.coding_schemes.CodingSchemeIdentificationItem(LOCAL_SCHEME, "fas_monai")]
+    local = [hd.coding_schemes.CodingSchemeIdentificationItem(codes.LOCAL_SCHEME, "fas_monai")]
     # The constructor copies and searches its content three times, which is half of a report's cost.
     # It needs only the root and the references to the images, so the rest goes in afterwards.
     root = hd.sr.ContainerContentItem(content.name, template_id="1500")
     root.ContentSequence = hd.sr.ContentSequence(_sources(images))
-    report = hd.sr.Comprehensive3DSR(
-        evidence=images,
+    # highdicom takes the patient and the study from the first piece of evidence, and needs one.
+    evidence = sorted(images, key=lambda image: image.StudyInstanceUID != report.study)
+    if has_no_image := not evidence or evidence[0].StudyInstanceUID != report.study:
+        evidence.insert(0, reference(report.study, report.series, report.uid))
+    if header is not None:
+        with_header(evidence[0], header)
+    document = hd.sr.Comprehensive3DSR(
+        evidence=evidence,
         content=root,
-        manufacturer="fas_monai",
-        manufacturer_model_name=name,
-        software_versions=[__version__, model.version],
-        series_description=_text(f"{'SYNTHETIC ' * bool(model.notes)}{title}: {model.outcome.title}"),
-        specific_character_set="ISO_IR 192",
-        coding_schemes=local if LOCAL_SCHEME in schemes else None,
+        coding_schemes=local if codes.LOCAL_SCHEME in schemes else None,
         is_complete=True,
-        **attributes,
+        previous_versions=[reference(old.study, old.series, old.uid) for old in predecessors] or None,
+        **identifiers(report, model, number),
     )
-    report["ContentSequence"] = content["ContentSequence"]
-    report.save_as(file := io.BytesIO(), enforce_file_format=True)
-    return file.getvalue()
+    if has_no_image:
+        del document.CurrentRequestedProcedureEvidenceSequence
+    document["ContentSequence"] = content["ContentSequence"]
+    return as_file(document)

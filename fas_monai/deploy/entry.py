@@ -4,45 +4,50 @@ Only the same pixels under the same SOP Instance UID are the same image. Nothing
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fas_monai.deploy.documents import derived_uid, model_uid
+from fas_monai.deploy.grouping import regroup
 from fas_monai.deploy.instances import Instance, identity_of
-from fas_monai.deploy.ledger import Image, Ledger
+from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.model import ExportedModel
-from fas_monai.deploy.origin import text_of, visit_header
-from fas_monai.deploy.report import image_report
+from fas_monai.deploy.origin import on_one_line, text_of, visit_header
+from fas_monai.deploy.report import image_report, image_withdrawal
+from fas_monai.deploy.schema import Image, Model, Report, derived_uid
 from fas_monai.files import digest
 
 _REUSED = "An earlier image with other pixels or of another visit has the same SOP Instance UID: check the camera."
 _LEFT = "An image of this visit has come again as that of another {}, and no longer counts here."
 _CAME = "An image of this visit first came as that of another {}."
+_COMPARED = ("study", "patient", "known_by", "series", "eye", "status", "decision", "basis", "model")
 
 
-def _images(instance: Instance, model: ExportedModel) -> dict[str, Image]:
-    """As the ledger would hold it, by UID, before it has a report."""
+def _images(instance: Instance, exported: ExportedModel) -> dict[str, Image]:
+    """As the ledger would hold it, by UID, before it has a report and a visit."""
     assert instance.header
-    probability = instance.probability
-    if instance.logits is not None and not model.task.has_referral:
-        probability = model.first_probability(instance.logits)  # For the monitor.
+    model = exported.description
     return {
-        (uid := text_of(own, "SOPInstanceUID")): Image(
+        (uid := text_of(header, "SOPInstanceUID")): Image(
             uid=uid,
-            sop_class=text_of(own, "SOPClassUID"),
-            series=text_of(own, "SeriesInstanceUID"),
+            sop_class=text_of(header, "SOPClassUID"),
+            series=text_of(header, "SeriesInstanceUID"),
             scan=digest((instance.sop_instance_uid or instance.file, instance.checksum))[:32],
             eye=instance.eye,
             status=instance.verdict.status,
-            probability=probability,
+            probability=None if instance.logits is None else exported.probability(instance.logits),
             report="",
             features=instance.features,
             pixels=instance.checksums.get(uid),
-            basis=model_uid(model, instance.identity + instance.variant) if instance.identity else "",
+            basis=model.uid(instance.identity + instance.variant) if instance.identity else "",
             header=json.dumps(visit_header(instance.header)),
+            model=model.key,
+            decision=instance.decision,
+            reason=on_one_line(instance.verdict.reason),
+            field=instance.retinal_field,
+            content=instance.content,
             **instance.origin._asdict(),
         )
-        for own in instance.headers
+        for header in instance.headers
     }
 
 
@@ -50,35 +55,39 @@ def _is_of_format_1(image: Image) -> bool:
     return bool(image.report) and image.pixels is None
 
 
-def _has_pixels_of(instance: Instance, image: Image, model: ExportedModel) -> bool:
+def _has_pixels_of(instance: Instance, image: Image, model: Model) -> bool:
     if not _is_of_format_1(image):
         return image.pixels is not None and image.pixels == instance.checksums.get(image.uid)
     # No checksum was kept, but the report's UID follows from it.
     names = ([patient, image.study, image.uid] for patient in (image.patient, image.patient or "None"))
-    return any(model_uid(model, identity_of(who, image.eye, instance.checksum)) == image.report for who in names)
+    return any(model.uid(identity_of(who, image.eye, instance.checksum)) == image.report for who in names)
 
 
 def _repeats(new: Image, old: Image) -> bool:
-    if any(getattr(new, name) != getattr(old, name) for name in ("visit", "series", "eye", "status", "basis")):
+    if any(getattr(new, name) != getattr(old, name) for name in _COMPARED):
         return False
     if _is_of_format_1(old):  # Its header is its report's, which lacks the values that broke the standard.
         return bool(json.loads(old.header).items() <= json.loads(new.header).items())
     return (new.header, new.date) == (old.header, old.date)
 
 
-def _earlier(ledger: Ledger, instance: Instance, namesakes: Sequence[Image], model: ExportedModel) -> list[Image]:
-    """The entries of this same image. Those of other visits count only if it was judged by its pixels."""
-    visit, others = instance.origin.visit, {own.scan for own in namesakes if not _has_pixels_of(instance, own, model)}
-    same = [own for own in namesakes if own.scan not in others]
-    for scan, own in {own.scan: own for own in same if own.report}.items():
-        if {part.uid for part in ledger.images_of(own.visit) if part.scan == scan} > set(instance.checksums):
+def _earlier(
+    ledger: Ledger, instance: Instance, new: Image, namesakes: Sequence[Image], models: Mapping[str, Model]
+) -> list[Image]:
+    """The entries of this same image. Those of other studies count only if it was judged by its pixels."""
+    others = {old.scan for old in namesakes if not _has_pixels_of(instance, old, models[old.model])}
+    same = [old for old in namesakes if old.scan not in others]
+    for scan, old in {old.scan: old for old in same if old.report}.items():
+        if {part.uid for part in ledger.images_of(old.visit) if part.scan == scan} > set(instance.checksums):
             instance.withhold("it is a part of a volume that has its result")
     # Where either file's pixels could not be read, it is taken for a damaged copy of the other.
     return [
-        own
-        for own in namesakes
-        if (own in same and instance.identity)
-        or (own.visit == visit and (own in same or not instance.checksums or (own.pixels is None and not own.report)))
+        old
+        for old in namesakes
+        if (old in same and instance.identity)
+        or (
+            old.has_study_of(new) and (old in same or not instance.checksums or (old.pixels is None and not old.report))
+        )
     ]
 
 
@@ -90,49 +99,79 @@ def _free_uid(ledger: Ledger, image: Image) -> str:
     return uid
 
 
-def _note_moves(ledger: Ledger, image: Image, earlier: Sequence[Image]) -> None:
-    for old in (own for own in earlier if own.visit != image.visit):
-        other = "study" if old.visit._replace(study=image.study) == image.visit else "patient"
-        ledger.note(old.visit, _LEFT.format(other))
-        ledger.note(image.visit, _CAME.format(other))
+def _withdraw(ledger: Ledger, old: Image, new: Image, model: Model) -> None:
+    """The record that holds this image's report gets no other report of it, so it gets one that withdraws it."""
+    (report,) = ledger.reports([old.report])
+    earlier = ledger.lineage(report.lineage)
+    reason = "it is now refused" if old.has_study_of(new) else "the image was corrected to another patient or study"
+    withdrawal = report._replace(
+        uid=derived_uid(report.uid, "withdrawn"), is_due=any(one.was_offered for one in earlier), was_offered=False
+    )
+    ledger.add_report(withdrawal, image_withdrawal(withdrawal, model, json.loads(old.header), earlier, reason))
 
 
-def enter(ledger: Ledger, instance: Instance, model: ExportedModel, folder: Path) -> int:
-    """Enter the image and its report, and give it its `news`. Returns the number of reports that it supersedes."""
-    images, visit = _images(instance, model), instance.origin.visit
-    namesakes = [old for uid, new in images.items() for old in ledger.images_named(uid) if uid or old.scan == new.scan]
-    earlier = _earlier(ledger, instance, namesakes, model)
-    if not instance.identity and any(own.basis for own in earlier):
-        instance.notes.append("The image's earlier result stands.")
-        return 0
-    images, rivals = _images(instance, model), [own for own in namesakes if own not in earlier]
-    first = next(iter(images.values()))
-    is_repeat = len(earlier) == len(images) and all(_repeats(images[own.uid], own) for own in earlier)
-    replaced = [] if is_repeat else ledger.reports(own.report for own in earlier)
-    news = [_REUSED] * any(own.uid for own in rivals)
-    news += ["It came before as the image of another patient or study."] * any(own.visit != visit for own in earlier)
-    report = earlier[0].report if is_repeat else _free_uid(ledger, first) if instance.has_result else ""
-    if report and not ledger.has_file(report, folder):
-        with instance.refusing("no report can be made from its header"):
-            made = image_report(report, instance, model, replaced, [*instance.notes, *news])
-        if instance.refusal:
-            instance.withhold(instance.refusal)
-            return enter(ledger, instance, model, folder)
-        ledger.add_report(*made)
-    images = {uid: image._replace(report=report, scan=report or image.scan) for uid, image in images.items()}
-    if is_repeat:  # It keeps its place, since the last image to change gives a visit its header.
-        for old in earlier:
-            ledger.update_image(old, images[old.uid]._replace(is_doubted=old.is_doubted))
-        return 0
+def _replace(ledger: Ledger, earlier: Sequence[Image], images: Sequence[Image]) -> str:
+    """Put an image's instances in the place of its earlier entries. Returns the key of its visit."""
+    visit = next((old.visit for old in earlier if old.has_study_of(images[0])), "")
     for old in earlier:
         ledger.remove_scan(old)
-    is_doubted = any(own.visit == visit and own.basis and not own.is_doubted for own in rivals)
-    for image in images.values():
-        ledger.add_image(image._replace(is_doubted=is_doubted))
-    _note_moves(ledger, first, earlier)
-    if _REUSED in news:
-        ledger.note(visit, _REUSED)
-    for own in replaced:
-        ledger.supersede(own)
-    instance.news = " ".join([*news, *(f"This replaces the report {own.uid}." for own in replaced)])
-    return len(replaced)
+    for image in images:
+        ledger.add_image(image._replace(visit=visit))
+    for image in (*earlier, images[0]._replace(visit=visit)):
+        regroup(ledger, image)
+    for image in (*earlier, *images):
+        for twin in ledger.images_like(image):
+            if twin.decision is not None:
+                ledger.open_visit(twin.visit)
+    return ledger.images_named(images[0].uid)[-1].visit
+
+
+def enter(ledger: Ledger, instance: Instance, exported: ExportedModel, folder: Path) -> None:
+    """Enter the image and its report. It gets its `news`, unless the ledger had it in this form."""
+    models, images = ledger.models(), _images(instance, exported)
+    namesakes = [old for uid, new in images.items() for old in ledger.images_named(uid) if uid or old.scan == new.scan]
+    earlier = _earlier(ledger, instance, next(iter(images.values())), namesakes, models)
+    if not instance.identity and any(old.basis for old in earlier):
+        instance.notes.append("The image's earlier result stands.")
+        return
+    images, rivals = _images(instance, exported), [old for old in namesakes if old not in earlier]
+    first = next(iter(images.values()))
+    is_repeat = len(earlier) == len(images) and all(_repeats(images[old.uid], old) for old in earlier)
+    moved = [old for old in earlier if not old.has_study_of(first)]
+    news = [_REUSED] * any(old.uid for old in rivals)
+    news += ["It came before as the image of another patient or study."] * bool(moved)
+    replaced = {} if is_repeat else {old.report: old for old in earlier if old.report}
+    uid = earlier[0].report if is_repeat else _free_uid(ledger, first) if instance.has_result else ""
+    succeeded = ledger.reports(name for name, old in replaced.items() if uid and old not in moved)
+    if uid and not ledger.has_file(uid, folder):
+        series = exported.description.uid(first.patient, first.study, first.series)
+        lineages = [old.lineage for old in (ledger.reports([uid]) if is_repeat else succeeded)]
+        report = Report(uid, first.study, series, "image", first.uid, lineages[0] if lineages else uid)
+        predecessors = [old for old in ledger.lineage(*lineages) if old.uid != uid]
+        with instance.refusing("no report can be made from its header"):
+            content = image_report(report, instance, exported, predecessors, [*instance.notes, *news])
+        if instance.refusal:
+            instance.withhold(instance.refusal)
+            return enter(ledger, instance, exported, folder)
+        ledger.add_report(report, content)
+    images = {name: image._replace(report=uid, scan=uid or image.scan) for name, image in images.items()}
+    if is_repeat:  # It keeps its place, since the last image to change gives a visit its header.
+        for old in earlier:
+            ledger.update_image(old, images[old.uid]._replace(is_doubted=old.is_doubted, visit=old.visit))
+        regroup(ledger, earlier[0])
+    else:
+        for old in replaced.values():
+            if not uid or old in moved:
+                _withdraw(ledger, old, first, models[old.model])
+        ledger.supersede(ledger.reports(replaced))
+        is_doubted = any(old.has_study_of(first) and old.basis and not old.is_doubted for old in rivals)
+        visit = _replace(ledger, earlier, [image._replace(is_doubted=is_doubted) for image in images.values()])
+        for old in (old for old in moved if old.visit != visit):
+            other = "study" if old.has_patient_of(first) else "patient"
+            ledger.note(old.visit, _LEFT.format(other))
+            ledger.note(visit, _CAME.format(other))
+        if _REUSED in news:
+            ledger.note(visit, _REUSED)
+        instance.news = " ".join([*news, *(f"This replaces the report {name}." for name in replaced)])
+    if instance.thumbnail and uid:
+        ledger.add_thumbnail(uid, instance.thumbnail)

@@ -1,5 +1,6 @@
 """Each file of an input folder, as an image for the network or a reason why not."""
 
+import io
 import warnings
 import zlib
 from collections import defaultdict
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pydicom
 import torch
+from PIL import Image
 
 from fas_monai.admission import Verdict
 from fas_monai.data.dicom import is_dicom, read_frames, read_header
@@ -18,14 +20,24 @@ from fas_monai.data.discovery import group_volumes, walk
 from fas_monai.data.headers import check_kind, read_eye
 from fas_monai.data.series import natural_order
 from fas_monai.deploy.model import ExportedModel
-from fas_monai.deploy.origin import Origin, text_of
+from fas_monai.deploy.origin import Origin, retinal_field, text_of
+from fas_monai.deploy.schema import LONGEST_UID
 from fas_monai.errors import InputError
 from fas_monai.runs.predictor import Reading
 from fas_monai.stats.drift import sketch
 
 BATCH_SIZES = {2: 8, 3: 2}
 _MODALITIES = {2: "OP", 3: "OPT"}
+_THUMBNAIL_SIDE = 256
 _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether it, or what caused it, is that fault of the machine. On a CPU, PyTorch has no type for it."""
+    if error is None:
+        return False
+    is_torchs = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_torchs or isinstance(error, (MemoryError, torch.OutOfMemoryError)) or is_out_of_memory(error.__cause__)
 
 
 @dataclass
@@ -34,6 +46,7 @@ class Instance:
 
     `identity` tells the image, and `variant` that its result is not that of its plain pixels.
     `checksum` is that of all its pixels, and `checksums` has that of each of its instances by UID.
+    `content` is a longer digest of them, and `thumbnail` a small JPEG for its visit's PDF.
     `news` is what the ledger says of an image that it did not have in this form.
     `others` has the header of each further file of a volume, by the file's name.
     A model of classes or findings gives no `probability` either, but only its calibrated `logits`.
@@ -59,6 +72,10 @@ class Instance:
     checksum: int | None = None
     checksums: dict[str, int] = field(default_factory=dict)
     news: str | None = None
+    decision: int | None = None
+    retinal_field: str = ""
+    content: str = ""
+    thumbnail: bytes | None = None
 
     @property
     def headers(self) -> list[pydicom.Dataset]:
@@ -78,7 +95,7 @@ class Instance:
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason
-        self.image = self.probability = self.logits = self.features = None
+        self.image = self.probability = self.decision = self.logits = self.features = None
 
     def withhold(self, reason: str) -> None:
         """Refuse it for something other than its pixels, so that an earlier result of theirs stands."""
@@ -93,6 +110,8 @@ class Instance:
                 warnings.simplefilter("ignore")  # pydicom would print the values that break the standard.
                 yield
         except Exception as error:  # A damaged header raises one of many types, and only when a value is used.
+            if is_out_of_memory(error):
+                raise
             reason = " ".join(str(error).split())[:200]
             self.refuse(str(error) if isinstance(error, InputError) else f"{step} ({type(error).__name__}: {reason})")
 
@@ -115,6 +134,20 @@ def _header(path: Path) -> pydicom.Dataset:
 
 def _checksum(pixels: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(pixels).data)
+
+
+def _thumbnail(pixels: np.ndarray) -> bytes:
+    """Of a photograph, or of a volume's middle B-scan."""
+    picture = pixels if pixels.ndim == 3 else pixels[:, pixels.shape[1] // 2]
+    step = max(picture.shape) // (3 * _THUMBNAIL_SIDE) + 1
+    picture = np.moveaxis(picture[:, ::step, ::step], 0, -1).clip(0)
+    # Grey images seldom fill their 16 bits, and would look black.
+    small = Image.fromarray(
+        (255 * picture[..., 0] / (picture.max() or 1) if picture.shape[-1] == 1 else 255 * picture).astype(np.uint8)
+    )
+    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small.save(file := io.BytesIO(), "JPEG", quality=80)
+    return file.getvalue()
 
 
 def identity_of(who: list[str], eye: str, checksum: int | None) -> str:
@@ -156,7 +189,7 @@ class Reader:
         for path in paths:
             with Instance("").refusing(""):
                 header = _header(path)
-                identities[path] = _identity(header, _checksum(read_frames(path))), Origin.of(header).visit
+                identities[path] = _identity(header, _checksum(read_frames(path))), Origin.of(header).known_by
         if len(set(identities.values())) > 1:
             self._clashes.add(uid)
         elif identities:
@@ -167,8 +200,8 @@ class Reader:
         instance = Instance(self._name(paths[0]), others={self._name(path): pydicom.Dataset() for path in paths[1:]})
         with instance.refusing("it cannot be read"):
             instance.header = header = _header(self._last_copy.get(paths[0], paths[0]))
-            instance.origin = Origin.of(header)
-            instance.sop_instance_uid, instance.eye = str(header.get("SOPInstanceUID", "")), read_eye(header)
+            instance.origin, instance.retinal_field = Origin.of(header), retinal_field(header)
+            instance.sop_instance_uid, instance.eye = text_of(header, "SOPInstanceUID"), read_eye(header)
             instance.others = {self._name(path): _header(self._last_copy.get(path, path)) for path in paths[1:]}
             headers = header, *instance.others.values()
             missing = [keyword for own in headers for keyword in _UIDS if not own.get(keyword)]
@@ -180,6 +213,8 @@ class Reader:
             instance.is_of_visit = has_study
             if missing:
                 raise InputError(f"it has no {missing[0]}, so no report could refer to it")
+            if any(len(text_of(part, "SOPInstanceUID")) > LONGEST_UID for part in headers):
+                raise InputError(f"its SOP Instance UID has over {LONGEST_UID} characters, which no archive takes")
         return instance
 
     def _checksums(self, header: pydicom.Dataset, paths: Sequence[Path], whole: int) -> dict[str, int]:
@@ -199,6 +234,7 @@ class Reader:
             if pixels is not None:
                 instance.checksum = whole = _checksum(pixels)
                 instance.checksums = self._checksums(instance.header, paths, whole)
+                instance.content, instance.thumbnail = signs.content, _thumbnail(pixels)
             if any(own.SOPInstanceUID in self._clashes for own in instance.headers):
                 raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
             instance.identity = "" if pixels is None else _identity(instance.header, whole)
@@ -215,8 +251,11 @@ def score(instances: Sequence[Instance], model: ExportedModel) -> None:
     ready = [instance for instance in instances if instance.image is not None]
     results = model.predictor.score([Reading(instance.verdict, instance.image) for instance in ready], features=True)
     for instance, result in zip(ready, results, strict=True):
-        instance.image, instance.refusal, instance.logits = None, result.verdict.reason, result.logits
-        if result.logits is not None and model.task.has_referral:
-            instance.probability = model.first_probability(result.logits)
+        instance.image, instance.logits = None, result.logits
+        if result.verdict.status == "refused":
+            instance.refuse(result.verdict.reason)
+        if result.logits is not None and model.rule.has_referral:
+            instance.probability = model.probability(result.logits)
+            instance.decision = int(model.rule.refers(result.logits[None])[0])
         if result.features is not None:
             instance.features = sketch(result.features).tobytes()

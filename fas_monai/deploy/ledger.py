@@ -1,4 +1,4 @@
-"""A deployment's memory: an SQLite file with its images, visits and reports.
+"""A deployment's only record: an SQLite file with its models, images, visits, reports and the rows of its tables.
 
 A result enters it in one transaction, with its report's content and its rows. The files follow from it, so a kill at
 any moment neither loses nor doubles one.
@@ -7,112 +7,22 @@ any moment neither loses nor doubles one.
 import json
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from fas_monai.deploy.schema import SCHEMA, Image, Kind, Model, Report, TableState, Visit
 from fas_monai.errors import InputError
-from fas_monai.files import digest
+from fas_monai.tables.writing import csv_line
 
 LEDGER = "deploy.sqlite"
-REFERRALS = "referrals"
-SUPERSEDED = "superseded"
 
-_SCHEMA = """
-CREATE TABLE images (
-    uid TEXT, sop_class TEXT, series TEXT, study TEXT, patient TEXT, scan TEXT, eye TEXT, date TEXT, device TEXT,
-    status TEXT, probability REAL, report TEXT, features BLOB,
-    known_by TEXT, pixels INTEGER, basis TEXT, header TEXT, is_doubted INTEGER);
-CREATE INDEX images_by_uid ON images (uid);
-CREATE INDEX images_by_visit ON images (study, patient);
-CREATE TABLE visits (
-    study TEXT, patient TEXT, known_by TEXT, notes TEXT DEFAULT '', number INTEGER DEFAULT 0, basis TEXT DEFAULT '',
-    report TEXT DEFAULT '', predecessor TEXT DEFAULT '', answer TEXT, changed REAL, UNIQUE (study, patient, known_by));
-CREATE INDEX open_visits ON visits (changed) WHERE changed IS NOT NULL;
-CREATE TABLE reports (
-    uid TEXT UNIQUE, study TEXT, series TEXT, is_of_visit INTEGER, is_superseded INTEGER,
-    is_filed INTEGER DEFAULT 0, is_sent INTEGER DEFAULT 0);
-CREATE INDEX unfiled_reports ON reports (is_filed) WHERE is_filed = 0;
-CREATE INDEX unsent_reports ON reports (is_sent) WHERE is_sent = 0;
-CREATE TABLE contents (uid TEXT PRIMARY KEY, content BLOB);
-CREATE TABLE unwritten_rows (cells TEXT);
-"""
-_OF_VISIT = "study = ? AND patient = ? AND known_by = ?"
+_ONE_SCAN = "visit = ? AND study = ? AND scan = ?"
 
 
-class VisitKey(NamedTuple):
-    study: str
-    patient: str
-    known_by: str
-
-    @property
-    def name(self) -> str:
-        """For tables. No spreadsheet takes it for a number or a date."""
-        return f"v{digest(tuple(self))[:16]}"
-
-
-class Image(NamedTuple):
-    """One instance of a visit. The instances of a volume share their `scan`, and all of its result.
-
-    `pixels` is their checksum, and `basis` a digest of what its result rests on, if it was judged by them.
-    `header` has the patient's and the study's attributes as JSON.
-    It `is_doubted` if an earlier image of its visit has the same UID and other pixels.
-    """
-
-    uid: str
-    sop_class: str
-    series: str
-    study: str
-    patient: str
-    scan: str
-    eye: str
-    date: str
-    device: str
-    status: str
-    probability: float | None
-    report: str
-    features: bytes | None = None
-    known_by: str = ""
-    pixels: int | None = None
-    basis: str = ""
-    header: str = "{}"
-    is_doubted: bool = False
-
-    @property
-    def visit(self) -> VisitKey:
-        return VisitKey(self.study, self.patient, self.known_by)
-
-    @property
-    def is_citable(self) -> bool:
-        return bool(self.uid and self.series and self.sop_class)
-
-
-class Visit(NamedTuple):
-    """`notes` say what has happened to its images. `number` counts its answers.
-
-    `basis` is a digest of all that the last answer rests on.
-    """
-
-    key: VisitKey
-    notes: str
-    number: int
-    basis: str
-    report: str
-    predecessor: str
-
-
-class Report(NamedTuple):
-    uid: str
-    study: str
-    series: str
-    is_of_visit: bool = False
-    is_superseded: bool = False
-
-    def path(self, folder: Path) -> Path:
-        return (
-            folder / (SUPERSEDED if self.is_superseded else REFERRALS if self.is_of_visit else "") / f"{self.uid}.dcm"
-        )
+def _marks(values: Sequence[Any]) -> str:
+    return ", ".join("?" * len(values))
 
 
 class Ledger:
@@ -121,120 +31,187 @@ class Ledger:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._run = connection.execute
 
-    def _images(self, where: str, *values: str) -> Iterator[Image]:
-        return map(Image._make, self._run(f"SELECT * FROM images WHERE {where} ORDER BY rowid", values))
+    def _select(self, kind: Any, table: str, where: str, *values: Any) -> list[Any]:
+        query = f"SELECT {', '.join(kind._fields)} FROM {table} WHERE {where} ORDER BY rowid"
+        return list(map(kind._make, self._run(query, values)))
 
-    def images(self) -> Iterator[Image]:
-        return self._images("1")
+    def create(self) -> None:
+        for statement in SCHEMA.split(";"):
+            self._run(statement)
+
+    def add_model(self, model: Model, is_only: bool = False) -> None:
+        """It becomes the last of `models`."""
+        self._run("DELETE FROM models WHERE ?", (is_only,))
+        self._run("INSERT OR REPLACE INTO models VALUES (?, ?)", (model.key, json.dumps(model._asdict())))
+
+    def models(self) -> dict[str, Model]:
+        return {key: Model(**json.loads(text)) for key, text in self._run("SELECT * FROM models ORDER BY rowid")}
+
+    def has_images(self) -> bool:
+        return bool(self._run("SELECT 1 FROM images").fetchone())
+
+    def images(self) -> list[Image]:
+        """These and all other images are in the order in which they came or were last corrected."""
+        return self._select(Image, "images", "1")
 
     def images_named(self, uid: str) -> list[Image]:
-        return list(self._images("uid = ?", uid))
+        return self._select(Image, "images", "uid = ?", uid)
 
-    def images_of(self, visit: VisitKey) -> list[Image]:
-        return list(self._images(_OF_VISIT, *visit))
+    def images_of(self, visit: str) -> list[Image]:
+        return self._select(Image, "images", "visit = ?", visit)
 
-    def _open(self, visit: VisitKey) -> None:
-        """A visit whose images change is open until it is answered."""
-        self._run(
-            "INSERT INTO visits (study, patient, known_by, changed) VALUES (?, ?, ?, ?) "
-            "ON CONFLICT (study, patient, known_by) DO UPDATE SET changed = excluded.changed",
-            (*visit, time.time()),
+    def images_like(self, image: Image) -> list[Image]:
+        """Those with the same pixels, and itself. Earlier formats have the checksum alone."""
+        where = "pixels = ? AND (content IN (?, '') OR ? = '')"
+        return self._select(Image, "images", where, image.pixels, image.content, image.content)
+
+    def images_near(self, image: Image) -> list[Image]:
+        """Those of its visit, and of its patient's visits that share its study or its date."""
+        visits = (
+            "SELECT ? UNION SELECT visit FROM images WHERE study = ? AND patient = ? "
+            "UNION SELECT visit FROM images WHERE patient = ? AND date = ?"
         )
+        values = image.visit, image.study, image.patient, image.patient or None, image.date or None
+        return self._select(Image, "images", f"visit IN ({visits})", *values)
+
+    def open_images(self) -> list[Image]:
+        return self._select(Image, "images", "visit IN (SELECT key FROM visits WHERE changed IS NOT NULL)")
 
     def add_image(self, image: Image) -> None:
-        self._run(f"INSERT INTO images VALUES ({', '.join('?' * len(image))})", image)
-        self._open(image.visit)
+        self._run(f"INSERT INTO images VALUES ({_marks(image)})", image)
 
     def update_image(self, old: Image, new: Image) -> None:
-        change = f"({', '.join(Image._fields)}) = ({', '.join('?' * len(new))})"
-        where = f"{_OF_VISIT} AND scan = ? AND uid = ?"
-        self._run(f"UPDATE images SET {change} WHERE {where}", (*new, *old.visit, old.scan, old.uid))
-        self._open(new.visit)
+        change = f"({', '.join(Image._fields)}) = ({_marks(new)})"
+        values = (*new, old.visit, old.study, old.scan, old.uid)
+        self._run(f"UPDATE images SET {change} WHERE {_ONE_SCAN} AND uid = ?", values)
 
     def remove_scan(self, image: Image) -> None:
         """Forget this instance and the others of its volume."""
-        self._run(f"DELETE FROM images WHERE {_OF_VISIT} AND scan = ?", (*image.visit, image.scan))
-        self._open(image.visit)
+        self._run(f"DELETE FROM images WHERE {_ONE_SCAN}", (image.visit, image.study, image.scan))
+        self._run("DELETE FROM thumbnails WHERE scan = ?", (image.scan,))
 
-    def note(self, visit: VisitKey, sentence: str) -> None:
+    def add_thumbnail(self, scan: str, jpeg: bytes) -> None:
+        self._run("INSERT OR IGNORE INTO thumbnails VALUES (?, ?)", (scan, jpeg))
+
+    def thumbnails(self, images: Sequence[Image]) -> dict[str, bytes]:
+        query = "SELECT * FROM thumbnails WHERE scan = ?"
+        return dict(row for image in images for row in self._run(query, (image.scan,)))
+
+    def visits(self) -> list[Visit]:
+        return self._select(Visit, "visits", "1")
+
+    def add_visit(self, visit: Visit) -> None:
+        """One that is there already only takes the issuer of its patient's id."""
+        query = f"INSERT INTO visits VALUES ({_marks(visit)}, NULL) ON CONFLICT (key) DO UPDATE SET known_by = ?"
+        self._run(query, (*visit, visit.known_by))
+
+    def open_visit(self, key: str) -> None:
+        """A visit whose images change is open until it is answered. The time of day may jump, so it is not used."""
+        self._run("UPDATE visits SET changed = ? WHERE key = ?", (time.monotonic(), key))
+
+    def is_open(self, key: str) -> bool:
+        return bool(self._select(Visit, "visits", "key = ? AND changed IS NOT NULL", key))
+
+    def open_visits(self, quiet: float = 0) -> Iterator[Visit]:
+        """Those that have not changed for so many seconds. A time after now is from before the machine's start."""
+        now, where = time.monotonic(), "changed IS NOT NULL AND (changed <= ? OR changed > ?) ORDER BY changed"
+        query = f"SELECT {', '.join(Visit._fields)} FROM visits WHERE {where}"
+        return map(Visit._make, self._run(query, (now - quiet, now)))
+
+    def close_visit(self, visit: Visit) -> None:
+        change = f"({', '.join(Visit._fields)}, changed) = ({_marks(visit)}, NULL)"
+        self._run(f"UPDATE visits SET {change} WHERE key = ?", (*visit, visit.key))
+
+    def note(self, visit: str, sentence: str) -> None:
         """Every later answer for the visit has it, once."""
-        query = f"UPDATE visits SET notes = trim(notes || ' ' || ?) WHERE {_OF_VISIT} AND NOT instr(notes, ?)"
-        self._run(query, (sentence, *visit, sentence))
-
-    def open_visits(self, before: float) -> Iterator[Visit]:
-        """Those that lack an answer to their last image, which came before this time."""
-        columns = ", ".join([*VisitKey._fields, *Visit._fields[1:]])
-        query = f"SELECT {columns} FROM visits WHERE changed <= ? ORDER BY changed"
-        return (Visit(VisitKey(*row[:3]), *row[3:]) for row in self._run(query, (before,)))
-
-    def answer(self, visit: Visit, cells: Sequence[str]) -> None:
-        self._run(
-            "UPDATE visits SET number = ?, basis = ?, report = ?, predecessor = ?, answer = ?, changed = NULL "
-            f"WHERE {_OF_VISIT}",
-            (visit.number, visit.basis, visit.report, visit.predecessor, json.dumps(cells), *visit.key),
-        )
-
-    def answers(self) -> list[list[str]]:
-        query = "SELECT answer FROM visits WHERE answer IS NOT NULL ORDER BY rowid"
-        return [json.loads(cells) for (cells,) in self._run(query)]
-
-    def _reports(self, where: str, *values: Any) -> list[Report]:
-        query = f"SELECT {', '.join(Report._fields)} FROM reports WHERE {where} ORDER BY rowid"
-        return list(map(Report._make, self._run(query, values)))
+        query = "UPDATE visits SET notes = trim(notes || ' ' || ?) WHERE key = ? AND NOT instr(notes, ?)"
+        self._run(query, (sentence, visit, sentence))
 
     def reports(self, uids: Iterable[str]) -> list[Report]:
-        return [report for uid in dict.fromkeys(uids) for report in self._reports("uid = ?", uid)]
+        return [report for uid in dict.fromkeys(uids) for report in self._select(Report, "reports", "uid = ?", uid)]
+
+    def lineage(self, *lineages: str) -> list[Report]:
+        return [one for name in dict.fromkeys(lineages) for one in self._select(Report, "reports", "lineage = ?", name)]
 
     def has_file(self, uid: str, folder: Path) -> bool:
         """Whether this report holds, and its file is there or about to be written."""
-        is_due = self._run("SELECT 1 FROM contents WHERE uid = ?", (uid,)).fetchone()
-        return any(not own.is_superseded and (is_due or own.path(folder).exists()) for own in self.reports([uid]))
+        is_unfiled = self._run("SELECT 1 FROM contents WHERE uid = ?", (uid,)).fetchone()
+        current = (report for report in self.reports([uid]) if not report.is_superseded)
+        return any(is_unfiled or (folder / report.file).exists() for report in current)
 
     def add_report(self, report: Report, content: bytes | None) -> None:
         """Without content, its file is there already. A report that is made again is not sent again."""
-        self._run(
-            "INSERT INTO reports VALUES (?, ?, ?, ?, ?, 0, 0) ON CONFLICT (uid) DO UPDATE SET is_filed = 0",
-            report,
-        )
+        query = f"INSERT INTO reports VALUES ({_marks(report)}, 0) ON CONFLICT (uid) DO UPDATE SET is_filed = 0"
+        self._run(query, report)
         if content:
             self._run("INSERT OR REPLACE INTO contents VALUES (?, ?)", (report.uid, content))
 
-    def supersede(self, report: Report) -> None:
-        self._run("UPDATE reports SET is_superseded = 1, is_filed = 0 WHERE uid = ?", (report.uid,))
+    def supersede(self, reports: Iterable[Report]) -> None:
+        """A report that no longer holds is never sent."""
+        for report in reports:
+            query = "UPDATE reports SET is_superseded = 1, is_due = 0, is_filed = 0 WHERE uid = ? AND NOT is_superseded"
+            self._run(query, (report.uid,))
 
     def unfiled(self) -> list[tuple[Report, bytes | None]]:
         """The reports whose file has yet to be written, with their content, or to be moved."""
         contents = dict(self._run("SELECT * FROM contents"))
-        return [(report, contents.get(report.uid)) for report in self._reports("is_filed = 0")]
+        return [(report, contents.get(report.uid)) for report in self._select(Report, "reports", "is_filed = 0")]
 
     def mark_filed(self) -> None:
         self._run("UPDATE reports SET is_filed = 1 WHERE is_filed = 0")
         self._run("DELETE FROM contents WHERE 1")  # Without a condition, it writes to the disk even when it is empty.
 
-    def unsent(self) -> list[Report]:
-        return self._reports("is_sent = 0 AND is_filed = 1")
+    def due(self, kind: Kind) -> Iterator[Report]:
+        """The reports of one kind that wait for the archive, oldest first."""
+        query = f"SELECT {', '.join(Report._fields)} FROM reports WHERE is_due = 1 AND kind = ? ORDER BY rowid"
+        return map(Report._make, self._run(query, (kind,)))
 
-    def mark_sent(self, report: Report) -> None:
-        self._run("UPDATE reports SET is_sent = 1 WHERE uid = ?", (report.uid,))
+    def is_filed(self, report: Report) -> bool:
+        return bool(self._select(Report, "reports", "uid = ? AND is_filed", report.uid))
 
-    def add_rows(self, rows: Iterable[Sequence[Any]]) -> None:
-        for row in rows:
-            self._run("INSERT INTO unwritten_rows VALUES (?)", (json.dumps(row),))
+    def mark_offered(self, report: Report, was_offered: bool = True) -> None:
+        self._run("UPDATE reports SET was_offered = ? WHERE uid = ?", (was_offered, report.uid))
 
-    def unwritten_rows(self) -> list[list[Any]]:
-        return [json.loads(cells) for (cells,) in self._run("SELECT cells FROM unwritten_rows ORDER BY rowid")]
+    def mark_done(self, report: Report) -> None:
+        self._run("UPDATE reports SET is_due = 0 WHERE uid = ?", (report.uid,))
 
-    def mark_rows_written(self) -> None:
-        self._run("DELETE FROM unwritten_rows")
+    def table(self, name: str) -> TableState:
+        return next(iter(self._select(TableState, "tables", "name = ?", name)), TableState(name))
+
+    def set_table(self, state: TableState) -> None:
+        self._run(f"INSERT OR REPLACE INTO tables VALUES ({_marks(state)})", state)
+
+    def rows_about(self, name: str, subject: str) -> dict[int, dict[str, Any]]:
+        """A table's rows of one image's UID or one visit's key, by their number."""
+        query = "SELECT rowid, cells FROM rows WHERE name = ? AND subject = ? ORDER BY rowid"
+        return {number: json.loads(cells) for number, cells in self._run(query, (name, subject))}
+
+    def put_row(self, name: str, subject: str, cells: Mapping[str, Any], number: int | None = None) -> None:
+        """Add a row, or replace the one with this number. A new column goes at the table's end."""
+        state = self.table(name)
+        known = json.loads(state.columns)
+        columns = list(dict.fromkeys([*known, *cells]))
+        if columns != known or (number is not None and number <= state.last_row):
+            self.set_table(state._replace(columns=json.dumps(columns), is_stale=True))
+        values = number, name, subject, len(columns), csv_line(map(cells.get, columns)), json.dumps(cells)
+        query = f"INSERT OR REPLACE INTO rows (rowid, name, subject, width, line, cells) VALUES ({_marks(values)})"
+        self._run(query, values)
+
+    def lines(self, name: str, after: int = 0) -> list[tuple[int, int, str]]:
+        """The number of each later row, how many cells it has, and these as CSV."""
+        query = "SELECT rowid, width, line FROM rows WHERE name = ? AND rowid > ? ORDER BY rowid"
+        return self._run(query, (name, after)).fetchall()
 
 
 @contextmanager
-def _connected(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
+def connected(path: Path, writes: bool = True) -> Iterator[sqlite3.Connection]:
+    """One transaction: all changes of the block are kept, or none. No other writer comes between its queries."""
     try:
-        uri = f"{path.resolve().as_uri()}?mode={mode}"
-        with closing(sqlite3.connect(uri, timeout=60, uri=True)) as connection:
+        uri = f"{path.resolve().as_uri()}?mode=rw"
+        with closing(sqlite3.connect(uri, timeout=60, uri=True, isolation_level=None)) as connection:
             connection.execute("PRAGMA synchronous = EXTRA")  # A commit then outlasts a loss of power.
             with connection:
+                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield connection
     except sqlite3.OperationalError as error:  # As when the disk is full.
         raise OSError(f"{path} cannot be used: {error}") from error
@@ -243,12 +220,6 @@ def _connected(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
 
 
 @contextmanager
-def transaction(path: Path) -> Iterator[Ledger]:
-    """All changes of the block are kept, or none."""
-    with _connected(path, "rw") as connection:
+def transaction(path: Path, writes: bool = True) -> Iterator[Ledger]:
+    with connected(path, writes) as connection:
         yield Ledger(connection)
-
-
-def create(path: Path) -> None:
-    with _connected(path, "rwc") as connection:
-        connection.executescript(f"BEGIN; {_SCHEMA} COMMIT;")

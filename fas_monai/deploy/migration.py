@@ -1,18 +1,56 @@
-"""A folder of format 1 has no ledger. Its reports hold all that one needs, except devices and features."""
+"""Folders of formats 1 and 2, whose tables were a part of their record.
+
+Format 1 has no ledger, and its reports hold all that one needs, except devices and features.
+"""
 
 import json
-from collections.abc import Iterator
+import re
+import sqlite3
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 from pydicom import Dataset, dcmread
 
-from fas_monai.deploy.documents import EYES, PROBABILITY
-from fas_monai.deploy.ledger import Image, Ledger, Report
-from fas_monai.deploy.origin import Origin, visit_header
-from fas_monai.deploy.results import RESULTS, read_results
+from fas_monai.deploy.codes import EYES, PROBABILITY
+from fas_monai.deploy.grouping import regroup
+from fas_monai.deploy.ledger import LEDGER, Ledger, connected, transaction
+from fas_monai.deploy.origin import Origin, on_one_line, received_name, visit_header
+from fas_monai.deploy.record import read_record
+from fas_monai.deploy.results import COLUMNS, Row, add_result
+from fas_monai.deploy.schema import FORMAT_VERSION, SUPERSEDED, Image, Model, Report, Visit, visit_lineage
+from fas_monai.deploy.tables import REFERRALS, RESULTS
 from fas_monai.errors import InputError
-from fas_monai.tables.writing import write_csv
+from fas_monai.tables.reading import read_table
+from fas_monai.tables.writing import csv_line
+
+_RESULT_COLUMNS = COLUMNS[: COLUMNS.index("model")]
+_REFERRAL_COLUMNS = ("patient_id", "study_uid", "date", "left", "right", "referral", "note", "known_by", "visit_key")
+_OUTPUT = re.compile(r"(probability|decision)_.+|predicted_(grade|class)")
+
+
+def is_current(folder: Path) -> bool:
+    """The ledger tells, since a kill may have come between its migration and that of `deploy.json`."""
+    if not (folder / LEDGER).exists():
+        return False
+    with connected(folder / LEDGER, writes=False) as connection:
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a newer fas_monai. Upgrade this one.")
+    return bool(version == FORMAT_VERSION)
+
+
+def _model(record: Mapping[str, Any]) -> Model:
+    return Model(**{name: record[name] for name in Model._fields if name in record})
+
+
+def _decided(image: Image, model: Model) -> Image:
+    """These formats decided by the one threshold."""
+    decision = int(image.probability >= model.threshold) if image.probability is not None else None
+    return image._replace(model=model.key, decision=decision if model.has_referral else None)
 
 
 def _images_in(report: Dataset) -> list[Image]:
@@ -24,18 +62,18 @@ def _images_in(report: Dataset) -> list[Image]:
         for item in items
         if item.ValueType == "NUM"
     }
-    probability, origin, own = numbers.get(PROBABILITY.value), Origin.of(report), str(report.SOPInstanceUID)
+    probability, origin, uid = numbers.get(PROBABILITY.value), Origin.of(report), str(report.SOPInstanceUID)
     return [
         Image(
             uid=image.ReferencedSOPInstanceUID,
             sop_class=image.ReferencedSOPClassUID,
             series=series.SeriesInstanceUID,
-            scan=own,
+            scan=uid,
             eye=eye,
             status="ungradable" if probability is None else "ok",
             probability=probability,
-            report=own,
-            basis=own,
+            report=uid,
+            basis=uid,
             header=json.dumps(visit_header(report)),
             **origin._replace(date=origin.date if report.StudyDate else "", device="")._asdict(),
         )
@@ -44,27 +82,135 @@ def _images_in(report: Dataset) -> list[Image]:
     ]
 
 
-def stored_reports(folder: Path) -> Iterator[tuple[Dataset, list[Image]]]:
+def _from_reports(folder: Path, model: Model, ledger: Ledger) -> None:
     for path in sorted(folder.glob("2.25.*.dcm")):
         try:
             images = _images_in(report := dcmread(path))
         except Exception as error:  # A damaged file raises one of many types.
             raise InputError(f"{path} is not a whole report ({error}). Move it out of the folder.") from error
-        if path.stem == report.SOPInstanceUID:  # A user's copy of a report is not another.
-            yield report, images
+        if (uid := path.stem) == report.SOPInstanceUID:  # A user's copy of a report is not another.
+            ledger.add_report(Report(uid, images[0].study, report.SeriesInstanceUID, "image", images[0].uid, uid), None)
+            for image in images:
+                ledger.add_image(_decided(image, model))
+            regroup(ledger, images[0])
 
 
-def from_format_1(folder: Path, ledger: Ledger) -> None:
-    """Enter the folder's reports, and give the rows of `results.csv` their patient, study and date."""
-    rows, _ = read_results(folder / RESULTS)
-    known: dict[str, set[tuple[str, str, str]]] = {}
-    for report, images in stored_reports(folder):
-        ledger.add_report(Report(report.SOPInstanceUID, report.StudyInstanceUID, report.SeriesInstanceUID), None)
-        for image in images:
-            ledger.add_image(image)
-            known.setdefault(image.uid, set()).add((image.patient, image.study, image.date))
-    for row in rows:
-        if len(visits := known.get(row["sop_instance_uid"], set())) == 1 and row["status"] != "refused":
-            row |= zip(("patient_id", "study_uid", "date"), *visits, strict=True)
-    if rows:
-        write_csv(pd.DataFrame(rows, dtype=object), folder / RESULTS)
+def _last_header(folder: Path, visit: Visit, report: str) -> dict[str, str]:
+    """Of a visit that has no image left."""
+    path = folder / SUPERSEDED / f"{report}.dcm"
+    return (
+        visit_header(dcmread(path)) if path.is_file() else {"PatientID": visit.patient, "StudyInstanceUID": visit.study}
+    )
+
+
+def _from_ledger(folder: Path, old: sqlite3.Connection, model: Model, ledger: Ledger) -> None:
+    headers, subjects = {}, {}
+    for row in old.execute("SELECT * FROM images ORDER BY rowid"):
+        image = _decided(Image(*row), model)
+        ledger.add_image(image := image._replace(visit=Visit.of(image.study, image.patient, image.known_by).key))
+        headers[image.visit], subjects[image.report] = image.header, image.uid
+    query = "SELECT study, patient, known_by, notes, number, basis, predecessor, answer, changed FROM visits"
+    for *key, notes, number, basis, predecessor, answer, changed in old.execute(f"{query} ORDER BY rowid"):
+        visit, cells = Visit.of(*key), dict(zip(_REFERRAL_COLUMNS, json.loads(answer or "[]"), strict=False))
+        header = headers.get(visit.key) or json.dumps(_last_header(folder, visit, predecessor))
+        answered = {"referral": cells.get("referral", ""), "model": model.key}
+        ledger.add_visit(visit._replace(notes=notes, number=number, basis=basis, header=header, **answered))
+        subjects[model.uid("visit", *key)] = visit.key
+        if cells:
+            ledger.put_row(REFERRALS, visit.key, cells | {"model": model.label, "threshold": model.threshold})
+        if changed is not None or visit.key not in headers:  # The report of a visit without images had no successor.
+            ledger.open_visit(visit.key)
+    contents = dict(old.execute("SELECT * FROM contents"))
+    query = "SELECT uid, study, series, is_of_visit, is_superseded, is_sent FROM reports ORDER BY rowid"
+    for uid, study, series, is_of_visit, is_superseded, is_sent in old.execute(query):
+        subject = subjects.get(series if is_of_visit else uid, "")
+        report = Report(
+            uid, study, series, "image", subject, uid, is_superseded, not (is_sent or is_superseded), is_sent
+        )
+        if is_of_visit:
+            report = report._replace(kind="visit", lineage=visit_lineage(subject, "visit"))
+        ledger.add_report(report, contents.get(uid))
+
+
+def import_images(folder: Path, record: Mapping[str, Any], ledger: Ledger) -> None:
+    """Fill a new ledger with all but the rows of `results.csv`. The folder is only read."""
+    if record["format_version"] == FORMAT_VERSION:
+        raise InputError(f"{folder / LEDGER} is damaged. Restore the folder from a backup.")
+    ledger.add_model(model := _model(record))
+    if not (folder / LEDGER).exists():
+        return _from_reports(folder, model, ledger)
+    with connected(folder / LEDGER, writes=False) as old:
+        _from_ledger(folder, old, model, ledger)
+
+
+def _number(cell: str) -> float | None:
+    with suppress(ValueError):
+        return float(cell.replace(",", "."))
+    return None
+
+
+def _table_rows(path: Path) -> list[Row]:
+    """With our columns alone, and without the user's remarks between the rows. None, if it is no longer a table."""
+    with suppress(InputError):
+        table = read_table(path, _RESULT_COLUMNS)
+        names = {found: name for name in _RESULT_COLUMNS if (found := table.find(name))}
+        names |= {name: name for name in table.frame if _OUTPUT.fullmatch(name)}
+        rows = ({name: row[found] for found, name in names.items()} for row in table.frame.to_dict("records"))
+        return [row for row in rows if row.get("status") in ("ok", "ungradable", "refused")]
+    return []
+
+
+def _row_of(image: Image, model: Model) -> Row:
+    result = {"eye": image.eye, "probability": image.probability if model.has_referral else None}
+    result |= {"decision": image.decision, "status": image.status}
+    origin = {"patient_id": image.patient, "study_uid": image.study, "date": image.date, "device": image.device}
+    return {"file": received_name(image.uid), "sop_instance_uid": image.uid, "note": "", **result, **origin}
+
+
+def _adopt(ledger: Ledger, path: Path, rows: list[Row]) -> None:
+    """A table that holds just these rows may be replaced. Any other is set aside when the new one is written."""
+    content = "".join(f"{csv_line(cells)}\n" for cells in (*rows[:1], *(row.values() for row in rows))).encode()
+    ledger.set_table(ledger.table(path.name)._replace(size=len(content), checksum=zlib.crc32(content)))
+
+
+def import_tables(folder: Path, record: Mapping[str, Any], ledger: Ledger) -> None:
+    """Enter the rows of `results.csv`, those that waited to be written, and one for each image that has lost its."""
+    model, rows, images = _model(record), _table_rows(folder / RESULTS), defaultdict(list)
+    named = {"model": model.label, "threshold": model.threshold if model.has_referral else None}
+    blank: Row = dict.fromkeys(COLUMNS, "") | named
+    for image in ledger.images():
+        images[image.uid].append(image)
+    for row in ((blank | row) for row in rows):
+        decision = _number(row["decision"])
+        row |= {"probability": _number(row["probability"]), "decision": None if decision is None else int(decision)}
+        known = [_row_of(image, model) for image in images.get(row["sop_instance_uid"], ())]
+        if len(known) == 1 and not row["study_uid"] and row["status"] != "refused":  # Format 1 lacks these columns.
+            row |= {name: known[0][name] for name in ("patient_id", "study_uid", "date")}
+        ledger.put_row(RESULTS, row["sop_instance_uid"] or row["file"], row)
+    if (folder / LEDGER).exists():
+        with connected(folder / LEDGER, writes=False) as old:
+            for (text,) in old.execute("SELECT cells FROM unwritten_rows ORDER BY rowid"):
+                *cells, outputs, news = json.loads(text)
+                cells = [on_one_line(cell) if isinstance(cell, str) else cell for cell in cells]
+                add_result(ledger, blank | dict(zip(_RESULT_COLUMNS, cells, strict=True)) | outputs, news is not None)
+            answers = old.execute("SELECT answer FROM visits WHERE answer IS NOT NULL ORDER BY rowid")
+            referrals = [dict(zip(_REFERRAL_COLUMNS, json.loads(text), strict=True)) for (text,) in answers]
+        _adopt(ledger, folder / REFERRALS, referrals)
+    for image in (image for namesakes in images.values() for image in namesakes if image.uid):
+        add_result(ledger, blank | _row_of(image, model), is_news=False)
+    _adopt(ledger, folder / RESULTS, rows)
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[Ledger]:
+    """The ledger of a folder of any format, which stays as it is."""
+    if not (record := read_record(folder)) and not is_current(folder):
+        raise InputError(f"{folder} is not a deployment's folder: pass the --out of fas-monai deploy or serve.")
+    if is_current(folder):
+        with transaction(folder / LEDGER, writes=False) as ledger:
+            yield ledger
+        return
+    with closing(sqlite3.connect(":memory:")) as connection:
+        (ledger := Ledger(connection)).create()
+        import_images(folder, record, ledger)
+        yield ledger

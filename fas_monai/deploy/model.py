@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 
+from fas_monai.backends import chosen_device
+from fas_monai.deploy.schema import Model
 from fas_monai.errors import InputError
 from fas_monai.files import sha256
 from fas_monai.runs import TrainedModel
-
-SYNTHETIC = "The model was trained on SYNTHETIC phantoms, and this result says nothing about a patient."
+from fas_monai.tasks import Task
 
 
 class ExportedModel:
@@ -19,24 +19,53 @@ class ExportedModel:
         bundle: the folder that `fas-monai export` wrote.
         threshold: in place of the stored one.
         device: by default CUDA where there is one.
+        fields: how many gradable images clear an eye, in place of the stored number.
     """
 
-    def __init__(self, bundle: str | Path, threshold: float | None = None, device: str | None = None) -> None:
+    def __init__(
+        self, bundle: str | Path, threshold: float | None = None, device: str | None = None, fields: int | None = None
+    ) -> None:
         trained = TrainedModel(bundle)
         if "export" not in trained.record:
             raise InputError(f"{bundle} is not an exported bundle. Make one with: fas-monai export RUN_DIR --out DIR")
         stored = trained.record["export"]
         if not trained.folder.model.is_file() or sha256(trained.folder.model) != stored["weights_sha256"]:
             raise InputError(f"{trained.folder.model} is missing, or is not the file that was exported.")
-        self.predictor = trained.predictor(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self.task, self.thresholds = trained.task, trained.thresholds(threshold)
-        self.threshold = self.thresholds[self.task.views[0].output]
+        self.rule = trained.rule(threshold, fields)
+        if fields and not self.rule.has_referral:
+            raise InputError(f"--fields is for a model with a referral, and this one predicts {self.task.name}.")
+        self.predictor = trained.predictor(chosen_device(device and str(device)))
         self.name, self.version = stored["name"], f"{stored['version']}+{stored['weights_sha256'][:12]}"
         self.outcome, self.spatial_dims = trained.outcome, trained.settings["spatial_dims"]
-        self.admission = trained.admission
+        self.admission, self.synthetic = trained.admission, bool(trained.record["synthetic"])
         self.reference = trained.record.get("reference")
-        self.notes = [SYNTHETIC] if trained.record["synthetic"] else []
 
-    def first_probability(self, logits: np.ndarray) -> float:
-        """That of the referral, or else of the first class or finding."""
-        return float(self.task.probabilities(logits)[self.task.views[0].output])
+    @property
+    def task(self) -> Task:
+        return self.rule.task
+
+    @property
+    def description(self) -> Model:
+        """What the ledger keeps of it."""
+        rule, outcome = self.rule, self.outcome
+        return Model(
+            name=self.name,
+            version=self.version,
+            threshold=float(rule.threshold),
+            synthetic=self.synthetic,
+            reference=self.reference,
+            has_referral=rule.has_referral,
+            score=self.task.main_view.name,
+            fields=rule.fields,
+            spatial_dims=self.spatial_dims,
+            finding=None if outcome.several else outcome.finding,
+            rules_out_finding=outcome.rules_out_finding and not outcome.several,
+            joins_findings=bool(self.task.refer),
+            title=outcome.title,
+            label_rule=outcome.rule,
+            sentence=f"{outcome.sentence} {rule.sentence}" if self.task.is_compound else outcome.sentence,
+        )
+
+    def probability(self, logits: np.ndarray) -> float:
+        """One image's for a referral, or else for the first class or finding."""
+        return float(self.task.columns(logits[None])[self.task.views[0].score][0])

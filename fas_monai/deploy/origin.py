@@ -8,7 +8,6 @@ from typing import NamedTuple
 from pydicom import Dataset
 from pydicom.multival import MultiValue
 
-from fas_monai.deploy.ledger import VisitKey
 from fas_monai.files import digest
 
 # What a report takes over from its study. An archive files it by these.
@@ -18,9 +17,14 @@ _OF_THE_VISIT = (
 )
 
 
+def masked(value: str) -> str:
+    """As it stands in the name of a file from the network. No value of a header becomes a path."""
+    return digest(value)[:16]
+
+
 def received_name(uid: str) -> str:
-    """A UID as it stands in the name of a file from the network. No value of a header becomes a path."""
-    return digest(uid)[:16]
+    """What `results.csv` has for the file of an image from the network."""
+    return f"{masked(uid)}.dcm"
 
 
 def on_one_line(text: str) -> str:
@@ -60,10 +64,6 @@ class Origin(NamedTuple):
     device: str = ""
     known_by: str = ""
 
-    @property
-    def visit(self) -> VisitKey:
-        return VisitKey(self.study, self.patient, self.known_by)
-
     @classmethod
     def of(cls, header: Dataset) -> "Origin":
         unit = text_of(header, "DeviceSerialNumber") or text_of(header, "StationName")
@@ -73,6 +73,14 @@ class Origin(NamedTuple):
         return cls(
             text_of(header, "PatientID"), text_of(header, "StudyInstanceUID"), _date(header), device, _known_by(header)
         )
+
+
+def retinal_field(header: Dataset) -> str:
+    """Such as "macula centered", if the header names the part of the retina that a photograph shows."""
+    with suppress(Exception):  # As in `text_of`.
+        item = header.RelativeImagePositionCodeSequence[0]
+        return (text_of(item, "CodeMeaning") or text_of(item, "CodeValue")).casefold()
+    return ""
 
 
 def visit_header(header: Dataset) -> dict[str, str]:

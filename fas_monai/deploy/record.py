@@ -1,18 +1,19 @@
-"""`deploy.json`, which ties a deployment's folder to one model and threshold."""
+"""`deploy.json`, which gives a folder's format and its latest model."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from fas_monai.deploy.ledger import LEDGER
+from fas_monai.deploy.schema import FORMAT_VERSION, Model
 from fas_monai.errors import InputError
+from fas_monai.files import json_text, write_text
 
-FORMAT_VERSION = 2
 RECORD = "deploy.json"
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """It is empty if the folder holds no deployment."""
+    """It is empty if the folder has none."""
     if not (path := folder / RECORD).exists():
         return {}
     try:
@@ -25,3 +26,8 @@ def read_record(folder: Path) -> dict[str, Any]:
     if record["format_version"] > 1 and not (folder / LEDGER).exists():
         raise InputError(f"{folder} has lost its {LEDGER}. Restore the folder from a backup, or use another.")
     return record
+
+
+def write_record(folder: Path, model: Model) -> None:
+    if (record := {"format_version": FORMAT_VERSION} | model._asdict()) != read_record(folder):
+        write_text(folder / RECORD, json_text(record))

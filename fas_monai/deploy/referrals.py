@@ -1,59 +1,150 @@
-"""One answer for each visit, which is one patient's images in one study, and `referrals.csv`."""
+"""One answer for each visit, by the model's rule and by what only a deployment knows of its images."""
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
-from statistics import fmean
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import pandas as pd
+import numpy as np
 
-from fas_monai.deploy.edited import read_edited
-from fas_monai.deploy.ledger import Image, VisitKey
-from fas_monai.tables.writing import write_csv
+from fas_monai.decisions.visits import answer_of, judge
+from fas_monai.deploy.ledger import Ledger
+from fas_monai.deploy.schema import Image, Model, Visit
 
-COLUMNS = ("patient_id", "study_uid", "date", "left", "right", "referral", "note", "known_by", "visit_key")
+WITHDRAWN = "withdrawn"
+SIDES = ("left", "right")
+_PRECEDENCE = ("refer", "no referral", "retake")
 _COMPARED = {"PatientName": "name", "PatientBirthDate": "birth date", "StudyDate": "study date"}
+_UNTRUSTED = "has the UID of an earlier one and other pixels"
+_IF_RETAKE_FAILS = "If that gives no result either, refer the patient to an eye specialist."
 
 
 class Eye(NamedTuple):
-    """`state` is positive, negative, ungradable or missing, and rests on `images`."""
+    """`state` is positive, negative, ungradable or missing. `probability` is the highest of the images that count."""
 
     side: str
     state: str
     probability: float | None
     images: Sequence[Image]
+    reason: str = ""
+
+    @property
+    def decision(self) -> int | None:
+        return {"positive": 1, "negative": 0}.get(self.state)
 
 
 class Answer(NamedTuple):
-    """`others` has an entry for each gradable scan that stands for no eye.
+    """`others` has an entry for each gradable scan that stands for no eye. `advice` says what a retake needs.
 
     `date` and `header` are those of the last image to come or to be corrected.
     """
 
     referral: str
+    model: Model
     left: Eye
     right: Eye
     others: list[Eye]
     images: Sequence[Image]
+    advice: list[str]
     notes: list[str]
-    date: str
-    header: dict[str, str]
+    date: str = ""
+    header: Mapping[str, str] = {}
 
 
-def _scores(images: Sequence[Image]) -> list[float]:
+def _conflict(image: Image, twins: Sequence[Image]) -> str:
+    """Why an image cannot be trusted to show its eye, given those with the same pixels, or else nothing."""
+    if not all(map(image.has_patient_of, twins)):
+        return "has the same pixels as one of another patient"
+    if image.eye in SIDES and {twin.eye for twin in twins} >= set(SIDES):
+        return "has the same pixels as one of the other eye"
+    return ""
+
+
+def scans_of(images: Sequence[Image]) -> list[Image]:
     """A volume counts once, however many files hold it."""
-    return list({image.scan: image.probability for image in images if image.probability is not None}.values())
+    return list({(image.study, image.scan): image for image in images}.values())
 
 
-def _eye(side: str, images: Sequence[Image], threshold: float) -> Eye:
-    if not (scores := _scores(images)):
-        return Eye(side, "ungradable" if images else "missing", None, images)
-    # Rounding must not take the mean of equal scores below them, and so below the threshold.
-    mean = min(max(fmean(scores), min(scores)), max(scores))
-    gradable = [image for image in images if image.probability is not None]
-    return Eye(side, "positive" if mean >= threshold else "negative", mean, gradable)
+def _worst_of_each(images: Sequence[Image], attribute: str) -> list[Image]:
+    ordered = sorted(images, key=lambda image: (image.decision, image.probability))
+    kinds: dict[Hashable, Image] = {getattr(image, attribute) or index: image for index, image in enumerate(ordered)}
+    return list(kinds.values())
+
+
+def _distinct(scans: Sequence[Image]) -> tuple[list[Image], list[Image]]:
+    """One eye's gradable images, with one for each field, and those that failed and whose field was not taken again."""
+    gradable = [scan for scan in scans if scan.decision is not None]
+    seen = {scan.field for scan in gradable} - {""}
+    failed = [scan for scan in scans if scan.decision is None and scan.field not in seen]
+    return _worst_of_each(_worst_of_each(gradable, "pixels"), "field"), failed
+
+
+def _why_undecided(gradable: Sequence[Image], failed: Sequence[Image], left_out: Collection[str], model: Model) -> str:
+    reasons = [
+        f"an image{f' of the field {scan.field!r}' * bool(scan.field)} "
+        + ("was refused" if scan.status == "refused" else "is ungradable")
+        + f" ({scan.reason})" * bool(scan.reason)
+        for scan in failed
+    ]
+    reasons += (f"an image {reason}" for reason in left_out)
+    if gradable and len(gradable) < (model.fields or 0):
+        reasons.append(f"it has gradable images of {len(gradable)} of the {model.fields} fields that are needed")
+    return ", and ".join(sorted(set(reasons))) or "the visit has no image of it"
+
+
+def _by_one_model(images: Sequence[Image], model: Model, conflicts: Mapping[str, str]) -> Answer:
+    """An image that is in doubt can refer, and clears no eye. One that another model has scored does neither."""
+    scans = scans_of(images)
+    foreign = {scan.scan for scan in scans if scan.decision is not None and scan.model != model.key}
+    doubts = {scan.scan: _UNTRUSTED for scan in scans if scan.is_doubted} | dict(conflicts)
+    left_out = doubts | dict.fromkeys(foreign, "was scored by another model")
+    loose = [s for s in scans if (s.scan in doubts or s.eye not in SIDES) and s.scan not in foreign]
+    counted = {side: _distinct([s for s in scans if s.eye == side and s.scan not in left_out]) for side in SIDES}
+    judged = [("", scan.decision) for scan in loose]
+    for side, (gradable, failed) in counted.items():
+        lacks_field = any(scan.field for scan in failed)
+        judged += [(side, scan.decision) for scan in (*gradable, *failed) if scan.decision or not lacks_field]
+    sides, decisions = zip(("", None), *judged, strict=True)  # The first entry keeps a visit without any.
+    found = judge(np.zeros(len(sides), int), np.array(sides), np.array(decisions, float), model.fields)
+
+    eyes = []
+    for side, decision in zip(SIDES, (found.left[0], found.right[0]), strict=True):
+        (gradable, failed), all_images = counted[side], [image for image in images if image.eye == side]
+        if np.isnan(decision):
+            causes = {left_out[image.scan] for image in all_images if image.scan in left_out}
+            reason = _why_undecided(gradable, failed, causes, model)
+            eyes.append(Eye(side, "ungradable" if all_images else "missing", None, all_images, reason))
+        else:
+            used = [image for image in all_images if image.decision is not None and image.scan not in left_out]
+            highest = max(image.probability or 0 for image in used)
+            eyes.append(Eye(side, "positive" if decision else "negative", highest, used))
+    others = [
+        Eye(s.eye, "positive" if s.decision else "negative", s.probability, [i for i in images if i.scan == s.scan])
+        for s in loose
+        if s.decision is not None
+    ]
+
+    referral = answer_of(found.patient[0])
+    advice = [f"Take the {eye.side} eye again: {eye.reason}." for eye in eyes if eye.reason]
+    if referral == "no referral" and (unread := [s for s in loose if s.is_doubted and s.decision is None]):
+        which = f"the {unread[0].eye} eye" if {s.eye for s in unread} in ({"left"}, {"right"}) else "both eyes"
+        referral, advice = "retake", [f"Take {which} again: an image {_UNTRUSTED}, and has no result."]
+    notes = [f"The {eye.side} eye has no result: {eye.reason}." for eye in eyes if eye.reason and referral == "refer"]
+    kinds = [(doubts.get(s.scan, "is not of one known eye"), s.decision) for s in loose if s.decision is not None]
+    for kind in dict(kinds):
+        of_kind = [decision for name, decision in kinds if name == kind]
+        plural = kind.replace("has ", "have ").replace("is ", "are ")
+        notes.append(f"Images that {plural}: {len(of_kind)}, of which positive: {sum(of_kind)}.")
+    notes += [f"Images that another model scored, which do not count: {len(foreign)}."] * bool(foreign)
+    advice = [*advice, _IF_RETAKE_FAILS] if referral == "retake" else []
+    return Answer(referral, model, eyes[0], eyes[1], others, images, advice, notes)
+
+
+def _trusted(images: Sequence[Image]) -> Sequence[Image]:
+    return [image for image in images if not image.is_doubted] or images
+
+
+def date_of(images: Sequence[Image]) -> str:
+    return next(filter(None, (image.date for image in reversed(_trusted(images)))), "")
 
 
 def _disagreements(headers: Sequence[dict[str, str]]) -> list[str]:
@@ -64,53 +155,46 @@ def _disagreements(headers: Sequence[dict[str, str]]) -> list[str]:
     ]
 
 
-def answer_for(images: Sequence[Image], threshold: float) -> Answer:
-    """An eye's probability is the mean of its gradable images'. `images` are in the order in which they came.
+def answer_for(
+    visit: Visit, images: Sequence[Image], models: Mapping[str, Model], conflicts: Mapping[str, str]
+) -> Answer:
+    """`images` are in the order in which they came, and `conflicts` says of a scan whose pixels it shares.
 
-    An image of an unknown eye can refer, and no more. So can a doubted one, which needs a retake if it has no score.
+    Where several models scored the images, one answers from its images alone: the latest that refers, or else the
+    latest that clears both eyes, or else the latest.
     """
-    trusted = [image for image in images if not image.is_doubted] or images
-    date = next(filter(None, (image.date for image in reversed(trusted))), "")
+    trusted = _trusted(images)
     headers = [json.loads(image.header) for image in trusted]
-    images, loose = sorted(images, key=lambda image: (image.uid, image.scan)), defaultdict(list)
-    left, right = (
-        _eye(side, [own for own in images if own.eye == side and not own.is_doubted], threshold)
-        for side in ("left", "right")
-    )
-    for image in images:
-        if (image.is_doubted or image.eye not in ("left", "right")) and image.probability is not None:
-            loose[image.scan].append(image)
-    others = [_eye(scan[0].eye, scan, threshold) for scan in loose.values()]
-    is_positive = any(eye.state == "positive" for eye in (left, right, *others))
-    is_in_doubt = any(image.is_doubted and image.probability is None for image in images)
-    is_negative = left.state == right.state == "negative" and not is_in_doubt
-    referral = "refer" if is_positive else "no referral" if is_negative else "retake"
-    notes = [
-        f"The {eye.side} eye has a positive image, and its mean is negative."
-        for eye in (left, right)
-        if eye.state == "negative" and max(_scores(eye.images)) >= threshold
-    ]
-    for is_doubted, kind in enumerate(("are not of one known eye", "have the UID of an earlier one and other pixels")):
-        if states := [eye.state for eye in others if eye.images[0].is_doubted == is_doubted]:
-            notes.append(f"Images that {kind}: {len(states)}, of which positive: {states.count('positive')}.")
-    if refused := len({image.scan for image in images if image.status == "refused"}):
-        notes.append(f"Images that were refused: {refused}.")
-    notes += _disagreements(headers)
-    return Answer(referral, left, right, others, images, notes, date, headers[-1] if headers else {})
+    filed = [image for image in trusted if image.study == visit.study] or [i for i in images if i.study == visit.study]
+    issuer = {"IssuerOfPatientID": visit.known_by} if visit.patient and visit.known_by else {}
+    header = json.loads(filed[-1].header) | issuer
+    ordered = sorted(images, key=lambda image: (image.uid, image.scan))
+    answers = [_by_one_model(ordered, models[key], conflicts) for key in dict.fromkeys(i.model for i in images[::-1])]
+    answer = min(answers, key=lambda candidate: _PRECEDENCE.index(candidate.referral))
+    refused = len({image.scan for image in images if image.status == "refused"})
+    studies = len({image.study for image in images})
+    notes = [*filter(None, [visit.notes]), *answer.notes, *[f"Images that were refused: {refused}."] * bool(refused)]
+    notes += [f"It joins {studies} studies of one day and device."] * (studies > 1) + _disagreements(headers)
+    return answer._replace(notes=notes, date=date_of(images), header=header)
 
 
-def cells_of(visit: VisitKey, answer: Answer, notes: Sequence[str]) -> list[str]:
-    result = answer.date, answer.left.state, answer.right.state, answer.referral, " ".join(notes)
-    return [visit.patient, visit.study, *result, visit.known_by, visit.name]
+def current_answer(ledger: Ledger, visit: Visit, images: Sequence[Image], models: Mapping[str, Model]) -> Answer:
+    conflicts = {i.scan: _conflict(i, ledger.images_like(i)) for i in images if i.decision is not None}
+    return answer_for(visit, images, models, {scan: reason for scan, reason in conflicts.items() if reason})
 
 
-def write_referrals(answers: Sequence[Sequence[str]], path: Path) -> None:
-    """A row for each visit, with its latest answer. Columns and rows that a user has added stay."""
-    rows = pd.DataFrame(answers, columns=COLUMNS, dtype=object).set_index("visit_key", drop=False)
-    if path.exists():
-        # A spreadsheet changes ids that look like numbers or dates, so a row is known by its key alone.
-        kept = read_edited(path, COLUMNS, ["visit_key"]).frame.astype(object).set_index("visit_key", drop=False)
-        is_ours = kept.index.isin(rows.index)
-        kept.loc[is_ours, list(COLUMNS)] = rows.loc[kept.index[is_ours]].to_numpy()
-        rows = pd.concat([kept, rows[~rows.index.isin(kept.index)]])
-    write_csv(rows, path)
+def cells_of(visit: Visit, answer: Answer, notes: Sequence[str]) -> dict[str, Any]:
+    """A row of `referrals.csv`."""
+    return {
+        "patient_id": visit.patient,
+        "study_uid": visit.study,
+        "date": answer.date,
+        "left": answer.left.state,
+        "right": answer.right.state,
+        "referral": answer.referral,
+        "note": " ".join(notes),
+        "known_by": visit.known_by,
+        "visit_key": visit.key,
+        "model": answer.model.label,
+        "threshold": answer.model.threshold,
+    }

@@ -1,124 +1,67 @@
-"""`results.csv`, which only grows."""
+"""The rows of `results.csv`."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from fas_monai.deploy.edited import read_edited
-from fas_monai.deploy.instances import Instance
-from fas_monai.deploy.model import ExportedModel
-from fas_monai.deploy.origin import received_name
-from fas_monai.errors import Problems
-from fas_monai.tables.columns import read_numbers
-from fas_monai.tables.writing import write_csv
+from fas_monai.deploy.ledger import Ledger
+from fas_monai.deploy.origin import on_one_line, received_name, text_of
+from fas_monai.deploy.tables import RESULTS
 
-RESULTS = "results.csv"
+if TYPE_CHECKING:
+    from fas_monai.deploy.instances import Instance
+    from fas_monai.deploy.model import ExportedModel
+
+Row = dict[str, Any]
+
+COLUMNS = (
+    *("file", "sop_instance_uid", "eye", "probability", "decision", "status", "note"),
+    *("patient_id", "study_uid", "date", "device", "model", "threshold"),
+)
 _ROUNDING = 1e-4
 
 
-class Row(NamedTuple):
-    """`outputs` has the further columns of a model with several, as inference names them. `news` is the image's."""
-
-    file: str
-    sop_instance_uid: str
-    eye: str
-    probability: float | None
-    decision: int | None
-    status: str
-    note: str
-    patient_id: str
-    study_uid: str
-    date: str
-    device: str
-    outputs: dict[str, Any]
-    news: str | None
-
-    def cells(self) -> dict[str, Any]:
-        return dict(zip(_COLUMNS, self, strict=False)) | self.outputs
+def _outputs(instance: "Instance", model: "ExportedModel") -> Row:
+    """The model's columns, under the names that inference gives them."""
+    logits = np.full((1, model.task.outputs), np.nan) if instance.logits is None else instance.logits[None]
+    cells = pd.DataFrame(model.rule.columns(logits))
+    return {name: None if pd.isna(column[0]) else column.tolist()[0] for name, column in cells.items()}
 
 
-_COLUMNS = Row._fields[:-2]
-
-
-def _outputs(instance: Instance, model: ExportedModel) -> dict[str, Any]:
-    if (task := model.task).outputs == 1 and task.has_referral:
-        return {}
-    logits = np.full((1, task.outputs), np.nan) if instance.logits is None else instance.logits[None]
-    cells = pd.DataFrame(task.columns(logits)).join(
-        pd.DataFrame(task.decisions(logits, model.thresholds), dtype="Int8")
-    )
-    return {
-        name: None if pd.isna(column[0]) else column.tolist()[0]
-        for name, column in cells.items()
-        if name not in _COLUMNS
-    }
-
-
-def rows_of(instance: Instance, model: ExportedModel) -> list[Row]:
+def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
     """A row for each of the image's files."""
-    probability, (status, reason) = instance.probability, instance.verdict
-    decision = None if probability is None else int(probability >= model.threshold)
-    files = {name: str(header.get("SOPInstanceUID", "")) for name, header in instance.others.items()}
-    files = {instance.file: instance.sop_instance_uid} | files
+    (status, reason), origin, described = instance.verdict, instance.origin, model.description
+    files = {instance.file: instance.sop_instance_uid}
+    files |= {name: text_of(header, "SOPInstanceUID") for name, header in instance.others.items()}
     shared = [f"{len(files)} files from {instance.file} on hold this one volume."] * (len(files) > 1)
-    note = ". ".join(
-        filter(None, [reason, " ".join([*instance.notes, *filter(None, [instance.news]), *shared, *model.notes])])
-    )
-    result, outputs = (instance.eye, probability, decision, status, note), _outputs(instance, model)
-    return [Row(name, uid, *result, *instance.origin[:4], outputs, instance.news) for name, uid in files.items()]
+    remarks = " ".join(filter(None, [*instance.notes, instance.news, *shared, *described.notes]))
+    result = dict.fromkeys(COLUMNS) | _outputs(instance, model)
+    result |= {"eye": instance.eye, "probability": instance.probability, "decision": instance.decision}
+    result |= {"status": status, "note": on_one_line(". ".join(filter(None, [reason, remarks])))}
+    result |= {"patient_id": origin.patient, "study_uid": origin.study, "date": origin.date, "device": origin.device}
+    result |= {"model": described.label, "threshold": described.threshold if described.has_referral else None}
+    return [result | {"file": on_one_line(name).strip(), "sop_instance_uid": uid} for name, uid in files.items()]
 
 
-def read_results(path: Path) -> tuple[list[dict[str, Any]], list[float]]:
-    """The rows with all their columns, and each one's probability, or -1."""
-    if not path.exists():
-        return [], []
-    table = read_edited(path, _COLUMNS, ("file", "sop_instance_uid", "eye", "probability", "status"))
-    scores = read_numbers(table.column("probability").replace("", "-1"), Problems(table.source))
-    return table.frame.to_dict("records"), list(scores)
-
-
-def _repeats(row: Row, old: dict[str, Any], score: float) -> bool:
-    # A spreadsheet changes ids and dates, so only the ledger can tell that one was corrected.
-    if row.news is not None:
-        is_other = old["study_uid"] and old["patient_id"].lstrip("0") != row.patient_id.lstrip("0")
-        if is_other or row.news not in old["note"]:
-            return False
+def _repeats(row: Row, old: Row) -> bool:
     return (
-        (old["status"], old["eye"]) == (row.status, row.eye)
-        and old["study_uid"] in (row.study_uid, "")  # A row of format 1 may lack it.
-        and abs(score - (-1 if row.probability is None else row.probability)) <= _ROUNDING
+        all(old[name] == row[name] for name in ("status", "eye", "decision", "model", "threshold"))
+        and old["study_uid"] in (row["study_uid"], "")  # A row of format 1 may lack it.
+        and abs((old["probability"] or 0) - (row["probability"] or 0)) <= _ROUNDING
     )
 
 
-def add_results(rows: Sequence[Row], path: Path) -> None:
-    """Add each row that says something new of its file. The table's rows stay, and any column that a user has added.
+def add_result(ledger: Ledger, row: Row, is_news: bool) -> None:
+    """Add a row if the ledger took its image as new or corrected, or if it differs from the last one of its file.
 
     An image from the network has no file of its own, so it shares its row with a file that holds it.
     """
-    (table, scores), has_changed = read_results(path), False
-    places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for place, own in enumerate(table):
-        places[own["sop_instance_uid"]][own["file"]].append(place)
-    for row in rows:
-        files, file = places[row.sop_instance_uid], row.file.strip()
-        received = f"{received_name(row.sop_instance_uid)}.dcm"
-        if file == received:
-            known = [place for own in files.values() for place in own]
-        else:  # News is in the table already only if a stop came just after that was written.
-            known = (files[file][-1:] if row.news is None else files[file]) or files[received]
-        same = next((place for place in reversed(known) if _repeats(row, table[place], scores[place])), None)
-        if same is None:
-            files[file].append(len(table))
-            table.append(row.cells())
-            scores.append(-1 if row.probability is None else row.probability)
-            has_changed = True
-        elif file != received and same in files[received]:
-            files[received].remove(same)
-            files[file].append(same)
-            table[same]["file"], has_changed = row.file, True
-    if has_changed:
-        write_csv(pd.DataFrame(table, dtype=object), path)
+    subject = row["sop_instance_uid"] or row["file"]
+    known, received = {} if is_news else ledger.rows_about(RESULTS, subject), received_name(row["sop_instance_uid"])
+    same = [number for number, old in known.items() if _repeats(row, old)]
+    of_file = [number for number, old in known.items() if old["file"] == row["file"]]
+    if same and (row["file"] == received or (of_file and of_file[-1] in same)):
+        return
+    unnamed = next((number for number in reversed(same) if known[number]["file"] == received and not of_file), None)
+    ledger.put_row(RESULTS, subject, known[unnamed] | {"file": row["file"]} if unnamed else row, unnamed)

@@ -1,12 +1,14 @@
 """Later diagnoses, and the audit over time."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fas_monai.audit.single import Audit, audit_predictions
+from fas_monai.deploy.schema import Model
 from fas_monai.errors import InputError, Problems
 from fas_monai.monitor.matching import VISIT_COLUMNS, match
 from fas_monai.monitor.options import MonitorOptions
@@ -77,14 +79,18 @@ def _period(dates: pd.Series, step: str) -> pd.Series:
     return {"month": dates.str[:7], "quarter": quarters, "year": dates.str[:4]}[step]
 
 
-def follow_up(visits: pd.DataFrame, threshold: float, options: MonitorOptions) -> Followup:
-    """Each visit counts once, with its highest eye's probability. A retake counts as referred."""
+def follow_up(visits: pd.DataFrame, models: Mapping[str, Model], options: MonitorOptions) -> Followup:
+    """Each visit counts once, with its answer and its highest probability. A retake counts as referred."""
     rows, groups, notes = _matched(visits, options)
     own = visits.loc[rows.index]
     # The user's columns keep their names, so ours have names that no table has.
     person = (own["patient"].str.casefold() + " " + own["known_by"]).where(own["patient"] != "", own["key"])
     rows["@score"], rows["@patient"] = own["probability"], person.factorize(sort=True)[0]
     rows["image_status"] = np.where(own["referral"] == "retake", "ungradable", "ok")
+    rows["@decision"] = own["referral"].map({"refer": "1", "no referral": "0"})
+    if "model" not in groups and own["model"].nunique() > 1:
+        names = {key: f"{model.label} at {model.threshold:.4g}" for key, model in models.items()}
+        rows["model"], groups = own["model"].map(names), [*groups, "model"]
     if "device" not in groups:
         busiest = own["devices"].value_counts().index[:MAX_GROUPS]
         rows["device"], groups = own["devices"].where(own["devices"].isin(busiest), ""), [*groups, "device"]
@@ -92,7 +98,7 @@ def follow_up(visits: pd.DataFrame, threshold: float, options: MonitorOptions) -
     def audit(part: pd.DataFrame) -> Audit:
         columns = {"score": "@score", "label": "@label", "patient": "@patient", "groups": groups, "split": "all"}
         draws = {"replicates": options.replicates, "seed": options.seed}
-        return audit_predictions(part, **columns, **draws, threshold=threshold, cross=False)
+        return audit_predictions(part, **columns, **draws, decision="@decision", cross=False)
 
     def has_both_classes(part: pd.DataFrame) -> bool:
         return part.dropna(subset="@score")["@label"].nunique() == 2

@@ -1,7 +1,7 @@
 """Each month of each device, against the model's reference and against the deployment's first visits."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -21,7 +21,10 @@ _COLUMNS = {"scores": ["score"], "features": FEATURES}
 
 
 class Comparison(NamedTuple):
-    """Of one device, or of all if it is empty, in the months from `first` to `last`. A share has its two `values`."""
+    """Of one device, or of all if it is empty, in the months from `first` to `last`. A share has its two `values`.
+
+    `model` tells apart the tests of different models.
+    """
 
     device: str
     against: str
@@ -31,6 +34,11 @@ class Comparison(NamedTuple):
     size: float
     p: float
     values: tuple[float, ...] = ()
+    model: str = ""
+
+    @property
+    def series(self) -> tuple[str, ...]:
+        return self.device, self.against, self.measure, self.model
 
 
 @dataclass(frozen=True)
@@ -101,29 +109,40 @@ def untested(visits: pd.DataFrame, comparisons: list[Comparison]) -> dict[str, t
     return found
 
 
+def _by_series(comparisons: list[Comparison]) -> list[Comparison]:
+    return sorted(comparisons, key=lambda test: (test.series, test.first))
+
+
 def differing(comparisons: list[Comparison]) -> set[Comparison]:
     """A difference begins under Bonferroni's correction, over twelve months and over the comparisons of each.
 
     It goes on without the correction, or a lasting one would seem to begin again and again.
     """
     count, shown = Counter(own.last for own in comparisons), set[Comparison]()
-    ordered = sorted(comparisons)
+    ordered = _by_series(comparisons)
     for before, own in pairwise([*ordered[:1], *ordered]):
-        goes_on = before in shown and before[:3] == own[:3] and before.size * own.size > 0
+        goes_on = before in shown and before.series == own.series and before.size * own.size > 0
         level = FALSE_ALERTS_A_YEAR / (1 if goes_on else 12 * count[own.last])
         if own.p < level and abs(own.size) >= SMALLEST[own.measure]:
             shown.add(own)
     return shown
 
 
-def find_alerts(comparisons: list[Comparison], months: list[str]) -> list[Alert]:
-    """An alert is current if it held at its last test, and its device has been tested in the last three months."""
-    shown, alerts = differing(comparisons), []
-    for _, series in groupby(sorted(comparisons), lambda own: own[:3]):
+def _recent_since(visits: pd.DataFrame) -> str:
+    """The first of the last three months. The present is where the latest visits are, so a wrong date moves nothing."""
+    present = visits.loc[visits["device"] == "", "month"].sort_values().iloc[-FEWEST:].iloc[0]
+    year, month = divmod(12 * int(present[:4]) + int(present[5:]) - 3, 12)
+    return f"{year:04d}-{month + 1:02d}"
+
+
+def find_alerts(comparisons: list[Comparison], visits: pd.DataFrame, current: Collection[str] = ("",)) -> list[Alert]:
+    """An alert is current if it held at its last test, its model is `current`, and its device was tested recently."""
+    shown, alerts, recent = differing(comparisons), [], _recent_since(visits)
+    for _, series in groupby(_by_series(comparisons), lambda test: test.series):
         tests = list(series)
-        for (differs, _), spell in groupby(tests, lambda own: (own in shown, own.size > 0)):
+        for (differs, _), spell in groupby(tests, lambda test: (test in shown, test.size > 0)):
             if differs:
                 run = list(spell)
-                is_recent = run[-1].last in months[-3:] or not run[-1].device
+                is_recent = run[-1].model in current and (run[-1].last >= recent or not run[-1].device)
                 alerts.append(Alert(run[0].first, run[-1], run[-1] is tests[-1] and is_recent))
     return alerts

@@ -12,7 +12,7 @@ from fas_monai.tables.dates import holds_dates, read_dates
 from fas_monai.tables.patients import NONE, patient_columns
 from fas_monai.tables.reading import Table
 
-VISIT_COLUMNS = {"visit_key": "key", "study_uid": "study", "StudyInstanceUID": "study"}
+VISIT_COLUMNS = {"visit_key": "key", "study_uid": "studies", "StudyInstanceUID": "studies"}
 _DATE_NAME = re.compile(r"(?i:(?<![a-z])date(?![a-z]))|Date(?![a-z])")
 _BIRTH_NAME = re.compile(r"(?i)birth|born|(?<![a-z])dob(?![a-z])")
 
@@ -92,7 +92,7 @@ def match(table: Table, visits: pd.DataFrame, options: MonitorOptions) -> tuple[
     found, rest, note = Candidates(), table, ""
     for name, kind in columns.items():
         is_filled = rest.column(name) != ""
-        found |= _by_name(rest.select(is_filled), name, patient, visits[kind], visits["patient"])
+        found |= _by_name(rest.select(is_filled), name, patient, visits[kind].explode(), visits["patient"])
         rest = rest.select(~is_filled)
     if patient and not (rest := rest.select(rest.column(patient) != "")).frame.empty:
         date = _date_column(rest, [patient, options.label, *columns], options)

@@ -24,8 +24,11 @@ def _short(name: str) -> str:
     return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
 
 
-def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]]) -> str | None:
-    """A panel for each column that has values, by its title and its name among the alerts. An alert has a ring."""
+def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes: Sequence[str]) -> str | None:
+    """A panel for each column that has values, by its title and its name among the alerts. An alert has a ring.
+
+    A dashed line marks each month of `changes`.
+    """
     panels = {column: own for column, own in panels.items() if table[column].notna().any()}
     if not panels:
         return None
@@ -40,6 +43,8 @@ def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]]) -> str 
             x, marked = own["month"].map(months.index), own["alerts"].map(lambda names, a=alert: a in names.split())
             lines += axes.plot(x, own[column], marker=".", **line_style(number))
             axes.plot(x[marked], own[column][marked], "o", color="black", fillstyle="none", markersize=8)
+        for month in changes:
+            axes.axvline(months.index(month) - 0.5, color="grey", linestyle="--", linewidth=1)
         axes.update_datalim([(0, 0)])
         axes.autoscale_view()
         if column.endswith(("share", "rate")):

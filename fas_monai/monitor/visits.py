@@ -1,62 +1,83 @@
 """A deployment's images as a table with a row for each visit."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fas_monai.deploy.ledger import LEDGER, Image, transaction
-from fas_monai.deploy.referrals import answer_for
-from fas_monai.errors import require_extra
+from fas_monai.deploy.ledger import Ledger
+from fas_monai.deploy.referrals import current_answer, date_of, scans_of
+from fas_monai.deploy.schema import Image, Model, Visit
 from fas_monai.stats.drift import SKETCH_SIZE, log_odds
 
 UNKNOWN_DEVICE = "unknown device"
-FEATURES = [f"feature_{place}" for place in range(SKETCH_SIZE)]
+FEATURES = [f"feature_{index}" for index in range(SKETCH_SIZE)]
 
 
-def read_images(folder: Path, format_version: int) -> list[Image]:
-    if format_version > 1:
-        with transaction(folder / LEDGER) as ledger:
-            return list(ledger.images())
-    require_extra("deploy", "A folder of release 0.1.0", "highdicom")
-    from fas_monai.deploy.migration import stored_reports
+class Screening(NamedTuple):
+    """A visit with its images, its answer and the model that gave it."""
 
-    return [image for _, images in stored_reports(folder) for image in images]
+    visit: Visit
+    images: Sequence[Image]
+    referral: str
+    model: Model
 
 
-def _summary(images: Sequence[Image]) -> dict[str, Any]:
-    scans = {image.scan: image for image in images}.values()
-    scores = [scan.probability for scan in scans if scan.probability is not None]
-    sketches = [np.frombuffer(scan.features, "<f4") for scan in scans if scan.features]
+def screenings(ledger: Ledger) -> Iterator[Screening]:
+    """A visit keeps the answer that it was given. One that is still open has the one that it would get now."""
+    models, images_by_visit = ledger.models(), defaultdict(list)
+    unanswered = {visit.key for visit in ledger.open_visits()}
+    for image in ledger.images():
+        images_by_visit[image.visit].append(image)
+    for visit in ledger.visits():
+        if not (images := images_by_visit.get(visit.key)):
+            continue
+        if not (model := models[images[-1].model]).has_referral:
+            yield Screening(visit, images, "", model)
+        elif visit.key in unanswered:
+            answer = current_answer(ledger, visit, images, models)
+            yield Screening(visit, images, answer.referral, answer.model)
+        else:
+            yield Screening(visit, images, visit.referral, models[visit.model])
+
+
+def _summary(images: Sequence[Image], model: str) -> dict[str, Any]:
+    scans = scans_of(images)
+    scores = [scan.probability for scan in scans if scan.probability is not None and scan.model == model]
+    sketches = [np.frombuffer(scan.features, "<f4") for scan in scans if scan.features and scan.model == model]
     return {
         "images": len(scans),
-        "ungradable": len(scans) - len(scores),
+        "ungradable": sum(scan.probability is None for scan in scans),
         "score": log_odds(scores).mean() if scores else np.nan,
+        "highest": max(scores, default=np.nan),
         **dict(zip(FEATURES, np.mean(sketches, axis=0) if sketches else [np.nan] * SKETCH_SIZE, strict=True)),
     }
 
 
-def visit_table(images: Iterable[Image], threshold: float) -> pd.DataFrame:
+def visit_table(screened: Iterable[Screening]) -> pd.DataFrame:
     """Each visit has a row whose `device` is empty, and one for each device that took some of its images.
 
-    `score` and the features are means over those images. `probability` is the highest eye's, or NaN for a retake.
+    `score` and the features are means over those images. `probability` is the highest image's, or NaN for a retake.
+    `model` is the model's key, and `weights` is the same for all its thresholds. Visits of one day are in the order of
+    their studies' times, or else of their arrival.
     """
-    visits, rows = defaultdict(list), []
-    for image in images:
-        visits[image.visit].append(image)
-    for key, own in visits.items():
-        answer, whole = answer_for(own, threshold), _summary(own)
-        eyes = [eye.probability for eye in (answer.left, answer.right, *answer.others) if eye.probability is not None]
-        devices = sorted({image.device for image in own})
-        visit: dict[str, Any] = {**key._asdict(), "key": key.name, "date": answer.date, "referral": answer.referral}
-        visit["probability"] = np.nan if answer.referral == "retake" else max(eyes)
-        visit["devices"] = " and ".join(device or UNKNOWN_DEVICE for device in devices)
-        rows.append(visit | {"device": ""} | whole)
+    rows = []
+    for visit, images, referral, model in screened:
+        whole, devices = _summary(images, key := model.key), sorted({image.device for image in images})
+        row: dict[str, Any] = {"key": visit.key, "patient": visit.patient, "known_by": visit.known_by}
+        row |= {"studies": sorted({image.study for image in images}), "date": date_of(images)}
+        row |= {"time": json.loads(images[-1].header).get("StudyTime", "").replace(":", "")}
+        row |= {"referral": referral, "model": key, "weights": model.label}
+        row["probability"] = np.nan if referral == "retake" else whole["highest"]
+        row["devices"] = " and ".join(device or UNKNOWN_DEVICE for device in devices)
+        rows.append(row | {"device": ""} | whole)
         for device in devices:
-            part = whole if len(devices) == 1 else _summary([image for image in own if image.device == device])
-            rows.append(visit | {"device": device or UNKNOWN_DEVICE} | part)
+            part = whole if len(devices) == 1 else _summary([i for i in images if i.device == device], key)
+            rows.append(row | {"device": device or UNKNOWN_DEVICE} | part)
     table = pd.DataFrame(rows)
-    return table.assign(month=table["date"].str[:7]).sort_values(["date", "study", "patient", "key"], ignore_index=True)
+    has_times = table["time"].ne("").groupby([table["patient"], table["date"]]).transform("all")
+    table = table.assign(month=table["date"].str[:7], time=table["time"].where(has_times, ""))
+    return table.sort_values(["date", "time"], kind="stable", ignore_index=True).drop(columns=["highest", "time"])

@@ -37,19 +37,25 @@ def serve_folder(bundle: Path, out: Path, options: ServeOptions, stop: threading
     from fas_monai.serve.listener import listening
     from fas_monai.serve.worker import Worker
 
-    model = ExportedModel(bundle, options.threshold)
+    model = ExportedModel(bundle, options.threshold, options.device, options.fields)
     deployment = Deployment(out, model)
+    if previous := deployment.previous:
+        logger.info(
+            "The folder's earlier results are by %s, at the threshold %.4g.", previous.label, previous.threshold
+        )
     (out / INBOX).mkdir(mode=0o700, exist_ok=True)
     with locked(out / INBOX, f"Another fas-monai serve is writing into {out}."), ThreadPoolExecutor(2) as threads:
         inbox = Inbox(out / INBOX, options.max_backlog)
+        worker = Worker(deployment, inbox, options.wait)
         with listening(options, server_tls, sop_classes(model.spatial_dims), inbox) as port:
             logger.info(
                 "%s is listening on %s, port %d%s. It answers a visit %g s after its last image. Images waiting: %d.",
                 *(options.ae_title, options.host, port, ", with TLS" * bool(server_tls), options.wait, len(inbox)),
             )
-            jobs = [threads.submit(Worker(deployment, inbox, options.wait).run, stop)]
+            jobs = [threads.submit(worker.run, stop)]
             if options.forward:
-                jobs.append(threads.submit(Forwarder(out, options.forward, options.ae_title, client_tls).run, stop))
+                forwarder = Forwarder(out, inbox, options.forward, options.ae_title, client_tls)
+                jobs.append(threads.submit(forwarder.run, stop))
             for job in jobs:  # A service with a dead part must not go on confirming images.
                 job.add_done_callback(lambda _: stop.set())
             jobs[0].exception()
@@ -59,7 +65,7 @@ def serve_folder(bundle: Path, out: Path, options: ServeOptions, stop: threading
 
 
 def run_service(bundle: str, out: str, options: ServeOptions) -> None:
-    require_extra("deploy", "fas-monai serve, which runs on Linux,", "pynetdicom", "highdicom")
+    require_extra("serve", "fas-monai serve, which runs on Linux,", "pynetdicom", "highdicom", "fpdf", "uharfbuzz")
     if not out:
         raise InputError("--out needs a folder.")
     _start_log()

@@ -76,10 +76,20 @@ class ServeOptions(Flags):
         Field(ge=0, le=1),
         About("A probability at or above it is a positive decision. By default it is the model's own."),
     ] = None
+    fields: Annotated[
+        int | None, Field(ge=1), About("How many gradable images clear an eye. By default it is the model's number.")
+    ] = None
+    device: Annotated[str | None, About("Where the network runs, such as cpu. By default CUDA, if there is one.")] = (
+        None
+    )
     wait: Annotated[
         float, Field(ge=0, le=86_400), About("The seconds without a new image after which a visit is answered.")
     ] = 30
-    max_megabytes: Annotated[float, Field(gt=0, le=4000), About("The largest instance that is taken.")] = 256
+    max_megabytes: Annotated[
+        float,
+        Field(gt=0, le=4000),
+        About("The largest instance that is taken, as it is sent and once it is decompressed."),
+    ] = 256
     max_connections: Annotated[int, Field(ge=1, le=100), About("The most associations at one time.")] = 8
     max_backlog: Annotated[int, Field(ge=1, le=100_000), About("The most instances that wait to be scored.")] = 10_000
     certificate: Annotated[

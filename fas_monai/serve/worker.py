@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fas_monai.deploy.folder import Deployment
-from fas_monai.deploy.instances import BATCH_SIZES, Instance, Reader, score
-from fas_monai.errors import InputError
-from fas_monai.serve.inbox import Arrival, Inbox
+from fas_monai.deploy.instances import BATCH_SIZES, Instance, Reader, is_out_of_memory, score
+from fas_monai.deploy.ledger import transaction
+from fas_monai.deploy.schema import Image
+from fas_monai.serve.inbox import FAILED, SCORED, Arrival, Inbox
 
 logger = logging.getLogger(__name__)
 
 MOST_CRASHES = 4
-_PAUSE, _PAUSE_AFTER_FAULT = 0.2, 5
+_PAUSE, _PAUSE_OF_TABLES, _PAUSE_AFTER_FAULT = 0.2, 1, 5
 
 
 def _counts(names: Counter[str]) -> str:
@@ -26,78 +27,100 @@ class Worker:
 
     def __init__(self, deployment: Deployment, inbox: Inbox, wait: float) -> None:
         self.deployment, self.inbox, self.wait = deployment, inbox, wait
-        self._started = time.monotonic()
-        self._are_tables_stale, self._tables_due = True, 0.0
+        self._started, self._tables_due, self._tables_fault = time.monotonic(), 0.0, ""
+        model = deployment.model.description.key
+        inbox.score_again([image.uid for image in self._open_images() if image.model != model])
+
+    def _open_images(self) -> list[Image]:
+        with transaction(self.deployment.ledger, writes=False) as ledger:
+            return ledger.open_images()
+
+    def _given_up(self, arrival: Arrival) -> Instance:
+        instance, path = Instance(arrival.name), self.inbox.path
+        if arrival.crashes <= MOST_CRASHES:  # Even its header may be what crashes, so a last attempt does not open it.
+            with self.inbox.risking([arrival]):
+                instance = Reader([path(arrival)], lambda _: arrival.name, self.deployment.model).identify(
+                    [path(arrival)]
+                )
+        instance.refuse(f"the service died {MOST_CRASHES} times while it decoded this image")
+        logger.warning("An image is given up after %d crashes, and kept in %s.", MOST_CRASHES, self.inbox.folder)
+        return instance
 
     def _results(self, arrivals: Sequence[Arrival]) -> list[Instance]:
-        model, instances = self.deployment.model, []
-        names = {self.inbox.path(arrival): arrival.name for arrival in arrivals}
-        if min(arrival.crashes for arrival in arrivals) > MOST_CRASHES:
-            # Even its header may be what crashes, so a last attempt does not open it.
-            is_opened = min(arrival.crashes for arrival in arrivals) == MOST_CRASHES + 1
-            for path, name in names.items():
-                instances.append(
-                    Reader([path], names.__getitem__, model).identify([path]) if is_opened else Instance(name)
-                )
-                instances[-1].refusal = f"the service stopped {MOST_CRASHES} times while it read this image"
-            return instances
-        reader = Reader(list(names), names.__getitem__, model)
-        for start in range(0, len(reader.images), size := BATCH_SIZES[model.spatial_dims]):
-            score(batch := [reader.read(paths) for paths in reader.images[start : start + size]], model)
-            instances += batch
+        """Only decoding depends on what a file holds, so no later fault counts against one."""
+        model = self.deployment.model
+        with self.inbox.risking(arrivals):
+            names = {self.inbox.path(arrival): arrival.name for arrival in arrivals}
+            reader = Reader(list(names), names.__getitem__, model)
+            instances = [reader.read(paths) for paths in reader.images]
+        size = BATCH_SIZES[model.spatial_dims] if not arrivals[0].is_suspect else 1
+        for start in range(0, len(instances), size):
+            score(instances[start : start + size], model)
         return instances
+
+    def _score(self, arrivals: Sequence[Arrival]) -> None:
+        has_failed = min(arrival.crashes for arrival in arrivals) >= MOST_CRASHES
+        try:
+            rows = self.deployment.add(list(map(self._given_up, arrivals)) if has_failed else self._results(arrivals))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            advice = " Free some, or pass another --device." * arrivals[0].is_suspect
+            logger.warning("Images that wait, since the machine is out of memory: %d.%s", len(arrivals), advice)
+            for arrival in arrivals:
+                arrival.not_before = time.monotonic() + _PAUSE_AFTER_FAULT * arrival.is_suspect
+            return
+        for arrival in arrivals:
+            self.inbox.finish(arrival, FAILED if has_failed else SCORED)
+        # A refusal's reason may quote the header, so it is in results.csv alone.
+        logger.info("Images: %s. Waiting: %d.", _counts(Counter(row["status"] for row in rows)), len(self.inbox))
 
     def _score_next(self) -> bool:
         dims = self.deployment.model.spatial_dims
-        arrivals = self.inbox.oldest(BATCH_SIZES[dims]) if dims == 2 else self.inbox.quiet_study(self.wait)
+        arrivals = self.inbox.oldest(BATCH_SIZES[dims]) if dims == 2 else self.inbox.quiet_patient(self.wait)
         if lost := [arrival for arrival in arrivals if not self.inbox.path(arrival).exists()]:
             logger.warning("Files that were taken out of %s before they were scored: %d.", self.inbox.folder, len(lost))
-            self.inbox.remove(lost)
+            for arrival in lost:
+                self.inbox.finish(arrival)
         elif arrivals:
-            with self.inbox.risking(arrivals):
-                instances = self._results(arrivals)
-            rows = self.deployment.add(instances)
-            self.inbox.remove(arrivals)
-            self._are_tables_stale = True
-            # A refusal's reason may quote the header, so it is in results.csv alone.
-            logger.info("Images: %s. Waiting: %d.", _counts(Counter(row.status for row in rows)), len(self.inbox))
+            self._score(arrivals)
         return bool(arrivals)
 
     def _answer_visits(self) -> None:
         if time.monotonic() < self._started + self.wait:
             return  # A sender that a stop has cut off gets the same time to go on.
-        # Volumes have had their wait in the inbox.
-        before = time.time() - self.wait * (self.deployment.model.spatial_dims == 2)
-        if referrals := Counter(self.deployment.answer_visits(before, self.inbox.lacks)):
-            self._are_tables_stale = True
+        quiet = self.wait * (self.deployment.model.spatial_dims == 2)  # Volumes have had their wait in the inbox.
+        if referrals := Counter(self.deployment.answer_visits(quiet, self.inbox.pending().spares)):
             logger.info("Visits: %s.", _counts(referrals))
 
     def write_tables(self) -> None:
-        """Long tables are written less often, so that they take a twentieth of the time at most."""
-        start = time.monotonic()
+        """This also restores a table that was moved or edited."""
         try:
             self.deployment.write_tables()
-            self._are_tables_stale, pause = False, 1.0
-        except (InputError, OSError) as error:  # As while a spreadsheet holds one. The ledger keeps the rows.
-            cause = error if isinstance(error, OSError) else "one was edited, and is no longer such a table"
-            logger.warning("results.csv and referrals.csv wait, since they cannot be written: %s.", cause)
-            pause = _PAUSE_AFTER_FAULT
-        self._tables_due = time.monotonic() + max(pause, 20 * (time.monotonic() - start))
+            self._tables_fault = ""
+        except OSError as error:  # The ledger keeps the rows.
+            if str(error) != self._tables_fault:
+                logger.warning("A table waits, since it cannot be written: %s.", error)
+            self._tables_fault = str(error)
+        self._tables_due = time.monotonic() + _PAUSE_OF_TABLES
 
     def step(self) -> bool:
         """Returns whether there were images to score."""
         has_scored = self._score_next()
         self._answer_visits()
-        if self._are_tables_stale and time.monotonic() >= self._tables_due:
+        if time.monotonic() >= self._tables_due:
             self.write_tables()
+            self.inbox.release([image.uid for image in self._open_images()])
         return has_scored
 
     def run(self, stop: threading.Event) -> None:
+        self.write_tables()
         while not stop.is_set():
             try:
                 if not self.step():
-                    time.sleep(_PAUSE)
-            except OSError as error:  # As when the disk is full. What is in the inbox stays there.
-                logger.warning("Scoring waits: %s", error)
-                time.sleep(_PAUSE_AFTER_FAULT)
+                    stop.wait(_PAUSE)
+            except (OSError, MemoryError) as error:  # As when the disk is full. What is in the inbox stays there.
+                logger.warning("Scoring waits: %s", str(error) or "the machine is out of memory")
+                stop.wait(_PAUSE_AFTER_FAULT)
         self.write_tables()
+        self.inbox.release([image.uid for image in self._open_images()])

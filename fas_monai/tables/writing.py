@@ -1,7 +1,9 @@
 """CSV files whose text stays text in a spreadsheet."""
 
+import csv
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,12 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 def _guarded(cell: object) -> object:
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    """One row as `write_csv` writes it, without the line's end."""
+    csv.writer(line := io.StringIO(), lineterminator="\n").writerow(map(_guarded, cells))
+    return line.getvalue().removesuffix("\n")
 
 
 def has_header(path: Path, columns: Sequence[str]) -> bool:
