@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import shutil
 from pathlib import Path
 
 import numpy as np

@@ -35,14 +35,14 @@ def signs_of(tmp_path_factory):
     return signs
 
 
-def trained_on(signs, size=(224, 224), **options):
-    return Admission(size, json.loads(json.dumps(describe(signs, **options))))
+def trained_on(signs, size=(224, 224), has_detector=True):
+    return Admission(size, json.loads(json.dumps(describe(signs, has_detector))))
 
 
 @pytest.fixture(scope="module")
 def models(signs_of):
     signs = [signs_of(retina(seed)) for seed in range(8)]
-    stored = {"format 4": trained_on(signs, scene_tests=True), "format 3": Admission((224, 224), STORED)}
+    stored = {"format 4": trained_on(signs, has_detector=False), "format 3": Admission((224, 224), STORED)}
     return {"new": trained_on(signs), **stored}
 
 

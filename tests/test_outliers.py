@@ -189,7 +189,7 @@ def test_a_users_transforms_get_a_value_on_one_scale_and_a_stored_model_keeps_it
     command("export", tmp_path / "run", "--out", tmp_path / "model")
     config = json.loads((tmp_path / "model" / "configs" / "inference.json").read_text())
     record = json.loads((tmp_path / "run" / "run.json").read_text())
-    del record["fixed_scale"]
+    del record["appearance"]["fixed_scale"]
     (tmp_path / "run" / "run.json").write_text(json.dumps(record))
     new, stored = (TrainedModel(tmp_path / name).predictor().read for name in ("model", "run"))
     for top in (1000, 4000):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fas_monai.adapt.detector import fit_detector, without_outliers
 from fas_monai.adapt.options import AdaptOptions
 from fas_monai.admission import Verdict
 from fas_monai.runs import TrainedModel
@@ -29,7 +30,11 @@ class Site:
         return np.full(len(self.places), self.options.split != "all") & (self.manifest.split == "test")
 
     def score(self, predictor: Predictor) -> tuple[list[Result], list[str]]:
-        """The old model's results, without those of images that it was trained or tuned on, and any cautions."""
+        """The old model's results, without those of images that it was trained or tuned on, and any cautions.
+
+        The predictor's network then has an outlier detector that suits the site, and the results have its refusals.
+        """
+        predictor.outliers = None
         results = predictor.predict(self.manifest.paths, features=True)
         results, cautions = without_seen(self.trained, self.manifest, self.places, results)
         # A copy under another patient's id would be scored by a layer that had learned from it.
@@ -39,4 +44,5 @@ class Site:
                 results[place] = Result(_COPY)
         if copies := sum(result.verdict == _COPY for result in results):
             cautions.append(f"Copies of another patient's image, which are left out: {copies:,}.")
-        return results, cautions
+        cautions += fit_detector(predictor.network, results, ~self.is_test)
+        return without_outliers(predictor.network.outliers, results), cautions

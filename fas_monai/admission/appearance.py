@@ -28,10 +28,10 @@ def _common_values(values: Sequence[bool]) -> list[bool]:
     return [value for value in (False, True) if _is_common(values.count(value), len(values))]
 
 
-def describe(images: Sequence[Signs], scene_tests: bool = False) -> dict[str, Any]:
+def describe(images: Sequence[Signs], has_detector: bool = False) -> dict[str, Any]:
     """The sizes and colours of training images, and the quartiles of their measures. No image can be told from it.
 
-    `scene_tests` is for a model of run formats 1 to 4, which keeps the tests of `admission.scene`.
+    `has_detector` is for a model that gets an outlier detector. Any other has the tests of `admission.scene`.
     """
     images = [signs for signs in images if not signs.problem]
     if not images:
@@ -44,7 +44,7 @@ def describe(images: Sequence[Signs], scene_tests: bool = False) -> dict[str, An
         "round_field": _common_values([bool(signs.measures.get("round")) for signs in images]),
         "wide_field": _common_values([bool(signs.wide_field) for signs in images]),
     }
-    return ({} if scene_tests else fields) | {
+    return (fields if has_detector else {}) | {
         "smallest": smallest,
         "largest": largest,
         "has_grey": "grey" in families,

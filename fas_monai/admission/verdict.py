@@ -12,6 +12,7 @@ from fas_monai.admission.appearance import FundusLimits, has_scene_tests
 from fas_monai.admission.examination import Examination, Signs, examine
 from fas_monai.admission.scene import SceneLimits
 from fas_monai.data.decode import AsStored
+from fas_monai.tables.status import SEEN_IMAGE
 
 _SMALLEST_RETINA = 16
 # Shares of the retina on long dark lines. A clear photograph has about 0.01.
@@ -31,7 +32,7 @@ class Verdict(NamedTuple):
         return f"{self.status}: {self.reason}" if self.reason else self.status
 
 
-SEEN = Verdict("refused", "the model was trained or tuned on this image")
+SEEN = Verdict("refused", SEEN_IMAGE)
 OTHER_KIND = Verdict("refused", "it is unlike the images that the model was trained on")
 
 
@@ -91,6 +92,11 @@ class Admission:
     def b_scans(self) -> int:
         """How many a whole volume is expected to have."""
         return self.appearance.get("smallest", self.image_size)[0]
+
+    @property
+    def fixed_scale(self) -> bool:
+        """Whether the model learned from images that were decoded with `fixed_scale`."""
+        return self.appearance.get("fixed_scale", False)
 
     def read(self, paths: Sequence[Path]) -> tuple[Verdict, Examination]:
         found = examine(paths, len(self.image_size), self.as_stored)

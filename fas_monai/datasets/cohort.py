@@ -49,6 +49,7 @@ class Cohort:
         image_size: by which admission judges an image.
         as_stored: for a run that reads NIfTI without its affine.
         begun: for the unfinished run of an earlier release.
+        scene_tests: for one that began with the hand-set tests of `admission.scene`.
     """
 
     def __init__(
@@ -60,17 +61,22 @@ class Cohort:
         num_workers: int = 0,
         as_stored: AsStored | None = None,
         begun: BegunBeforeAdmission | None = None,
+        scene_tests: bool = False,
     ) -> None:
         self.manifest, self.as_stored, self.begun = manifest, as_stored, begun
         self._items = items = [image_item(path, as_stored) for path in manifest.paths]
         threads = torch.get_num_threads()
         workers = max(num_workers, min(threads, 16) if threads > 1 else 0)
-        self.shape = (images.images if isinstance(images, FrozenFeatures) else images).shape(items)
+        prepared = images.images if isinstance(images, FrozenFeatures) else images
+        self.shape = prepared.shape(items)
         many = isinstance(images, PreparedImages) and images.make_room(items, self.shape) > WORTH_WORKERS
         self.signs = signs_of(items, len(image_size), images.folder, workers)
         self.split = self._split(selection)
         self._used = self._thinned(selection)
-        self.appearance = describe([self.signs[place] for place in np.flatnonzero(self.split == "train")])
+        training = [self.signs[place] for place in np.flatnonzero(self.split == "train")]
+        self.appearance = describe(training, has_detector=not scene_tests)
+        if prepared.preparation.fixed_scale:
+            self.appearance["fixed_scale"] = True
         self.verdicts = self._admit(Admission(image_size, self.appearance))
         if isinstance(images, FrozenFeatures):
             images.fill(items, num_workers)

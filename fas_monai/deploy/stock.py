@@ -12,7 +12,7 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose, Identityd, MapTransform
 
-from fas_monai.admission import Admission, Verdict
+from fas_monai.admission import OTHER_KIND, Admission, Verdict
 from fas_monai.admission.examination import examine_pixels
 from fas_monai.data.pixels import check_size, unit_range
 from fas_monai.errors import InputError
@@ -45,14 +45,11 @@ class ArrayPreprocessing(Compose):
     Args:
         input_shape: the network's.
         admission: the arguments of the model's `Admission`.
-        fixed_scale: that of its `Preparation`.
     """
 
-    def __init__(
-        self, transforms: list[Any], input_shape: Sequence[int], admission: dict[str, Any], fixed_scale: bool = False
-    ) -> None:
+    def __init__(self, transforms: list[Any], input_shape: Sequence[int], admission: dict[str, Any]) -> None:
         super().__init__([Identityd("image")])  # The operator passes a dictionary if the first transform takes one.
-        self.preparation, self.input_shape = Preparation(transforms, fixed_scale), input_shape
+        self.preparation, self.input_shape = Preparation(transforms), input_shape
         self.admission = Admission(**admission)
 
     def _read(self, image: MetaTensor) -> tuple[Verdict, torch.Tensor | None]:
@@ -64,7 +61,7 @@ class ArrayPreprocessing(Compose):
             signs, _, retina = examine_pixels(unit_range(values))
             if (verdict := self.admission.judge(signs)).reason:
                 return verdict, None
-            return verdict, self.preparation(unit_range(values, self.preparation.fixed_scale), retina)
+            return verdict, self.preparation(unit_range(values, self.admission.fixed_scale), retina)
         except InputError as error:
             return Verdict("refused", str(error)), None
 
@@ -77,7 +74,10 @@ class ArrayPreprocessing(Compose):
 
 
 class Probabilitiesd(MapTransform):
-    """From calibrated logits to probabilities, which are NaN unless the image's `status` is ok."""
+    """From calibrated logits to probabilities, which are NaN unless the image's `status` is ok.
+
+    The export's TorchScript file has applied the outlier detector, and gives NaN for an image that it refuses.
+    """
 
     def __init__(self, keys: str, softmax: bool = False) -> None:
         super().__init__(keys)
@@ -87,6 +87,8 @@ class Probabilitiesd(MapTransform):
         result = dict(data)
         for key in self.keys:
             logits = torch.as_tensor(data[key]).as_subclass(torch.Tensor).cpu().double()
+            if data["status"] == "ok" and logits.isnan().all():
+                logger.warning("This image gets no probability. It is %s.", OTHER_KIND)
             logits = logits if data["status"] == "ok" else logits * torch.nan
             result[key] = logits.softmax(-1) if self.softmax else logits.sigmoid()
         return result

@@ -27,7 +27,6 @@ def operator_config(trained: TrainedModel) -> dict[str, Any]:
             "transforms": steps if isinstance(steps, list) else [steps],
             "input_shape": trained.record["input_shape"],
             "admission": asdict(trained.admission),
-            "fixed_scale": trained.fixed_scale,
         },
         "postprocessing": {"_target_": "Compose", "transforms": [probabilities]},
     }

@@ -11,6 +11,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -23,7 +24,7 @@ TOLERANCE = 1e-4
 
 
 class _Refusing(torch.nn.Module):
-    """Gives NaN for an outlier. MONAI Deploy's own operator runs the TorchScript file, and no `Predictor`."""
+    """Gives NaN for an outlier. MONAI Deploy's own operator and ONNX Runtime run a file, and no `Predictor`."""
 
     def __init__(self, network: Calibrated, outliers: OutlierDetector) -> None:
         super().__init__()
@@ -33,6 +34,10 @@ class _Refusing(torch.nn.Module):
         with early_features(self.network, self.layer) as taken:
             logits = self.network(image)
         return logits.masked_fill((self.outliers(taken[0]) > self.outliers.limit)[:, None], torch.nan)
+
+
+def _whole(network: Calibrated) -> torch.nn.Module:
+    return _Refusing(network, network.outliers).eval() if network.outliers else network
 
 
 def _images(count: int, shape: Sequence[int]) -> Tensor:
@@ -66,8 +71,7 @@ def write_torchscript(network: Calibrated, shape: Sequence[int], configs: dict[s
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # Of sizes that become constants, and of TorchScript's retirement.
         with _converting("TorchScript"):
-            whole = _Refusing(network, network.outliers).eval() if network.outliers else network
-            module = torch.jit.trace(whole, _images(2, shape), check_trace=False)
+            module = torch.jit.trace(_whole(network), _images(2, shape), check_trace=False)
         torch.jit.save(module, traced, _extra_files={name: json.dumps(config) for name, config in configs.items()})
         with zipfile.ZipFile(traced) as source, zipfile.ZipFile(path, "w") as target:
             for member in source.infolist():
@@ -81,7 +85,7 @@ def write_torchscript(network: Calibrated, shape: Sequence[int], configs: dict[s
             return _check("TorchScript", loaded, network, shape)
 
 
-def write_onnx(network: torch.nn.Module, shape: Sequence[int], path: Path) -> float:
+def write_onnx(network: Calibrated, shape: Sequence[int], path: Path) -> float:
     import onnxruntime
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -89,12 +93,15 @@ def write_onnx(network: torch.nn.Module, shape: Sequence[int], path: Path) -> fl
         warnings.simplefilter("ignore")
         names: dict[str, Any] = {"input_names": ["image"], "output_names": ["pred"]}
         program = torch.onnx.export(
-            network, (_images(2, shape),), dynamo=True, dynamic_shapes=({0: "batch"},), verbose=False, **names
+            _whole(network), (_images(2, shape),), dynamo=True, dynamic_shapes=({0: "batch"},), verbose=False, **names
         )
     assert program
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces.
     program.save(path, external_data=False)
     onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options, no_limit = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(np.array(np.inf, "f"))
+    if network.outliers:
+        options.add_initializer("outliers.limit", no_limit)  # The check's random images are outliers.
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return _check("ONNX", lambda x: torch.from_numpy(session.run(None, {"image": x.numpy()})[0]), network, shape)

@@ -11,6 +11,7 @@ from fas_monai.networks.backbones import Backbone, freeze_early_layers, timm_bac
 from fas_monai.networks.foundation import transformers_backbone
 from fas_monai.networks.layers import BScansAsChannels, PadTo, Standardise
 from fas_monai.networks.names import resolve
+from fas_monai.networks.outliers import OutlierDetector
 
 ENCODER_KEYS = ("adapter.", "backbone.")
 
@@ -44,7 +45,8 @@ def _backbone(name: str, spatial_dims: int, pretrained: bool, weights: Path | No
 class Calibrated(nn.Module):
     """Gives logits of shape (N, outputs), which are calibrated once a run has finished.
 
-    The calibration and the threshold are buffers, so every copy and export of the weights has them.
+    The calibration and the threshold are buffers, so every copy and export of the weights has them. So is the state
+    of `outliers`, the detector that a finished run has fitted. `Predictor` applies it, and the forward pass does not.
     """
 
     calibration: Tensor
@@ -58,6 +60,13 @@ class Calibrated(nn.Module):
         each = (design.outputs,) if design.outputs > 1 else ()
         self.register_buffer("calibration", torch.stack([torch.ones(each), torch.zeros(each)]))
         self.register_buffer("threshold", torch.full(each, 0.5, dtype=torch.float64))
+        self.outliers: OutlierDetector | None = None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """The weights say whether there is a detector, and of what size."""
+        detector = OutlierDetector.to_load(state_dict, f"{prefix}outliers.")
+        self.outliers = detector.to(self.calibration.device) if detector else None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _in_order(self, logits: Tensor) -> Tensor:
         """A higher grade is never more likely to be reached than a lower. ONNX has no cumulative minimum."""

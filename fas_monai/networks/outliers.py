@@ -92,6 +92,11 @@ def _out_of_fold_distances(samples: np.ndarray) -> np.ndarray:
     return distances
 
 
+def _reach(distances: np.ndarray) -> float:
+    """The distance within which all but 2% of these images lie. In a small sample it still leaves out one stray."""
+    return float(np.quantile(distances, 1 - _MOST_REFUSED, method="lower"))
+
+
 class OutlierDetector(nn.Module):
     """Gives the distance of early features from those of a model's own images, in medians of that distance.
 
@@ -116,8 +121,10 @@ class OutlierDetector(nn.Module):
         return bytes(self.layer_name.tolist()).decode()
 
     @classmethod
-    def to_load(cls, weights: dict[str, Tensor], prefix: str) -> "OutlierDetector":
-        """One of the shape that the stored `weights` have."""
+    def to_load(cls, weights: dict[str, Tensor], prefix: str) -> "OutlierDetector | None":
+        """One of the shape that the stored `weights` have, or None if they hold none."""
+        if f"{prefix}layer_name" not in weights:
+            return None
         return cls(bytes(weights[f"{prefix}layer_name"].tolist()).decode(), len(weights[f"{prefix}mean"]))
 
     @classmethod
@@ -129,7 +136,7 @@ class OutlierDetector(nn.Module):
             distances = _out_of_fold_distances(samples)
             median = np.median(distances)
             # A varied kind of image gets a wider limit, so that the model does not refuse its own.
-            limit = max(LIMIT * median, np.quantile(distances, 1 - _MOST_REFUSED, method="higher"))
+            limit = max(LIMIT * median, _reach(distances))
             # A stray image would widen the covariance in its direction, and let in all that are like it.
             mean, whitening = _gaussian(samples[distances <= limit])
         except np.linalg.LinAlgError:
@@ -139,6 +146,13 @@ class OutlierDetector(nn.Module):
         detector.whitening.copy_(torch.from_numpy(whitening / median))
         detector.limit.fill_(limit / median)
         return detector
+
+    def distances(self, features: np.ndarray) -> np.ndarray:
+        return self(torch.from_numpy(features).to(self.mean)).cpu().numpy()
+
+    def suits(self, features: np.ndarray) -> bool:
+        """Whether it takes these images, but for as many strays as `fit` allows."""
+        return _reach(self.distances(features)) <= self.limit.item()
 
     def forward(self, features: Tensor) -> Tensor:
         return ((features - self.mean) @ self.whitening).square().sum(dim=1).sqrt()

@@ -84,7 +84,7 @@ class ImageReader:
             return Reading(verdict, None, found)
         try:
             pixels = found.pixels
-            if self.preparation.fixed_scale:  # Admission measures an image on its own scale.
+            if self.admission.fixed_scale:  # Admission measures an image on its own scale.
                 pixels = decode(files, pixels.ndim - 1, self.admission.as_stored, fixed_scale=True)
             check_shape(prepared := self.preparation(pixels, found.retina), self.shape)
         except InputError as error:

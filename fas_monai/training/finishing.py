@@ -10,9 +10,7 @@ import numpy as np
 import torch
 
 from fas_monai import processes
-from fas_monai.admission import SEEN, Verdict
-from fas_monai.backends import fixed_kernels
-from fas_monai.datasets import CohortDataset
+from fas_monai.admission import SEEN
 from fas_monai.datasets.cache import PreparedImages
 from fas_monai.datasets.cohort import Cohort
 from fas_monai.datasets.features import FrozenFeatures
@@ -23,26 +21,15 @@ from fas_monai.networks import Calibrated
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.predictions import report, seen_caution, write_predictions
-from fas_monai.runs.predictor import Predictor, Reading, Result, logits_of
+from fas_monai.runs.predictor import Result, logits_of
 from fas_monai.settings import TrainSettings
 from fas_monai.stats.roc import observed
 from fas_monai.tensors import save_tensors
 from fas_monai.training.epochs import EpochKeeper
 from fas_monai.training.own_parts import set_views
+from fas_monai.training.scoring import NO_DETECTOR, CohortScorer
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _CachedReader:
-    """The cohort has admitted its images, and its cache has prepared them."""
-
-    dataset: CohortDataset
-    with_group: bool
-
-    def __call__(self, index: int) -> Reading:
-        item = self.dataset[index]
-        return Reading(Verdict(), item["image"], group=item["group"] if self.with_group else None)
 
 
 def _save_features(results: Sequence[Result], path: Path) -> None:
@@ -70,21 +57,6 @@ class Finishing:
     images: PreparedImages | FrozenFeatures
     device: torch.device | str
 
-    def _predict(self, network: Calibrated, split: str, title: str) -> tuple[list[Result], float]:
-        """The results of the split's admitted images, and the seconds for each. One that fails now is an error."""
-        settings, manifest, places = self.settings, self.cohort.manifest, self.cohort.places(split)
-        dataset = CohortDataset(self.cohort.items(split), self.images)
-        read = _CachedReader(dataset, settings.training_method.needs_group_in_use)
-        workers = 0 if settings.frozen else settings.num_workers
-        predictor = Predictor(network, read, self.device, settings.batch_size, workers)
-        with fixed_kernels():
-            results = predictor.predict(range(len(places)), split == "val" or settings.save_features, title)
-        for place, result in zip(places, results, strict=True):
-            if result.verdict.reason:
-                manifest.add_image_problem(place, result.verdict.reason)
-        manifest.problems.raise_any()
-        return results, predictor.seconds / predictor.scored
-
     def _choose_rule(self, probabilities: np.ndarray) -> DecisionRule:
         """From the probabilities of the admitted validation images."""
         chooser, rows = chooser_of(self.cohort, self.settings)
@@ -94,10 +66,9 @@ class Finishing:
         self.record["cautions"] += [caution for of_output in cautions.values() for caution in of_output]
         return rule
 
-    def _calibrate(self, network: Calibrated) -> list[Result]:
+    def _calibrate(self, network: Calibrated, results: Sequence[Result]) -> list[Result]:
         """Store the calibration and the thresholds in the network. Returns the calibrated validation results."""
         task, targets = self.cohort.manifest.task, self.cohort.manifest.targets[self.cohort.places("val")]
-        results, _ = self._predict(network, "val", "Calibrating")
         raw = logits_of(results, task.outputs)
         network.calibration.copy_(torch.tensor(task.calibration(raw, targets)).view_as(network.calibration))
         logits = network.calibrated(torch.from_numpy(raw).float().to(self.device)).cpu().double().numpy()
@@ -126,6 +97,19 @@ class Finishing:
             "seconds_per_image": seconds_per_image + (frozen.seconds_per_image if frozen else 0),
         }
 
+    def _tests_both_classes(self) -> bool:
+        manifest = self.cohort.manifest
+        return {0, 1} <= set(manifest.targets[self.cohort.places("test"), manifest.task.views[0].output])
+
+    def _report(self, results: Sequence[Result]) -> None:
+        settings, cohort, record = self.settings, self.cohort, self.record
+        outcome, rule = Outcome.of(record), DecisionRule.of(record)
+        data = "SYNTHETIC phantoms" if record["synthetic"] else outcome.title
+        title = f"{settings.bundle} ({settings.method}), {data}: test split"
+        notes = [outcome.sentence, *cohort.notes(), *record["notes"]]
+        cautions, options = record["cautions"] + seen_caution(results), {"replicates": settings.replicates}
+        report(cohort.manifest, self.folder.predictions, rule, notes, cautions, title=title, **options)
+
     def run(self, network: Calibrated, keeper: EpochKeeper, remarks: tuple[list[str], list[str]]) -> None:
         """`remarks` are the method's notes and cautions."""
         folder, settings, cohort, record = self.folder, self.settings, self.cohort, self.record
@@ -136,8 +120,16 @@ class Finishing:
             record["cautions"].append(
                 f"Training stopped before epoch {keeper.first_kept_epoch}, where the method's last stage begins."
             )
-        validated = self._calibrate(network.eval())
-        tested, seconds_per_image = self._predict(network, "test", "Testing")
+        scorer = CohortScorer(network.eval(), settings, cohort, self.images, self.device)
+        validated = self._calibrate(network, scorer.validate())
+        if settings.spatial_dims == 2 and not network.outliers:
+            record["cautions"].append(NO_DETECTOR)
+        tested = scorer.test()
+        if not (can_report := self._tests_both_classes()):
+            record["cautions"].append(
+                "There is no report, since the model refused all the test images of a class as unlike its training "
+                f"images. {folder.predictions.name} has each image's status."
+            )
         if not processes.leads():
             return
         save_tensors({name: tensor.cpu() for name, tensor in network.state_dict().items()}, folder.model)
@@ -148,19 +140,12 @@ class Finishing:
         write_text(folder.seen, "\n".join(sorted(cohort.contents("train", "val"))))
         _save_features(validated, folder.validation_features)
         _save_features(tested, folder.features)
-        record["costs"] = self._costs(network, keeper.seconds, seconds_per_image)
-        record.update(best_epoch=keeper.best_epoch, orientation=cohort.as_stored)
+        record["costs"] = self._costs(network, keeper.seconds, scorer.seconds_per_image)
+        record.update(best_epoch=keeper.best_epoch, orientation=cohort.as_stored, statuses=cohort.statuses())
         kept = keeper.best_epoch, record["val_auc"], record["threshold"]
         logger.info("Kept epoch %d, with validation AUC %.4f. Threshold %.4f.", *kept)
         for caution in record["cautions"]:
             logger.warning(caution)
-        if settings.report:
-            outcome = Outcome.of(record)
-            data = "SYNTHETIC phantoms" if record["synthetic"] else outcome.title
-            title = f"{settings.bundle} ({settings.method}), {data}: test split"
-            notes = [outcome.sentence, *cohort.notes(), *record["notes"]]
-            cautions, options = record["cautions"] + seen_caution(results), {"replicates": settings.replicates}
-            report(
-                cohort.manifest, folder.predictions, DecisionRule.of(record), notes, cautions, title=title, **options
-            )
+        if settings.report and can_report:
+            self._report(results)
         folder.finish(record)

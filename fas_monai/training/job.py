@@ -16,6 +16,7 @@ from monai.bundle import ConfigParser
 from monai.engines import SupervisedTrainer
 
 from fas_monai import __version__, processes
+from fas_monai.admission.appearance import has_scene_tests
 from fas_monai.backends import for_training
 from fas_monai.components import describe
 from fas_monai.data.manifest import Manifest
@@ -78,11 +79,13 @@ class Training:
             "preprocessing": describe(config, "preprocessing"),
             "balances_classes": self.method.balances_classes,
         }
-        preparation = self._preparation = Preparation(self.record["preprocessing"])
         with self.folder.locked():
             self.folder.check_free(settings.manifest, settings.weights, phantoms=settings.manifest is None)
             self.earlier = None if settings.overwrite else run_to_continue(self.folder, self.record)
             self.manifest = self._read_manifest()
+        # A run that an earlier release began goes on with the images that it had, read as they were.
+        self._has_scene_tests = bool(self.earlier and has_scene_tests(self.earlier.get("appearance") or {}))
+        preparation = self._preparation = Preparation(self.record["preprocessing"], not self._has_scene_tests)
         self.task = self.manifest.task
         self.record["settings"]["levels"] = list(self.task.levels)
         self.design = replace(settings.design(), outputs=self.task.outputs, ordered=self.task.is_ordered)
@@ -132,9 +135,8 @@ class Training:
         as_stored = stored_orientation(self.earlier, lambda: manifest.paths) if self.earlier else None
         # Its loaders draw random numbers, and how many depends on what is cached.
         with self.folder.locked(), torch.random.fork_rng(devices=[]):
-            cohort = Cohort(
-                manifest, self.images, settings.image_size, selection, settings.num_workers, as_stored, self._begun
-            )
+            earlier = as_stored, self._begun, self._has_scene_tests
+            cohort = Cohort(manifest, self.images, settings.image_size, selection, settings.num_workers, *earlier)
         if not (manifest.problems.found and any(signs.unreadable for signs in cohort.signs)):
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
         manifest.problems.raise_any()

@@ -50,7 +50,7 @@ class CohortScorer:
     device: torch.device | str
     seconds_per_image: float = 0
 
-    def _predict(self, split: str, title: str, layer: str | None, most: int | None = None) -> list[Result]:
+    def _predict(self, split: str, title: str, layer: str | None = None, most: int | None = None) -> list[Result]:
         """The results of the split's `ok` images, or of a sample of them. One that fails now is an error."""
         settings, cohort = self.settings, self.cohort
         rows, items = cohort.places(split), cohort.items(split)
@@ -62,7 +62,7 @@ class CohortScorer:
         read = _CachedReader(CohortDataset(items, self.images), settings.training_method.needs_group_in_use, early)
         workers = 0 if settings.frozen else settings.num_workers
         predictor = Predictor(self.network, read, self.device, settings.batch_size, workers)
-        predictor.early_layer = layer
+        predictor.early_layer = layer or predictor.early_layer
         with fixed_kernels():
             results = predictor.predict(range(len(items)), split == "val" or settings.save_features, title)
         for row, result in zip(rows[chosen], results, strict=True):
@@ -95,7 +95,7 @@ class CohortScorer:
 
     def test(self) -> list[Result]:
         """The results of the test images that get one. The cohort's verdicts then have the detector's refusals too."""
-        results = self._predict("test", "Testing", self.network.outliers.layer if self.network.outliers else None)
+        results = self._predict("test", "Testing")
         for row, result in zip(self.cohort.places("test"), results, strict=True):
             self.cohort.verdicts[row] = result.verdict
         return [result for result in results if result.verdict.status == "ok"]

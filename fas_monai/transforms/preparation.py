@@ -27,8 +27,8 @@ class Preparation:
     Values are rounded to half precision, so that a cache of half the size gives exactly the same input.
 
     Attributes:
-        fixed_scale: whether images are to be decoded so for it. `PrepareRetinad` evens out the exposure itself and
-            needs values from 0 to 1. Models of run formats 1 to 4 were trained without a fixed scale, and pass False.
+        fixed_scale: whether a training run decodes its images so, which its `Admission` then remembers. A chain with
+            `PrepareRetinad` never has it, since that evens out the exposure itself and needs values from 0 to 1.
     """
 
     def __init__(self, description: Description | list[Description], fixed_scale: bool = False) -> None:
