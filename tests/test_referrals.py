@@ -176,6 +176,13 @@ def test_each_visit_has_a_row_and_a_report_that_cites_its_images(clinic, tmp_pat
     assert_valid(tmp_path / "out" / "referrals")
 
 
+def test_more_visits_than_one_transaction_takes_are_all_answered(clinic, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_VISITS_AT_ONCE", 1)
+    for patient in "pqr":
+        photograph(tmp_path, clinic[1], patient, "L")
+    assert deploy(tmp_path, clinic[0])["referral"].tolist() == ["retake"] * 3
+
+
 def test_a_later_image_updates_the_answer(clinic, tmp_path):
     (model, negative, positive), out = clinic, tmp_path / "out"
     left = photograph(tmp_path, negative, "007", "L")
@@ -431,7 +438,7 @@ def test_a_new_visit_reads_no_table_of_the_ledger_whole_and_rewrites_no_file(cli
         patch.setattr(
             Ledger,
             "__init__",
-            lambda self, link: setattr(self, "_run", link.execute) or link.set_trace_callback(queries.add),
+            lambda self, link, start=Ledger.__init__: start(self, link) or link.set_trace_callback(queries.add),
         )
         deployment.add(scored(tmp_path / "next" / "in", model))
         assert list(deployment.answer_visits()) == ["no referral"]

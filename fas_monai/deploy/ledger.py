@@ -29,7 +29,17 @@ class Ledger:
     """The queries of one transaction."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._run = connection.execute
+        self._run, self._streams = connection.execute, list[sqlite3.Cursor]()
+
+    def _stream(self, kind: Any, query: str, *values: Any) -> Iterator[Any]:
+        """Rows that are read only as far as they are used."""
+        self._streams.append(cursor := self._run(query, values))
+        return map(kind._make, cursor)
+
+    def close(self) -> None:
+        """A query that was not read to its end would keep the file locked, even after its connection is closed."""
+        for cursor in self._streams:
+            cursor.close()
 
     def _select(self, kind: Any, table: str, where: str, *values: Any) -> list[Any]:
         query = f"SELECT {', '.join(kind._fields)} FROM {table} WHERE {where} ORDER BY rowid"
@@ -116,7 +126,7 @@ class Ledger:
         """Those that have not changed for so many seconds. A time after now is from before the machine's start."""
         now, where = time.monotonic(), "changed IS NOT NULL AND (changed <= ? OR changed > ?) ORDER BY changed"
         query = f"SELECT {', '.join(Visit._fields)} FROM visits WHERE {where}"
-        return map(Visit._make, self._run(query, (now - quiet, now)))
+        return self._stream(Visit, query, now - quiet, now)
 
     def close_visit(self, visit: Visit) -> None:
         change = f"({', '.join(Visit._fields)}, changed) = ({_marks(visit)}, NULL)"
@@ -164,7 +174,7 @@ class Ledger:
     def due(self, kind: Kind) -> Iterator[Report]:
         """The reports of one kind that wait for the archive, oldest first."""
         query = f"SELECT {', '.join(Report._fields)} FROM reports WHERE is_due = 1 AND kind = ? ORDER BY rowid"
-        return map(Report._make, self._run(query, (kind,)))
+        return self._stream(Report, query, kind)
 
     def is_filed(self, report: Report) -> bool:
         return bool(self._select(Report, "reports", "uid = ? AND is_filed", report.uid))
@@ -221,5 +231,5 @@ def connected(path: Path, writes: bool = True) -> Iterator[sqlite3.Connection]:
 
 @contextmanager
 def transaction(path: Path, writes: bool = True) -> Iterator[Ledger]:
-    with connected(path, writes) as connection:
-        yield Ledger(connection)
+    with connected(path, writes) as connection, closing(Ledger(connection)) as ledger:
+        yield ledger
