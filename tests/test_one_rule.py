@@ -1,5 +1,7 @@
 """What the audit reports by patient is what a clinic gets from deployment."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,22 +15,61 @@ from benchmarks.spoiled_images import FAULTS
 pytest.importorskip("holoscan")
 
 
-def test_the_audit_and_deployment_agree_on_every_patient(tiny, tmp_path):
+@pytest.fixture(scope="module")
+def run(tiny, tmp_path_factory):
     """Synthetic patients with up to three images of an eye, of which some are blurred or of no known eye."""
-    rng, rows = np.random.default_rng(0), []
+    rng, rows, root = np.random.default_rng(0), [], tmp_path_factory.mktemp("one rule")
     for patient, split in enumerate(["train"] * 8 + ["val"] * 12 + ["test"] * 30):
         eyes = ["left", "right"] if split != "test" else rng.choice(["left", "right"] * 4 + [""], rng.integers(1, 6))
         for eye in eyes:
             grade, oedema = patient % 4, int(patient % 5 == 0)
             pixels = retina(len(rows), side=160, lesions=grade > 1 or oedema)
             pixels = FAULTS["blurred"](pixels) if split == "test" and rng.random() < 0.2 else pixels
-            Image.fromarray(pixels).save(tmp_path / (name := f"{len(rows)}.png"))
+            Image.fromarray(pixels).save(root / (name := f"{len(rows)}.png"))
             rows.append((name, grade, oedema, patient, eye, split, "FM"[patient // 4 % 2]))
     columns = ["image", "grade", "oedema", "patient", "eye", "split", "sex"]
-    pd.DataFrame(rows, columns=columns).to_csv(tmp_path / "m.csv", index=False)
-    flags = {"manifest": tmp_path / "m.csv", "task": "grades", "label_column": "grade", "positive": "2,3"}
+    pd.DataFrame(rows, columns=columns).to_csv(root / "m.csv", index=False)
+    flags = {"manifest": root / "m.csv", "task": "grades", "label_column": "grade", "positive": "2,3"}
     flags |= {"refer": "oedema", "attribute": "sex", "unit": "patient", "specificity": 0.8, "batch_size": 4}
-    run_config("train", output_dir=tmp_path / "run", **tiny | flags)
-    found = patients(tmp_path / "run")
+    run_config("train", output_dir=root / "run", **tiny | flags)
+    return root / "run"
+
+
+def test_the_audit_and_deployment_agree_on_every_patient(run):
+    found = patients(run)
     assert found["deploy"].tolist() == pytest.approx(found["audit"].tolist(), abs=1e-12)
     assert found["deploy"].between(0, 1, "neither").all()
+
+
+def test_with_refer_each_finding_is_stated_with_its_own_threshold(run, command, tmp_path):
+    from test_deploy import assert_valid, comments, reports
+    from test_referrals import deploy, photograph, visit_reports
+    from test_visit_pdf import page_in
+
+    from fas_monai.deploy.model import ExportedModel
+
+    command("export", run, "--out", tmp_path / "model")
+    model, out = ExportedModel(tmp_path / "model"), tmp_path / "out"
+    # Oedema alone refers, at a threshold that the highest probability may well lie below.
+    model.rule = replace(model.rule, thresholds=(0.97, 0.98, 0.99, 0.0001), cut_points=(0.97, 0.98, 0.99))
+    photograph(tmp_path, retina(0, side=160), "p", "L")
+    assert deploy(tmp_path, model)["referral"].tolist() == ["refer"]
+    (row,) = pd.read_csv(out / "results.csv").to_dict("records")
+    assert row["probability"] == max(row["probability_2"], row["probability_oedema"]) and np.isnan(row["threshold"])
+    assert [row[f"threshold_{name}"] for name in (2, "oedema")] == [0.98, 0.0001]
+    assert [row[name] for name in ("decision", "decision_2", "decision_oedema")] == [1, 0, 1]
+    ((report, _),) = reports(out).values()
+    stated = [
+        (
+            [item.value for item in group.get_measurements()],
+            [item.value.meaning for item in group.get_qualitative_evaluations()[:1]],
+        )
+        for group in report.content.get_image_measurement_groups()
+    ]
+    assert stated[0] == (pytest.approx([row["probability"]]), ["Present"])
+    assert stated[2] == (pytest.approx([row["probability_2"], 0.98]), ["Absent"])
+    assert stated[4] == (pytest.approx([row["probability_oedema"], 0.0001]), ["Present"])
+    rule = "reaches 0.9800 for grade 2 or more, or 0.9900 for grade 3 or more, or 0.0001 for oedema."
+    for text in (comments(visit_reports(out / "referrals")["p"]), page_in(out / "pdf")[2]):
+        assert rule in text and "at the threshold" not in text
+    assert_valid(out)

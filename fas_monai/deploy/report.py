@@ -12,6 +12,7 @@ from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import WITHDRAWN, Answer
 from fas_monai.deploy.schema import Image, Model, Report, derived_uid
+from fas_monai.tasks import decision_column
 
 
 def _first_group(
@@ -32,13 +33,17 @@ def _first_group(
 
 def _output_groups(uid: str, instance: Instance, exported: ExportedModel, images: Sequence[Dataset]) -> Iterator[Any]:
     """One for each output that the first group does not state. It has a decision if `results.csv` has one."""
-    task, decided = exported.task, {view.output for view in exported.task.views}
-    for output, probability in enumerate(() if instance.logits is None else task.probabilities(instance.logits)):
+    if instance.logits is None:
+        return
+    task, columns = exported.task, exported.rule.columns(instance.logits[None])
+    # With --refer, the main finding's own view follows the referral's, and so holds for their output.
+    decisions = {view.output: columns[name][0] for view in task.views if (name := decision_column(view)) in columns}
+    for output, probability in enumerate(task.probabilities(instance.logits)):
         if task.has_referral and not task.refer and output == task.main_view.output:
             continue
         question = local_code(task.output_names[output])
-        threshold = exported.rule.thresholds[output] if output in decided and not task.is_exclusive else None
-        answers = [] if threshold is None else [(question, codes.DECISIONS[int(probability >= threshold)])]
+        threshold = exported.rule.thresholds[output] if output in decisions else None
+        answers = [(question, codes.DECISIONS[int(decisions[output])])] if output in decisions else []
         numbers, tracking = documents.measured(probability, threshold), derived_uid(uid, "output", output)
         yield documents.eye_group(
             exported.description, tracking, question.meaning, instance.eye, images, (), answers, measurements=numbers

@@ -8,6 +8,7 @@ import pandas as pd
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.origin import on_one_line, received_name, text_of
 from fas_monai.deploy.tables import RESULTS
+from fas_monai.tasks import threshold_column
 
 if TYPE_CHECKING:
     from fas_monai.deploy.instances import Instance
@@ -23,10 +24,13 @@ _ROUNDING = 1e-4
 
 
 def _outputs(instance: "Instance", model: "ExportedModel") -> Row:
-    """The model's columns, under the names that inference gives them."""
+    """The model's columns, under the names that inference gives them, and the threshold of each decision."""
     logits = np.full((1, model.task.outputs), np.nan) if instance.logits is None else instance.logits[None]
-    cells = pd.DataFrame(model.rule.columns(logits))
-    return {name: None if pd.isna(column[0]) else column.tolist()[0] for name, column in cells.items()}
+    cells, task = pd.DataFrame(model.rule.columns(logits)), model.task
+    row = {name: None if pd.isna(column[0]) else column.tolist()[0] for name, column in cells.items()}
+    # With --refer, the first view's probability is the highest of several, and no one threshold applies to it.
+    views = [] if task.is_exclusive else task.views[bool(task.refer) :]
+    return row | {threshold_column(view): float(model.rule.thresholds[view.output]) for view in views}
 
 
 def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
@@ -40,7 +44,7 @@ def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
     result |= {"eye": instance.eye, "probability": instance.probability, "decision": instance.decision}
     result |= {"status": status, "note": on_one_line(". ".join(filter(None, [reason, remarks])))}
     result |= {"patient_id": origin.patient, "study_uid": origin.study, "date": origin.date, "device": origin.device}
-    result |= {"model": described.label, "threshold": described.threshold if described.has_referral else None}
+    result |= {"model": described.label}
     return [result | {"file": on_one_line(name).strip(), "sop_instance_uid": uid} for name, uid in files.items()]
 
 
