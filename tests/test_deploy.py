@@ -218,9 +218,9 @@ def test_the_packager_reads_the_apps_files(exported):
     config = ApplicationConfiguration()
     config.read(exported / "app" / "app.yaml")
     assert config.title() == "Rétine"
-    assert {"monai-deploy-app-sdk==4.0.0", "timm>=1"} <= set(
-        (exported / "app" / "requirements.txt").read_text().split()
-    )
+    requirements = (exported / "app" / "requirements.txt").read_text().split()
+    assert {"monai-deploy-app-sdk==4.0.0", "timm>=1", "highdicom>=0.28"} <= set(requirements)
+    assert not [name for name in requirements if name.startswith("fas")]  # PyPI has no such package of ours.
 
 
 def test_real_slo_files_are_scored_by_a_model_of_grey_images(quick, pictures, real_data, tmp_path):

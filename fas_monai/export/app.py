@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import fas_monai
 
@@ -27,11 +28,12 @@ def write_app(folder: Path, name: str, version: str, needs_transformers: bool) -
     unwanted = shutil.ignore_patterns("__pycache__", "bundles", "study", "export")
     shutil.copytree(Path(fas_monai.__file__).parent, folder / "fas_monai", ignore=unwanted)
     (folder / "__main__.py").write_text(_MAIN, encoding="utf-8")
-    extras = ["deploy", *["transformers"] * needs_transformers]
+    extras = ["serve", "deploy", *["transformers"] * needs_transformers]
     wanted = [
         f"{need.name}{need.specifier}\n"
         for need in map(Requirement, requires("fas_monai") or ())
-        if not need.marker or any(need.marker.evaluate({"extra": extra}) for extra in extras)
+        if canonicalize_name(need.name) != "fas-monai"  # `deploy` includes `serve` by this name.
+        and (not need.marker or any(need.marker.evaluate({"extra": extra}) for extra in extras))
     ]
     (folder / "requirements.txt").write_text("".join(wanted), encoding="utf-8")
     config = {
