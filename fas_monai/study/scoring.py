@@ -172,7 +172,7 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
             threshold, own["decision"] = None, "decision"
         options = Options.model_construct(threshold=threshold, **layout.audit_options() | own)
         try:
-            cases = read_cases(table, view.score, options, Problems(table.source), optional_labels=True)
+            cases = read_cases(table, view.score, options, Problems(table.source))
         except OneClassError:
             continue
         cases = replace(cases, in_folds=len(runs) > 1, attributes=cases.attributes + sites)
