@@ -36,6 +36,7 @@ REFUSED = {
     "cut": "cannot be decoded",
     "cut_jpeg": "cut short",
     "cut_header": "",
+    "wide": "wide-field",
     "video": "cannot be decoded",
     "notes.txt": "not a DICOM file",
     "clash_a": "same SOP Instance UID",
@@ -76,7 +77,7 @@ def hospital(exported, pictures, tmp_path_factory):
     plain = {
         "a/b/IM1": (pixels[0], series | {"ImageLaterality": "L"}),
         "a/b/IM2": (pixels[4], series),
-        "a/b/IM3": (pixels[8], {"PatientID": "S2", "SOPClassUID": wide}),
+        "a/b/IM3": (pixels[8], {"PatientID": "S2"}),
         "=bare": (pixels[3], bare),
         "two_eyes": (pixels[5], {"Laterality": "L"}),
     }
@@ -91,6 +92,7 @@ def hospital(exported, pictures, tmp_path_factory):
         "rle.dcm": lossless,
         "grey": ophthalmic(pixels[6][..., 0]),
         "jpeg": as_jpeg(pixels[0]),
+        "wide": ophthalmic(pixels[7], SOPClassUID=wide),
         "ct": ophthalmic(pixels[0][..., 0], SOPClassUID=uid.CTImageStorage, Modality="CT"),
         "oct": ophthalmic(np.stack(pixels)[..., 0], volume=True),
         "external": ophthalmic(pixels[0], AcquisitionDeviceTypeCodeSequence=code("409903006", "SCT", "Camera")),
@@ -230,7 +232,9 @@ def test_real_slo_files_are_scored_by_a_model_of_grey_images(quick, pictures, re
         np.save(tmp_path / name, np.load(pictures.parent / name)[..., 1])
     run_config("train", output_dir=tmp_path / "run", dataset_dir=tmp_path, **quick | {"epochs": 1, "report": False})
     main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "model")])
-    ScreeningApplication(ExportedModel(tmp_path / "model", threshold=0), real_data / "dicom", tmp_path).run()
+    model = ExportedModel(tmp_path / "model", threshold=0)
+    model.predictor.outliers = None  # This is about real files' headers, and a model of phantoms refuses real images.
+    ScreeningApplication(model, real_data / "dicom", tmp_path).run()
     rows = results(tmp_path).loc[["IM000001", "slo_jpeg_lossless.dcm"]]
     assert rows[["eye", "decision", "status"]].to_numpy().tolist() == [["right", "1", "ok"]] * 2
     assert_valid(tmp_path)

@@ -22,7 +22,7 @@ ODD = {
     "framed": (lambda pixels: SURROUNDS["grey page"](pixels), "ok"),
     "blurred": (FAULTS["blurred"], "ungradable"),
     "dark": (FAULTS["nearly black"], "ungradable"),
-    "noise": (lambda pixels: np.random.default_rng(pixels.sum()).integers(0, 256, pixels.shape, np.uint8), "refused"),
+    "blank": (lambda pixels: np.random.default_rng(pixels.sum()).integers(0, 6, pixels.shape, np.uint8), "refused"),
 }
 
 
@@ -193,11 +193,12 @@ def test_a_changed_result_supersedes_its_earlier_report(clinic, tmp_path, monkey
 
     main(["export", str(clinic / "run"), "--out", str(tmp_path / "model"), "--finding", "cataract"])
     (source := tmp_path / "in").mkdir()
-    for kind in ("0", "blurred", "noise"):
-        shutil.copy(clinic / "in" / f"test_{kind}.dcm", source)
+    for number, kind in enumerate(("0", "blurred", "blank")):
+        shutil.copy(clinic / "in" / f"test_{kind}.dcm", source / str(number))
     model, out = deploy.ExportedModel(tmp_path / "model"), tmp_path / "out"
     with monkeypatch.context() as patch:  # As before images were admitted.
         patch.setattr(Admission, "judge", lambda *_: Verdict())
+        patch.setattr(model.predictor, "outliers", None)
         deploy.ScreeningApplication(model, source, out).run()
     before = reports(out)
     for _ in range(2):
@@ -206,9 +207,11 @@ def test_a_changed_result_supersedes_its_earlier_report(clinic, tmp_path, monkey
     withdrawn = str(pydicom.dcmread(withdrawal.rename(tmp_path / "withdrawal")).PredecessorDocumentsSequence[0])
     rows, after = pd.read_csv(out / "results.csv"), reports(out)
     assert rows["status"].tolist() == ["ok"] * 3 + ["ungradable", "refused"]
-    good, blurred, noise = rows["sop_instance_uid"][:3]
-    assert set(after) == {good, blurred} and set(reports(out / "superseded")) == {blurred, noise}
-    assert before[noise][0].SOPInstanceUID in withdrawn
+    good, blurred, blank = rows["sop_instance_uid"][:3]
+    superseded = {path.stem for path in (out / "superseded").iterdir()}
+    assert set(after) == {good, blurred}
+    assert {image for image, (report, _) in before.items() if report.SOPInstanceUID in superseded} == {blurred, blank}
+    assert before[blank][0].SOPInstanceUID in withdrawn
     assert after[good][0].SOPInstanceUID == before[good][0].SOPInstanceUID
     assert before[blurred][0].SOPInstanceUID in str(after[blurred][0].PredecessorDocumentsSequence[0])
     assert_valid(out)

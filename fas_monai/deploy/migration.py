@@ -44,7 +44,8 @@ def is_current(folder: Path) -> bool:
 
 
 def _model(record: Mapping[str, Any]) -> Model:
-    return Model(**{name: record[name] for name in Model._fields if name in record})
+    model = Model(**{name: record[name] for name in Model._fields if name in record})
+    return model._replace(threshold=float(model.threshold))
 
 
 def _decided(image: Image, model: Model) -> Image:
