@@ -9,7 +9,14 @@ from pathlib import Path
 from fas_monai.errors import InputError, listing
 from fas_monai.export.configs import exported_config, template_name
 from fas_monai.files import json_text, write_text
-from fas_monai.migrations.configs import Config, bundle_origins, is_outdated, released_configs, upgraded
+from fas_monai.migrations.configs import (
+    Config,
+    bundle_origins,
+    is_outdated,
+    released_configs,
+    upgraded,
+    with_todays_keys,
+)
 from fas_monai.runs import TrainedModel
 
 _NAMES = ("train", "evaluate", "inference", "multi_gpu_train")
@@ -43,18 +50,20 @@ def upgrade_configs(folder: Path) -> None:
         raise InputError(
             f"{folder} holds no configs of fas_monai. Runs, studies and deployment folders need no upgrade."
         )
-    outdated = {path: config for path, config in own.items() if is_outdated(config)}
-    trained, lost = TrainedModel(folder), []
-    for path, config in outdated.items():
-        is_exported = "export" in trained.record and path.stem in ("evaluate", "inference")
-        today, keys = upgraded(
-            config, _export_origins(path.stem, trained) if is_exported else bundle_origins(path.stem)
-        )
-        lost += [f"'{key}' of {path.name}" for key in keys]
+    trained, lost, is_changed = TrainedModel(folder), [], False
+    for path, config in own.items():
+        if is_outdated(config):
+            is_exported = "export" in trained.record and path.stem in ("evaluate", "inference")
+            origins = _export_origins(path.stem, trained) if is_exported else bundle_origins(path.stem)
+            today, keys = upgraded(config, origins)
+            lost += [f"'{key}' of {path.name}" for key in keys]
+        elif (today := with_todays_keys(path.stem, config)) == config:
+            continue
         shutil.copy2(path, kept := _free_name(path))
         write_text(path, json_text(today))
         print(f"Rewrote {path}. The old file is {kept.name}.")
-    if not outdated:
+        is_changed = True
+    if not is_changed:
         print(f"The configs in {folder} are up to date.")
     if lost:
         raise InputError(

@@ -14,6 +14,7 @@ from conftest import config, run_config
 from monai.bundle import ConfigParser, create_workflow, run
 
 from fas_monai import FASLossWrapper, InputError
+from fas_monai.errors import refusal_in
 from fas_monai.migrations.configs import released_bundles
 from fas_monai.migrations.records import FORMAT_VERSION, migrate
 from fas_monai.runs import TrainedModel
@@ -142,6 +143,47 @@ def test_an_upgrade_keeps_the_users_values_and_the_old_files(old_bundle, tiny, c
     )
 
 
+@pytest.fixture
+def format_4(tmp_path):
+    with tarfile.open(Path(__file__).with_name("released") / "format4.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_a_bundle_of_format_4_gets_the_later_flags_and_keeps_every_edit(format_4, tiny, command, capsys):
+    file, changes = format_4 / "bundle" / "configs" / "train.json", {"seed": 5, "loss": "$torch.nn.BCEWithLogitsLoss()"}
+    assert json.loads(file.read_text()) == released_bundles(4)["fundus_resnet_fas"]["train"]
+    before = edit(file, changes)
+    flags = tiny | {"manifest": str(tiny["manifest"]), "output_dir": str(format_4 / "new"), "device": "cpu"}
+    flags |= {"method": "plain", "patient_column": "patient", "patient_pattern": r"^(\d+)"}
+    with pytest.raises(RuntimeError) as raised:
+        run(config_file=str(file), **flags)
+    assert f"run: fas-monai upgrade {format_4 / 'bundle'}" in str(refusal_in(raised.value))
+    for _ in range(2):
+        command("upgrade", format_4 / "bundle")
+    assert capsys.readouterr().out.endswith("are up to date.\n")
+    assert [path.read_bytes() for path in file.parent.glob("train.json.old*")] == [before]
+    assert json.loads(file.read_text()) == shipped_config("fundus_resnet_fas", "train") | changes
+    run(config_file=str(file), **flags)
+    assert TrainedModel(format_4 / "new").settings["patient_pattern"] == flags["patient_pattern"]
+
+
+def test_an_export_of_format_4_gets_the_later_flags_and_still_finds_its_model(format_4, command):
+    file = format_4 / "export" / "configs" / "evaluate.json"
+    before = json.loads(file.read_text())
+    command("upgrade", format_4 / "export")
+    after, kept = json.loads(file.read_text()), ("name", "backbone", "output_dir")
+    assert "patient_pattern" in after.keys() - before.keys()
+    assert [after[key] for key in kept] == [before[key] for key in kept]
+
+
+def test_an_upgrade_leaves_a_config_of_today_as_it_is(command, tmp_path):
+    command("bundle", "oct_densenet_fas", "--out", tmp_path / "bundle")
+    before = edit(file := tmp_path / "bundle" / "configs" / "train.json", {"fields": 2, "epochs": 3})
+    command("upgrade", tmp_path / "bundle")
+    assert file.read_bytes() == before and not list(file.parent.glob("*.old"))
+
+
 def test_an_upgrade_names_the_changes_that_it_cannot_keep(old_bundle, command, tmp_path):
     edit(old_bundle / "train.json", {"test#dataloader#batch_size": 1, "weight_decay": "$len(@cached.transforms)"})
     with pytest.raises(SystemExit, match=r"'weight_decay' of train.json, 'test#dataloader#batch_size' of train.json\."):
@@ -194,7 +236,15 @@ def test_a_study_of_format_4_keeps_its_runs_though_flags_were_added(command, tmp
     said = capsys.readouterr().out
     assert "2 runs, and 0 are still to do" in said and "An earlier release trained these runs" in said
     assert pd.read_csv(tmp_path / "out" / "results.csv")["mean"].tolist() == pytest.approx(then["mean"].tolist())
+    (own := tmp_path / "bundle" / "configs").mkdir(parents=True)
+    for name, content in released_bundles(4)["fundus_resnet_fas"].items():
+        (own / f"{name}.json").write_text(json.dumps(content))
+    study.write_text(f"{text.replace('hidden: 4', 'hidden: 4, fields: 2')}bundle: bundle\n")
+    with pytest.raises(SystemExit, match=r"no key 'fields'.*fas-monai upgrade"):
+        command("study", study, "--out", tmp_path / "out", "--dry_run")
+    command("upgrade", own.parent)
     for changed, counts in (
+        (f"{text}bundle: bundle\n", "2 runs, and 0"),
         (f"{text}seeds: [0, 1]\n", "4 runs, and 2"),
         (text.replace("hidden: 4", "hidden: 4, fields: 2"), "2 runs, and 2"),
     ):

@@ -22,6 +22,7 @@ from fas_monai.components import check_targets, describe
 from fas_monai.errors import InputError, message_of, print_any_text, refusal_in
 from fas_monai.flags import Flags
 from fas_monai.methods import method_flags
+from fas_monai.migrations.configs import upgrade_advice
 from fas_monai.runs import RunFolder
 from fas_monai.settings import SETTINGS, TrainSettings, load_plugin_flag
 from fas_monai.training import Training
@@ -119,7 +120,8 @@ def start(distributed: bool = False) -> None:
         steps = [workflow.init_id, workflow.run_id, workflow.final_id] if workflow else []
         allowed = [*steps, *(method_flags() if "train" in config else ())]
         if faults := unknown_keys(config.get(), list(_own_files().values()), allowed):
-            raise InputError("\n".join(faults))
+            advice = upgrade_advice(_own_files(), Path(workflow.config_root_path).parent) if workflow else ""
+            raise InputError("\n".join([*faults, advice]).strip())
         if hasattr(settings := config.get_parsed_content("settings"), "seed"):
             seed_all(settings.seed)
 

@@ -2,8 +2,9 @@
 
 import json
 import re
+import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
@@ -124,10 +125,36 @@ def upgraded(own: Config, origins: Iterable[tuple[Config, Config]]) -> tuple[Con
 
 
 def released_configs(name: str) -> Iterator[tuple[str, Config]]:
-    """Every released config of this name, with its bundle's."""
+    """Every released config of this name that no longer runs, with its bundle's name."""
     for run_format in (3, 2, 1):
         yield from ((bundle, own[name]) for bundle, own in released_bundles(run_format).items() if name in own)
 
 
 def bundle_origins(name: str) -> Iterator[tuple[Config, Config]]:
     return ((config, shipped_config(bundle, name)) for bundle, config in released_configs(name))
+
+
+def _merged(own: Any, old: Any, new: Any) -> Any:
+    """A three-way merge, in which the user's edits win."""
+    if own == old:
+        return new
+    if not all(isinstance(part, dict) and part.get("_target_") == own.get("_target_") for part in (own, old, new)):
+        return own
+    parts = {key: _merged(*(part.get(key, REMOVED) for part in (own, old, new))) for key in new | own}
+    return {key: value for key, value in parts.items() if value is not REMOVED}
+
+
+def with_todays_keys(name: str, own: Config) -> Config:
+    """A config of format 4 still runs, but lacks the later flags. Any other config comes back as it is."""
+    if "fas_monai.bundle.start" not in json.dumps(own):
+        return own
+    pairs = [(configs[name], shipped_config(bundle, name)) for bundle, configs in released_bundles(4).items()]
+    todays = [(new, new) for _, new in pairs]
+    return dict(_merged(own, *min(todays + pairs, key=lambda pair: len(list(edits(pair[0], own))))))
+
+
+def upgrade_advice(configs: Mapping[str, Config], folder: Path) -> str:
+    """A sentence for a refused flag if the bundle with these configs lacks some of today's, and else empty text."""
+    if all(with_todays_keys(name, config) == config for name, config in configs.items()):
+        return ""
+    return f"An earlier release wrote this bundle. For today's flags, run: fas-monai upgrade {shlex.quote(str(folder))}"

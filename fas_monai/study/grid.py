@@ -17,7 +17,7 @@ from fas_monai.errors import InputError, listing, nearest, refusal_in
 from fas_monai.files import sha256, stamp
 from fas_monai.methods import method_flags
 from fas_monai.migrations import studies
-from fas_monai.migrations.configs import bundle_origins, is_outdated, released_bundles, upgraded
+from fas_monai.migrations.configs import bundle_origins, is_outdated, released_bundles, upgrade_advice, upgraded
 from fas_monai.networks import Classifier
 from fas_monai.runs import RunFolder
 from fas_monai.settings import TrainSettings, load_plugin_flag
@@ -212,7 +212,8 @@ class Grid:
             for key in flags:
                 if (top := key.replace("::", "#").partition("#")[0]) not in {*self._config, *method_flags()}:
                     hint = nearest(f"fas_{top}" if f"fas_{top}" in self._config else top, self._config)
-                    raise InputError(f"The bundle has no key '{key}'.{hint}")
+                    advice = upgrade_advice({"train": self._config}, self.config_file.parents[1])
+                    raise InputError(f"The bundle has no key '{key}'.{hint} {advice}".strip())
             logging.getLogger(ConfigWorkflow.__module__).setLevel(logging.ERROR)  # It warns that it keeps no log.
             ConfigWorkflow(str(self.config_file), logging_file=False, workflow_type="train", **overrides).initialize()
             self._checked_keys.add(frozenset(flags))
