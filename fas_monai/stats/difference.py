@@ -1,9 +1,9 @@
 """The interval and the test of the difference between two metrics: of two groups, or of two models.
 
 The interval is the range of the difference over the joint confidence ellipse of the two, in which each metric moves
-along its own confidence limits. So it keeps their skew near 0 and 1. This is the method of "Propagating
-imprecision: combining confidence intervals from independent sources" (2011), with the ellipse tilted by the
-bootstrap's correlation for metrics that share their patients.
+along its own confidence limits. So it keeps their skew near 0 and 1. This is Newcombe's method ("Propagating
+imprecision: combining confidence intervals from independent sources", 2011). We extend it to metrics that share their
+patients, by tilting the ellipse with the bootstrap's correlation.
 """
 
 import math
