@@ -13,7 +13,7 @@ from PIL import Image
 
 from benchmarks.harness import seconds
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
-from fas_monai.admission import OTHER_KIND
+from fas_monai.admission import OTHER_KIND, Verdict
 from fas_monai.admission.examination import examine_pixels
 from fas_monai.data.decode import decode
 from fas_monai.runs import TrainedModel
@@ -43,22 +43,33 @@ def _admitted(predictor, data, count):
 
 
 def _scored(predictor, data, rows):
-    """The rows with each image's status, and its distance if it reached the network."""
-    results = predictor.predict([Path(data, name) for name in rows["image"]])
-    early = [result.early for result in results]
+    """The rows with each image's status, and with its distance even if a test without the network withholds it."""
+    reader, verdicts = predictor.read, []
+
+    def read(name):
+        verdict, image, found, *_ = reader(Path(data, name))
+        verdicts.append(verdict)
+        if image is None and found.pixels is not None:
+            image = reader.preparation(found.pixels, found.retina)
+        return Reading(Verdict() if image is not None else verdict, image)
+
+    predictor.read = read
+    results, detector = predictor.predict(rows["image"].tolist()), predictor.outliers
+    verdicts = [first if first.reason else result.verdict for first, result in zip(verdicts, results, strict=True)]
     return rows.assign(
-        reason=[result.verdict.reason for result in results],
-        refused=[result.verdict.status == "refused" for result in results],
-        ungradable=[result.verdict.status == "ungradable" for result in results],
-        by_network=[result.verdict == OTHER_KIND for result in results],
-        distance=[np.nan if row is None else predictor.outliers(torch.tensor(row)[None]).item() for row in early],
+        reason=[verdict.reason for verdict in verdicts],
+        refused=[verdict.status == "refused" for verdict in verdicts],
+        ungradable=[verdict.status == "ungradable" for verdict in verdicts],
+        scored=[verdict.status == "ok" for verdict in verdicts],
+        beyond_limit=[result.verdict == OTHER_KIND for result in results],
+        distance=[np.nan if result.early is None else detector.distances(result.early[None])[0] for result in results],
     )
 
 
 def _summary(rows, by):
-    groups = rows.groupby(by)
-    counts = groups[["refused", "by_network", "ungradable"]].sum()
-    distances = groups["distance"].agg(["min", "median", "max"]).round(2)
+    groups = rows.groupby(by, observed=True)
+    counts = groups[["refused", "ungradable", "scored", "beyond_limit"]].sum()
+    distances = groups["distance"].agg(["min", "median", "max"]).astype(float).round(2)
     print(pd.concat([groups.size().rename("images"), counts, distances], axis=1).to_string(), end="\n\n")
 
 
