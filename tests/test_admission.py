@@ -190,6 +190,14 @@ def test_a_dim_field_with_reflections_and_no_retina_is_ungradable(models, signs_
     assert models["format 4"].judge(signs).status == "ok"
 
 
+def test_a_glow_behind_a_cataract_is_ungradable_however_noisy_the_sensor(models, signs_of):
+    rows, columns = np.mgrid[:256, :256]
+    glow = 1 + np.exp(-((rows - 128) ** 2 + (columns - 190) ** 2) / 300)[..., None]
+    shading = 1 + 1.5 * gaussian_filter(np.random.default_rng(1).normal(size=(256, 256)), 3)[..., None]
+    verdict = models["new"].judge(signs_of(noisy(glow * shading * [90, 35, 10], 8)))
+    assert str(verdict) == "ungradable: it shows no retinal vessels"
+
+
 def test_a_handheld_cameras_flare_is_ungradable(models, signs_of):
     rows, columns = np.mgrid[:256, :256]
     flare = np.clip((np.hypot(rows - 60, columns - 128) - 105) / 15, 0, 1)[..., None] * (rows > 110)[..., None]

@@ -16,8 +16,8 @@ from fas_monai.tables.status import SEEN_IMAGE
 
 _SMALLEST_RETINA = 16
 # Shares of the retina on long dark lines. A clear photograph has about 0.01.
-_ANY_VESSELS, _CLEAR_VESSELS = 0.0001, 0.003
-_VISIBLE_DETAIL = 1.5  # in grey levels of an 8-bit file
+_ANY_VESSELS, _CLEAR_VESSELS = 0.0007, 0.003
+_VISIBLE_DETAIL = 0.7  # in grey levels of an 8-bit file
 _NO_VESSELS = "it shows no retinal vessels"
 _COVERED = "most of the retina is covered or in shadow"
 
@@ -69,7 +69,8 @@ def _hidden_retina(measures: dict[str, float], limits: FundusLimits) -> Iterator
     if measures.get("patchiness", 0) > limits.patchiness:
         yield "a flare or a reflection covers much of it"
     # Scars and exudates hide the vessels from their measure, so an image with visible detail needs none.
-    is_featureless = measures["detail"] * min(measures["levels"], 255) < _VISIBLE_DETAIL
+    is_noise = measures["grain"] > limits.grain
+    is_featureless = is_noise or measures["detail"] * min(measures["levels"], 255) < _VISIBLE_DETAIL
     if limits.needs_vessels and is_featureless and measures["dark_lines"] < _ANY_VESSELS:
         yield _NO_VESSELS
 
