@@ -132,6 +132,8 @@ def without_seen(
     if copies.any() and keep:
         return results, [f"The model was trained or tuned on {copies.sum():,} of these images, which flatters it."]
     patients, shares_a_folder = _seen_patients(trained, manifest, places)
+    if known.salt:  # An export holds no ids, so only a known image can tell its patient.
+        patients = patients | np.isin(people := manifest.people()[places], people[copies])
     # Another site may number its patients alike. Only images in common, or a folder in common, tell one source.
     is_one_source = shares_a_folder or copies.any()
     if count := np.count_nonzero(patients & ~copies):
