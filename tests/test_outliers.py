@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -17,9 +19,9 @@ from scipy.ndimage import gaussian_filter
 from sklearn.covariance import LedoitWolf
 
 from benchmarks.spoiled_images import FAULTS
-from fas_monai.admission import OTHER_KIND
+from fas_monai.admission import OTHER_KIND, describe
+from fas_monai.cli import main
 from fas_monai.components import build
-from fas_monai.deploy import ExportedModel
 from fas_monai.networks.outliers import LIMIT, OutlierDetector, early_features, early_layer, ledoit_wolf
 from fas_monai.runs import TrainedModel
 
@@ -136,17 +138,88 @@ def test_another_kind_is_refused_in_the_test_split_and_in_inference(changes, fla
     assert TrainedModel(tmp_path / "run").record["statuses"]["test"] == {"ok": 8, "refused": 2, "ungradable": 1}
 
 
-def test_the_detector_travels_with_an_export(flags, command, tmp_path):
-    run_config("train", output_dir=tmp_path / "run", **flags)
-    command("export", tmp_path / "run", "--out", tmp_path / "model")
-    shutil.rmtree(tmp_path / "run")
-    run_config("evaluate", output_dir=tmp_path / "model", manifest=flags["manifest"], eval_dir=tmp_path, replicates=50)
+@pytest.fixture(scope="module")
+def export(flags, tmp_path_factory):
+    """Its run is gone."""
+    root = tmp_path_factory.mktemp("export")
+    run_config("train", output_dir=root / "run", **flags)
+    main(["export", str(root / "run"), "--out", str(root / "model"), "--onnx"])
+    shutil.rmtree(root / "run")
+    return root / "model"
+
+
+def test_an_export_refuses_in_evaluation_torchscript_and_onnx(export, flags, tmp_path):
+    import onnxruntime
+
+    run_config("evaluate", output_dir=export, manifest=flags["manifest"], eval_dir=tmp_path, replicates=50)
     assert_only_skin_is_refused(tmp_path / "predictions.csv")
-    predictor, folder = ExportedModel(tmp_path / "model").predictor, flags["manifest"].parent / "in"
-    readings = [predictor.read(folder / name) for name in ("skin_0.dcm", "own_30.dcm")]
-    assert [result.verdict.status for result in predictor.score(readings)] == ["refused", "ok"]
-    images = torch.stack([reading.image for reading in readings]).float()
-    assert torch.jit.load(tmp_path / "model" / "models" / "model.ts")(images).isnan()[:, 0].tolist() == [True, False]
+    read, folder = TrainedModel(export).predictor().read, flags["manifest"].parent / "in"
+    images = torch.stack([read(folder / name).image for name in ("skin_0.dcm", "own_30.dcm")]).float()
+    session = onnxruntime.InferenceSession(export / "models" / "model.onnx", providers=["CPUExecutionProvider"])
+    scripted = torch.jit.load(export / "models" / "model.ts")(images).detach().numpy()
+    for logits in (scripted, session.run(None, {"image": images.numpy()})[0]):
+        assert np.isnan(logits[:, 0]).tolist() == [True, False]
+
+
+def test_deployment_and_monais_own_operator_refuse(export, command, tmp_path):
+    pytest.importorskip("monai.deploy")
+    from tests.stock_application import probabilities
+
+    images = {"skin": lesion(0), "retina": retina(60, SIDE)}
+    for name, pixels in images.items():
+        save(ophthalmic(pixels), tmp_path / "in" / f"{name}.dcm")
+    command("deploy", export, "--input", tmp_path / "in", "--out", tmp_path / "out")
+    rows = pd.read_csv(tmp_path / "out" / "results.csv").sort_values("file")
+    assert rows["status"].tolist() == ["ok", "refused"] and OTHER_KIND.reason in rows["note"].iloc[1]
+    found = probabilities(export / "models" / "model.ts", [(pixels, {}) for pixels in images.values()])
+    assert np.isnan(found[:, 0]).tolist() == [True, False]
+
+
+def patterned(seed):
+    """A synthetic retina from a camera that shows the choroid's pattern much more than the first."""
+    texture = gaussian_filter(np.random.default_rng(seed).normal(size=(SIDE, SIDE, 1)), (2, 2, 0))
+    return (retina(seed, SIDE, seed % 2) * (1 + 2 * texture)).clip(0, 255).astype(np.uint8)
+
+
+@pytest.mark.parametrize("is_new_camera", [False, True])
+def test_an_adapted_model_takes_its_site_and_refuses_another_kind(is_new_camera, export, command, tmp_path):
+    camera = patterned if is_new_camera else lambda seed: retina(seed, SIDE, seed % 2)
+    manifest = write_manifest(tmp_path, lambda seed: camera(100 + seed), {"skin_0": lesion(0), "skin_1": lesion(1)})
+    rows = pd.read_csv(manifest)
+    rows.loc[36, "split"] = "train"  # A stray image among those that it learns from must change nothing.
+    old, paths = TrainedModel(export).predictor(), list(map(Path, rows["image"]))
+    assert any(result.verdict == OTHER_KIND for result in old.predict(paths[:28])) == is_new_camera
+    old.outliers = None
+    scores = np.array([result.logits[0] for result in old.predict(paths)])
+    # So short a training learns nothing, and adapt refuses a model that is worse than chance.
+    rows["label"] = (pd.Series(scores).groupby(rows["split"]).rank(pct=True) > 0.5) * 1
+    rows.to_csv(manifest, index=False)
+    command("adapt", export, "--manifest", manifest, "--out", tmp_path / "new", "--replicates", 50)
+    run_config("inference", output_dir=tmp_path / "new", manifest=manifest, predictions=tmp_path / "p.csv")
+    found = statuses(tmp_path / "p.csv")
+    assert list(found.values()) == ["ok"] * 36 + [str(OTHER_KIND)] * 2
+    assert statuses(tmp_path / "new" / "val_predictions.csv") | statuses(tmp_path / "new" / "predictions.csv") == found
+    new = TrainedModel(tmp_path / "new")
+    assert torch.equal(new.predictor().outliers.mean, old.network.outliers.mean) != is_new_camera
+    assert ("The old model would refuse" in " ".join(new.record["cautions"])) == is_new_camera
+
+
+def test_a_run_that_began_with_the_tests_of_scene_keeps_its_training_images(flags, tmp_path):
+    rows = pd.read_csv(flags["manifest"])
+    noise = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 1)) * np.array([1, 0.5, 0.3])
+    page = (0.4 * noise + 0.6 * retina(70, SIDE, whole_frame=True)).astype(np.uint8)
+    rows.loc[0, "image"] = str(save(ophthalmic(page), tmp_path / "stray.dcm"))
+    rows.to_csv(tmp_path / "m.csv", index=False)
+    flags = flags | {"manifest": tmp_path / "m.csv", "epochs": 2}
+    with (
+        patch("fas_monai.datasets.cohort.describe", lambda images, **_: describe(images)),  # As format 4 did.
+        patch("fas_monai.training.epochs.write_history", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run_config("train", output_dir=tmp_path / "begun", **flags)
+    for name in ("begun", "new"):
+        run_config("train", output_dir=tmp_path / name, **flags)
+    assert [TrainedModel(tmp_path / name).record["train_images"]["all"] for name in ("begun", "new")] == [19, 20]
 
 
 def test_a_feature_cache_without_early_features_opens(flags, tmp_path, monkeypatch):
