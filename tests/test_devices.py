@@ -124,7 +124,7 @@ def test_loader_workers_start_once_and_a_resumed_run_ends_the_same(tiny, tmp_pat
     flags["cache_dir"], forks, fork = tmp_path / "cache", [], os.fork
     monkeypatch.setattr(os, "fork", lambda: forks.append(1) or fork())
     run_config("train", output_dir=tmp_path / "whole", **flags)
-    assert len(forks) == 2 * 5  # To prepare, train, validate, calibrate and test.
+    assert len(forks) == 2 * 6  # To prepare, train, validate, calibrate, sample for the detector, and test.
     interrupt(monkeypatch, output_dir=tmp_path / "cut", **flags)
     run_config("train", output_dir=tmp_path / "cut", **flags)
     assert (tmp_path / "cut" / "predictions.csv").read_text() == (tmp_path / "whole" / "predictions.csv").read_text()

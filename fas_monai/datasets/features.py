@@ -126,7 +126,8 @@ class FrozenFeatures(Transform):
         """The keys are the digests of the images' pixels."""
         network, batch = self._network, torch.stack(list(images.values())).to(self.device)
         if self.images.spatial_dims == 2 and self.early_layer is None:
-            self.early_layer = early_layer(network, batch[:1])
+            with full_precision():
+                self.early_layer = early_layer(network, batch[:1])
         layer = self.early_layer
         with torch.no_grad(), full_precision(), early_features(network, layer) if layer else nullcontext([]) as early:
             features = network.encode(batch).cpu()

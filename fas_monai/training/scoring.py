@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fas_monai.admission import OTHER_KIND, Verdict
-from fas_monai.backends import fixed_kernels
+from fas_monai.backends import fixed_kernels, full_precision
 from fas_monai.datasets import CohortDataset
 from fas_monai.datasets.cache import PreparedImages
 from fas_monai.datasets.cohort import Cohort
@@ -80,7 +80,8 @@ class CohortScorer:
         if isinstance(self.images, FrozenFeatures):
             self.images.early(items)
             return self.images.early_layer
-        return early_layer(unwrapped(self.network), self.images(items[0])["image"][None].to(self.device))
+        with full_precision():
+            return early_layer(unwrapped(self.network), self.images(items[0])["image"][None].to(self.device))
 
     def validate(self) -> list[Result]:
         """The validation images' results. The network then has its outlier detector, if one can be fitted."""
