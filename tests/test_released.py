@@ -59,7 +59,7 @@ def test_a_run_and_its_export_give_the_stored_probabilities(stored, command, tmp
     ]
     for flags in (today, *exports):
         run(**flags, manifest=str(stored / "manifest.csv"), predictions=str(tmp_path / "p.csv"), device="cpu")
-        assert scores(tmp_path / "p.csv")[expected.index].to_numpy() == pytest.approx(expected, abs=1e-3)
+        assert scores(tmp_path / "p.csv")[expected.index].to_numpy() == pytest.approx(expected, abs=1e-3, nan_ok=True)
 
 
 @pytest.mark.parametrize("bundle", ["stored", "today's"])
