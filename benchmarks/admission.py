@@ -92,17 +92,15 @@ def kinds(run, data, count=300, split="test", out=None):
         rows.to_csv(out, index=False)
 
 
-def withheld(run, data, split="test", out=None):
-    """The photographs without a result, by site, quality, age and grade. `out` gets their rows."""
-    rows = pd.read_csv(Path(data, "sites.csv")).query(f"split == '{split}'")
-    rows = _scored(TrainedModel(run).predictor(), data, rows)
+def ungradable(run, data, split="test"):
+    """The split's ungradable photographs by site, quality, age and grade. It makes no pass through the network."""
+    rows, admission = pd.read_csv(Path(data, "sites.csv")).query(f"split == '{split}'"), TrainedModel(run).admission
+    rows["ungradable"] = [admission.read([Path(data, name)])[0].status == "ungradable" for name in rows["image"]]
     quality = pd.read_csv(Path(data, "deepdrid", "manifest.csv"))
     rows["quality"] = rows["image"].map(dict(zip("deepdrid/" + quality["image"], quality["quality"], strict=True)))
-    rows["age"] = pd.cut(rows["age"], [1, 50, 65, 200], right=False)
+    rows["age"] = pd.cut(rows["age"], [2, 50, 65, 200], right=False)  # ODIR-5K's age of 1 is a placeholder.
     for by in ("site", "quality", "age", "grade"):
-        _summary(rows, by)
-    if out:
-        rows.to_csv(out, index=False)
+        print(rows.groupby(by, observed=True)["ungradable"].agg(["size", "sum", "mean"]).round(3), end="\n\n")
 
 
 def spoiled(run, data, count=100):
@@ -149,4 +147,4 @@ def speed(run, data, count=60):
 
 
 if __name__ == "__main__":
-    fire.Fire({function.__name__: function for function in (kinds, withheld, spoiled, surrounds, speed)})
+    fire.Fire({function.__name__: function for function in (kinds, ungradable, spoiled, surrounds, speed)})
