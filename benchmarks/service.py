@@ -2,14 +2,17 @@
 
 python -m benchmarks.service visits BUNDLE DEEPDRID_FOLDER
 python -m benchmarks.service endurance
+python -m benchmarks.service growth
 """
 
 import os
+import re
+import shutil
 import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import count, islice, pairwise, product
 from pathlib import Path
 
 import fire
@@ -20,23 +23,30 @@ from scipy.stats import binomtest
 
 from benchmarks.harness import BUNDLE_RUN, measure, train_config, write_images
 from fas_monai.deploy.ledger import LEDGER, transaction
-from fas_monai.deploy.schema import REPORT_FOLDERS
+from fas_monai.deploy.schema import REPORT_FOLDERS, Report
+from fas_monai.deploy.tables import REFERRALS, RESULTS
 from tests.clinic import retaken
 from tests.dicom_files import ophthalmic, save
 from tests.hospital import FORWARD, Hospital, chain, cited, until
 from tests.retinas import retina
 
-TABLES = "results.csv", "referrals.csv"
+TABLES = RESULTS, REFERRALS
 
 
-def is_finished(out, images):
+def is_idle(out):
     """Every image has its row, every visit its answer, and the archive every report."""
     with transaction(out / LEDGER, writes=False) as ledger:
         if list(ledger.open_visits()) or ledger.unfiled() or any(list(ledger.due(kind)) for kind in REPORT_FOLDERS):
             return False
         if any((state := ledger.table(name)).is_stale or ledger.lines(name, state.last_row) for name in TABLES):
             return False
-        return len(ledger.images()) == images and not any((out / "incoming").glob("[0-9]*"))
+        return not any((out / "incoming").glob("[0-9]*"))
+
+
+def is_finished(out, images):
+    with transaction(out / LEDGER, writes=False) as ledger:
+        has_all = len(ledger.images()) == images
+    return has_all and is_idle(out)
 
 
 def usage(process):
@@ -122,7 +132,7 @@ def check_visits(archived, out, expected):
     }
 
 
-def endurance(images=1000, senders=4, kills=20, further=1000, seed=0):
+def endurance(images=1000, senders=4, kills=20, further=1000, seed=0, bundle=None):
     """Synthetic images and a tiny network. A camera sends a visit at a time, and repeats what was not confirmed.
 
     The archive is killed for the middle third of the kills. Then one process gets `further` images, for memory.
@@ -152,7 +162,7 @@ def endurance(images=1000, senders=4, kills=20, further=1000, seed=0):
                 cameras.submit(camera, [p for i, p in enumerate(part) if i // 4 % senders == n]) for n in range(senders)
             ]
 
-        flags, archive = (tiny_model(root), "--forward", FORWARD, "--wait", 1), hospital.start_archive()
+        flags, archive = (bundle or tiny_model(root), "--forward", FORWARD, "--wait", 1), hospital.start_archive()
         sending, busy = send(paths[:images]), 0
         for kill in range(kills):
             service = hospital.start_service(*flags)
@@ -201,5 +211,92 @@ def endurance(images=1000, senders=4, kills=20, further=1000, seed=0):
         raise SystemExit("A check failed.")
 
 
+def fill(out, images):
+    """Copy the folder's one visit, under other ids, until it has so many images. Their reports are empty files."""
+    with transaction(out / LEDGER) as ledger:
+        (visit,), members = ledger.visits(), ledger.images()
+        thumbnails, (referral,) = ledger.thumbnails(members), ledger.rows_about(REFERRALS, visit.key).values()
+        results = [row for image in members for row in ledger.rows_about(RESULTS, image.uid).values()]
+
+        def add_report(name, kind, subject):
+            ledger.add_report(report := Report(name, study, study, kind, subject, name, False, False, True), None)
+            (out / report.file).touch()
+
+        for number in range(1, images // len(members)):
+            key, study, patient = f"v{number}", f"1.5.{number}", f"earlier {number}"
+            ledger.add_visit(visit._replace(key=key, study=study, patient=patient))
+            who = {"patient_id": patient, "study_uid": study}
+            ledger.put_row(REFERRALS, key, referral | who | {"visit_key": key})
+            add_report(f"{study}.8", "visit", key)
+            add_report(f"{study}.9", "pdf", key)
+            for index, (image, row) in enumerate(zip(members, results, strict=True)):
+                uid, pixels = f"{study}.{index}", 4 * number + index
+                names = dict.fromkeys(("uid", "scan", "report", "content"), uid)
+                ledger.add_image(image._replace(study=study, patient=patient, visit=key, pixels=pixels, **names))
+                ledger.add_thumbnail(uid, thumbnails[image.scan])
+                ledger.put_row(RESULTS, uid, row | who | {"sop_instance_uid": uid})
+                add_report(uid, "image", uid)
+        ledger.mark_filed()
+
+
+def last_line(path):
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 2000, 0))
+        return file.read().splitlines()[-1].decode()
+
+
+def growth(sizes=(1000, 100_000), visits=10, bundle=None):
+    """What a visit of four synthetic images costs a tiny network's service, by the images that its folder has.
+
+    A visit is either new, or has its right eye after it was answered, so that its row in referrals.csv changes.
+    """
+    with tempfile.TemporaryDirectory() as name, Hospital(name) as hospital:
+        root, pixels, found = Path(name), retina(0, 128), {}
+        flags = bundle or tiny_model(root), "--forward", FORWARD, "--wait", 1, "--threshold", 1
+
+        def send(patient, eyes, referral):
+            """The seconds from the last image's confirmation to the visit's row."""
+            paths = []
+            for eye, field in product(eyes, range(2)):
+                who = {"PatientID": str(patient), "StudyInstanceUID": f"1.2.{patient}", "ImageLaterality": eye}
+                image = ophthalmic(retaken(pixels, patient, eye, field), **who)
+                paths.append(save(image, root / "in" / image.SOPInstanceUID))
+            assert hospital.send(paths) == paths
+            start, table = time.perf_counter(), hospital.out / REFERRALS
+            row = re.compile(f"{patient},.*,{referral},")
+            until(lambda: table.exists() and row.match(last_line(table)), 600, 0.05)
+            return time.perf_counter() - start
+
+        def finish():
+            until(lambda: is_idle(hospital.out), 600)
+
+        hospital.start_archive()
+        service, patients = hospital.start_service(*flags), count()
+        send(next(patients), "LR", "no referral")
+        finish()
+        service.terminate()
+        service.wait()
+        first = hospital.out
+        for size in sizes:
+            fill(out := shutil.copytree(first, root / str(size)), size)
+            hospital.out = out
+            service = hospital.start_service(*flags)
+            send(next(patients), "LR", "no referral")  # The first visit loads fonts and writes both tables whole.
+            for kind, parts in {"new": ["LR"], "answered twice": ["L", "R"]}.items():
+                finish()
+                before, waits = usage(service)[0], []
+                for patient in islice(patients, visits):
+                    waits += [send(patient, eyes, "retake" if eyes == "L" else "no referral") for eyes in parts]
+                finish()
+                found[kind, size] = {
+                    "CPU seconds a visit": (usage(service)[0] - before) / visits,
+                    "median seconds to the table": np.median(waits),
+                    "longest": max(waits),
+                }
+            service.terminate()
+            service.wait()
+    print(pd.DataFrame(found).T.sort_index().round(2).to_string())
+
+
 if __name__ == "__main__":
-    fire.Fire({"visits": visits, "endurance": endurance})
+    fire.Fire({"visits": visits, "endurance": endurance, "growth": growth})
