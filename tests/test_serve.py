@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -319,3 +320,11 @@ def test_a_volume_in_two_parts_is_scored_whole(exported_oct, tmp_path):
     )
     assert waiting(exported_oct, tmp_path, parts[1:]).step()  # A part that comes again withdraws nothing.
     assert len(list(tmp_path.glob("*.dcm"))) == 1 and not (tmp_path / "superseded").exists()
+
+
+def test_a_torchvision_of_another_build_is_named(exported, tmp_path, monkeypatch):
+    (tmp_path / "timm.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "timm", raising=False)
+    with pytest.raises(InputError, match="install both from one source"):
+        ExportedModel(exported)

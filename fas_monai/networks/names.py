@@ -23,7 +23,13 @@ def resolve(name: str, spatial_dims: int) -> tuple[Literal["volume", "timm", "tr
     if "/" in name:
         require_extra("transformers", f"--backbone {name}", "transformers")
         return "transformers", name
-    import timm
+    try:
+        import timm
+    except RuntimeError as error:
+        raise InputError(
+            f"timm cannot be imported ({error}). That happens when torch and torchvision are of different builds: "
+            "install both from one source."
+        ) from error
 
     short = name.casefold().replace("-", "_").replace("vgg_16", "vgg")
     full = SHORT_NAMES.get(short, name)
