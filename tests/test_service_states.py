@@ -85,7 +85,7 @@ class Clinic(RuleBasedStateMachine):
     @rule()
     def forward(self):
         with suppress(ConnectionError):
-            return self.forwarder.step(threading.Event())
+            self.forwarder.step(threading.Event())
 
     @rule(is_up=st.booleans())
     def outage(self, is_up):
@@ -148,7 +148,7 @@ class Clinic(RuleBasedStateMachine):
             self.archive.start()
             self.refusals = 0
             self.work()
-            while self.forward():
+            while self.forwarder.step(threading.Event()):
                 pass
             if self.sent:
                 self.check()
