@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 import fire
 import pandas as pd
 
-from fas_monai.adapt.command import adapt_model
-from fas_monai.adapt.options import AdaptOptions
 from fas_monai.runs import TrainedModel
+from fas_monai.workflows.adapt.command import adapt_model
+from fas_monai.workflows.adapt.options import AdaptOptions
 
 
 def timed(work):

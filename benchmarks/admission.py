@@ -13,9 +13,9 @@ from PIL import Image
 
 from benchmarks.harness import seconds
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
-from fas_monai.admission import OTHER_KIND, Verdict
-from fas_monai.admission.examination import examine_pixels
-from fas_monai.data.decode import decode
+from fas_monai.images.admission import OTHER_KIND, Verdict
+from fas_monai.images.admission.examination import examine_pixels
+from fas_monai.images.decode import decode
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.predictor import Reading
 

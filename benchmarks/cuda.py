@@ -18,7 +18,7 @@ import torch
 import fas_monai
 from benchmarks import epoch_speed, input_speed, library_speed
 from benchmarks.cuda_checks import CHECKS
-from fas_monai.files import write_text
+from fas_monai.core.files import write_text
 
 _PACKAGES = ("monai", "pytorch-ignite", "timm", "numpy")
 

@@ -15,11 +15,11 @@ from scipy.stats import mannwhitneyu
 
 from benchmarks.harness import write_images
 from fas_monai import FASLossWrapper
-from fas_monai.backends import full_precision
+from fas_monai.core.backends import full_precision
+from fas_monai.core.shipped import BUNDLES
+from fas_monai.images.transforms.batches import batched
 from fas_monai.networks import Classifier
-from fas_monai.shipped import BUNDLES
 from fas_monai.training import TrainingInferer
-from fas_monai.transforms.batches import batched
 
 METHODS = ("plain", "fas", "balance", "oversample", "adversarial", "transfer", "group_dro")
 

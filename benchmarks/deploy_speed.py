@@ -9,8 +9,8 @@ import pandas as pd
 from PIL import Image
 
 from benchmarks.harness import BUNDLE_RUN, measure
-from fas_monai.data.phantoms import write_phantoms
-from fas_monai.shipped import shipped_bundle
+from fas_monai.core.shipped import shipped_bundle
+from fas_monai.images.phantoms import write_phantoms
 from tests.dicom_files import ophthalmic, save
 
 

@@ -17,7 +17,7 @@ from monai.handlers import ValidationHandler
 
 from benchmarks.harness import components, seconds, write_images
 from benchmarks.input_speed import stock_transforms
-from fas_monai.backends import for_training, full_precision
+from fas_monai.core.backends import for_training, full_precision
 
 # Training images: an epoch then takes up to a minute on one core.
 ON_CPU = {"fundus_resnet_fas": 640, "fundus_densenet_fas": 256, "oct_resnet_fas": 128, "oct_densenet_fas": 80}

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, ndtr, ndtri
 
-from fas_monai.data.split import fold_splits
 from fas_monai.stats.bootstrap import Model, bootstrap
 from fas_monai.stats.intervals import allowing_for_folds
 from fas_monai.stats.roc import observed
-from fas_monai.tasks.calibration import fit_platt
+from fas_monai.tables.splits import fold_splits
+from fas_monai.tables.tasks.calibration import fit_platt
 
 FEATURES, EPOCHS, PREVALENCE, BETWEEN_EYES = 32, 8, 0.3, 0.7
 

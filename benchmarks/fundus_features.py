@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from fas_monai.files import digest, replacing
+from fas_monai.core.files import digest, replacing
+from fas_monai.images.transforms import LoadImageFiled, PrepareRetinad
 from fas_monai.networks.backbones import IMAGENET_COLOURS
-from fas_monai.transforms import LoadImageFiled, PrepareRetinad
 
 SHARD, BATCH = 128, 16
 

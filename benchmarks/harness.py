@@ -12,7 +12,7 @@ import torch
 from monai.bundle import ConfigWorkflow
 from PIL import Image
 
-from fas_monai.shipped import shipped_bundle
+from fas_monai.core.shipped import shipped_bundle
 from tests.retinas import retina
 
 BUNDLE_RUN = ("monai.bundle", "run", "--config_file")

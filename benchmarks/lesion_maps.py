@@ -6,10 +6,10 @@ import pandas as pd
 from scipy.ndimage import zoom
 from scipy.special import expit
 
-from fas_monai.data.phantoms import phantoms
-from fas_monai.data.retina import bounds
-from fas_monai.explain.maps import evidence_map
+from fas_monai.images.phantoms import phantoms
+from fas_monai.images.retina import bounds
 from fas_monai.runs import TrainedModel
+from fas_monai.workflows.explain.maps import evidence_map
 
 ON_LESION = 0.25  # Of the deepest lesion's contrast.
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fas_monai import FASLossWrapper, GroupBalancedSampler
-from fas_monai.losses.baselines import AdversarialLoss, GroupDROLoss
+from fas_monai.fairness.losses.baselines import AdversarialLoss, GroupDROLoss
 
 FAS_OPTIONS = {
     "fas": {},

@@ -14,9 +14,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.fundus_features import features
+from fas_monai.deploy.monitor.drift import compare, find_alerts
+from fas_monai.deploy.monitor.visits import visit_table
 from fas_monai.deploy.schema import Image, Model
-from fas_monai.monitor.drift import compare, find_alerts
-from fas_monai.monitor.visits import visit_table
 from fas_monai.stats.drift import Moments, log_odds, sketch
 from tests.screened import screened
 

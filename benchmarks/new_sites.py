@@ -11,10 +11,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.fundus_features import features
-from fas_monai.adapt.refit import FEWEST_PATIENTS, refit
 from fas_monai.runs import TrainedModel
 from fas_monai.stats.floor import sensitivity_floor
 from fas_monai.stats.power import patients_by_class
+from fas_monai.workflows.adapt.refit import FEWEST_PATIENTS, refit
 
 FLOOR = 0.85
 

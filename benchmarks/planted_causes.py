@@ -11,10 +11,10 @@ from sklearn.linear_model import LogisticRegression
 from fas_monai.audit.cases import Cases
 from fas_monai.audit.gaps import find_gaps
 from fas_monai.audit.subsets import measure
-from fas_monai.explain.diagnosis import diagnose
-from fas_monai.explain.evidence import Cohort, Evidence
-from fas_monai.explain.last_layer import LastLayer
 from fas_monai.tables.attributes import Attribute
+from fas_monai.workflows.explain.diagnosis import diagnose
+from fas_monai.workflows.explain.evidence import Cohort, Evidence
+from fas_monai.workflows.explain.last_layer import LastLayer
 
 # What is planted in group b, and what should be named. No column records the last two.
 PLANTED = {name: name for name in ("case mix", "image quality", "shifted scores", "shortcut", "too few examples")}

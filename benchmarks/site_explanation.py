@@ -8,13 +8,13 @@ import pandas as pd
 
 from benchmarks.fundus_features import features
 from benchmarks.new_sites import linear_head
-from fas_monai.admission.examination import examine
 from fas_monai.audit.cases import Cases
-from fas_monai.explain.evidence import Cohort, Evidence
-from fas_monai.explain.options import ExplainOptions
-from fas_monai.explain.report import Explanation
+from fas_monai.images.admission.examination import examine
 from fas_monai.stats.groups import encode_groups
 from fas_monai.tables.attributes import Attribute
+from fas_monai.workflows.explain.evidence import Cohort, Evidence
+from fas_monai.workflows.explain.options import ExplainOptions
+from fas_monai.workflows.explain.report import Explanation
 
 
 def main(data, cache, out):

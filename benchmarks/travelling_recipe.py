@@ -12,8 +12,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.harness import train_config
 from fas_monai import compare_predictions
+from fas_monai.core.tensors import load_tensors, save_tensors
 from fas_monai.runs.folder import RunFolder
-from fas_monai.tensors import load_tensors, save_tensors
 
 TRAIN = train_config("fundus_resnet_fas")
 FLAGS = {"task": "grades", "label_column": "grade", "positive": "2,3,4", "method": "plain", "views": 1}

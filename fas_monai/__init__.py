@@ -1,17 +1,19 @@
 """Fair Adaptive Scaling for MONAI. The names load on first use, so that an audit never imports torch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fas_monai.core.lazy import lazy_names
+from fas_monai.runs.migrations.paths import moved_from
 
 if TYPE_CHECKING:
     from fas_monai.audit import audit_predictions, compare_predictions
-    from fas_monai.data.datalist import add_groups
-    from fas_monai.data.samplers import GroupBalancedSampler, GroupStratifiedBatchSampler
-    from fas_monai.errors import InputError
-    from fas_monai.handlers import ESAUC, EquityScaled, FASHandler
-    from fas_monai.losses import FASLossWrapper
-    from fas_monai.metrics import EquityScaledMetric, ESAUCMetric, compute_es_auc
-    from fas_monai.trainer import FASTrainer
+    from fas_monai.core.errors import InputError
+    from fas_monai.fairness.datalist import add_groups
+    from fas_monai.fairness.handlers import ESAUC, EquityScaled, FASHandler
+    from fas_monai.fairness.losses import FASLossWrapper
+    from fas_monai.fairness.metrics import EquityScaledMetric, ESAUCMetric, compute_es_auc
+    from fas_monai.fairness.samplers import GroupBalancedSampler, GroupStratifiedBatchSampler
+    from fas_monai.fairness.trainer import FASTrainer
 
 __version__ = "0.1.0"
 
@@ -33,27 +35,24 @@ __all__ = [
 ]
 
 _MODULES = {
-    "ESAUC": "handlers",
-    "ESAUCMetric": "metrics",
-    "EquityScaled": "handlers",
-    "EquityScaledMetric": "metrics",
-    "FASHandler": "handlers",
-    "FASLossWrapper": "losses",
-    "FASTrainer": "trainer",
-    "GroupBalancedSampler": "data.samplers",
-    "GroupStratifiedBatchSampler": "data.samplers",
-    "InputError": "errors",
-    "add_groups": "data.datalist",
+    "ESAUC": "fairness.handlers",
+    "ESAUCMetric": "fairness.metrics",
+    "EquityScaled": "fairness.handlers",
+    "EquityScaledMetric": "fairness.metrics",
+    "FASHandler": "fairness.handlers",
+    "FASLossWrapper": "fairness.losses",
+    "FASTrainer": "fairness.trainer",
+    "GroupBalancedSampler": "fairness.samplers",
+    "GroupStratifiedBatchSampler": "fairness.samplers",
+    "InputError": "core.errors",
+    "add_groups": "fairness.datalist",
     "audit_predictions": "audit",
     "compare_predictions": "audit",
-    "compute_es_auc": "metrics",
+    "compute_es_auc": "fairness.metrics",
 }
+_SOURCES = {name: f"{__name__}.{module}:{name}" for name, module in _MODULES.items()}
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(__name__, _SOURCES | moved_from(__name__))
 
 
 def __dir__() -> list[str]:

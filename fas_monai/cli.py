@@ -11,8 +11,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeAlias
 
-from fas_monai.arguments import parse
-from fas_monai.errors import InputError, print_any_text
+from fas_monai.core.arguments import parse
+from fas_monai.core.errors import InputError, print_any_text
 
 Command: TypeAlias = Callable[..., None]
 COMMANDS: dict[str, tuple[Command, str | None]] = {}
@@ -57,7 +57,7 @@ def manifest(
         overwrite: replace a manifest that this command wrote.
         encoding: of the data set's table, if it was saved again in another than UTF-8, UTF-16 or Windows-1252.
     """
-    from fas_monai.data import public
+    from fas_monai.tables import public_datasets as public
     from fas_monai.tables.writing import has_header, write_csv
 
     root, path = Path(folder).expanduser().resolve(), Path(out).expanduser().resolve()
@@ -120,7 +120,7 @@ def compare(file_a: str, file_b: str, *, out: str, **flags: Any) -> None:
     _show(compare_predictions(file_a, file_b, **flags), out)
 
 
-@command("fas_monai.explain.options:ExplainOptions")
+@command("fas_monai.workflows.explain.options:ExplainOptions")
 def explain(source: str, *, out: str, **flags: Any) -> None:
     """Test the possible causes of each gap between groups, and say what to try next.
 
@@ -128,12 +128,12 @@ def explain(source: str, *, out: str, **flags: Any) -> None:
         source: A run's folder, or a table of predictions with the flags of audit.
         out: The folder for report.html, explanation.csv and causes.csv. A run's report shows patient images.
     """
-    from fas_monai.explain.command import explanation_of
+    from fas_monai.workflows.explain.command import explanation_of
 
     _show(explanation_of(Path(source).expanduser(), Path(out).expanduser(), flags), out)
 
 
-@command("fas_monai.adapt.options:AdaptOptions")
+@command("fas_monai.workflows.adapt.options:AdaptOptions")
 def adapt(model: str, *, out: str, **flags: Any) -> None:
     """Fit a model to a new site from a few dozen of its labelled patients.
 
@@ -141,8 +141,8 @@ def adapt(model: str, *, out: str, **flags: Any) -> None:
         model: A run's folder, or an exported bundle. It is never changed.
         out: The new or empty folder that becomes the new run.
     """
-    from fas_monai.adapt.command import adapt_model
-    from fas_monai.adapt.options import AdaptOptions
+    from fas_monai.workflows.adapt.command import adapt_model
+    from fas_monai.workflows.adapt.options import AdaptOptions
 
     adapt_model(Path(model).expanduser().resolve(), Path(out).expanduser().resolve(), AdaptOptions(**flags))
 
@@ -159,7 +159,7 @@ def study(file: str, *, out: str, data: str | None = None, workers: int | None =
         dry_run: check the grid and list its runs, and train nothing.
     """
     flags = dict(locals())
-    from fas_monai.study.command import Options, run_study
+    from fas_monai.workflows.study.command import Options, run_study
 
     run_study(Options(**flags))
 
@@ -171,7 +171,7 @@ def upgrade(folder: str) -> None:
     Args:
         folder: an export, or a copy of a bundle.
     """
-    from fas_monai.upgrade import upgrade_configs
+    from fas_monai.workflows.upgrade import upgrade_configs
 
     upgrade_configs(Path(folder).expanduser().resolve())
 
@@ -184,8 +184,8 @@ def bundle(name: str, *, out: str) -> None:
         name: a shipped bundle, such as fundus_resnet_fas or oct_densenet_fas.
         out: the new or empty folder that becomes the bundle.
     """
-    from fas_monai.files import new_folder
-    from fas_monai.shipped import shipped_bundle
+    from fas_monai.core.files import new_folder
+    from fas_monai.core.shipped import shipped_bundle
 
     source, folder = shipped_bundle(name), Path(out).expanduser().resolve()
     with new_folder(folder) as scratch:
@@ -216,7 +216,7 @@ def export(
         version: the model's, as three numbers.
     """
     flags = dict(locals())
-    from fas_monai.export.command import Options, export_run
+    from fas_monai.workflows.export.command import Options, export_run
 
     export_run(Options(**flags))
 
@@ -247,7 +247,7 @@ def deploy(
     start(Options(**flags))
 
 
-@command("fas_monai.serve.options:ServeOptions")
+@command("fas_monai.deploy.serve.options:ServeOptions")
 def serve(bundle: str, *, out: str, **flags: Any) -> None:
     """Receive ophthalmic DICOM over the network, score it, and send the reports to an archive.
 
@@ -255,13 +255,13 @@ def serve(bundle: str, *, out: str, **flags: Any) -> None:
         bundle: The folder that export wrote.
         out: The folder for the reports, results.csv and referrals.csv.
     """
-    from fas_monai.serve.command import run_service
-    from fas_monai.serve.options import ServeOptions
+    from fas_monai.deploy.serve.command import run_service
+    from fas_monai.deploy.serve.options import ServeOptions
 
     run_service(bundle, out, ServeOptions(**flags))
 
 
-@command("fas_monai.monitor.options:MonitorOptions")
+@command("fas_monai.deploy.monitor.options:MonitorOptions")
 def monitor(folder: str, *, out: str, **flags: Any) -> None:
     """Report whether a deployed model still fits its images, by month and by device.
 
@@ -269,8 +269,8 @@ def monitor(folder: str, *, out: str, **flags: Any) -> None:
         folder: The --out of deploy or serve.
         out: The folder for report.html, months.csv, alerts.csv and the plots.
     """
-    from fas_monai.monitor.command import monitor_folder
-    from fas_monai.monitor.options import MonitorOptions
+    from fas_monai.deploy.monitor.command import monitor_folder
+    from fas_monai.deploy.monitor.options import MonitorOptions
 
     monitor_folder(Path(folder).expanduser(), Path(out).expanduser(), MonitorOptions(**flags))
 

@@ -107,7 +107,7 @@ def _run(words, log, prepare):
     os.dup2(descriptor := os.open(log, os.O_WRONLY | os.O_APPEND), 1)
     os.dup2(descriptor, 2)
     os.umask(0o022)
-    from fas_monai.serve import forwarder, worker
+    from fas_monai.deploy.serve import forwarder, worker
 
     forwarder._PAUSE_AFTER_REFUSAL = forwarder._LONGEST_PAUSE = worker._PAUSE_AFTER_FAULT = 1
     if prepare:

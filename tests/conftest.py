@@ -13,8 +13,8 @@ from hypothesis import settings
 from scipy.special import expit
 
 from fas_monai.cli import main
-from fas_monai.data.phantoms import write_phantoms
-from fas_monai.errors import refusal_in
+from fas_monai.core.errors import refusal_in
+from fas_monai.images.phantoms import write_phantoms
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -24,7 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 # Processes that start at once, from one that has imported everything and trained nothing.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["fas_monai.study.command", "monai.handlers", "timm", "hypothesis", "pytest"])
+FORKS.set_forkserver_preload(["fas_monai.workflows.study.command", "monai.handlers", "timm", "hypothesis", "pytest"])
 
 
 def pytest_runtest_setup(item):

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
+from fas_monai.deploy.monitor.visits import Screening
 from fas_monai.deploy.referrals import answer_for
 from fas_monai.deploy.schema import Visit
-from fas_monai.monitor.visits import Screening
 
 
 def screened(images, model):

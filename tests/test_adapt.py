@@ -12,11 +12,11 @@ from conftest import run_config
 from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 
-from fas_monai.adapt.fitting import Local, check_enough
 from fas_monai.cli import main
-from fas_monai.errors import InputError
+from fas_monai.core.errors import InputError
 from fas_monai.runs import TrainedModel
 from fas_monai.tables.units import Units
+from fas_monai.workflows.adapt.fitting import Local, check_enough
 
 DENSENET = {"_target_": "DenseNet", "spatial_dims": 2, "in_channels": 3, "out_channels": 2, "init_features": 8}
 DENSENET |= {"growth_rate": 4, "block_config": [1, 1]}

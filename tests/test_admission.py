@@ -12,7 +12,7 @@ from scipy.ndimage import gaussian_filter, uniform_filter1d
 from sklearn.datasets import load_sample_images
 
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
-from fas_monai.admission import Admission, describe, examine
+from fas_monai.images.admission import Admission, describe, examine
 
 DISC = retina().any(axis=-1, keepdims=True)
 # What a model of an earlier release knows of its training images.

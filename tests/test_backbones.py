@@ -13,11 +13,11 @@ from conftest import config, run_config
 from monai.networks import nets
 
 from fas_monai import FASLossWrapper, InputError
-from fas_monai.migrations.configs import released_bundles
-from fas_monai.migrations.weights import migrate_network
+from fas_monai.core.tensors import load_tensors, save_tensors
+from fas_monai.images.transforms import PrepareRetinad
 from fas_monai.networks import Classifier, Design
-from fas_monai.tensors import load_tensors, save_tensors
-from fas_monai.transforms import PrepareRetinad
+from fas_monai.runs.migrations.configs import released_bundles
+from fas_monai.runs.migrations.weights import migrate_network
 
 
 def scores(path):

@@ -13,8 +13,8 @@ from conftest import ROOT
 from sklearn.metrics import f1_score
 
 from fas_monai import audit_predictions, cli, compare_predictions
-from fas_monai.arguments import parse
 from fas_monai.audit.options import AuditOptions, CompareOptions
+from fas_monai.core.arguments import parse
 from fas_monai.stats.metrics import METRICS
 
 NEEDED = {"file": "p.csv", "out": "o", "score": "s", "label": "l", "groups": "g"}

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fas_monai.errors import InputError, Problems
+from fas_monai.core.errors import InputError, Problems
 from fas_monai.tables.dates import holds_dates, read_dates
 
 FORMS = ["%Y-%m-%d", "%Y%m%d", "%Y-%m-%dT%H:%M:%SZ", "%d/%m/%Y", "%m/%d/%Y %I:%M %p", "%d.%m.%Y", "%d-%b-%y"]

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 from sklearn.metrics import cohen_kappa_score, recall_score
 
-from fas_monai.data.manifest import Layout
-from fas_monai.decisions import DecisionRule
-from fas_monai.decisions.choosing import RuleChooser
-from fas_monai.decisions.visits import answer_of, judge
+from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.decisions.choosing import RuleChooser
+from fas_monai.runs.decisions.visits import answer_of, judge
 from fas_monai.runs.outcome import Outcome
 from fas_monai.stats.groups import Groups
+from fas_monai.tables.manifest import Layout
 from fas_monai.tables.units import Units
 
 GRADES = {"task": "grades", "label_column": "grade", "positive": ["2", "3", "4"], "levels": list("01234")}

@@ -11,9 +11,9 @@ from PIL import Image
 from pydicom.encaps import encapsulate
 
 from fas_monai import InputError
-from fas_monai.data.decode import decode
-from fas_monai.data.discovery import find_images
-from fas_monai.transforms.fundus import prepare_fundus
+from fas_monai.images.decode import decode
+from fas_monai.images.discovery import find_images
+from fas_monai.images.transforms.fundus import prepare_fundus
 
 
 @pytest.fixture

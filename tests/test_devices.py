@@ -20,8 +20,8 @@ from test_training import interrupt
 
 from benchmarks import cuda, cuda_checks
 from fas_monai.networks import Classifier
-from fas_monai.study.launch import _start_worker
 from fas_monai.training import epochs
+from fas_monai.workflows.study.launch import _start_worker
 
 ON_DEVICE = {"device": "cuda:0", "num_workers": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:.*(pin_memory|GradScaler)")
@@ -129,7 +129,7 @@ def test_loader_workers_start_once_and_a_resumed_run_ends_the_same(tiny, tmp_pat
     run_config("train", output_dir=tmp_path / "cut", **flags)
     assert (tmp_path / "cut" / "predictions.csv").read_text() == (tmp_path / "whole" / "predictions.csv").read_text()
     forks.clear()
-    monkeypatch.setattr("fas_monai.datasets.features._SHARD", 20)
+    monkeypatch.setattr("fas_monai.training.datasets.features._SHARD", 20)
     run_config("train", output_dir=tmp_path / "frozen", **flags | {"frozen": True})
     assert len(forks) == 2  # For all six shards of features.
 
@@ -194,7 +194,7 @@ def test_on_a_gpu(name):
 
 
 def test_scoring_works_after_a_program_has_used_the_newer_tf32_switch():
-    script = "import torch\nfrom fas_monai.backends import full_precision\nmatmul = torch.backends.cuda.matmul\n"
+    script = "import torch\nfrom fas_monai.core.backends import full_precision\nmatmul = torch.backends.cuda.matmul\n"
     script += "matmul.fp32_precision = 'tf32'\nwith full_precision():\n    print(matmul.fp32_precision)\n"
     script += "print(matmul.fp32_precision)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)

@@ -17,8 +17,8 @@ from PIL import Image
 from test_tasks import labelled
 
 import fas_monai
-from fas_monai.study.grid import Grid
-from fas_monai.study.spec import Study
+from fas_monai.workflows.study.grid import Grid
+from fas_monai.workflows.study.spec import Study
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -21,15 +21,15 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.planted_causes import PLANTED, diagnoses, named_first, planted
 from fas_monai.cli import main
-from fas_monai.data.manifest import Layout, Manifest
-from fas_monai.errors import Problems
-from fas_monai.explain.maps import evidence_map, views_of
-from fas_monai.explain.options import ExplainOptions
-from fas_monai.explain.runs import _other_columns
+from fas_monai.core.errors import Problems
+from fas_monai.core.text import split_option
 from fas_monai.runs.predictor import Predictor, Reading
 from fas_monai.tables.attributes import read_crossed
-from fas_monai.tables.columns import split_option
+from fas_monai.tables.manifest import Layout, Manifest
 from fas_monai.tables.reading import Table
+from fas_monai.workflows.explain.maps import evidence_map, views_of
+from fas_monai.workflows.explain.options import ExplainOptions
+from fas_monai.workflows.explain.runs import _other_columns
 
 FLAGS = ("--score", "score", "--label", "label", "--replicates", 200)
 

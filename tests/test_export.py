@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from monai.bundle import ConfigParser, ckpt_export, run, verify_metadata
 from sklearn.metrics import roc_auc_score
 
-from fas_monai.errors import InputError, refusal_in
-from fas_monai.export.disclosure import may_show
-from fas_monai.transforms import LoadImageFiled, PrepareRetinad
+from fas_monai.core.errors import InputError, refusal_in
+from fas_monai.images.transforms import LoadImageFiled, PrepareRetinad
+from fas_monai.workflows.export.disclosure import may_show
 
 
 def run_inputs(trained, pictures, preprocess="contrast"):
@@ -149,7 +149,7 @@ def test_one_patient_in_a_group_hides_a_second_group():
 
 
 def test_a_killed_export_leaves_no_folder(tmp_path):
-    script = "import os, pathlib, sys\nfrom fas_monai.files import new_folder\n"
+    script = "import os, pathlib, sys\nfrom fas_monai.core.files import new_folder\n"
     script += (
         "with new_folder(pathlib.Path(sys.argv[1])) as folder:\n    (folder / 'a').touch()\n    os.kill(os.getpid(), 9)"
     )

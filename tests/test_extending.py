@@ -16,9 +16,9 @@ from test_docs import blocks, run_commands
 from test_training import interrupt
 
 from fas_monai import InputError
-from fas_monai.bundle import generate
 from fas_monai.methods import METHODS
-from fas_monai.settings import SETTINGS
+from fas_monai.training.bundle import generate
+from fas_monai.training.settings import SETTINGS
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def only_the_shipped_methods_stay():
 def test_the_committed_bundles_and_the_page_of_flags_are_fresh():
     files = generate.generated(ROOT)
     stale = [path for path, text in files.items() if not path.exists() or path.read_text(encoding="utf-8") != text]
-    assert stale == [], "Run: python -m fas_monai.bundle.generate"
+    assert stale == [], "Run: python -m fas_monai.training.bundle.generate"
     assert {path for path in (ROOT / "bundles").glob("*/*/*") if path.parent.name != "runs"} <= set(files)
 
 

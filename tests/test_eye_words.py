@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from fas_monai import InputError, audit_predictions
-from fas_monai.data.manifest import Layout, Manifest
+from fas_monai.tables.manifest import Layout, Manifest
 from fas_monai.tables.reading import Table
 
 WORDS = [("OS", "OD"), ("OI", "OD"), ("OE", "OD"), ("OG", "OD"), ("lt", "rt"), ("LE", "RE"), ("L", "R")]

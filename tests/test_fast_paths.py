@@ -16,10 +16,10 @@ from scipy.stats import chi2_contingency, ks_2samp
 
 from benchmarks.cuda_checks import check_gradients, gradient, shaken
 from fas_monai import InputError
-from fas_monai.datasets import cache
+from fas_monai.images.transforms import LoadImageFiled, Preparation, PrepareRetinad
+from fas_monai.images.transforms.batches import batched
 from fas_monai.training import BatchAugmentation, TrainingInferer
-from fas_monai.transforms import LoadImageFiled, Preparation, PrepareRetinad
-from fas_monai.transforms.batches import batched
+from fas_monai.training.datasets import cache
 
 
 def test_the_cache_decodes_once_and_notices_a_change(pictures, tmp_path, monkeypatch):
@@ -30,7 +30,9 @@ def test_the_cache_decodes_once_and_notices_a_change(pictures, tmp_path, monkeyp
     monkeypatch.setattr(cache, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
 
     def read(size=(32, 32)):
-        preparation = Preparation({"_target_": "fas_monai.transforms.PrepareRetinad", "keys": "image", "size": size})
+        preparation = Preparation(
+            {"_target_": "fas_monai.images.transforms.PrepareRetinad", "keys": "image", "size": size}
+        )
         return cache.PreparedImages(preparation, 2, tmp_path / "cache")(item)["image"]
 
     first = read()

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from test_training import record
 
 from fas_monai import InputError
-from fas_monai.data.split import fold_splits
+from fas_monai.tables.splits import fold_splits
 from fas_monai.training import epochs
 
 

@@ -8,8 +8,8 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from fas_monai.adapt.refit import refit
 from fas_monai.stats.logistic import Components, fit_logistic, patient_folds
+from fas_monai.workflows.adapt.refit import refit
 
 
 def test_each_of_many_fits_is_scikit_learns():

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fas_monai import InputError
-from fas_monai.data.decode import decode
-from fas_monai.data.manifest import Layout, Manifest
-from fas_monai.data.split import split_by_patient
+from fas_monai.images.decode import decode
+from fas_monai.tables.manifest import Layout, Manifest
+from fas_monai.tables.splits import split_by_patient
 
 CLEAN = (
     "image,label,patient,split,sex,age\na/1.png,1,007,train,Female,39.5\nb.png,0,7,val,None,40\nc.png,0,8,test,,61\n"

@@ -14,10 +14,10 @@ from test_training import interrupt
 from torch import nn
 
 from fas_monai import InputError
-from fas_monai.data.split import share_of_patients
-from fas_monai.losses.baselines import AdversarialLoss, GroupDROLoss
-from fas_monai.losses.giving_up import GivingUp
+from fas_monai.fairness.losses.baselines import AdversarialLoss, GroupDROLoss
+from fas_monai.fairness.losses.giving_up import GivingUp
 from fas_monai.networks import Classifier, Design, GroupClassifier
+from fas_monai.tables.splits import share_of_patients
 
 BCE = nn.BCEWithLogitsLoss(reduction="none")
 

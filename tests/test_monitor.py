@@ -15,11 +15,11 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 from fas_monai import InputError
 from fas_monai.deploy.ledger import LEDGER, transaction
+from fas_monai.deploy.monitor.drift import Alert, Comparison, compare, find_alerts, untested
+from fas_monai.deploy.monitor.matching import match
+from fas_monai.deploy.monitor.options import MonitorOptions
+from fas_monai.deploy.monitor.visits import visit_table
 from fas_monai.deploy.schema import Image, Model
-from fas_monai.monitor.drift import Alert, Comparison, compare, find_alerts, untested
-from fas_monai.monitor.matching import match
-from fas_monai.monitor.options import MonitorOptions
-from fas_monai.monitor.visits import visit_table
 from fas_monai.stats.drift import Moments, shift, sketch
 from fas_monai.tables.reading import Table
 from tests.screened import screened

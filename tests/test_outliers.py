@@ -19,9 +19,9 @@ from scipy.ndimage import gaussian_filter
 from sklearn.covariance import LedoitWolf
 
 from benchmarks.spoiled_images import FAULTS
-from fas_monai.admission import OTHER_KIND, describe
 from fas_monai.cli import main
-from fas_monai.components import build
+from fas_monai.core.components import build
+from fas_monai.images.admission import OTHER_KIND, describe
 from fas_monai.networks.outliers import LIMIT, OutlierDetector, early_features, early_layer, ledoit_wolf
 from fas_monai.runs import TrainedModel
 
@@ -212,7 +212,7 @@ def test_a_run_that_began_with_the_tests_of_scene_keeps_its_training_images(flag
     rows.to_csv(tmp_path / "m.csv", index=False)
     flags = flags | {"manifest": tmp_path / "m.csv", "epochs": 2}
     with (
-        patch("fas_monai.datasets.cohort.describe", lambda images, **_: describe(images)),  # As format 4 did.
+        patch("fas_monai.training.datasets.cohort.describe", lambda images, **_: describe(images)),  # As format 4 did.
         patch("fas_monai.training.epochs.write_history", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
@@ -231,7 +231,9 @@ def test_a_feature_cache_without_early_features_opens(flags, tmp_path, monkeypat
     shard.unlink()
     np.savez(shard.with_name("shard_released.npz"), **released)
     run_config("train", output_dir=tmp_path / "second", **flags)
-    monkeypatch.setattr("fas_monai.datasets.features.FrozenFeatures._encode", None)  # The cache is whole again.
+    monkeypatch.setattr(
+        "fas_monai.training.datasets.features.FrozenFeatures._encode", None
+    )  # The cache is whole again.
     run_config("train", output_dir=tmp_path / "third", **flags)
     assert len({(tmp_path / name / "predictions.csv").read_text() for name in ("first", "second", "third")}) == 1
     assert_only_skin_is_refused(tmp_path / "second" / "predictions.csv")

@@ -13,7 +13,7 @@ from monai.transforms import SelectItemsd
 from sklearn.metrics import roc_auc_score
 
 from fas_monai import FASTrainer, compute_es_auc
-from fas_monai.trainer import _Grouped
+from fas_monai.fairness.trainer import _Grouped
 
 OVERLAY = ROOT / "bundles" / "fas_overlay.json"
 

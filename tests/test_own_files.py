@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from fas_monai import audit_predictions
-from fas_monai.drawing import SIGNATURE
+from fas_monai.core.plots import SIGNATURE
 
 OPTIONS = {"score": "score", "label": "label", "groups": "race", "replicates": 20}
 FLAGS = [word for name, value in OPTIONS.items() for word in (f"--{name}", value)]

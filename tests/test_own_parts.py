@@ -19,7 +19,7 @@ from test_export import run_inputs
 from test_training import interrupt
 
 from fas_monai import InputError
-from fas_monai.data.decode import decode
+from fas_monai.images.decode import decode
 
 SMALL = {"spatial_dims": 2, "out_channels": 2, "init_features": 8, "growth_rate": 4, "block_config": [1, 1]}
 RESIZE = {"_target_": "Resized", "keys": "image", "spatial_size": "$@settings.image_size"}

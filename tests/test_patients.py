@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fas_monai import InputError, audit_predictions, compare_predictions
-from fas_monai.data.manifest import Layout, Manifest
 from fas_monai.runs import TrainedModel
+from fas_monai.tables.manifest import Layout, Manifest
 from fas_monai.tables.reading import Table
 
 OPTIONS = {"score": "score", "label": "label", "groups": "race", "replicates": 20}

@@ -18,7 +18,7 @@ from test_training import interrupt
 from torch.nn.parallel import DistributedDataParallel
 
 from fas_monai import ESAUCMetric, FASLossWrapper, GroupBalancedSampler
-from fas_monai.losses.baselines import AdversarialLoss, GroupDROLoss
+from fas_monai.fairness.losses.baselines import AdversarialLoss, GroupDROLoss
 
 SCORE, Y = torch.tensor([0.1, 0.9, 0.4, 0.3, 0.35]), torch.tensor([0.0, 1, 0, 1, 1])
 GROUP = torch.tensor([0, 0, 1, 1, 0])

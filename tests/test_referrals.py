@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from test_deploy import assert_valid, comments, hd  # It skips without MONAI Deploy.
 
 from fas_monai import InputError
-from fas_monai.decisions.visits import answer_of, judge
 from fas_monai.deploy import answering, folder, tables
 from fas_monai.deploy.folder import Deployment
 from fas_monai.deploy.instances import Reader, score
@@ -23,6 +22,7 @@ from fas_monai.deploy.ledger import LEDGER, Ledger, connected, transaction
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import answer_for
 from fas_monai.deploy.schema import Image, Model
+from fas_monai.runs.decisions.visits import answer_of, judge
 from tests.clinic import recommendation, retaken
 from tests.screened import screened
 

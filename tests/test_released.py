@@ -14,14 +14,14 @@ from conftest import config, run_config
 from monai.bundle import ConfigParser, create_workflow, run
 
 from fas_monai import FASLossWrapper, InputError
-from fas_monai.errors import refusal_in
-from fas_monai.migrations.configs import released_bundles
-from fas_monai.migrations.records import FORMAT_VERSION, migrate
+from fas_monai.core.errors import refusal_in
+from fas_monai.core.shipped import BUNDLES, shipped_config
 from fas_monai.runs import TrainedModel
-from fas_monai.settings import TrainSettings
-from fas_monai.shipped import BUNDLES, shipped_config
-from fas_monai.study.grid import Grid
-from fas_monai.study.spec import Study
+from fas_monai.runs.migrations.configs import released_bundles
+from fas_monai.runs.migrations.records import FORMAT_VERSION, migrate
+from fas_monai.training.settings import TrainSettings
+from fas_monai.workflows.study.grid import Grid
+from fas_monai.workflows.study.spec import Study
 from tests.released.make import FLAGS, ROOT, thin_weights
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("format*.tar.xz"))

@@ -11,9 +11,9 @@ from retinas import as_image, retina
 from scipy import ndimage
 
 from benchmarks.spoiled_images import SURROUNDS
-from fas_monai.data.decode import decode
-from fas_monai.data.retina import find_retina
-from fas_monai.transforms.fundus import prepare_fundus
+from fas_monai.images.decode import decode
+from fas_monai.images.retina import find_retina
+from fas_monai.images.transforms.fundus import prepare_fundus
 
 
 def prepared(pixels):

@@ -15,8 +15,8 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
 from fas_monai import InputError
-from fas_monai.admission import Admission, Verdict
 from fas_monai.cli import main
+from fas_monai.images.admission import Admission, Verdict
 
 ODD = {
     "framed": (lambda pixels: SURROUNDS["grey page"](pixels), "ok"),
@@ -160,7 +160,7 @@ def test_a_stored_model_keeps_the_orientation_of_its_nifti_files(tiny, tmp_path,
     pd.DataFrame(rows, columns=["image", "label", "patient", "split"]).to_csv(tmp_path / "m.csv", index=False)
     flags = tiny | {"manifest": tmp_path / "m.csv", "attribute": None, "method": "plain", "batch_size": 2}
     with monkeypatch.context() as patch:
-        patch.setattr("fas_monai.data.nifti._reversed", lambda _: [False] * 3)
+        patch.setattr("fas_monai.images.nifti._reversed", lambda _: [False] * 3)
         run_config("train", "oct_resnet_fas", output_dir=tmp_path / "run", **flags)
     record = json.loads((tmp_path / "run" / "run.json").read_text())
     del record["orientation"]

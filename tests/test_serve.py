@@ -26,16 +26,16 @@ pytest.importorskip("pynetdicom")
 from pynetdicom import evt
 
 from fas_monai import InputError
-from fas_monai.data.headers import sop_classes
 from fas_monai.deploy import tables
 from fas_monai.deploy.folder import Deployment
 from fas_monai.deploy.model import ExportedModel
-from fas_monai.serve import forwarder, inbox, worker
-from fas_monai.serve.command import serve_folder
-from fas_monai.serve.inbox import Inbox
-from fas_monai.serve.listener import listening
-from fas_monai.serve.options import ServeOptions
-from fas_monai.serve.tls import toward_callers
+from fas_monai.deploy.serve import forwarder, inbox, worker
+from fas_monai.deploy.serve.command import serve_folder
+from fas_monai.deploy.serve.inbox import Inbox
+from fas_monai.deploy.serve.listener import listening
+from fas_monai.deploy.serve.options import ServeOptions
+from fas_monai.deploy.serve.tls import toward_callers
+from fas_monai.images.headers import sop_classes
 from tests.clinic import Archive, calling, photograph
 
 WORKLIST = "1.2.840.10008.5.1.4.31"

@@ -339,7 +339,7 @@ def test_a_clock_that_goes_back_holds_up_no_answer(start, clinic, tmp_path):
 
 
 def _scoring_stops_at(flag):
-    from fas_monai.serve.worker import Worker
+    from fas_monai.deploy.serve.worker import Worker
 
     Worker._score_next = lambda self, score=Worker._score_next: not flag.exists() and score(self)
     Worker._answer_visits = lambda self, answer=Worker._answer_visits: flag.with_name("held").exists() or answer(self)

@@ -20,9 +20,9 @@ from test_referrals import clinic  # noqa: F401 - It skips without MONAI Deploy.
 
 from fas_monai.deploy.folder import Deployment
 from fas_monai.deploy.ledger import transaction
-from fas_monai.serve import forwarder, worker
-from fas_monai.serve.inbox import Inbox
-from fas_monai.serve.options import ServeOptions
+from fas_monai.deploy.serve import forwarder, worker
+from fas_monai.deploy.serve.inbox import Inbox
+from fas_monai.deploy.serve.options import ServeOptions
 from tests.clinic import Archive, photograph, recommendation, table
 
 PATIENTS, EYES = st.integers(1, 3), st.sampled_from("LR")

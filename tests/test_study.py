@@ -14,9 +14,9 @@ from conftest import ROOT
 from scipy.stats import ttest_rel
 from sklearn.metrics import roc_auc_score
 
-from fas_monai.study.grid import Grid
-from fas_monai.study.launch import devices_for
-from fas_monai.study.spec import Study, read_study
+from fas_monai.workflows.study.grid import Grid
+from fas_monai.workflows.study.launch import devices_for
+from fas_monai.workflows.study.spec import Study, read_study
 
 ODD = "<b>x</b> $x^$"
 

@@ -14,7 +14,7 @@ from test_study import grid, small, write
 from benchmarks.fold_simulations import simulate
 from fas_monai import audit_predictions
 from fas_monai.cli import main
-from fas_monai.errors import InputError
+from fas_monai.core.errors import InputError
 from fas_monai.stats.strata import stratified_aucs
 
 
@@ -25,7 +25,7 @@ def in_this_process(config_file, runs, devices, logs):
 
 
 def study(folder):
-    with patch("fas_monai.study.command.launch", in_this_process):
+    with patch("fas_monai.workflows.study.command.launch", in_this_process):
         main(["study", str(folder / "s.yaml"), "--out", str(folder / "out")])
     return folder / "out"
 

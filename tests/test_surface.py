@@ -13,21 +13,15 @@ from fas_monai import cli
 
 PROMISED = json.loads((Path(__file__).parent / "surface.json").read_text(encoding="utf-8"))
 LAYERS = [
-    {"stats", "errors", "drawing"},
-    {"arguments", "files", "shipped", "networks", "components", "processes", "backends"},
-    {"tables", "tensors", "metrics"},
-    {"flags", "tasks"},
-    {"data"},
-    {"decisions"},
-    {"migrations"},
-    {"losses"},
-    {"handlers"},
-    {"audit", "transforms", "admission", "trainer", "methods"},
-    {"datasets", "settings"},
+    {"core"},
+    {"stats", "networks"},
+    {"tables"},
+    {"images", "fairness"},
+    {"methods"},
     {"runs"},
+    {"audit"},
     {"training"},
-    {"bundle", "export", "deploy", "explain", "adapt"},
-    {"study", "upgrade", "serve", "monitor"},
+    {"workflows", "deploy"},
     {"cli"},
 ]
 
@@ -66,8 +60,8 @@ def parts_imported_by(source):
 
 
 def test_every_form_of_import_is_seen():
-    source = "import fas_monai.runs\nfrom fas_monai import cli, FASHandler\nfrom fas_monai.study.grid import Grid"
-    assert parts_imported_by(source) == {"runs", "cli", "handlers", "study"}
+    source = "import fas_monai.runs\nfrom fas_monai import cli, FASHandler\nfrom fas_monai.core.files import digest"
+    assert parts_imported_by(source) == {"runs", "cli", "fairness", "core"}
 
 
 def test_every_part_is_in_a_layer_and_imports_only_those_below_it():

@@ -7,8 +7,8 @@ from conftest import run_config
 from sklearn.metrics import brier_score_loss, recall_score, roc_auc_score
 
 from fas_monai import InputError
-from fas_monai.data.manifest import Layout, Manifest
-from fas_monai.data.paths import image_paths
+from fas_monai.tables.manifest import Layout, Manifest
+from fas_monai.tables.paths import image_paths
 
 
 def read_manifest(path, **layout):

@@ -13,8 +13,8 @@ from scipy.sparse.csgraph import connected_components
 from sklearn.metrics import recall_score, roc_auc_score
 
 from fas_monai import InputError, add_groups, audit_predictions, compare_predictions, compute_es_auc
-from fas_monai.data.manifest import Layout, Manifest
-from fas_monai.data.split import split_by_patient
+from fas_monai.tables.manifest import Layout, Manifest
+from fas_monai.tables.splits import split_by_patient
 
 OPTIONS = {"score": "score", "label": "label", "groups": "race", "replicates": 30}
 UNKNOWN = ["", "-1", "nan", "NaN", "N/A", "#N/A", "NULL", "NA", "unknown", "<NA>"]

@@ -18,15 +18,15 @@ from test_training import interrupt, record
 from fas_monai import InputError
 from fas_monai.audit.classes import ClassColumns, report_classes
 from fas_monai.audit.options import Options
-from fas_monai.errors import Problems
+from fas_monai.core.errors import Problems
 from fas_monai.methods import METHODS
 from fas_monai.networks import Calibrated, Design
 from fas_monai.stats.floor import sensitivity_floor
 from fas_monai.tables.labels import Classes
 from fas_monai.tables.reading import Table
-from fas_monai.tasks.calibration import fit_softmax
-from fas_monai.tasks.classes import Categories
-from fas_monai.tasks.grades import Grades
+from fas_monai.tables.tasks.calibration import fit_softmax
+from fas_monai.tables.tasks.classes import Categories
+from fas_monai.tables.tasks.grades import Grades
 
 TASKS = {
     "grades": {"task": "grades", "label_column": "grade", "positive": "2,3,4"},

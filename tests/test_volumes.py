@@ -14,8 +14,8 @@ from pydicom.encaps import encapsulate
 from retinas import retina, volume
 
 from fas_monai import InputError
-from fas_monai.data.decode import decode
-from fas_monai.data.discovery import find_images
+from fas_monai.images.decode import decode
+from fas_monai.images.discovery import find_images
 
 SERIES = {"SeriesInstanceUID": "1.2.3", "StudyInstanceUID": "1.2.4"}
 

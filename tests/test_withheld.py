@@ -9,11 +9,11 @@ import pytest
 from sklearn.metrics import brier_score_loss, precision_score, recall_score, roc_auc_score
 
 from fas_monai import InputError, audit_predictions, compare_predictions
-from fas_monai.data.manifest import Layout
-from fas_monai.study.embedding import Embeddings
-from fas_monai.study.findings import withheld_findings
-from fas_monai.study.grid import Cell
-from fas_monai.study.scoring import on_common_rows, read_scored
+from fas_monai.tables.manifest import Layout
+from fas_monai.workflows.study.embedding import Embeddings
+from fas_monai.workflows.study.findings import withheld_findings
+from fas_monai.workflows.study.grid import Cell
+from fas_monai.workflows.study.scoring import on_common_rows, read_scored
 
 OPTIONS = {"score": "score", "label": "label", "groups": "race", "patient": "patient", "threshold": 0.4}
 OPTIONS |= {"replicates": 200}
@@ -112,7 +112,7 @@ def test_a_study_counts_the_images_that_all_its_runs_scored(predictions, tmp_pat
     assert results.test[cells[1]][0].figures["auc", ""] == pytest.approx(roc_auc_score(both.label, both.score))
     assert f"uses only the {len(both):,} that all runs scored" in str(next(withheld_findings(results)))
     monkeypatch.setattr(Embeddings, "_embed", lambda _, features: features)
-    monkeypatch.setattr("fas_monai.study.plots.embeddings", lambda points, groups: (points, groups))
+    monkeypatch.setattr("fas_monai.workflows.study.plots.embeddings", lambda points, groups: (points, groups))
     points, groups = Embeddings(results, "plain").plot("net", "race")
     for places in points.values():
         assert both.race[places].tolist() == [groups.names[code] for code in groups.codes]

@@ -10,18 +10,19 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.audit.options import Options
-from fas_monai.data.split import default_split, find_split, names_a_split, read_split
-from fas_monai.errors import InputError, Problems, listing, nearest
+from fas_monai.core.errors import InputError, Problems, listing, nearest
+from fas_monai.core.text import split_option
 from fas_monai.stats.bootstrap import Threshold, decide
 from fas_monai.stats.groups import MISSING
 from fas_monai.tables.attributes import CROSS, MAX_GROUPS, Attribute, columns_of, compact, cross, read_attribute
 from fas_monai.tables.cells import folded
-from fas_monai.tables.columns import read_numbers, split_option
+from fas_monai.tables.columns import read_numbers
 from fas_monai.tables.eyes import may_name_eyes
 from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels, is_unlabelled, read_yes_or_no
 from fas_monai.tables.patient_patterns import pattern_column, with_patients
 from fas_monai.tables.patients import checked_patients, describe_patients, may_name_patients, read_patients
 from fas_monai.tables.reading import Table, column_key, may_name_files, read_table
+from fas_monai.tables.splits import default_split, find_split, names_a_split, read_split
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
 from fas_monai.tables.units import Units, by_worse_eye, read_units
 

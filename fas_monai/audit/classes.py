@@ -10,7 +10,7 @@ from fas_monai.audit.cases import patient_column, read_attributes
 from fas_monai.audit.figures import COLUMNS
 from fas_monai.audit.options import Options
 from fas_monai.audit.wording import count
-from fas_monai.errors import InputError, Problems, listing
+from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.stats.agreement import Agreement, agreements
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.stats.intervals import FEWEST_PATIENTS, Estimate

@@ -21,8 +21,8 @@ from fas_monai.audit.plots import Line, forest
 from fas_monai.audit.runs import options_of_two, read_run
 from fas_monai.audit.subsets import Measured, measure
 from fas_monai.audit.wording import LEVEL, NAMES, ends, number, positive_decision
-from fas_monai.drawing import plot_style
-from fas_monai.errors import InputError
+from fas_monai.core.errors import InputError
+from fas_monai.core.plots import plot_style
 from fas_monai.stats.intervals import Estimate
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 

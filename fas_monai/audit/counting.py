@@ -9,8 +9,8 @@ import pandas as pd
 from fas_monai.audit.cases import Cases, OneClassError
 from fas_monai.audit.options import Options
 from fas_monai.audit.wording import count
-from fas_monai.decisions.visits import judge_units, needs_retake
-from fas_monai.errors import InputError
+from fas_monai.core.errors import InputError
+from fas_monai.runs.decisions.visits import judge_units, needs_retake
 from fas_monai.stats.bootstrap import Threshold
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.tables.attributes import compact

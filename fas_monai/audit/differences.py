@@ -9,7 +9,7 @@ import pandas as pd
 from fas_monai.audit.findings import cohort_sentence
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number, p_is, rounded_up
-from fas_monai.errors import listing
+from fas_monai.core.errors import listing
 from fas_monai.stats.difference import difference_with_p
 from fas_monai.stats.equity import equity_scaled, spread, worst_group
 from fas_monai.stats.intervals import Draws, Estimate

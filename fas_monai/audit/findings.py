@@ -8,7 +8,7 @@ from fas_monai.audit.figures import Chance, cases_needed
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.audit.wording import LEVEL, Finding, at_threshold, count, ends, number, p_is, with_interval
-from fas_monai.errors import listing
+from fas_monai.core.errors import listing
 from fas_monai.stats.difference import difference
 from fas_monai.stats.intervals import equity
 from fas_monai.stats.paired import holm

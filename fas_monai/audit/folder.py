@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from fas_monai.drawing import PDF_CREATOR, SIGNATURE
-from fas_monai.errors import InputError, listing
-from fas_monai.files import replacing, write_text
+from fas_monai.core.errors import InputError, listing
+from fas_monai.core.files import replacing, write_text
+from fas_monai.core.plots import PDF_CREATOR, SIGNATURE
 from fas_monai.tables.writing import has_header, write_csv
 
 REPORT = "report.html"

@@ -6,7 +6,7 @@ from typing import Literal
 
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.audit.wording import NAMES, Finding, number, rounded_up, with_interval
-from fas_monai.errors import listing
+from fas_monai.core.errors import listing
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.metrics import GRADABLE
 from fas_monai.stats.pairwise import all_pairs

@@ -13,7 +13,7 @@ from fas_monai.audit.figures import COLUMNS
 from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.subsets import Breakdown, Subset
 from fas_monai.audit.wording import Finding, count, number
-from fas_monai.errors import listing
+from fas_monai.core.errors import listing
 from fas_monai.stats.floor import Bound, sensitivity_floor
 from fas_monai.stats.intervals import Estimate, make_draws
 from fas_monai.stats.power import share_variance

@@ -7,7 +7,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fas_monai.audit.wording import MARGIN
-from fas_monai.flags import About, Count, Flags, PatientPattern, Replicates, Seed, Values
+from fas_monai.core.flags import About, Count, Flags, Replicates, Seed, Values
+from fas_monai.tables.patient_patterns import PatientPattern
 from fas_monai.tables.units import Unit
 
 NumberOrColumn = Annotated[float | str | None, Field(union_mode="left_to_right")]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fas_monai.audit.cases import Cases, read_cases
 from fas_monai.audit.options import CompareOptions, Options
-from fas_monai.errors import InputError, Problems, listing
+from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.tables.attributes import Attribute, group_key
 from fas_monai.tables.columns import read_ids
 from fas_monai.tables.reading import Table

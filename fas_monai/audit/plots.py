@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fas_monai.audit.subsets import Breakdown, Subset
-from fas_monai.drawing import COLOURS, line_style, new_figure, to_svg
+from fas_monai.core.plots import COLOURS, line_style, new_figure, to_svg
 from fas_monai.stats.calibration import calibration_curve
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.roc import roc_points

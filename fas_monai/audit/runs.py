@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from fas_monai.audit.cases import Predictions
-from fas_monai.data.manifest import Layout
-from fas_monai.errors import InputError
-from fas_monai.migrations.decisions import with_decisions
-from fas_monai.migrations.records import read_record
+from fas_monai.core.errors import InputError
+from fas_monai.runs.migrations.decisions import with_decisions
+from fas_monai.runs.migrations.records import read_record
 from fas_monai.stats.groups import fold
-from fas_monai.tasks import threshold_column
+from fas_monai.tables.manifest import Layout
+from fas_monai.tables.tasks import threshold_column
 
 RULE_FLAGS = ("threshold", "decision")
 

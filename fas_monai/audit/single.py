@@ -33,8 +33,8 @@ from fas_monai.audit.runs import options_of_one, read_run
 from fas_monai.audit.subsets import Breakdown, Measured, Subset, measure
 from fas_monai.audit.verdict import verdict
 from fas_monai.audit.wording import NAMES, ends, number, p_is, positive_decision
-from fas_monai.drawing import plot_style
-from fas_monai.errors import Problems
+from fas_monai.core.errors import Problems
+from fas_monai.core.plots import plot_style
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.metrics import METRICS
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic

@@ -8,7 +8,7 @@ import numpy as np
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Measured, Subset
 from fas_monai.audit.wording import Finding, count, in_a_sentence, number
-from fas_monai.errors import listing
+from fas_monai.core.errors import listing
 
 _MOST_NAMED = 2
 

@@ -17,7 +17,7 @@ from fas_monai.audit.page import write_report
 from fas_monai.audit.single import AUDIT_FILES, PLOTS, Audit, audit_cases, source_of, title_of
 from fas_monai.audit.verdict import about_retakes, by_metric
 from fas_monai.audit.wording import Finding, count, number, with_interval
-from fas_monai.errors import InputError, Problems, listing
+from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
 __all__ = ["ClassColumns", "View", "ViewsAudit", "audit_views"]

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fas_monai.core.files import digest
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.pdf import pdf_report
@@ -12,7 +13,6 @@ from fas_monai.deploy.referrals import WITHDRAWN, Answer, Eye, cells_of, current
 from fas_monai.deploy.report import visit_report
 from fas_monai.deploy.schema import Kind, Model, Report, Visit, derived_uid, visit_lineage
 from fas_monai.deploy.tables import REFERRALS
-from fas_monai.files import digest
 
 logger = logging.getLogger(__name__)
 

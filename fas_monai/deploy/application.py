@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from fas_monai.core.errors import InputError
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.operators import ClassifierOperator, OphthalmicReaderOperator, ReportWriterOperator
 from fas_monai.deploy.sdk import Application
-from fas_monai.errors import InputError
 
 
 class ScreeningApplication(Application):

@@ -11,9 +11,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fas_monai.core.errors import InputError, require_extra
+from fas_monai.core.flags import Flags, Place
 from fas_monai.deploy.schema import SUPERSEDED
-from fas_monai.errors import InputError, require_extra
-from fas_monai.flags import Flags, Place
 
 _STACK = 32 * 2**20
 _PR_SET_PDEATHSIG = 1

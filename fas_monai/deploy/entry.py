@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fas_monai.core.files import digest
 from fas_monai.deploy.grouping import regroup
 from fas_monai.deploy.instances import Instance, identity_of
 from fas_monai.deploy.ledger import Ledger
@@ -14,7 +15,6 @@ from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.origin import on_one_line, text_of, visit_header
 from fas_monai.deploy.report import image_report, image_withdrawal
 from fas_monai.deploy.schema import Image, Model, Report, derived_uid
-from fas_monai.files import digest
 
 _REUSED = "An earlier image with other pixels or of another visit has the same SOP Instance UID: check the camera."
 _LEFT = "An image of this visit has come again as that of another {}, and no longer counts here."

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from fas_monai.core.errors import InputError
+from fas_monai.core.files import remove_partial, sync_folder
 from fas_monai.deploy.answering import answer_visit
 from fas_monai.deploy.entry import enter
 from fas_monai.deploy.instances import Instance
@@ -18,8 +20,6 @@ from fas_monai.deploy.record import RECORD, read_record, write_record
 from fas_monai.deploy.results import Row, add_result, rows_of
 from fas_monai.deploy.schema import REPORT_FOLDERS, Image, Model
 from fas_monai.deploy.tables import REFERRALS, RESULTS, write_table
-from fas_monai.errors import InputError
-from fas_monai.files import remove_partial, sync_folder
 
 _VISITS_AT_ONCE = 16
 

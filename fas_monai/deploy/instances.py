@@ -14,15 +14,15 @@ import pydicom
 import torch
 from PIL import Image
 
-from fas_monai.admission import Verdict
-from fas_monai.data.dicom import is_dicom, read_frames, read_header
-from fas_monai.data.discovery import group_volumes, walk
-from fas_monai.data.headers import check_kind, read_eye
-from fas_monai.data.series import natural_order
+from fas_monai.core.errors import InputError
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.origin import Origin, retinal_field, text_of
 from fas_monai.deploy.schema import LONGEST_UID
-from fas_monai.errors import InputError
+from fas_monai.images.admission import Verdict
+from fas_monai.images.dicom import is_dicom, read_frames, read_header
+from fas_monai.images.discovery import group_volumes, walk
+from fas_monai.images.headers import check_kind, read_eye
+from fas_monai.images.series import natural_order
 from fas_monai.runs.predictor import Reading
 from fas_monai.stats.drift import sketch
 

@@ -12,8 +12,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from fas_monai.core.errors import InputError
 from fas_monai.deploy.schema import SCHEMA, Image, Kind, Model, Report, TableState, Visit
-from fas_monai.errors import InputError
 from fas_monai.tables.writing import csv_line
 
 LEDGER = "deploy.sqlite"

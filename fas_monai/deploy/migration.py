@@ -15,6 +15,7 @@ from typing import Any
 
 from pydicom import Dataset, dcmread
 
+from fas_monai.core.errors import InputError
 from fas_monai.deploy.codes import EYES, PROBABILITY
 from fas_monai.deploy.grouping import regroup
 from fas_monai.deploy.ledger import LEDGER, Ledger, connected, transaction
@@ -23,7 +24,6 @@ from fas_monai.deploy.record import read_record
 from fas_monai.deploy.results import COLUMNS, Row, add_result
 from fas_monai.deploy.schema import FORMAT_VERSION, SUPERSEDED, Image, Model, Report, Visit, visit_lineage
 from fas_monai.deploy.tables import REFERRALS, RESULTS
-from fas_monai.errors import InputError
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.writing import csv_line
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fas_monai.backends import chosen_device
+from fas_monai.core.backends import chosen_device
+from fas_monai.core.errors import InputError
+from fas_monai.core.files import sha256
 from fas_monai.deploy.schema import Model
-from fas_monai.errors import InputError
-from fas_monai.files import sha256
 from fas_monai.runs import TrainedModel
-from fas_monai.tasks import Task
+from fas_monai.tables.tasks import Task
 
 
 class ExportedModel:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydicom import Dataset
 from pydicom.multival import MultiValue
 
-from fas_monai.files import digest
+from fas_monai.core.files import digest
 
 # What a report takes over from its study. An archive files it by these.
 _OF_THE_VISIT = (

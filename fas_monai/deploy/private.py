@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fas_monai.files import replacing
+from fas_monai.core.files import replacing
 
 
 @contextmanager

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from fas_monai.core.errors import InputError
+from fas_monai.core.files import json_text, write_text
 from fas_monai.deploy.ledger import LEDGER
 from fas_monai.deploy.schema import FORMAT_VERSION, Model
-from fas_monai.errors import InputError
-from fas_monai.files import json_text, write_text
 
 RECORD = "deploy.json"
 

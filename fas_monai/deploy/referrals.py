@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fas_monai.decisions.visits import answer_of, judge
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.schema import Image, Model, Visit
+from fas_monai.runs.decisions.visits import answer_of, judge
 
 WITHDRAWN = "withdrawn"
 SIDES = ("left", "right")

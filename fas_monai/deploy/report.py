@@ -12,7 +12,7 @@ from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import WITHDRAWN, Answer
 from fas_monai.deploy.schema import Image, Model, Report, derived_uid
-from fas_monai.tasks import decision_column
+from fas_monai.tables.tasks import decision_column
 
 
 def _first_group(

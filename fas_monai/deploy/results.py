@@ -8,7 +8,7 @@ import pandas as pd
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.origin import on_one_line, received_name, text_of
 from fas_monai.deploy.tables import RESULTS
-from fas_monai.tasks import threshold_column
+from fas_monai.tables.tasks import threshold_column
 
 if TYPE_CHECKING:
     from fas_monai.deploy.instances import Instance

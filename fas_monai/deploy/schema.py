@@ -3,7 +3,7 @@
 import uuid
 from typing import Any, Literal, NamedTuple
 
-from fas_monai.files import digest
+from fas_monai.core.files import digest
 
 FORMAT_VERSION = 3
 LONGEST_UID = 64

@@ -3,7 +3,7 @@
 import ctypes
 from importlib.metadata import files
 
-from fas_monai.errors import require_extra
+from fas_monai.core.errors import require_extra
 
 require_extra("deploy", "MONAI Deploy", "holoscan", "highdicom")
 

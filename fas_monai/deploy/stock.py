@@ -12,11 +12,11 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose, Identityd, MapTransform
 
-from fas_monai.admission import OTHER_KIND, Admission, Verdict
-from fas_monai.admission.examination import examine_pixels
-from fas_monai.data.pixels import check_size, unit_range
-from fas_monai.errors import InputError
-from fas_monai.transforms import Preparation
+from fas_monai.core.errors import InputError
+from fas_monai.images.admission import OTHER_KIND, Admission, Verdict
+from fas_monai.images.admission.examination import examine_pixels
+from fas_monai.images.pixels import check_size, unit_range
+from fas_monai.images.transforms import Preparation
 
 logger = logging.getLogger(__name__)
 

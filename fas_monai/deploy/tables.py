@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
+from fas_monai.core.files import sync_folder
 from fas_monai.deploy.ledger import LEDGER, Ledger
 from fas_monai.deploy.private import replacing_privately
 from fas_monai.deploy.schema import TableState
-from fas_monai.files import sync_folder
 from fas_monai.tables.writing import csv_line
 
 logger = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
-from fas_monai.errors import InputError
-from fas_monai.flags import About
-from fas_monai.losses.baselines import AdversarialLoss
-from fas_monai.losses.wrapped import LossFunction
+from fas_monai.core.errors import InputError
+from fas_monai.core.flags import About
+from fas_monai.fairness.losses.baselines import AdversarialLoss
+from fas_monai.fairness.losses.wrapped import LossFunction
 from fas_monai.methods.base import Method, Samples, register
 
 

@@ -12,11 +12,11 @@ from ignite.engine import Engine, Events
 from torch import nn
 from torch.utils.data import Sampler
 
-from fas_monai.errors import InputError
-from fas_monai.files import sha256
-from fas_monai.flags import Flags
-from fas_monai.losses.baselines import GroupLoss
-from fas_monai.losses.wrapped import LossFunction
+from fas_monai.core.errors import InputError
+from fas_monai.core.files import sha256
+from fas_monai.core.flags import Flags
+from fas_monai.fairness.losses.baselines import GroupLoss
+from fas_monai.fairness.losses.wrapped import LossFunction
 from fas_monai.networks import Calibrated
 
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from fas_monai.errors import listing
-from fas_monai.flags import About
-from fas_monai.handlers import FASHandler
-from fas_monai.losses import FASLossWrapper
-from fas_monai.losses.wrapped import LossFunction
+from fas_monai.core.errors import listing
+from fas_monai.core.flags import About
+from fas_monai.fairness.handlers import FASHandler
+from fas_monai.fairness.losses import FASLossWrapper
+from fas_monai.fairness.losses.wrapped import LossFunction
 from fas_monai.methods.base import Method, Samples, register
 
 

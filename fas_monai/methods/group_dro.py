@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
-from fas_monai.flags import About
-from fas_monai.losses.baselines import GroupDROLoss
-from fas_monai.losses.wrapped import LossFunction
+from fas_monai.core.flags import About
+from fas_monai.fairness.losses.baselines import GroupDROLoss
+from fas_monai.fairness.losses.wrapped import LossFunction
 from fas_monai.methods.base import Samples, register
 from fas_monai.methods.oversample import Oversample
 

@@ -1,6 +1,6 @@
 """Oversampling of the smaller groups."""
 
-from fas_monai.data.samplers import GroupBalancedSampler
+from fas_monai.fairness.samplers import GroupBalancedSampler
 from fas_monai.methods.base import Method, Samples, register
 
 

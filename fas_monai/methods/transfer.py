@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from ignite.engine import Engine, Events
 
-from fas_monai.errors import InputError
-from fas_monai.flags import About, Count
+from fas_monai.core.errors import InputError
+from fas_monai.core.flags import About, Count
 from fas_monai.methods.base import Method, Samples, register
 from fas_monai.networks import Calibrated, GroupClassifier
 

@@ -10,7 +10,7 @@ import torch
 from monai.networks import nets
 from torch import Tensor, nn
 
-from fas_monai.errors import InputError
+from fas_monai.core.errors import InputError
 from fas_monai.networks.checkpoints import IMAGENET_COLOURS, Colours, check_loaded, read_checkpoint
 
 _MAX_POOLED = ("resnet", "densenet", "efficientnet")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fas_monai.errors import InputError, listing
+from fas_monai.core.errors import InputError, listing
 from fas_monai.networks.backbones import Backbone, loading_weights, zero_head
 from fas_monai.networks.checkpoints import IMAGENET_COLOURS
 

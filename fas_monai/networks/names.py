@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fas_monai.errors import InputError, nearest, require_extra
+from fas_monai.core.errors import InputError, nearest, require_extra
 
 SHORT_NAMES = {
     "vgg": "vgg16",

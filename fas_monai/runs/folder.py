@@ -9,12 +9,12 @@ from typing import Any
 
 import ignite.distributed as idist
 
-from fas_monai import processes
 from fas_monai.audit.folder import own_files
 from fas_monai.audit.single import AUDIT_FILES
-from fas_monai.errors import InputError
-from fas_monai.files import locked, remove_partial, write_text
-from fas_monai.migrations.records import FORMAT_VERSION, read_record
+from fas_monai.core import processes
+from fas_monai.core.errors import InputError
+from fas_monai.core.files import locked, remove_partial, write_text
+from fas_monai.runs.migrations.records import FORMAT_VERSION, read_record
 
 
 def has_folds(record: dict[str, Any]) -> bool:

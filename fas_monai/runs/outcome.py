@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fas_monai.data.manifest import Manifest
-from fas_monai.stats.groups import as_text
-from fas_monai.tasks import TASKS
+from fas_monai.core.text import as_text
+from fas_monai.tables.manifest import Manifest
+from fas_monai.tables.tasks import TASKS
 
 
 def label_of(manifest: Manifest) -> dict[str, Any]:

@@ -1,31 +1,18 @@
-"""From results to a table of predictions, and from that to a report."""
+"""From results to a table of predictions."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fas_monai.admission import SEEN
-from fas_monai.audit.cases import Predictions
-from fas_monai.audit.classes import ClassColumns
-from fas_monai.audit.single import Audit
-from fas_monai.audit.views import View as AuditView
-from fas_monai.audit.views import ViewsAudit, audit_views
-from fas_monai.data.manifest import Manifest
-from fas_monai.decisions import DecisionRule
+from fas_monai.images.admission import SEEN
+from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.predictor import Result, logits_of
-from fas_monai.tables.reading import column_key
+from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, SYNTHETIC, read_status
+from fas_monai.tables.tasks.referral import REFERRAL_LABEL
 from fas_monai.tables.writing import write_csv
-from fas_monai.tasks import threshold_column
-from fas_monai.tasks.referral import REFERRAL_LABEL
-
-logger = logging.getLogger(__name__)
-
-_OF_A_VIEW = ("score", "label", "positive", "negative")
 
 
 def write_predictions(
@@ -57,49 +44,6 @@ def write_predictions(
     write_csv(rows.assign(**columns, **{free(NOTE_COLUMNS): SYNTHETIC} if synthetic else {}), path)
 
 
-def audit_of_views(
-    manifest: Manifest, predictions: Predictions, rule: DecisionRule, *, in_folds: bool = False, **options: Any
-) -> Audit | ViewsAudit:
-    """The audit of a file that `write_predictions` made. With `in_folds`, it has each row's thresholds in columns."""
-    asked: dict[str, dict[str, Any]] = {
-        column_key(view.score): {"threshold": threshold_column(view) if in_folds else rule.thresholds[view.output]}
-        for view in rule.task.views
-    }
-    if rule.task.is_compound:
-        asked["probability"] = {"decision": "decision"}
-    views = [
-        AuditView(
-            view.name,
-            view.name,
-            view.score,
-            view.label,
-            view.classes.positive,
-            view.classes.negative,
-            **asked[column_key(view.score)],
-        )
-        for view in manifest.task.views
-    ]
-    shared = {key: value for key, value in manifest.audit_options().items() if key not in _OF_A_VIEW}
-    agreement = manifest.task.agreement
-    audit = audit_views(predictions, views, agreement and ClassColumns(*agreement), **shared, **options)
-    return audit.with_notes([*[rule.sentence] * (rule.task.is_compound and not in_folds), *manifest.task.notes])
-
-
 def seen_caution(results: Sequence[Result]) -> list[str]:
     seen = sum(result.verdict == SEEN for result in results)
     return [f"Images that the model was trained or tuned on, which are left out: {seen:,}."] * bool(seen)
-
-
-def report(
-    manifest: Manifest,
-    predictions: Path,
-    rule: DecisionRule,
-    notes: Sequence[str],
-    cautions: Sequence[str],
-    **options: Any,
-) -> None:
-    """Audit a file of predictions, write the report beside it, and print its verdict."""
-    audit = audit_of_views(manifest, predictions, rule, **options)
-    audit = audit.with_notes(notes=[*manifest.notes, *notes], cautions=[*manifest.cautions, *cautions])
-    logger.info("The report is %s", audit.save(predictions.parent))
-    print(f"\n{audit}")

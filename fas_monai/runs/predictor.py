@@ -13,15 +13,15 @@ from monai.engines import Evaluator
 from monai.inferers import Inferer, SimpleInferer
 from torch.utils.data import DataLoader
 
-from fas_monai import processes
-from fas_monai.admission import OTHER_KIND, Admission, Examination, Verdict
-from fas_monai.backends import full_precision
-from fas_monai.data.decode import decode
-from fas_monai.datasets.loading import check_shape
-from fas_monai.errors import InputError
+from fas_monai.core import processes
+from fas_monai.core.backends import full_precision
+from fas_monai.core.errors import InputError
+from fas_monai.images.admission import OTHER_KIND, Admission, Examination, Verdict
+from fas_monai.images.decode import decode
+from fas_monai.images.transforms import Preparation
+from fas_monai.images.transforms.preparation import check_shape
 from fas_monai.networks import Calibrated, Classifier, OwnClassifier
 from fas_monai.networks.outliers import early_features
-from fas_monai.transforms import Preparation
 
 NOT_FINITE = Verdict("refused", "its score is not finite")
 

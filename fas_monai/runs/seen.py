@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fas_monai.files import write_text
+from fas_monai.core.files import write_text
 
 
 @dataclass(frozen=True)

@@ -11,29 +11,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from fas_monai.admission import Admission, Signs, describe
-from fas_monai.components import Description, build
-from fas_monai.data.decode import AsStored
-from fas_monai.data.manifest import Layout, Manifest
-from fas_monai.datasets.cache import image_item
-from fas_monai.datasets.signs import signs_of
-from fas_monai.decisions import DecisionRule
-from fas_monai.errors import InputError, Problems, listing
+from fas_monai.core.components import Description, build
+from fas_monai.core.errors import InputError, Problems, listing
+from fas_monai.core.tensors import load_tensors
+from fas_monai.images.admission import Admission, Signs, describe, examine
+from fas_monai.images.decode import AsStored
+from fas_monai.images.transforms import Preparation
 from fas_monai.methods import METHODS, Method
-from fas_monai.migrations.orientation import stored_orientation
-from fas_monai.migrations.records import migrate
-from fas_monai.migrations.weights import migrate_network
 from fas_monai.networks import Calibrated, Classifier, Design, OwnClassifier
+from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.folder import RunFolder, has_folds
+from fas_monai.runs.migrations.orientation import stored_orientation
+from fas_monai.runs.migrations.records import migrate
+from fas_monai.runs.migrations.weights import migrate_network
 from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.predictor import Image, ImageReader, Predictor, Result
 from fas_monai.runs.seen import SeenImages
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.tables.attributes import CROSS, group_key, read_crossed
+from fas_monai.tables.manifest import Layout, Manifest
 from fas_monai.tables.reading import Table
-from fas_monai.tasks import Task
-from fas_monai.tensors import load_tensors
-from fas_monai.transforms import Preparation
+from fas_monai.tables.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -202,7 +200,7 @@ class TrainedModel:
         return [manifest.paths[place] for place in np.flatnonzero(np.isin(manifest.split, splits))]  # type: ignore[arg-type]
 
     def _examine(self, paths: Iterable[Path], as_stored: AsStored | None) -> list[Signs]:
-        return signs_of([image_item(path, as_stored) for path in paths], self.settings["spatial_dims"], None, 0)
+        return [examine([path], self.settings["spatial_dims"], as_stored).signs for path in paths]
 
     @cached_property
     def seen_contents(self) -> tuple[SeenImages, str]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fas_monai.core.text import as_text
+
 UNKNOWN = -1
 # What people, pandas, R, databases and spreadsheets write for a value that is not there. "None" is often an answer.
 MISSING = frozenset(
@@ -24,8 +26,6 @@ _SPELLINGS = {
     "no": ("n",),
 }
 _MEANING = {spelling: word for word, spellings in _SPELLINGS.items() for spelling in spellings}
-_WHOLE_NUMBER = re.compile(r"-?\d+\.0+")
-_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,6 @@ class Groups:
 
     codes: np.ndarray
     names: list[str]
-
-
-def as_text(value: Any) -> str:
-    """The value as tidy text: empty if it is missing, and 1 for 1.0 or 1.0e+00."""
-    if isinstance(value, bytes):
-        value = value.decode()
-    if not isinstance(value, str) and (value is None or str(value) in ("nan", "<NA>", "NaT")):
-        return ""
-    text = " ".join(str(value).split())
-    if _EXPONENT.fullmatch(text):
-        text = str(float(text))
-    return text.partition(".")[0] if _WHOLE_NUMBER.fullmatch(text) else text
 
 
 def fold(value: Any) -> str:

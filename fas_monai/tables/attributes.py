@@ -7,8 +7,9 @@ from functools import reduce
 import numpy as np
 import pandas as pd
 
-from fas_monai.errors import InputError, Problems, listing
-from fas_monai.stats.groups import UNKNOWN, Groups, as_text, encode_groups, fold, meaning
+from fas_monai.core.errors import InputError, Problems, listing
+from fas_monai.core.text import as_text
+from fas_monai.stats.groups import UNKNOWN, Groups, encode_groups, fold, meaning
 from fas_monai.tables.bands import read_bands
 from fas_monai.tables.eyes import may_name_eyes, sides_of_cells
 from fas_monai.tables.reading import Table

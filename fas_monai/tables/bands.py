@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from fas_monai.errors import InputError, Problems
+from fas_monai.core.errors import InputError, Problems
 from fas_monai.stats.groups import UNKNOWN, Groups, meaning, missing_values
 from fas_monai.tables.cells import folded, report_cells
 from fas_monai.tables.columns import read_numbers

@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pandas as pd
 
-from fas_monai.errors import Problems
-from fas_monai.stats.groups import as_text, fold
+from fas_monai.core.errors import Problems
+from fas_monai.core.text import as_text
+from fas_monai.stats.groups import fold
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 

@@ -3,25 +3,15 @@
 import re
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fas_monai.errors import Problems
-from fas_monai.stats.groups import as_text
+from fas_monai.core.errors import Problems
 from fas_monai.tables.cells import NUMBER, report_cells
 from fas_monai.tables.labels import Classes
 
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-
-
-def split_option(value: Any) -> list[str]:
-    """An option that holds several values, given as 'a,b', as a sequence or as one value."""
-    if value is None:
-        return []
-    parts = value if isinstance(value, (list, tuple, set)) else str(value).split(",")
-    return [text for part in parts if (text := as_text(part))]
 
 
 def _parse(column: pd.Series, texts: list[str], problems: Problems) -> np.ndarray:

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from fas_monai.errors import Problems
+from fas_monai.core.errors import Problems
 from fas_monai.tables.cells import report_cells
 
 _TIME = re.compile(r"[ T]+\d\d?:\d\d.*|T\d+.*")

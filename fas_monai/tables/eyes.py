@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from fas_monai.errors import InputError, Problems, listing
+from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.stats.groups import MISSING
 from fas_monai.tables.cells import folded, report_cells
 from fas_monai.tables.reading import NONE, Table, column_key, may_name_files

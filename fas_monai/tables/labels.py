@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fas_monai.errors import InputError, Problems, listing
+from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.stats.groups import MISSING, fold
 from fas_monai.tables.cells import NUMBER, folded, report_cells
 

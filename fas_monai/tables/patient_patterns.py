@@ -1,11 +1,12 @@
 """`--patient_pattern`: patient ids from the images' file names."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
+from pydantic import BeforeValidator
 
-from fas_monai.errors import InputError, listing
+from fas_monai.core.errors import InputError, listing
 from fas_monai.tables.reading import NONE, Table, column_key
 from fas_monai.tables.released import WITHOUT_EYE, without_eye
 
@@ -91,3 +92,6 @@ def with_patients(table: Table, source: str, pattern: str) -> Table:
     rows = table.frame.drop(columns=[other for other in [table.find(name)] if other not in (None, name)])
     header = [*(other for other in table.header if column_key(other) != column_key(name)), name]
     return Table(rows.assign(**{name: patients.to_numpy(object)}), table.source, header)
+
+
+PatientPattern = Annotated[str, BeforeValidator(check_pattern)]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 import pandas as pd
 
-from fas_monai.errors import InputError, Problems, listing
+from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.tables.columns import read_ids
 from fas_monai.tables.eyes import fellow_eyes
 from fas_monai.tables.patient_patterns import MOST_IMAGES_EACH, suggestion

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import ParseError
 
 import pandas as pd
 
-from fas_monai.errors import InputError, listing, nearest
+from fas_monai.core.errors import InputError, listing, nearest
 from fas_monai.stats.groups import fold
 from fas_monai.tables.text import HEADER_WITHIN, lines_of, read_text
 

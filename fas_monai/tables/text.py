@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from fas_monai.errors import InputError
+from fas_monai.core.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from fas_monai.errors import InputError, Problems
+from fas_monai.core.errors import InputError, Problems
 from fas_monai.stats.groups import MISSING, UNKNOWN, fold
 from fas_monai.tables.eyes import read_sides
 from fas_monai.tables.patients import read_patients

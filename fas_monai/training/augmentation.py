@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from monai.transforms import Compose
 
-from fas_monai.datasets.cache import PreparedImages
-from fas_monai.transforms.batches import batched
+from fas_monai.images.transforms.batches import batched
+from fas_monai.training.datasets.cache import PreparedImages
 
 _UNFINISHED = "awaits_augmentation"
 

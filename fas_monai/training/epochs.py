@@ -14,13 +14,13 @@ from ignite.engine import Engine, Events
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.transforms import Randomizable
 
-from fas_monai import processes
-from fas_monai.backends import full_precision
-from fas_monai.datasets import CohortDataset
-from fas_monai.errors import InputError
-from fas_monai.migrations.records import FORMAT_VERSION
+from fas_monai.core import processes
+from fas_monai.core.backends import full_precision
+from fas_monai.core.errors import InputError
+from fas_monai.core.tensors import load_tensors, save_tensors
 from fas_monai.runs.folder import RunFolder
-from fas_monai.tensors import load_tensors, save_tensors
+from fas_monai.runs.migrations.records import FORMAT_VERSION
+from fas_monai.training.datasets import CohortDataset
 from fas_monai.training.history import log_epoch, tensorboard, write_history
 from fas_monai.training.progress import check_finite
 

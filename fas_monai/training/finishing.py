@@ -9,25 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from fas_monai import processes
-from fas_monai.admission import SEEN
-from fas_monai.datasets.cache import PreparedImages
-from fas_monai.datasets.cohort import Cohort
-from fas_monai.datasets.features import FrozenFeatures
-from fas_monai.decisions import DecisionRule
-from fas_monai.decisions.choosing import RuleChooser
-from fas_monai.files import replacing, write_text
+from fas_monai.audit.run_report import report
+from fas_monai.core import processes
+from fas_monai.core.files import replacing, write_text
+from fas_monai.core.tensors import save_tensors
+from fas_monai.images.admission import SEEN
 from fas_monai.networks import Calibrated
+from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.decisions.choosing import RuleChooser
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.outcome import Outcome
-from fas_monai.runs.predictions import report, seen_caution, write_predictions
+from fas_monai.runs.predictions import seen_caution, write_predictions
 from fas_monai.runs.predictor import Result, logits_of
-from fas_monai.settings import TrainSettings
 from fas_monai.stats.roc import observed
-from fas_monai.tensors import save_tensors
+from fas_monai.training.datasets.cache import PreparedImages
+from fas_monai.training.datasets.cohort import Cohort
+from fas_monai.training.datasets.features import FrozenFeatures
 from fas_monai.training.epochs import EpochKeeper
 from fas_monai.training.own_parts import set_views
 from fas_monai.training.scoring import NO_DETECTOR, CohortScorer
+from fas_monai.training.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from typing import Any
 import ignite.distributed as idist
 import pandas as pd
 
-from fas_monai import processes
-from fas_monai.errors import InputError
+from fas_monai.audit.run_report import report
+from fas_monai.core import processes
+from fas_monai.core.errors import InputError
 from fas_monai.runs import RunFolder, TrainedModel
-from fas_monai.runs.predictions import report
-from fas_monai.settings import TrainSettings
+from fas_monai.tables.tasks import threshold_column
 from fas_monai.tables.writing import write_csv
-from fas_monai.tasks import threshold_column
 from fas_monai.training.job import Training, first_record
 from fas_monai.training.resuming import run_to_continue
+from fas_monai.training.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from monai.engines import PrepareBatchDefault
 from monai.inferers import Inferer
 from torch.nn.parallel import DistributedDataParallel
 
-from fas_monai.errors import InputError
+from fas_monai.core.errors import InputError
 from fas_monai.networks import Classifier
 
 

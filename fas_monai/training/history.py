@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 from torch.utils.tensorboard import SummaryWriter
 
-from fas_monai.drawing import line_style, new_figure, plot_style, to_svg
-from fas_monai.files import write_text
+from fas_monai.core.files import write_text
+from fas_monai.core.plots import line_style, new_figure, plot_style, to_svg
 from fas_monai.runs.folder import RunFolder
 from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import write_csv

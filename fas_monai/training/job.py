@@ -15,34 +15,35 @@ import torch
 from monai.bundle import ConfigParser
 from monai.engines import SupervisedTrainer
 
-from fas_monai import __version__, processes
-from fas_monai.admission.appearance import has_scene_tests
-from fas_monai.backends import for_training
-from fas_monai.components import describe
-from fas_monai.data.manifest import Manifest
-from fas_monai.data.phantoms import write_phantoms
-from fas_monai.datasets.cache import PreparedImages
-from fas_monai.datasets.cohort import Cohort, Selection
-from fas_monai.datasets.features import FrozenFeatures
-from fas_monai.errors import InputError, listing
-from fas_monai.files import sha256
+from fas_monai import __version__
+from fas_monai.core import processes
+from fas_monai.core.backends import for_training
+from fas_monai.core.components import describe
+from fas_monai.core.errors import InputError, listing
+from fas_monai.core.files import sha256
+from fas_monai.core.tensors import load_tensors, save_tensors
+from fas_monai.images.admission.appearance import has_scene_tests
+from fas_monai.images.phantoms import write_phantoms
+from fas_monai.images.transforms import Preparation
 from fas_monai.methods import GroupLoss, Samples
 from fas_monai.methods.base import GroupHandOver
-from fas_monai.migrations.orientation import stored_orientation
-from fas_monai.migrations.unfinished import BegunBeforeAdmission, began_before_admission
 from fas_monai.networks import Calibrated, Classifier
 from fas_monai.runs.folder import RunFolder, has_folds
+from fas_monai.runs.migrations.orientation import stored_orientation
+from fas_monai.runs.migrations.unfinished import BegunBeforeAdmission, began_before_admission
 from fas_monai.runs.outcome import label_of
-from fas_monai.settings import TrainSettings
+from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import write_csv
-from fas_monai.tensors import load_tensors, save_tensors
+from fas_monai.training.datasets.cache import PreparedImages
+from fas_monai.training.datasets.cohort import Cohort, Selection
+from fas_monai.training.datasets.features import FrozenFeatures
 from fas_monai.training.epochs import EpochKeeper
 from fas_monai.training.finishing import Finishing, chooser_of
 from fas_monai.training.forward import batch_preparation
 from fas_monai.training.own_parts import as_module, own_network, rehearse, sample_loss, set_views
 from fas_monai.training.resuming import check_same_data, run_to_continue
-from fas_monai.transforms import Preparation
+from fas_monai.training.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 

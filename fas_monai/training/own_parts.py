@@ -10,8 +10,8 @@ import torch
 from monai.data import list_data_collate
 from torch import Tensor, nn
 
-from fas_monai.components import Description, build, is_local_file, without
-from fas_monai.errors import InputError
+from fas_monai.core.components import Description, build, is_local_file, without
+from fas_monai.core.errors import InputError
 from fas_monai.networks import Calibrated, Design, OwnClassifier
 
 

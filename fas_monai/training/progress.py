@@ -7,9 +7,9 @@ import ignite.distributed as idist
 import torch
 from ignite.engine import Engine, Events
 
-from fas_monai import processes
-from fas_monai.errors import InputError
-from fas_monai.losses.collectives import over_processes
+from fas_monai.core import processes
+from fas_monai.core.errors import InputError
+from fas_monai.fairness.losses.collectives import over_processes
 
 
 def check_finite(what: str, *tensors: torch.Tensor) -> None:

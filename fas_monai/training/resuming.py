@@ -5,18 +5,16 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from fas_monai.datasets.cohort import Cohort
-from fas_monai.errors import InputError, listing
+from fas_monai.core.errors import InputError, listing
+from fas_monai.core.tensors import load_tensors
 from fas_monai.methods import METHODS, method_flags
-from fas_monai.migrations.records import OLDEST_TO_CONTINUE, migrate
 from fas_monai.runs.folder import RunFolder, has_folds
-from fas_monai.settings import TrainSettings
-from fas_monai.tensors import load_tensors
+from fas_monai.runs.migrations.records import OLDEST_TO_CONTINUE, migrate
+from fas_monai.runs.wiring import user_wiring
+from fas_monai.training.datasets.cohort import Cohort
+from fas_monai.training.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
-
-# The keys of a config, beside its flags, that decide what is learned.
-_WIRING = ("preprocessing", "augment", "network_def", "loss", "optimizer", "lr_scheduler", "train", "validate")
 
 
 def _differs(folder: RunFolder, what: str) -> InputError:
@@ -72,11 +70,6 @@ def continued_settings(flags: Mapping[str, Any], given: Collection[str]) -> Trai
     return own.model_copy(update={key: now[key] for key, _ in own if key in kept})
 
 
-def _without_handlers(node: Any) -> Any:
-    """Handlers watch a run, and `--tracking` adds some."""
-    return {key: part for key, part in node.items() if key != "handlers"} if isinstance(node, dict) else node
-
-
 def run_to_continue(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any] | None:
     """The record of the unfinished run that `record` continues, or None if it starts anew."""
     if (folder.read_record() or {}).get("finished"):
@@ -92,8 +85,8 @@ def run_to_continue(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any]
         raise _differs(folder, listing(f"{key} (it was {then[key]!r})" for key in changed))
     if earlier.get("plugins", []) != record["plugins"]:
         raise _differs(folder, "the code of its --plugin")
-    then, now = earlier["config"], record["config"]
-    if changed := [k for k in _WIRING if k in then and _without_handlers(then[k]) != _without_handlers(now.get(k))]:
+    then, now = user_wiring(earlier["config"]), user_wiring(record["config"])
+    if changed := [key for key in then if then[key] != now.get(key)]:
         raise _differs(folder, listing(changed))
     return earlier
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from fas_monai.admission import OTHER_KIND, Verdict
-from fas_monai.backends import fixed_kernels, full_precision
-from fas_monai.datasets import CohortDataset
-from fas_monai.datasets.cache import PreparedImages
-from fas_monai.datasets.cohort import Cohort
-from fas_monai.datasets.features import FrozenFeatures
+from fas_monai.core.backends import fixed_kernels, full_precision
+from fas_monai.images.admission import OTHER_KIND, Verdict
 from fas_monai.networks import Calibrated
 from fas_monai.networks.outliers import OutlierDetector, early_layer
 from fas_monai.runs.predictor import Predictor, Reading, Result, unwrapped
-from fas_monai.settings import TrainSettings
+from fas_monai.training.datasets import CohortDataset
+from fas_monai.training.datasets.cache import PreparedImages
+from fas_monai.training.datasets.cohort import Cohort
+from fas_monai.training.datasets.features import FrozenFeatures
+from fas_monai.training.settings import TrainSettings
 
 # Training images make up a validation split of fewer than this. An early layer hardly fits them better than others.
 _ENOUGH_IMAGES = 100

@@ -19,8 +19,8 @@ import torch
 from monai.bundle import run
 
 from fas_monai.cli import main
-from fas_monai.data.phantoms import write_phantoms
-from fas_monai.migrations.records import FORMAT_VERSION
+from fas_monai.images.phantoms import write_phantoms
+from fas_monai.runs.migrations.records import FORMAT_VERSION
 
 FLAGS = {"attribute": "group", "image_size": 32, "epochs": 2, "replicates": 50, "amp": False, "device": "cpu"}
 FLAGS |= {"batch_size": 3, "learning_rate": 0.03, "finding": "synthetic stripes"}

@@ -1,0 +1,63 @@
+"""The report on the predictions that a run, an evaluation or an adaptation has written."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fas_monai.audit.cases import Predictions
+from fas_monai.audit.classes import ClassColumns
+from fas_monai.audit.single import Audit
+from fas_monai.audit.views import View as AuditView
+from fas_monai.audit.views import ViewsAudit, audit_views
+from fas_monai.runs.decisions import DecisionRule
+from fas_monai.tables.manifest import Manifest
+from fas_monai.tables.reading import column_key
+from fas_monai.tables.tasks import threshold_column
+
+logger = logging.getLogger(__name__)
+
+_OF_A_VIEW = ("score", "label", "positive", "negative")
+
+
+def audit_of_views(
+    manifest: Manifest, predictions: Predictions, rule: DecisionRule, *, in_folds: bool = False, **options: Any
+) -> Audit | ViewsAudit:
+    """The audit of a file that `write_predictions` made. With `in_folds`, it has each row's thresholds in columns."""
+    asked: dict[str, dict[str, Any]] = {
+        column_key(view.score): {"threshold": threshold_column(view) if in_folds else rule.thresholds[view.output]}
+        for view in rule.task.views
+    }
+    if rule.task.is_compound:
+        asked["probability"] = {"decision": "decision"}
+    views = [
+        AuditView(
+            view.name,
+            view.name,
+            view.score,
+            view.label,
+            view.classes.positive,
+            view.classes.negative,
+            **asked[column_key(view.score)],
+        )
+        for view in manifest.task.views
+    ]
+    shared = {key: value for key, value in manifest.audit_options().items() if key not in _OF_A_VIEW}
+    agreement = manifest.task.agreement
+    audit = audit_views(predictions, views, agreement and ClassColumns(*agreement), **shared, **options)
+    return audit.with_notes([*[rule.sentence] * (rule.task.is_compound and not in_folds), *manifest.task.notes])
+
+
+def report(
+    manifest: Manifest,
+    predictions: Path,
+    rule: DecisionRule,
+    notes: Sequence[str],
+    cautions: Sequence[str],
+    **options: Any,
+) -> None:
+    """Audit a file of predictions, write the report beside it, and print its verdict."""
+    audit = audit_of_views(manifest, predictions, rule, **options)
+    audit = audit.with_notes(notes=[*manifest.notes, *notes], cautions=[*manifest.cautions, *cautions])
+    logger.info("The report is %s", audit.save(predictions.parent))
+    print(f"\n{audit}")

@@ -1,0 +1,1 @@
+"""What every package needs: errors, files, flags, processes, plots and PyTorch's switches."""

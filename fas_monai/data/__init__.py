@@ -1,1 +1,0 @@
-"""Manifests, public data sets, image decoding, samplers and phantoms."""

@@ -1,0 +1,51 @@
+"""A folder that has had several models. Scores are compared only among visits that the same weights scored."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from fas_monai.deploy.monitor.drift import Comparison, compare
+from fas_monai.deploy.schema import Model
+from fas_monai.stats.drift import Moments
+
+MODEL_COLUMNS = ("model", "threshold", "first_date", "last_date", "visits", "is_current")
+
+
+def reference_of(model: Model) -> dict[str, Moments]:
+    stored = model.reference or {}
+    return {name: Moments.from_json(stored[name]) for name in ("scores", "features") if stored.get(name)}
+
+
+def compare_by_model(table: pd.DataFrame, models: Mapping[str, Model]) -> list[Comparison]:
+    """A new threshold changes the referral rate alone, so the other measures keep their first visits."""
+    found = []
+    for label, model in {model.label: model for model in models.values()}.items():
+        tests = compare(visits := table[table["weights"] == label], reference_of(model))
+        found += [test._replace(model=label) for test in tests if test.measure != "referral"]
+        for key, part in visits.groupby("model"):
+            rates = tests if len(part) == len(visits) else compare(part, {})
+            found += [test._replace(model=key) for test in rates if test.measure == "referral"]
+    return found
+
+
+def model_table(visits: pd.DataFrame, models: Mapping[str, Model]) -> pd.DataFrame:
+    """The last is the current one."""
+    rows = []
+    for key, model in models.items():
+        dates, threshold = visits.loc[visits["model"] == key, "date"], model.threshold if model.has_referral else None
+        rows.append((model.label, threshold, dates.min(), dates.max(), len(dates), key == list(models)[-1]))
+    return pd.DataFrame(rows, columns=MODEL_COLUMNS)
+
+
+def changes(table: pd.DataFrame) -> list[str]:
+    """A sentence for each model but the first to be used, and what the changes mean."""
+    later = table.sort_values("first_date", kind="stable")[1:]
+    sentences = [
+        f"From {row.first_date} the model is {row.model}"
+        + (f", at the threshold {row.threshold:.4g}." if pd.notna(row.threshold) else ".")
+        for row in later.itertuples()
+    ]
+    meaning = (
+        "Each model is compared with its own reference and first visits, and only the current one has current alerts."
+    )
+    return [*sentences, meaning] if sentences else []

@@ -1,0 +1,78 @@
+"""The monitor's plots over time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.ticker import PercentFormatter
+
+from fas_monai.core.plots import line_style, new_figure, to_svg
+from fas_monai.deploy.monitor.diagnoses import ALL_TIME, METRICS
+from fas_monai.deploy.monitor.months import ALL_DEVICES
+
+MOST_LINES = 7
+_TITLES = {"sensitivity": "Sensitivity", "specificity": "Specificity", "auc": "AUC"}
+
+
+def _time_axis(axes: Any, periods: Sequence[str], most: int) -> None:
+    step = -(-len(periods) // most)
+    axes.set_xticks(range(0, len(periods), step), periods[::step], rotation=45, ha="right")
+    axes.set_xlim(-0.5, len(periods) - 0.5)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
+
+
+def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes: Sequence[str]) -> str | None:
+    """A panel for each column that has values, by its title and its name among the alerts. An alert has a ring.
+
+    A dashed line marks each month of `changes`.
+    """
+    panels = {column: own for column, own in panels.items() if table[column].notna().any()}
+    if not panels:
+        return None
+    months = table.loc[table["device"] == ALL_DEVICES, "month"].tolist()
+    devices = table.groupby("device", sort=False)["visits"].sum().nlargest(MOST_LINES).index
+    devices = devices[:1] if len(devices) == 2 else devices
+    figure = new_figure(8.5, 0.9 + 2.1 * (rows := (len(panels) + 1) // 2))
+    for place, (column, (title, alert)) in enumerate(panels.items(), 1):
+        axes, lines = figure.add_subplot(rows, 2, place, title=title), []
+        for number, device in enumerate(devices):
+            own = table[table["device"] == device].dropna(subset=column)
+            x, marked = own["month"].map(months.index), own["alerts"].map(lambda names, a=alert: a in names.split())
+            lines += axes.plot(x, own[column], marker=".", **line_style(number))
+            axes.plot(x[marked], own[column][marked], "o", color="black", fillstyle="none", markersize=8)
+        for month in changes:
+            axes.axvline(months.index(month) - 0.5, color="grey", linestyle="--", linewidth=1)
+        axes.update_datalim([(0, 0)])
+        axes.autoscale_view()
+        if column.endswith(("share", "rate")):
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _time_axis(axes, months, 12)
+    figure.legend(lines, list(map(_short, devices)), loc="outside lower center", ncols=3)
+    return to_svg(figure)
+
+
+def audit_over_time(table: pd.DataFrame) -> str | None:
+    """A row of panels for everyone and for each attribute with several groups, with the 95% intervals."""
+    table = table[table["period"] != ALL_TIME]
+    if len(periods := sorted(set(table["period"]))) < 2:
+        return None
+    parts = [(name, part) for name, part in table.groupby("attribute", sort=False) if part["group"].nunique() > 1]
+    parts = [("everyone", table[table["group"] == ""]), *parts]
+    figure = new_figure(8.5, 2.1 * len(parts))
+    for (name, part), row in zip(parts, figure.subplots(len(parts), len(METRICS), squeeze=False), strict=True):
+        groups = part.groupby("group", sort=False)["n"].sum().nlargest(MOST_LINES).index
+        for metric, axes in zip(METRICS, row, strict=True):
+            lines = []
+            for number, group in enumerate(groups):
+                own = part[(part["group"] == group) & (part["metric"] == metric)]
+                x, style = own["period"].map(periods.index) + 0.06 * (number - len(groups) / 2), line_style(number)
+                lines += axes.plot(x, own["value"], marker=".", **style)
+                axes.vlines(x, own["ci_low"], own["ci_high"], color=style["color"], alpha=0.4)
+            axes.set(title=f"{_TITLES[metric]}, {_short(name)}", ylim=(0, 1.03))
+            _time_axis(axes, periods, 6)
+        if len(groups) > 1:
+            row[-1].legend(lines, list(map(_short, groups)), loc="center left", bbox_to_anchor=(1, 0.5))
+    return to_svg(figure)

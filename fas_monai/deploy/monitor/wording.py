@@ -1,0 +1,72 @@
+"""What the monitor says."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from fas_monai.audit.wording import Finding
+from fas_monai.deploy.monitor.drift import FIRST_VISITS, START, Alert, Comparison
+from fas_monai.stats.drift import FEWEST
+
+_SHARES = {"ungradable": "the share of visits with an ungradable image", "referral": "the referral rate"}
+_MOST_LINES = 5
+
+
+def _change(test: Comparison) -> str:
+    if test.measure == "features":
+        return f"the images' features lie {test.size:.1f} standard deviations away"
+    if test.measure == "scores":
+        return f"the scores are {abs(test.size):.1f} standard deviations {'higher' if test.size > 0 else 'lower'}"
+    return f"{_SHARES[test.measure]} is {test.values[1]:.0%} against {test.values[0]:.0%}"
+
+
+def alert_lines(alerts: Sequence[Alert], source: str) -> list[Finding]:
+    """A line for what began together on one device. Changes since the start come first, and the newest first."""
+    together = defaultdict(list)
+    for alert in sorted(alerts, key=lambda own: (own.latest.against == START, own.since), reverse=True):
+        test = alert.latest
+        together[test.device, test.against, alert.since, "" if alert.is_current else test.last].append(test)
+    lines = []
+    for (device, against, since, until), tests in together.items():
+        when = f"since {since}" if not until else f"in {since}" if since == until else f"from {since} to {until}"
+        baseline = "the deployment's first visits" if against == START else f"the model's {source} data"
+        lead = f"{'Earlier alert' if until else 'Alert'} for {device or 'all devices'}, {when}."
+        text = f"Compared with {baseline}, {'; '.join(map(_change, tests))}."
+        lines.append(Finding("open" if until else "shown", lead, text))
+    return lines
+
+
+def verdict(current: Sequence[Finding], comparisons: Sequence[Comparison]) -> list[Finding]:
+    if not comparisons:
+        needs = f"A comparison needs {FEWEST} visits, and as many earlier ones or a reference from the model's export."
+        return [Finding("open", "Nothing could be tested yet.", needs)]
+    if not current:
+        last = max(test.last for test in comparisons)
+        limit = "A change in accuracy that leaves the images and scores alike shows only in later diagnoses."
+        return [Finding("bounded", f"No alert up to {last}.", limit)]
+    rest = f"Findings has {len(current) - _MOST_LINES + 1:,} more. " * (len(current) >= _MOST_LINES)
+    advice = f"{rest}Check the devices and who is screened, and audit the model on recent labelled images."
+    return [*current[: _MOST_LINES - 1], Finding("fact", "", advice)]
+
+
+def untested(devices: Mapping[str, tuple[str, int]]) -> tuple[list[str], list[str]]:
+    """A caution about the devices that were never tested for drift, and a note about those whose last visits wait."""
+    never = "; ".join(f"{name} (visits: {count:,})" for name, (last, count) in devices.items() if not last)
+    later = "; ".join(f"{name} ({count:,} after {last})" for name, (last, count) in devices.items() if last)
+    caution = (
+        f"These devices were never tested for drift, so they can have no such alert: {never}. "
+        f"A test needs {FEWEST} gradable visits, and as many earlier ones or a reference."
+    )
+    note = f"These devices' latest visits are too few to have been tested for drift: {later}."
+    return [caution] * bool(never), [note] * bool(later)
+
+
+def baselines(source: str, patients: int, has_features: bool) -> str:
+    start = f"the deployment's first {FIRST_VISITS} visits, or as many as came before it"
+    if not patients:
+        return (
+            f"The model's export has no reference, so each month was compared only with {start}. A difference from "
+            "the model's validation data that was there from the start cannot be seen."
+        )
+    lacking = " That reference has scores and no features." * (not has_features)
+    reference = f"the {patients:,} patients of the model's {source} data"
+    return f"Each month was compared with {start}, and with {reference}.{lacking}"

@@ -1,0 +1,5 @@
+"""Fair Adaptive Scaling."""
+
+from fas_monai.fairness.losses.fas import FASLossWrapper
+
+__all__ = ["FASLossWrapper"]

@@ -1,0 +1,391 @@
+"""The Fair Adaptive Scaling loss."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fas_monai.fairness.losses.collectives import averaging_gradient, from_all, over_processes, several_processes
+from fas_monai.fairness.losses.entries import Entries, sort_into_classes
+from fas_monai.fairness.losses.giving_up import PATIENCE, GivingUp, at_chance, at_limit, backwards
+from fas_monai.fairness.losses.history import exchange, without_repeats
+from fas_monai.fairness.losses.inputs import checked_codes
+from fas_monai.fairness.losses.migration import migrate_loss
+from fas_monai.fairness.losses.normaliser import MEAN_WINDOW, Normaliser
+from fas_monai.fairness.losses.record import WINDOW, GroupRecord, Means
+from fas_monai.fairness.losses.schedule import Schedule
+from fas_monai.fairness.losses.tables import Tables, tabulate
+from fas_monai.fairness.losses.wrapped import LossFunction, as_rows, check_unreduced, evaluate, plain_mean, row_means
+
+_STEP_SAMPLES = 32
+_ABSENCE = 1000
+_ASSUMED_SAMPLES = 10_000
+
+
+class Step(NamedTuple):
+    """The latest training batch, sample by sample, detached and on the device."""
+
+    losses: Tensor
+    weights: Tensor
+    group: Tensor
+    labelled: Tensor  # the share of the sample's targets that have a label
+
+
+class FASLossWrapper(nn.Module):
+    """Weights a per-sample loss by sample and by group (Shi et al., medRxiv 2024.04.13.24305759).
+
+    Sample i in group a gets the weight ``(1 - budget) * b_i + budget * f_i``. The base weight ``b_i`` gives every
+    group the same mix of classes, and ``f_i`` is proportional to ``b_i * exp(((1 - c) * s_i + c * beta[a]) / tau)``.
+    Both have mean 1. A group that stays ranked backwards, or at chance under all the weight that it can get, goes back
+    to a weight of 1, with a warning.
+
+    Args:
+        loss: any loss that keeps the batch axis, usually one with ``reduction="none"``. Other axes are averaged.
+        num_groups: groups are coded 0 to ``num_groups - 1``, and -1 for unknown.
+        num_samples: the size of the data set. With it and ``index``, ``s_i`` is the sample's loss at its last visit.
+        budget: the share of the weight that follows the losses, from 0 to 1. At 0 only the balance is left.
+        balance: whether ``b_i`` is ``P(class) / P(class | group)``, or 1. Without it, a budget of 1 never gives up.
+        c: the share of the group term, from 0 to 1.
+        tau: the temperature. A lower one gives more unequal weights.
+        mode: ``"error"`` raises ``beta`` while a group's error is above the others'. ``"divergence"`` sets it from
+            the distance between the group's losses and everyone's. ``"released"`` is the authors' code: ``beta``
+            is a parameter for the optimiser, the softmax is over the batch, and neither the budget, the balance nor
+            the four limits below apply.
+        individual: ``s_i`` is the ``"loss"``, or its ``"deviation"`` from the mean loss.
+        beta_step: how far ``beta`` moves for every 32 samples, for each unit of error above the groups' mean.
+        beta_bound: ``beta`` stays within this distance of zero.
+        loss_cap: ``s_i`` stays within this distance of zero.
+        max_weight: no sample weighs more than this.
+
+    Example:
+        >>> fas = FASLossWrapper(nn.BCEWithLogitsLoss(reduction="none"), num_groups=2, num_samples=100)
+        >>> round(fas(torch.zeros(2), torch.tensor([0.0, 1.0]), group=[0, 1], index=[5, 9]).item(), 4)
+        0.6931
+    """
+
+    beta: Tensor
+    past_loss: Tensor
+    visited: Tensor
+    base_weights: Tensor
+    waiting: Tensor
+    away: Tensor
+
+    def __init__(
+        self,
+        loss: LossFunction,
+        num_groups: int,
+        num_samples: int | None = None,
+        *,
+        budget: float = 1 / 3,
+        balance: bool = True,
+        c: float = 0.5,
+        tau: float = 1.0,
+        mode: Literal["error", "divergence", "released"] = "error",
+        individual: Literal["loss", "deviation"] = "loss",
+        beta_step: float = 0.05,
+        beta_bound: float = 6.0,
+        loss_cap: float = 3.0,
+        max_weight: float = 10.0,
+    ) -> None:
+        super().__init__()
+        check_unreduced(loss)
+        for name, value, valid, rule in (
+            ("num_groups", num_groups, num_groups >= 1, "1 or more"),
+            ("num_samples", num_samples, num_samples is None or num_samples >= 1, "1 or more"),
+            ("budget", budget, 0 <= budget <= 1, "from 0 to 1"),
+            ("balance", balance, balance in (True, False), "True or False"),
+            ("c", c, 0 <= c <= 1, "from 0 to 1"),
+            ("tau", tau, tau > 0, "above 0"),
+            ("mode", mode, mode in ("error", "divergence", "released"), "'error', 'divergence' or 'released'"),
+            ("individual", individual, individual in ("loss", "deviation"), "'loss' or 'deviation'"),
+            ("beta_step", beta_step, beta_step >= 0, "0 or more"),
+            ("beta_bound", beta_bound, beta_bound >= 0, "0 or more"),
+            ("loss_cap", loss_cap, loss_cap > 0, "above 0"),
+            ("max_weight", max_weight, max_weight >= 1, "1 or more"),
+        ):
+            if not valid:
+                raise ValueError(f"{name} must be {rule}, got {value!r}.")
+        self.loss, self.num_groups, self.num_samples = loss, num_groups, num_samples
+        self.budget, self.balance, self.c, self.tau = budget, balance, c, tau
+        self.mode, self.individual = mode, individual
+        self.beta_step, self.beta_bound, self.loss_cap, self.max_weight = beta_step, beta_bound, loss_cap, max_weight
+        self.group_names = [str(code) for code in range(num_groups)]
+        span = max(num_samples or _ASSUMED_SAMPLES, WINDOW)
+        self.record = GroupRecord(num_groups, span, histograms=mode == "divergence")
+        self.schedule, self.giving_up = Schedule(), GivingUp(num_groups, max(num_samples or 0, PATIENCE))
+        if mode == "released":
+            self.beta = nn.Parameter(torch.zeros(num_groups))
+        else:
+            self.register_buffer("beta", torch.zeros(num_groups))
+        self.register_buffer("past_loss", torch.zeros(num_samples or 0))
+        self.register_buffer("visited", torch.zeros(num_samples or 0, dtype=torch.bool))
+        self.normaliser = Normaliser()
+        self.register_buffer("base_weights", torch.ones(num_groups + 1, 0))
+        # The samples since the last update, and since each group's last one.
+        self.register_buffer("waiting", torch.tensor(0.0))
+        self.register_buffer("away", torch.zeros(num_groups))
+        self._queued_samples: list[Tensor] = []
+        self._tables: Tables | None = None
+        self._last: tuple[Tensor, Tensor | None, Tensor, Tensor] | None = None
+        self._handed_over: tuple[Any, Any, Any] | None = None
+
+    def _catch_up(self) -> None:
+        """Move the queued steps into the buffers. It changes no later weight, so it may happen at any time."""
+        self.record.fold()
+        if self._queued_samples:
+            self.waiting.add_(torch.stack(self._queued_samples).sum())
+            self._queued_samples.clear()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._catch_up()
+        self._tables = None
+        return super()._apply(*args, **kwargs)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        self._tables = None
+        migrate_loss(state_dict, prefix, self.state_dict())
+        if (stored := state_dict.get(f"{prefix}base_weights")) is not None:
+            self.base_weights = self.base_weights.new_ones(self.num_groups + 1, stored.shape[1])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    @property
+    def group_error(self) -> Tensor:
+        """Each group's running loss with every class counted alike, or NaN before its first sample."""
+        self._catch_up()
+        means = Means(self.record.totals + self.record.pending)
+        return means.error().where(means.sizes > 1e-3, math.nan)
+
+    @property
+    def given_up(self) -> Tensor:
+        """For each group, whether FAS has given up on it."""
+        return self.giving_up.groups.clone()
+
+    @property
+    def last_step(self) -> Step | None:
+        if self._last is None:
+            return None
+        losses, labelled, weights, group = self._last
+        losses, weights = as_rows(losses), as_rows(weights)
+        labelled = torch.ones_like(weights) if labelled is None else as_rows(labelled).float()
+        losses, share = losses.masked_fill(labelled == 0, 0), labelled.mean(dim=1)
+        divisor = share.clamp(min=1e-12)
+        losses, weights = ((part * labelled).mean(dim=1) / divisor for part in (losses, weights))
+        return Step(losses, weights, group, share)
+
+    def set_batch(self, group: Any, index: Any = None, mask: Any = None) -> None:
+        """Give the groups, indices and mask of the next call, for a trainer that passes only ``(y_pred, y)``."""
+        self._handed_over, self._last = (group, index, mask), None
+
+    def forward(
+        self, y_pred: Tensor | Sequence[Tensor], y: Tensor, group: Any = None, index: Any = None, mask: Any = None
+    ) -> Tensor:
+        """The weighted mean loss. In ``eval()`` it is the wrapped loss's own mean, and needs no group.
+
+        Args:
+            y_pred: predictions of shape (N, ...), or a list of them, as the wrapped loss takes them.
+            y: targets of shape (N, ...). One that is NaN, or the loss's ``ignore_index``, counts for nothing.
+            group: N group codes. On the host they are checked at once; on a device a bad one fails an assertion.
+            index: N positions in the data set.
+            mask: true where ``y`` has a label. It has the shape of ``y``, or of its first axes.
+        """
+        if self.training:
+            # What was handed over serves one call, so a later batch can never get these groups.
+            handed_over, self._handed_over = self._handed_over, None
+            if group is None and handed_over is not None:
+                group, index, mask = *handed_over[:2], handed_over[2] if mask is None else mask
+        device = (y_pred if isinstance(y_pred, Tensor) else y_pred[0]).device
+        can_cast = torch.amp.is_autocast_available(device.type)
+        with torch.autocast(device.type, enabled=False) if can_cast else nullcontext():
+            if self.beta.device != device:
+                self.to(device)
+            values = evaluate(self.loss, y_pred, y, mask)
+            if not self.training:
+                return plain_mean(self.loss, values)
+            codes = self._codes(group, index, len(y))
+            entries = sort_into_classes(self.loss, values)
+            with torch.no_grad():
+                batch = self._take_in(entries, codes.group)
+            if self.mode == "released":
+                weights = _by_sample(self._released_weights(row_means(values)[:, 0], entries, codes.group), entries)
+            else:
+                with torch.no_grad():
+                    weights = self._running_weights(entries, batch, codes)
+            detached = weights.detach() if weights.requires_grad else weights
+            self._last = entries.known_losses, entries.labelled, detached, codes.group
+            return _weighted_mean(entries, weights)
+
+    def _codes(self, group: Any, index: Any, samples: int) -> "_Codes":
+        if group is None:
+            raise ValueError(
+                "This batch has no groups: pass group=, or attach FASHandler to the trainer. "
+                "For a validation loss, call eval() on the wrapper."
+            )
+        device = self.beta.device
+        # A copy to the host must be waited for; a copy to an accelerator need not.
+        queued, distinct = device.type != "cpu", False
+        group = checked_codes("group", group, samples, -1, ("num_groups", self.num_groups))
+        if index is not None:
+            if self.num_samples is None:
+                raise ValueError(
+                    "index needs a place for each sample: build the wrapper with num_samples=len(dataset)."
+                )
+            index = checked_codes("index", index, samples, 0, ("num_samples", self.num_samples))
+            distinct, index = without_repeats(index), index.to(device, non_blocking=queued)
+        return _Codes(group.to(device, non_blocking=queued), index, distinct)
+
+    def _take_in(self, entries: Entries, group: Tensor) -> "_Batch":
+        """Add the batch to the record, and move the slow state if that is due."""
+        if entries.classes != self.base_weights.shape[1]:
+            self.record.resize(entries.classes)
+            self.base_weights = torch.ones_like(self.record.counts)
+            self._tables = None
+        places = torch.add(entries.cells, _by_sample(group, entries), alpha=entries.classes)
+        counted = entries.counted if entries.width == 1 else entries.counted.any(dim=1, keepdim=True)
+        samples, size = counted.sum(), len(group)
+        if several_processes():
+            samples, size = over_processes(torch.stack([samples, torch.full_like(samples, size)]))
+        self.record.add(entries, places)
+        self._queued_samples.append(samples)
+        # With several processes this holds in every step, so one of them alone never finds a queue to fold.
+        if (due := self.schedule.advance(size, every_step=not self._guarded)) is not False:
+            self._update(due, entries.width)
+        return _Batch(places, counted, samples)
+
+    @property
+    def _guarded(self) -> bool:
+        """With the whole budget and no balance, the rule is bare: it moves in every step, and never gives up."""
+        return self.balance or self.budget < 1
+
+    def _update(self, due: Tensor | bool, entries: int) -> None:
+        """Where `due` is false, this changes nothing."""
+        self._catch_up()
+        self._tables = None
+        samples = self.waiting * due
+        self.waiting.sub_(samples)
+        appeared = self.record.settle(samples, due)
+        if self.mode == "released":
+            return
+        has_classes = self.record.has_classes()
+        if self.budget:
+            self.away.add_(samples).masked_fill_(appeared, 0)
+            means = Means(self.record.totals)
+            present = (means.sizes > 1e-3) & (self.away < _ABSENCE)
+            held = self._give_up(means, present & has_classes, samples) if self._guarded else self.giving_up.groups
+            self._move_beta(means, present, held, samples)
+        if self.balance:
+            # Balancing wrong labels would only raise them.
+            self.base_weights.copy_(self.record.balance(entries, has_classes))
+            self.base_weights[:-1].masked_fill_(self.giving_up.groups[:, None], 1)
+
+    def _give_up(self, means: Means, comparable: Tensor, samples: Tensor) -> Tensor:
+        """Returns the groups that are not to be raised: those given up, and those that are ranked backwards now."""
+        judged = comparable & ~self.giving_up.groups
+        shares = torch.add((means.sizes * judged).log(), self.beta, alpha=self.c / self.tau).softmax(dim=0)
+        raised = judged & (self.beta > min(1, self.beta_bound / 2)) & at_chance(means)
+        wrong_way = judged & backwards(means, judged, self.num_samples)
+        failing = wrong_way | at_limit(raised, shares, self.beta >= self.beta_bound)
+        # The other groups' terms were set against that one's error, so they start again.
+        self.beta.masked_fill_(self.giving_up.update(failing, samples), 0)
+        self.giving_up.announce(self.group_names)
+        return self.giving_up.groups | wrong_way
+
+    def _move_beta(self, means: Means, present: Tensor, held: Tensor, samples: Tensor) -> None:
+        active = present & ~held
+        shares = active / active.sum().clamp(min=1)
+        measure = means.error() if self.mode == "error" else means.divergence()
+        excess = (measure - measure.dot(shares)) * active
+        if self.mode == "error":
+            excess.clamp_(-self.loss_cap, self.loss_cap)
+            self.beta.addcmul_(excess, samples, value=self.beta_step / _STEP_SAMPLES)
+            # An absent group's term goes back to zero, and so does the mean of the terms that were set against it.
+            fade = torch.expm1(samples / -MEAN_WINDOW) * ((means.sizes > 0) & ~present).any()
+            self.beta.addcmul_(torch.where(active, self.beta.dot(shares), self.beta), fade)
+        else:
+            self.beta.copy_(excess)
+        self.beta.clamp_(-self.beta_bound, self.beta_bound)
+
+    def _released_weights(self, losses: Tensor, entries: Entries, group: Tensor) -> Tensor:
+        labelled = torch.ones_like(losses).bool() if entries.labelled is None else as_rows(entries.labelled).any(dim=1)
+        samples = over_processes(labelled.sum()).clamp(min=1)
+        beta = averaging_gradient(self.beta.clone())
+        individual = losses
+        if self.individual == "deviation":
+            individual = (losses - from_all(losses.sum()).sum() / samples).abs()
+        group_term = torch.where(group >= 0, beta[group.clamp(min=0)], beta.detach().mean())
+        z = (((1 - self.c) * individual + self.c * group_term) / self.tau).where(labelled, -1e30)
+        own = z.logsumexp(dim=0)
+        return samples * z.softmax(dim=0) * (own - from_all(own).logsumexp(dim=0)).exp()
+
+    def _current_tables(self, entries: int) -> Tables:
+        if self._tables is None:
+            base = self.base_weights if self.balance else torch.ones_like(self.base_weights)
+            self._tables = tabulate(
+                base, self.beta, self.giving_up.groups, budget=self.budget, scale=self.c / self.tau, entries=entries
+            )
+        return self._tables
+
+    def _running_weights(self, entries: Entries, batch: "_Batch", codes: "_Codes") -> Tensor:
+        tables, normaliser = self._current_tables(entries.width), self.normaliser
+        if not self.budget:
+            return tables.fixed.take(batch.places).clamp(max=self.max_weight)
+        individual = losses = _sample_means(entries)
+        if codes.positions is not None:
+            index = _by_sample(codes.positions, entries)
+            individual = exchange(self.past_loss, self.visited, index, losses, batch.counted, distinct=codes.distinct)
+        places = batch.places.where(batch.counted, tables.uncounted)
+        mass = _of_counted(tables.mass.take(places), entries, 0)
+        normaliser.add_mass(batch.samples, mass, losses if self.individual == "deviation" else None)
+        if self.individual == "deviation":
+            individual = (individual - normaliser.mean_loss()).abs()
+        individual = individual.clamp(-self.loss_cap, self.loss_cap)
+        log_raised = torch.add(tables.log_raised.take(places), individual, alpha=(1 - self.c) / self.tau)
+        normaliser.add_raised(batch.samples, _of_counted(log_raised, entries, -math.inf))
+        share = (log_raised - normaliser.log_total).exp()
+        weights = torch.addcmul(tables.fixed.take(places), share, normaliser.mass, value=self.budget * entries.width)
+        return weights.clamp(max=self.max_weight)
+
+
+class _Codes(NamedTuple):
+    group: Tensor
+    positions: Tensor | None  # in the data set
+    distinct: bool  # whether they are known to have no repeats
+
+
+class _Batch(NamedTuple):
+    places: Tensor  # each entry's pair of group and class
+    counted: Tensor  # whether a sample has an entry that counts
+    samples: Tensor  # how many have, over all processes
+
+
+def _by_sample(values: Tensor, entries: Entries) -> Tensor:
+    """One value a sample, with the axes of the entries."""
+    return values if entries.losses.ndim == 1 else values[:, None]
+
+
+def _sample_means(entries: Entries) -> Tensor:
+    if entries.width == 1:
+        return entries.finite_losses
+    return entries.finite_losses.sum(dim=1, keepdim=True) / entries.counted.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+def _of_counted(values: Tensor, entries: Entries, nothing: float) -> Tensor:
+    """The tables leave out whole samples. This leaves out single labels of the others."""
+    return values if entries.width == 1 else values.where(entries.counted, nothing)
+
+
+def _weighted_mean(entries: Entries, weights: Tensor) -> Tensor:
+    """Over the labelled values of the combined batch, and zero if it has none."""
+    labelled = torch.ones_like(entries.counted) if entries.labelled is None else entries.labelled
+    total = over_processes(labelled.sum(dtype=torch.float32)).clamp(min=1e-12)
+    if several_processes():
+        total /= dist.get_world_size()  # The processes' gradients are averaged.
+    return (entries.losses * (weights * labelled / total)).sum()

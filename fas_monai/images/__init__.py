@@ -1,0 +1,1 @@
+"""From a file to a network's input: decoding, admission and preprocessing."""

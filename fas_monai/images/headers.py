@@ -1,0 +1,127 @@
+"""What a DICOM header says: whether a model may score the image, and which eye it shows."""
+
+import re
+from collections.abc import Iterator
+
+from pydicom import Dataset, uid
+from pydicom.sr.coding import Code
+
+from fas_monai.core.errors import InputError
+
+_WIDE_FIELD = (
+    uid.WideFieldOphthalmicPhotographyStereographicProjectionImageStorage,
+    uid.WideFieldOphthalmicPhotography3DCoordinatesImageStorage,
+)
+_PHOTOGRAPHS = (uid.OphthalmicPhotography8BitImageStorage, uid.OphthalmicPhotography16BitImageStorage, *_WIDE_FIELD)
+_OPHTHALMIC = (*_PHOTOGRAPHS, uid.OphthalmicTomographyImageStorage)
+# These may show anything, so their pixels decide.
+_CAPTURES = (
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
+    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
+)
+_TAKES = {
+    2: (
+        "ophthalmic photographs",
+        (*_PHOTOGRAPHS, *_CAPTURES, uid.VLPhotographicImageStorage),
+        ("OP", "XC", "OT", "SC"),
+    ),
+    3: ("ophthalmic tomography", (uid.OphthalmicTomographyImageStorage, *_CAPTURES), ("OPT", "OCT", "OT", "SC")),
+}
+# SNOMED CT codes of DICOM's context groups 4202, 4209 and 4211.
+_FRONT_DEVICES = {
+    "409903006": "external camera",
+    "397522002": "keratoscope",
+    "420827006": "pupillograph",
+    "409899004": "specular microscope",
+}
+_EITHER_DEVICES = {"397247004": "slit lamp", "102321001": "operating microscope"}
+_FRONT_PARTS = {
+    "31636006": "anterior chamber",
+    "29534007": "ciliary body",
+    "29445007": "conjunctiva",
+    "28726007": "cornea",
+    "65431007": "corneal endothelium",
+    "15775008": "corneal epithelium",
+    "80243003": "eyelid",
+    "62736007": "lower eyelid",
+    "38934000": "upper eyelid",
+    "41296002": "iris",
+    "43045000": "lacrimal caruncle",
+    "13561001": "lacrimal gland",
+    "3954005": "lacrimal sac",
+    "78076003": "lens",
+    "18619003": "sclera",
+}
+# Body Part Examined is free text. These words leave room for a retina.
+_EYE_WORDS = ("eye", "orbit", "head", "fund", "macul", "optic", "ocul", "retin", "choroid", "fovea", "unknown")
+_BACK_PARTS = {"5665001": "retina", "68703001": "choroid", "67046006": "fovea", "81016008": "optic nerve head"}
+_ANGIOGRAPHY = re.compile(r"(?<![a-z])((F|IV)?FA|ICGA?)(?![a-z])|angio|fluorescein|indocyanin", re.IGNORECASE)
+_WIDEST_STANDARD_FIELD = 60  # degrees
+_EYES = {"L": "left", "R": "right", "B": "both"}
+
+
+def _anatomy(header: Dataset) -> Iterator[Dataset]:
+    """The header, and each place where a multi-frame image can repeat its anatomy."""
+    yield header
+    for keyword in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for frame in header.get(keyword) or ():
+            yield from frame.get("FrameAnatomySequence") or ()
+
+
+def _named(items: list[Dataset], names: dict[str, str]) -> list[str]:
+    """pydicom takes a retired SRT code to equal its SCT one. A private code is known by its meaning."""
+    codes = [Code(str(item.get("CodeValue", "")), str(item.get("CodingSchemeDesignator", "")), "") for item in items]
+    meanings = {str(item.get("CodeMeaning", "")).strip().casefold() for item in items}
+    return [name for value, name in names.items() if name in meanings or Code(value, "SCT", "") in codes]
+
+
+def sop_classes(spatial_dims: int) -> tuple[uid.UID, ...]:
+    """Those that a model may take."""
+    return _TAKES[spatial_dims][1]
+
+
+def check_kind(header: Dataset, spatial_dims: int) -> None:
+    takes, classes, modalities = _TAKES[spatial_dims]
+    kind = uid.UID(str(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or ""))
+    if kind and kind not in classes:
+        raise InputError(f"wrong modality: it is {kind.name}, and the model takes {takes}")
+    if (header.get("Modality") or "OT") not in modalities:
+        raise InputError(f"wrong modality: it is {header.Modality}, and the model takes {takes}")
+    devices = list(header.get("AcquisitionDeviceTypeCodeSequence") or ())
+    keywords = ("AnatomicRegionSequence", "PrimaryAnatomicStructureSequence")
+    parts = [item for place in _anatomy(header) for keyword in keywords for item in place.get(keyword) or ()]
+    examined = "".join(str(header.get("BodyPartExamined") or "").casefold().split())
+    front = _named(devices, _FRONT_DEVICES) + _named(parts, _FRONT_PARTS)
+    front += [name for name in _FRONT_PARTS.values() if name.replace(" ", "") in examined and name not in front]
+    if front := front + ([] if _named(parts, _BACK_PARTS) else _named(devices, _EITHER_DEVICES)):
+        raise InputError(f"it shows the front of the eye ({', '.join(front)}), not the retina")
+    if examined and kind not in _OPHTHALMIC and not any(word in examined for word in _EYE_WORDS):
+        raise InputError(f"its Body Part Examined is {header.BodyPartExamined}, not the retina")
+
+
+def read_eye(header: Dataset) -> str:
+    """Left, right or both. It is unknown if the header does not say, or says two things."""
+    keywords = ("ImageLaterality", "FrameLaterality", "Laterality")
+    stated = {str(place.get(keyword) or "").strip().upper() for place in _anatomy(header) for keyword in keywords}
+    eyes = {_EYES.get(letter, "unknown") for letter in stated - {""}}
+    return eyes.pop() if len(eyes) == 1 else "unknown"
+
+
+def is_angiogram(header: Dataset) -> bool:
+    has_dye = header.get("ContrastBolusAgentSequence") or header.get("ContrastBolusAgent")
+    return bool(has_dye or {"FA", "ICG"} & set(header.get("ImageType") or ()))
+
+
+def names_angiography(header: Dataset) -> bool:
+    """Whether the free text on the series does. The study's is passed over, since it covers a whole visit."""
+    return any(_ANGIOGRAPHY.search(str(header.get(keyword) or "")) for keyword in ("ProtocolName", "SeriesDescription"))
+
+
+def is_wide_field(header: Dataset) -> bool | None:
+    """None if the header does not say."""
+    if header.get("SOPClassUID") in _WIDE_FIELD:
+        return True
+    degrees = header.get("HorizontalFieldOfView")
+    return degrees > _WIDEST_STANDARD_FIELD if isinstance(degrees, float) and degrees > 0 else None

@@ -1,5 +1,0 @@
-"""Fair Adaptive Scaling."""
-
-from fas_monai.losses.fas import FASLossWrapper
-
-__all__ = ["FASLossWrapper"]

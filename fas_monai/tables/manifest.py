@@ -1,0 +1,268 @@
+"""The manifest: a table with a row for each image."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fas_monai.core.errors import InputError, Problems, listing
+from fas_monai.core.text import split_option
+from fas_monai.tables.attributes import Attribute, columns_of, group_key, read_crossed
+from fas_monai.tables.eye_columns import columns_for_eyes, image_rows
+from fas_monai.tables.labels import UNGRADABLE, Classes, is_unlabelled
+from fas_monai.tables.paths import image_paths, matching_files, one_of
+from fas_monai.tables.patient_patterns import pattern_column, with_patients
+from fas_monai.tables.patients import (
+    checked_patients,
+    describe_patients,
+    holds_eyes,
+    patient_columns,
+    read_patients,
+    sign_of_patients,
+)
+from fas_monai.tables.reading import NONE, Table, read_table
+from fas_monai.tables.released import WITHOUT_EYE
+from fas_monai.tables.splits import find_split, read_split
+from fas_monai.tables.tasks import REFERRING_TASKS, TASKS, Findings, Task, View
+from fas_monai.tables.units import Unit, Units, read_units
+
+__all__ = ["Layout", "Manifest", "image_paths"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a manifest is to be read. The patient and split columns are found unless they are named, or are `none`.
+
+    With a `patient_pattern`, the patient column is the one that it searches, which by default is that of the images.
+    """
+
+    image_column: str = "image"
+    label_column: str = "label"
+    patient_column: str | None = None
+    patient_pattern: str | None = None
+    split_column: str | None = None
+    attribute: Sequence[str] = ()
+    positive: Sequence[str] = ()
+    unknown: Sequence[str] = ()
+    negative: Sequence[str] = ()
+    ungradable: Sequence[str] = ()
+    known: Sequence[str] = ()
+    task: str = "binary"
+    levels: Sequence[str] = ()
+    unit: Unit = "image"
+    eye_column: str | None = None
+    folds: int | None = None
+    refer: Sequence[str] = ()
+    fields: int | None = None
+    finding: Mapping[str, Any] | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Layout":
+        return cls(**{field.name: settings[field.name] for field in fields(cls) if settings.get(field.name)})
+
+    @property
+    def classes(self) -> Classes:
+        return Classes(self.positive, self.negative, self.ungradable)
+
+    def make_task(self) -> Task:
+        finding = dict(self.finding or {})
+        code = finding["code"] if finding.get("scheme") == "SCT" else None
+        kind = (REFERRING_TASKS if self.refer else TASKS)[self.task]
+        return kind(self.label_column, self.classes, tuple(self.levels), tuple(self.refer), code)
+
+    @property
+    def _used(self) -> list[str]:
+        labels = [self.label_column, *split_option(self.label_column), *self.refer]
+        return [self.image_column, *split_option(self.image_column), *labels, *columns_of(self.attribute)]
+
+    def read(self, path: Path, encoding: str | None = None) -> Table:
+        optional = [self.patient_column or "patient", self.split_column or "split"]
+        return read_table(path, [*self._used, *optional], encoding=encoding)
+
+    @property
+    def patient_ids(self) -> str:
+        """Of a fitted layout: the column of patient ids, or `none`."""
+        return pattern_column(self.patient_column) if self.patient_pattern else self.patient_column or NONE
+
+    def with_patients(self, table: Table) -> Table:
+        """Of a fitted layout: the table with its column `patient_ids`."""
+        return (
+            with_patients(table, self.patient_column or NONE, self.patient_pattern) if self.patient_pattern else table
+        )
+
+    def as_released(self, table: Table) -> "Layout":
+        """With the patients that runs up to format 4 took from this table, which a new run might refuse."""
+        if self.patient_pattern:
+            return self
+        if not self.patient_column:
+            return replace(self, patient_column=next(iter(patient_columns(table, self._used)), NONE))
+        named = None if self.patient_column.casefold() == NONE else table.find(self.patient_column)
+        names_images = named and (named == table.find(self.image_column) or holds_eyes(table.column(named)))
+        return replace(self, patient_pattern=WITHOUT_EYE) if names_images else self
+
+    def fitted(self, table: Table, *, stored: bool = False, trains: bool = False) -> tuple[Table, "Layout", list[str]]:
+        """The table with a row for each image, the layout with that table's own column names, and any cautions.
+
+        A `stored` table is one that a run wrote. It is read as the run was trained, with a caution where a new
+        manifest would be refused. A table that `trains` a model must say who its patients are.
+        """
+        table, layout = (self.as_released(table) if stored else self)._by_image(table, trains)
+        if layout.folds and not stored:
+            table, layout = _without_split(table, layout.split_column), replace(layout, split_column=NONE)
+        images, cautions = str(table.column(layout.image_column).name), []
+        if layout.patient_pattern:
+            patient: str | None = layout.patient_column or images
+        else:
+            patient = checked_patients(
+                table, layout.patient_column, "patient_column", layout._used, images, trains=trains
+            )
+        if stored and not (patient or self.patient_column) and (sign := sign_of_patients(table, layout._used, images)):
+            cautions.append(f"The run took each image for a patient, but {sign[0]}, which flatters the model.")
+        named = layout.split_column
+        if stored and (named is None or named.casefold() == NONE):
+            split = table.find("split") or find_split(table, None)
+        else:
+            split = find_split(table, named) if named or not table.find("split") else table.find("split")
+        layout = replace(layout, image_column=images, patient_column=patient or NONE, split_column=split or NONE)
+        table = layout.with_patients(table)
+        task = layout.make_task().fitted(table)
+        layout = replace(layout, levels=task.levels)
+        has_one_label = TASKS[layout.task].has_referral
+        if stored and has_one_label and (remaining := layout.classes.remaining(table.column(layout.label_column))):
+            if not layout.classes.surely_negative(remaining):
+                cautions.append(f"The run counted all these labels as negative: {listing(remaining)}.")
+            layout = replace(layout, negative=remaining)
+        return table, layout, cautions
+
+    def _by_image(self, table: Table, trains: bool) -> tuple[Table, "Layout"]:
+        if not (eyes := columns_for_eyes(table, self.image_column)):
+            return table, self
+        patient = self.patient_column
+        if not self.patient_pattern:
+            is_wide = any(map(table.find, eyes))
+            if is_wide and not checked_patients(table, patient, "patient_column", self._used, None, trains=trains):
+                rows = table.frame.drop(columns=table.find("patient") or [])
+                table = Table(rows.assign(patient=[f"row {row}" for row in rows.index]), table.source, table.header)
+            if patient and patient.casefold() == NONE and table.find("patient"):
+                patient = "patient"  # Even with `none`, the eyes of one row are one patient's.
+        # The columns of findings are the same for both eyes.
+        labels = "" if self.task == Findings.name else self.label_column
+        label = "label" if labels and columns_for_eyes(table, labels) else self.label_column
+        table, images = image_rows(table, self.image_column, labels)
+        return table, replace(self, image_column=images, label_column=label, patient_column=patient)
+
+    def audit_options(self, view: View | None = None) -> dict[str, Any]:
+        """Of a fitted layout: the keywords with which an audit reads all its rows. By default for the first view."""
+        view = view or self.make_task().views[0]
+        classes = {name: list(getattr(view.classes, name)) for name in ("positive", "negative", "ungradable")}
+        groups = {"groups": list(self.attribute), "unknown": list(self.unknown), "known": list(self.known)}
+        columns = {"score": view.score, "label": view.label, "patient": self.patient_column, "eye": self.eye_column}
+        columns["patient_pattern"] = self.patient_pattern
+        return classes | groups | columns | {"unit": self.unit, "fields": self.fields, "split": "all"}
+
+
+def _without_split(table: Table, named: str | None) -> Table:
+    """Cross-validation tests every row. A column that says otherwise would mislead whoever reads the predictions."""
+    rows = table.frame
+    while name := find_split(table, named) or table.find("split"):
+        rows, named = rows.drop(columns=name), None
+        table = Table(rows, table.source, list(rows.columns))
+    return table
+
+
+class Manifest:
+    """A table read as labelled images. The faults of its rows are in `problems`, for the caller to add to and raise.
+
+    `table` and `layout` are the fitted ones, without the rows whose label is ungradable or missing.
+    `notes` and `cautions` are
+    sentences for the report. So is `reading`, which an audit would say by itself. `targets` has a column for each of
+    the task's outputs, and `labels` is that of its first view.
+    """
+
+    def __init__(self, table: Table, layout: Layout, root: Path, *, stored: bool = False, trains: bool = False) -> None:
+        table, layout, self.cautions = layout.fitted(table, stored=stored, trains=trains)
+        self.problems = problems = Problems(table.source)
+        self.notes: list[str] = []
+        self.task = task = layout.make_task()
+        targets = task.read(table, problems)
+        read_as, is_labelled = task.describe(table, targets), ~np.isnan(targets).all(axis=1)
+        if left_out := np.count_nonzero(~is_labelled):
+            why = "ungradable or missing"
+            if task.outputs == 1 and not is_unlabelled(table.column(task.main_view.label)[~is_labelled], ()).any():
+                why = "ungradable"
+            if left_out == len(targets):
+                raise InputError(f"Every label in {table.source} is {why}.")
+            self.notes.append(f"Rows of the manifest that were left out, as their label is {why}: {left_out:,}.")
+            table, targets = table.select(is_labelled), targets[is_labelled]
+        self.table, self.layout, self.root = table, layout, root
+        self.targets, self.strata = targets, task.strata(targets)
+        self.labels = np.nan_to_num(task.labels(targets), nan=UNGRADABLE).astype(np.int8)
+        self.rows: list[int] = table.frame.index.tolist()
+        self.paths = self._read_paths()
+        patient, split = (None if name == NONE else name for name in (layout.patient_ids, layout.split_column))
+        self.patients = read_patients(table.column(patient), problems) if patient else None
+        self.split = None
+        if split:
+            leaks = Problems(table.source) if stored else problems
+            self.split = read_split(table.column(split), self.patients, leaks)
+            if stored and leaks.found:
+                self.cautions.append(
+                    f"Patients that are in more than one of the run's splits, which flatters it: {len(leaks.found):,}."
+                )
+            self.notes += [] if stored else [f"The column '{split}' gave the split."]
+        self.groups = Attribute(np.full(len(self.rows), -1), [], "")
+        if layout.attribute:
+            self.groups = read_crossed(table, layout.attribute, layout.unknown, problems, layout.known)
+        self.reading = [describe_patients(patient, layout.patient_pattern), read_as]
+        if not stored:
+            logger.info(" ".join([*self.reading, *self.notes, *self.groups.remarks]))
+
+    def _read_paths(self) -> list[Path]:
+        images = self.table.column(self.layout.image_column)
+        matches, first = matching_files(images, self.root), dict[Path, int]()
+        for place, (cell, found) in enumerate(zip(images, matches, strict=True)):
+            if len(found) > 1:
+                folders = list(dict.fromkeys(path.parent for path in found))
+                several = listing(folders if len(folders) > 1 else (path.suffix for path in found))
+                lacking = "folder" if len(folders) > 1 else "extension"
+                self.add_image_problem(place, f"several files have this name ({several}): add the {lacking}")
+            elif cell and first.setdefault(found[0], place) != place:
+                earlier = self.rows[first[found[0]]]
+                self.problems.add(self.rows[place], f"{cell} is also in row {earlier}", "named twice", cell)
+        return [one_of(found) for found in matches]
+
+    def audit_options(self) -> dict[str, Any]:
+        return self.layout.audit_options()
+
+    def units(self) -> Units:
+        layout = self.layout
+        columns = layout.patient_ids, layout.eye_column, layout.image_column
+        return read_units(self.table, layout.unit, *columns, "eye_column", layout.fields)
+
+    def people(self) -> np.ndarray:
+        """Each row's patient, or its image where no column names patients."""
+        return (self.table.column(self.layout.image_column) if self.patients is None else self.patients).to_numpy()
+
+    def group_code(self, name: str) -> int:
+        names = [group_key(known) for known in self.groups.names]
+        if group_key(name) not in names:
+            raise InputError(f"There is no group {name!r}. The groups are {listing(self.groups.names) or 'not named'}.")
+        return names.index(group_key(name))
+
+    def has_image(self, place: int) -> bool:
+        """A row that names no file is a slip in the manifest, and not an image without a result."""
+        return bool(self.table.column(self.layout.image_column).iloc[place]) and self.paths[place].exists()
+
+    def add_image_problem(self, place: int, problem: str) -> None:
+        cell = self.table.column(self.layout.image_column).iloc[place]
+        if not cell:
+            self.problems.add(self.rows[place], f"{self.layout.image_column} is empty")
+            return
+        # A decoder's message may quote the path, which must not make a cause of each row.
+        cause = problem.replace(str(self.root), "").replace(Path(cell.replace("\\", "/")).name, "")
+        self.problems.add(self.rows[place], f"{cell}: {problem}", cause, cell)

@@ -1,0 +1,62 @@
+# The shipped bundles. After a change here or to a flag, run: python -m fas_monai.training.bundle.generate
+# `flags` go to the top of train.json. `defaults` has those that depend on other flags, as `Recipe` reads them.
+
+fundus_resnet_fas: &fundus
+  network: 2D ResNet18
+  images: fundus photographs
+  start: "It starts from ImageNet weights: the hub's, or `--weights FILE`. `--pretrained false` uses none."
+  flags: {spatial_dims: 2, backbone: resnet18, batch_size: 16, learning_rate: 0.001}
+  defaults:
+    always: {image_size: [320, 320], epochs: 8, views: 4, freeze_early: true}
+    resnet18: {epochs: 7, freeze_early: false}
+    frozen: {epochs: 8, views: 1, freeze_early: true}
+    phantoms: {image_size: [64, 64], epochs: 8, views: 1, freeze_early: true}
+  augment:
+    - {_target_: RandSpatialCropd, keys: image, roi_size: "$max(int(0.8 * @settings.image_size[0]), 128)"}
+    - {_target_: RandFlipd, keys: image, prob: 0.5, spatial_axis: 1}
+    - {_target_: RandRotate90d, keys: image, prob: 0.75}
+    - {_target_: RandScaleIntensityd, keys: image, prob: 1.0, factors: 0.2}
+  gpu: &fundus_gpu
+    {image_size: [512, 512], epochs: 30, batch_size: 32, learning_rate: 0.0005, freeze_early: false, views: 4, num_workers: 8}
+  meaning: The retina's local contrast
+  input:
+    format: local contrast
+    modality: OP
+    num_channels: 3
+    value_range: [-8, 8]
+    channel_def: {"0": red, "1": green, "2": blue}
+
+fundus_densenet_fas:
+  <<: *fundus
+  network: 2D DenseNet121
+  flags: {spatial_dims: 2, backbone: densenet121, batch_size: 16, learning_rate: 0.001, views: 1, freeze_early: true}
+  defaults:
+    always: {image_size: [320, 320], epochs: 6}
+    phantoms: {image_size: [64, 64], epochs: 4}
+  gpu: {<<: *fundus_gpu, batch_size: 16}
+
+oct_resnet_fas: &oct
+  network: 3D ResNet18
+  images: OCT volumes
+  start: It starts from random weights.
+  flags: &oct_flags {spatial_dims: 3, backbone: resnet18, batch_size: 8, learning_rate: 0.0003, views: 1, freeze_early: true}
+  defaults:
+    always: {image_size: [32, 64, 64], epochs: 12}
+    phantoms: {image_size: [32, 32, 32], epochs: 4}
+  augment:
+    - {_target_: RandFlipd, keys: image, prob: 0.5, spatial_axis: 0}
+    - {_target_: RandFlipd, keys: image, prob: 0.5, spatial_axis: 2}
+    - {_target_: RandScaleIntensityd, keys: image, prob: 1.0, factors: 0.1}
+  gpu: {image_size: [128, 200, 200], epochs: 40, batch_size: 4, accumulate: 2, learning_rate: 0.0002, num_workers: 8}
+  meaning: B-scans, rows and columns, standardised
+  input:
+    format: standardised intensity
+    modality: OPT
+    num_channels: 1
+    value_range: []
+    channel_def: {"0": reflectance}
+
+oct_densenet_fas:
+  <<: *oct
+  network: 3D DenseNet121
+  flags: {<<: *oct_flags, backbone: densenet121}

@@ -1,6 +1,0 @@
-"""The one preprocessing chain, for training and inference."""
-
-from fas_monai.transforms.dictionary import LoadImageFiled, PrepareRetinad
-from fas_monai.transforms.preparation import Preparation
-
-__all__ = ["LoadImageFiled", "Preparation", "PrepareRetinad"]

@@ -1,0 +1,1 @@
+"""What is done with trained models: scoring, studies, explanation, adaptation and export."""

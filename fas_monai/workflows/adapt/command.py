@@ -1,0 +1,287 @@
+"""`fas-monai adapt`: from a model and a site's labelled images to a new run."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fas_monai.audit.comparison import compare_predictions
+from fas_monai.audit.run_report import audit_of_views
+from fas_monai.audit.wording import NAMES, count, ends, number
+from fas_monai.core.backends import chosen_device
+from fas_monai.core.errors import InputError, listing
+from fas_monai.core.files import new_folder, replacing, sha256
+from fas_monai.core.tensors import save_tensors
+from fas_monai.networks.classifier import ENCODER_KEYS
+from fas_monai.runs import RunFolder, TrainedModel
+from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.decisions.choosing import RuleChooser
+from fas_monai.runs.outcome import Outcome, label_of
+from fas_monai.runs.predictions import write_predictions
+from fas_monai.runs.predictor import Result
+from fas_monai.stats.groups import Groups
+from fas_monai.stats.intervals import FEWEST_PATIENTS
+from fas_monai.tables.reading import Table, read_table
+from fas_monai.tables.status import EXCLUDING, marked_synthetic
+from fas_monai.tables.writing import write_csv
+from fas_monai.workflows.adapt.fitting import (
+    Local,
+    carried_rule,
+    check_enough,
+    check_floor,
+    check_test_rows,
+    fit_outputs,
+)
+from fas_monai.workflows.adapt.layer import Layer
+from fas_monai.workflows.adapt.options import AdaptOptions
+from fas_monai.workflows.adapt.site import Site
+
+BEFORE_AFTER = "before_after"
+# What the old record says of its own folder, rows and files.
+_DROPPED = ("format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc", "statuses")
+
+
+class Adaptation:
+    """Making it reads the images and fits the model, and writes nothing."""
+
+    def __init__(self, trained: TrainedModel, options: AdaptOptions) -> None:
+        trained.require_finished()
+        if trained.record["wraps_network"]:
+            raise InputError(f"A {trained.settings['method']} model has no one last layer, so it cannot be adapted.")
+        if trained.task.is_exclusive:
+            raise InputError("A model of --task classes cannot be adapted. One of binary, grades or findings can.")
+        self.trained, self.options, self.site = trained, options, Site(options, trained)
+        self.manifest, self.task = self.site.manifest, self.site.manifest.task
+        self.leading, self.learns = self.task.main_view.output, ~self.site.is_test
+        if not self.learns.any():
+            raise InputError(f"Every row of {options.manifest} is in the test split. --split all learns from them.")
+        if self.task.refer != trained.task.refer:
+            raise InputError(
+                f"The model also refers for {listing(trained.task.refer)}, so the manifest needs a column for each. "
+                "Leave the cells of a finding empty where it is not labelled."
+            )
+        if self.task.levels != trained.task.levels:
+            raise InputError(
+                f"--label_column must name all the model's findings in order: {','.join(trained.task.levels)}. "
+                "Leave the cells of a finding empty where it is not labelled."
+            )
+        self.unit, self.units = self.manifest.layout.unit, self.manifest.units()
+        check_test_rows(self.units.take(~self.learns), self.task.labels(self.manifest.targets[~self.learns]))
+        predictor = trained.predictor(
+            chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
+        )
+        self.before, self.cautions = self.site.score(predictor)
+        self.layer = Layer(predictor.network, self.before, self.leading)
+        self._fit()
+
+    def _fit(self) -> None:
+        layer, groups = self.layer, self.manifest.groups
+        # An image without a result needs a retake, and so counts toward the floor.
+        rows = self.learns & self.units.without(np.array([old.verdict.reason in EXCLUDING for old in self.before]))
+        self.local = local = Local(
+            layer.logits[rows], layer.features[rows], self.manifest.targets[rows], self.units.take(rows)
+        )
+        reasons = Counter(str(result.verdict) for result in self.before if result.verdict.reason)
+        withheld = listing((f"{amount:,} {reason}" for reason, amount in reasons.most_common()), most=3)
+        check_enough(local, self.leading, f"Images without a result: {withheld}." if reasons else "")
+        self.fit = fit = fit_outputs(local, self.task, layer.to_old, self.options.seed)
+        self.unseparated = [
+            view.name
+            for view in self.task.views
+            if local.has_enough(view.output) and local.auc(fit.cross_fitted, view.output)[1] <= 0.5
+        ]
+        logits = fit(layer.logits, layer.features)
+        logits[rows] = fit.cross_fitted
+        layer.take(fit)
+        logits = layer.as_given(logits)
+        self.after = [
+            result if result.logits is None else result._replace(logits=own)
+            for result, own in zip(self.before, logits, strict=True)
+        ]
+        self._choose_rule(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names))
+
+    def _choose_rule(self, probabilities: np.ndarray, groups: Groups) -> None:
+        """With neither flag, the target is that of the old model."""
+        local, options, stored = self.local, self.options, self.trained.settings
+        self.target = {name: stored.get(name) for name in ("specificity", "sensitivity", "sensitivity_floor")}
+        self.inherits = not (options.sensitivity or options.specificity)
+        if not self.inherits:
+            given = {"specificity": options.specificity, "sensitivity_floor": options.sensitivity}
+            self.target = dict.fromkeys(self.target) | given
+        if floor := self.target["sensitivity_floor"]:
+            check_floor(local, self.leading, floor, inherited=self.inherits)
+        targets = self.target["specificity"], self.target["sensitivity"], floor
+        chooser = RuleChooser(self.task, local.targets, local.units, groups, *targets, source="the local sample")
+        carried = carried_rule(self.trained.rule(), local, self.fit, self.layer.to_old)
+        too_rare = [output for output in range(self.task.outputs) if not local.has_enough(output)]
+        self.rule, cautions = chooser.choose(probabilities, carried, too_rare)
+        for output in sorted({view.output for view in self.task.views}):
+            self.cautions += cautions[output]
+        self.unpromised_groups = len(cautions[self.leading])
+        threshold = self.layer.network.threshold
+        threshold.copy_(torch.tensor(self.rule.thresholds, dtype=torch.float64).view_as(threshold))
+
+    def _record(self, split_column: str) -> dict[str, Any]:
+        trained, options, old = self.trained, self.options, self.trained.record
+        layout = asdict(self.manifest.layout) | {"split_column": split_column}
+        settings = trained.settings | {name: value for name, value in layout.items() if name in trained.settings}
+        settings |= self.target | {"fold": None}
+        settings |= options.model_dump(mode="json", include={"manifest", "dataset_dir", "encoding", "replicates"})
+        negative, positive = self.local.patients(self.leading)
+        earlier = old.get("adaptation") or {}
+        adaptation = {
+            "times": earlier.get("times", 0) + 1,
+            "weights_sha256": sha256(trained.folder.model),
+            "trained_with": earlier.get("trained_with", trained.settings["attribute"]),
+            "history_unknown": bool(trained.seen_contents[1]),
+            "patients": len(set(self.local.units.patient[self.local.known(self.leading)])),
+            "positive_patients": positive,
+            "negative_patients": negative,
+            "strength": self.fit.corrections[self.leading].strength,
+            "cross_fitted": not self.site.is_test.any(),
+            "unfitted": [name for i, name in enumerate(self.task.output_names) if not self.local.has_enough(i)],
+            "unseparated": self.unseparated,
+            "unpromised_groups": self.unpromised_groups,
+            "label": label_of(self.manifest),
+        }
+        statuses = np.array([result.verdict.status for result in self.before])
+        return (
+            {"config": {}}
+            | {key: value for key, value in old.items() if key not in _DROPPED}
+            | {
+                "settings": settings,
+                "seen_salt": trained.seen_contents[0].salt,
+                "adaptation": adaptation,
+                "groups": self.manifest.groups.names,
+                # The local label is taken to mean what the old one did, however it is written.
+                "label": (old.get("label") or label_of(trained.manifest())) | {"graded": trained.outcome.is_graded},
+                "appearance": trained.admission.appearance,
+                "orientation": trained.admission.as_stored,
+                "calibration": dict(zip(("slope", "intercept"), self.layer.network.calibration.tolist(), strict=True)),
+                **self.rule.as_record(),
+                "statuses": {
+                    "val": Counter(statuses[self.learns].tolist()),
+                    "test": Counter(statuses[~self.learns].tolist()),
+                },
+            }
+        )
+
+    def _remarks(self, record: dict[str, Any]) -> tuple[list[str], list[str]]:
+        """Notes on what was done, and cautions."""
+        done, cautions = record["adaptation"], [*self.manifest.cautions, *self.cautions]
+        people = f"{count(done['patients'], 'patient')}, {done['positive_patients']:,} of them positive"
+        if done["strength"]:
+            notes = [f"The last layer was refitted on {people}, at strength {done['strength']:g}."]
+        elif self.layer.features.shape[1]:
+            notes = [f"Cross-validation on {people}, found no gain from a new last layer, so the old one stays."]
+        else:
+            notes = [f"The network ends in no one linear layer, so it was only calibrated, on {people}."]
+        floor, sensitivity, specificity = map(self.target.get, ("sensitivity_floor", "sensitivity", "specificity"))
+        aim = f"a sensitivity of {sensitivity:g}" if sensitivity else f"a specificity of {specificity or 0.9:g}"
+        aim = f"gives {aim} in these {self.unit}s, which is no promise for new ones. --sensitivity asks for one"
+        if floor and done["history_unknown"]:
+            aim = (
+                f"aims at a sensitivity of {floor:g}. That is not promised, since it holds only if the old model "
+                "was trained on none of these patients, which could not be checked"
+            )
+        elif floor:
+            aim = f"meets a sensitivity of {floor:g} in new {self.unit}s with 95% confidence"
+        notes.append(f"The threshold, {record['threshold']:.4f}, {aim}.")
+        notes += ["That target is the old model's, since no flag named another."] * self.inherits
+        if done["unseparated"]:
+            cautions.append(
+                f"The model is not shown to separate the classes of {listing(done['unseparated'])} in the patients "
+                "that it was adapted on: the 95% interval of its AUC reaches 0.5. Its threshold may be of no use."
+            )
+        if done["cross_fitted"]:
+            cautions.append(
+                "These are the patients that the model was adapted on. Each score is cross-fitted, but they chose the "
+                "strength, the calibration and the threshold. Audit the model on other patients before any use."
+            )
+        if not floor and min(done["positive_patients"], done["negative_patients"]) < FEWEST_PATIENTS:
+            cautions.append(f"With under {FEWEST_PATIENTS} patients in a class, the threshold is rough.")
+        if done["unfitted"]:
+            cautions.append(
+                f"These have too few cases, and keep their old operating point: {listing(done['unfitted'])}."
+            )
+        local = Outcome.of(record | {"label": done["label"]}).rule
+        if local != (rule := Outcome.of(record).rule):
+            cautions.append(f"The local label, {local}, was taken to mean what {rule} meant in training.")
+        return notes, cautions
+
+    def _write_model(self, folder: RunFolder) -> None:
+        weights = {name: tensor.contiguous() for name, tensor in self.layer.network.state_dict().items()}
+        if self.trained.design.frozen:
+            encoder = [name for name in weights if name.startswith(ENCODER_KEYS)]
+            save_tensors({name: weights.pop(name) for name in encoder}, folder.backbone)
+        save_tensors(weights, folder.model)
+        scored = self.learns & [result.logits is not None for result in self.before]
+        contents = {self.before[place].content for place in np.flatnonzero(self.learns)}
+        self.trained.seen_contents[0].including(contents).write(folder.seen)
+        if self.layer.features.shape[1]:
+            with replacing(folder.validation_features) as scratch:
+                np.save(scratch, self.layer.features[scored])
+
+    def _write_predictions(
+        self, results: list[Result], rule: DecisionRule, rows: np.ndarray, path: Path
+    ) -> pd.DataFrame:
+        places = np.flatnonzero(rows)
+        write_predictions(
+            self.manifest, rule, places, [results[i] for i in places], path, self.trained.record["synthetic"]
+        )
+        return read_table(path, [self.task.views[0].score]).frame
+
+    def write(self, folder: RunFolder, name: Path) -> str:
+        """Fill the folder that will have this name. Returns a summary."""
+        manifest, table = self.manifest, self.manifest.table
+        split_column = manifest.layout.split_column if manifest.split is not None else table.find("split") or "split"
+        rows = table.frame.assign(**{str(split_column): np.where(self.learns, "val", "test")})
+        manifest.table = Table(rows, table.source, list(dict.fromkeys([*table.header, str(split_column)])))
+        record = self._record(str(split_column))
+        record["settings"]["output_dir"] = str(name)
+        record["notes"], record["cautions"] = notes, cautions = self._remarks(record)
+        self._write_model(folder)
+        write_csv(marked_synthetic(rows) if record["synthetic"] else rows, folder.split)
+        self._write_predictions(self.after, self.rule, self.learns, folder.validation)
+        reported = self.learns if self.learns.all() else ~self.learns
+        which = "cross-fitted on the local patients" if self.learns.all() else "on the local test split"
+        after = self._write_predictions(self.after, self.rule, reported, folder.predictions)
+        before = self._write_predictions(
+            self.before, self.trained.rule(), reported, folder.path / BEFORE_AFTER / "before.csv"
+        )
+        title, replicates = f"{Outcome.of(record).title}, adapted: {which}", self.options.replicates
+        audit = audit_of_views(manifest, folder.predictions, self.rule, title=title, replicates=replicates)
+        audit.with_notes([*manifest.notes, *notes], cautions).save(folder.path)
+        options = manifest.audit_options() | {"id": manifest.layout.image_column, "replicates": replicates}
+        thresholds = {"threshold": self.trained.rule().threshold, "threshold_b": self.rule.threshold}
+        options |= {"decision": "decision"} if self.task.is_compound else thresholds
+        which += f", for {self.task.views[0].name}" * (self.task.outputs > 1)
+        labelled = ~np.isnan(self.task.labels(manifest.targets[reported]))
+        comparison = compare_predictions(
+            before[labelled], after[labelled], title=f"Before (A) and after (B) adaptation, {which}", **options
+        )
+        comparison.save(folder.path / BEFORE_AFTER)
+        folder.write_record(record)
+        parts = [" ".join(notes), f"Before and after, {which}:\n{_before_and_after(comparison.table)}"]
+        return "\n\n".join([*parts, *(f"Caution: {caution}" for caution in cautions)])
+
+
+def _before_and_after(differences: pd.DataFrame) -> str:
+    rows = differences[differences["metric"].isin(["auc", "sensitivity", "specificity"])]
+    table = rows[["attribute", "group"]].replace({"group": {"": "everyone"}})
+    table["metric"] = rows["metric"].map(NAMES)
+    table["before"], table["after"] = rows["a"].map(number), rows["b"].map(number)
+    table["95% CI of the change"] = [ends(*pair, "+") for pair in zip(rows["ci_low"], rows["ci_high"], strict=True)]
+    return table.to_string(index=False)
+
+
+def adapt_model(model: Path, out: Path, options: AdaptOptions) -> None:
+    if out.is_relative_to(model):
+        raise InputError(f"The new run must not lie inside {model}. Pass another --out.")
+    with new_folder(out) as scratch:
+        summary = Adaptation(TrainedModel(model), options).write(RunFolder(scratch), out)
+    print(f"{summary}\n\nThe new run is {out}. See its report.html, and {BEFORE_AFTER}/report.html.")

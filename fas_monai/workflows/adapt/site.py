@@ -1,0 +1,48 @@
+"""A site's labelled images, read and scored as an evaluation does."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fas_monai.images.admission import Verdict
+from fas_monai.runs import TrainedModel
+from fas_monai.runs.predictor import Predictor, Result
+from fas_monai.tables.status import COPY
+from fas_monai.workflows.adapt.detector import fit_detector, without_outliers
+from fas_monai.workflows.adapt.options import AdaptOptions
+from fas_monai.workflows.scoring.labelled import check_images, read_labelled, without_seen
+
+_COPY = Verdict("refused", COPY)
+
+
+class Site:
+    """It writes nothing. `is_test` marks the rows that are kept back for the report."""
+
+    def __init__(self, options: AdaptOptions, trained: TrainedModel) -> None:
+        self.options, self.trained = options, trained
+        self.manifest = read_labelled(trained, options, needs_attributes=False, trains=True)
+        self.places = np.arange(len(self.manifest.rows))
+        check_images(self.manifest, self.places)
+
+    @cached_property
+    def is_test(self) -> np.ndarray:
+        return np.full(len(self.places), self.options.split != "all") & (self.manifest.split == "test")
+
+    def score(self, predictor: Predictor) -> tuple[list[Result], list[str]]:
+        """The old model's results, without those of images that it was trained or tuned on, and any cautions.
+
+        The predictor's network then has an outlier detector that suits the site, and the results have its refusals.
+        """
+        predictor.outliers = None
+        results = predictor.predict(self.manifest.paths, features=True)
+        results, cautions = without_seen(self.trained, self.manifest, self.places, results)
+        # A copy under another patient's id would be scored by a layer that had learned from it.
+        owners, people = dict[str, Any](), self.manifest.people()
+        for place in np.argsort(self.is_test, kind="stable"):
+            if (content := results[place].content) and owners.setdefault(content, people[place]) != people[place]:
+                results[place] = Result(_COPY)
+        if copies := sum(result.verdict == _COPY for result in results):
+            cautions.append(f"Copies of another patient's image, which are left out: {copies:,}.")
+        cautions += fit_detector(predictor.network, results, ~self.is_test)
+        return without_outliers(predictor.network.outliers, results), cautions

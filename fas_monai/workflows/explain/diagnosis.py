@@ -1,0 +1,105 @@
+"""Which gaps call for an explanation, and the order of the causes that fit each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fas_monai.audit.gaps import Gap, Pair
+from fas_monai.audit.wording import with_interval
+from fas_monai.stats.metrics import GRADABLE
+from fas_monai.workflows.explain.evidence import Answer, Evidence, Question
+from fas_monai.workflows.explain.factors import divides_the_classes
+from fas_monai.workflows.explain.last_layer import LastLayer
+from fas_monai.workflows.explain.mixes import case_mix, image_quality
+from fas_monai.workflows.explain.shift import shifted_scores
+from fas_monai.workflows.explain.weighted import difference, metric_of
+
+_MOST_GROUPS = 3
+_ORDER = ("fits", "cannot tell", "does not fit", "not tested")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`answers` start with the likeliest cause."""
+
+    question: Question
+    answers: list[Answer]
+
+    @property
+    def causes(self) -> list[Answer]:
+        return [answer for answer in self.answers if answer.result == "fits"]
+
+
+def _shown(gap: Gap) -> list[Pair]:
+    """For each group that is surely worse than another, its clearest pair."""
+    clearest: dict[str, Pair] = {}
+    for pair in gap.pairs if gap.kind == "shown" else []:
+        if pair.difference.low > 0:
+            clearest.setdefault(pair.lower.name, pair)
+    return list(clearest.values())
+
+
+def _answers(evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool) -> Iterator[Answer]:
+    yield Answer("chance", "does not fit", f"The audit finds a gap of {with_interval(question.pair.difference)}.")
+    if question.metric == GRADABLE:
+        yield Answer("image quality", "fits", "The gap is in the images themselves, before any is scored.", weight=1.0)
+        return
+    yield from case_mix(evidence, question)
+    yield image_quality(evidence, question)
+    yield shifted_scores(evidence, question, aucs_differ=aucs_differ)
+    if layer is None:
+        for cause in ("shortcut", "too few examples", "wrong labels"):
+            yield Answer(cause, "not tested", "It needs the network's features, and so a run's folder.")
+        return
+    yield from layer.shortcuts(question)
+    yield layer.too_few_examples(question)
+    yield layer.wrong_labels(question)
+
+
+def _against_shortcuts(mix: Answer, answers: Sequence[Answer], evidence: Evidence) -> Answer:
+    """One mix of a shortcut's column closes the gap too, but there the model is at fault."""
+    results = {own.result for own in answers if own.cause == "shortcut" and own.factor in ("", mix.factor)}
+    if "fits" in results:
+        text = f"{mix.text} The model uses that column as a shortcut, so this does not excuse it."
+        return replace(mix, result="does not fit", text=text)
+    factor = next(factor for factor in evidence.factors if factor.name == mix.factor)
+    if results <= {"does not fit"} or divides_the_classes(factor, evidence.cases.label):
+        return mix
+    why = "The test for one cannot tell" if "cannot tell" in results else "Telling them apart needs the training images"
+    text = f"{mix.text} A model that used {mix.factor} as a shortcut would look the same. {why}."
+    return replace(mix, text=text, may_be_a_shortcut=True)
+
+
+def _diagnose(evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool = False) -> Diagnosis:
+    if question.metric != GRADABLE:
+        score, label = evidence.score, evidence.cases.label
+        worse, better = (metric_of(question.metric, score, label, rows, evidence.threshold) for rows in question.rows)
+        question = replace(question, draws=evidence.resample(difference(better, worse)))
+    answers = list(_answers(evidence, question, layer, aucs_differ))
+    answers = [
+        _against_shortcuts(own, answers, evidence) if (own.cause, own.result) == ("case mix", "fits") else own
+        for own in answers
+    ]
+    answers.sort(key=lambda answer: (_ORDER.index(answer.result), -answer.weight * (answer.result == "fits")))
+    return Diagnosis(question, answers)
+
+
+def diagnose(evidence: Evidence, gaps: Sequence[Gap], layer: LastLayer | None) -> list[Diagnosis]:
+    """Of one attribute's gaps. With none, the differences between its groups are within chance."""
+    by_metric, attribute = {gap.metric: gap for gap in gaps}, gaps[0].breakdown.name
+    found = [
+        _diagnose(evidence, Question(attribute, "auc", pair), layer) for pair in _shown(by_metric["auc"])[:_MOST_GROUPS]
+    ]
+    unequal = [{p.lower.name, p.higher.name} for p in by_metric["auc"].pairs if found and p.difference.low > 0]
+    decisions = [
+        Question(attribute, name, pair) for name in ("sensitivity", "specificity") for pair in _shown(by_metric[name])
+    ]
+    if decisions:
+        question = max(decisions, key=lambda own: own.pair.difference.low)
+        aucs_differ = {question.worse, question.better} in unequal
+        diagnosis = _diagnose(evidence, question, layer, aucs_differ)
+        # A lower AUC brings more errors with it, which need no explanation of their own unless the scores are shifted.
+        if not aucs_differ or any(answer.cause == "shifted scores" for answer in diagnosis.causes):
+            found.append(diagnosis)
+    if GRADABLE in by_metric:
+        found += [_diagnose(evidence, Question(attribute, GRADABLE, p), None) for p in _shown(by_metric[GRADABLE])[:1]]
+    return found

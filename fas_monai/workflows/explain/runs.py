@@ -1,0 +1,221 @@
+"""What a run's network and images add to an explanation: quality, features, the worst errors and a list to regrade."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from fas_monai.audit.cases import read_attributes
+from fas_monai.audit.runs import StoredRun
+from fas_monai.audit.subsets import Subset
+from fas_monai.core.backends import chosen_device
+from fas_monai.core.errors import InputError, Problems
+from fas_monai.images.transforms import PrepareRetinad
+from fas_monai.runs import TrainedModel
+from fas_monai.runs.folder import RunFolder, has_folds
+from fas_monai.runs.predictor import Image, Predictor, Reading, Result
+from fas_monai.runs.trained import has_standard_preprocessing
+from fas_monai.tables.attributes import Attribute, columns_of, read_attribute
+from fas_monai.tables.manifest import Manifest
+from fas_monai.tables.reading import read_table
+from fas_monai.workflows.explain.evidence import Cohort, Evidence
+from fas_monai.workflows.explain.maps import evidence_map, views_of
+from fas_monai.workflows.explain.options import ExplainOptions
+from fas_monai.workflows.explain.report import REGRADE_COLUMNS, Example, Explanation
+
+logger = logging.getLogger(__name__)
+
+_MOST_LEVELS = 12
+_MOST_GROUPS_SHOWN = 12
+_MEASURES = {2: "detail", 3: "signal"}  # Of those that admission takes, by the number of an image's axes.
+
+
+def _other_columns(manifest: Manifest, options: ExplainOptions) -> Iterator[tuple[str, Attribute]]:
+    """Those that could be a shortcut, each after its spec. A number with many values is cut into thirds."""
+    layout, table = manifest.layout, manifest.table
+    own = [layout.image_column, layout.patient_ids, layout.split_column, *layout.label_column.split(",")]
+    for name in (name for name in table.header if name not in own):
+        spec, numbers = name, pd.to_numeric(table.column(name), errors="coerce")
+        if numbers.nunique() > _MOST_LEVELS:
+            cuts = numbers.quantile([1 / 3, 2 / 3], "lower").astype(float)  # Without exponents: a + makes a cross.
+            texts = (np.format_float_positional(cut, 6, fractional=False, trim="-") for cut in cuts)
+            spec = ":".join([name, *dict.fromkeys(texts)])
+        with suppress(InputError):  # It holds ids or free text.
+            column = read_attribute(table, spec, options.unknown, problems := Problems(table.source), options.known)
+            if 2 <= len(column.names) <= _MOST_LEVELS and not problems.found:
+                yield spec, column
+
+
+def _sample(rows: np.ndarray, patient: np.ndarray, groups: Sequence[Attribute], most: int, seed: int) -> np.ndarray:
+    """Whole patients in random order, each while one of their groups has fewer than `most` images."""
+    members, taken, counts = pd.Series(rows).groupby(patient[rows]).agg(list).tolist(), [], Counter[tuple[int, int]]()
+    for place in np.random.default_rng(seed).permutation(len(members)):
+        own = [(i, int(group.codes[row])) for i, group in enumerate(groups) for row in members[place]]
+        if any(counts[key] < most for key in own if key[1] >= 0):
+            counts.update(own)
+            taken += members[place]
+    return np.array(taken, int)
+
+
+class _Run:
+    """`rows` has the place in the run's manifest of each of the evidence's cases."""
+
+    def __init__(self, folder: Path, evidence: Evidence, places: np.ndarray, options: ExplainOptions) -> None:
+        self.trained, self.evidence, self.options = TrainedModel(folder), evidence, options
+        self.manifest = manifest = self.trained.manifest()
+        if options.dataset_dir:
+            self.manifest = manifest = Manifest(manifest.table, manifest.layout, options.dataset_dir, stored=True)
+        column = manifest.layout.image_column
+        self.names = manifest.table.column(column).to_numpy()
+        self.folder = RunFolder(folder)
+        tested = read_table(self.folder.predictions, [column])
+        self.rows = pd.Index(self.names).get_indexer(tested.column(column).to_numpy()[places])
+        is_pooled = has_folds(self.folder.read_record() or {})
+        self.folds = tested.column("fold").to_numpy(int)[places] if is_pooled else np.zeros(len(places), int)
+        if (self.rows < 0).any():
+            raise InputError(f"predictions.csv and split.csv in {folder} name other images: one of them was changed.")
+        if lost := [path for path in (manifest.paths[row] for row in self.rows) if not path.exists()]:
+            raise InputError(
+                f"{len(lost):,} of the run's test images are not where they were, such as {lost[0]}. Say where their "
+                f"paths start with --dataset_dir, or explain {self.folder.predictions} as a table."
+            )
+        self.images = self.trained.images([[path] for path in manifest.paths], manifest.table)
+        self.predictor = self.trained.predictor(chosen_device(options.device))
+        self.output = self.trained.task.main_view.output
+
+    def _encode(self, rows: np.ndarray) -> tuple[list[Result], np.ndarray]:
+        """Each image's result with its features, and its quality, from one reading of it."""
+        read, quality, measure = self.predictor.read, {}, _MEASURES[self.trained.spatial_dims]
+
+        def measured(place: int) -> Reading:
+            reading = read(self.images[place])
+            quality[place] = reading.examination.signs.measures.get(measure, 0.0) if reading.examination else 0.0
+            return reading
+
+        self.predictor.read = measured
+        results = self.predictor.predict(rows.tolist(), features=True, title="Reading images")
+        self.predictor.read = read
+        return results, np.array([quality[place] for place in rows.tolist()])
+
+    def enriched(self) -> tuple[Evidence, list[str]]:
+        """The evidence with each case's quality and the cohort, and notes on them."""
+        manifest, options, problems = self.manifest, self.options, Problems(self.manifest.table.source)
+        groups = read_attributes(manifest.table, options, problems)
+        by = [self.evidence.specs[factor.name] for factor in self.evidence.factors]
+        for part in (part for spec in by if manifest.table.find(spec) is None for part in spec.split("+")):
+            if not any(map(manifest.table.find, columns_of([part.strip()]))):
+                raise InputError(f"--by {part} is the model's own output, and so explains no gap. Leave it out.")
+        factors = read_attributes(manifest.table, options.model_copy(update={"groups": by}), problems)
+        problems.raise_any()
+        unasked = dict(_other_columns(manifest, options))
+        columns = {column.name: column for column in (*unasked.values(), *factors, *groups)}
+        specs = {column.name: spec for spec, column in unasked.items()} | self.evidence.specs
+        label, patient = manifest.task.labels(manifest.targets), pd.factorize(manifest.people())[0]
+        case = np.full(len(label), -1)
+        case[self.rows] = np.arange(len(self.rows))
+        trained = (manifest.split == "train") & ~np.isnan(label)
+        others = np.flatnonzero((manifest.split != "test") & (case < 0) & ~np.isnan(label))
+        rows = np.r_[self.rows, _sample(others, patient, groups, options.training_images, options.seed)]
+        results, quality = self._encode(rows)
+        evidence = replace(self.evidence, quality=quality[: len(self.rows)], specs=specs)
+        notes = [f"Quality is the measure '{_MEASURES[self.trained.spatial_dims]}' of the admission test."]
+        # An older run scored images that are withheld today, and they are left out here.
+        kept = {
+            row: result.features
+            for row, result in zip(rows.tolist(), results, strict=True)
+            if result.features is not None and (case[row] < 0 or evidence.cases.ranked[case[row]])
+        }
+        if not kept:
+            return evidence, [*notes, "The network has no one last linear layer, so no test on features was made."]
+        encoded = np.array(list(kept))
+        more = f", and {np.count_nonzero(case[encoded] < 0):,} of the {len(others):,} for training and validation"
+        notes.append(
+            f"The tests on features used {np.sum(case[encoded] >= 0):,} of these images{more * bool(len(others))}."
+        )
+        notes += ["The features are those of the first fold's model."] * bool(self.folds.any())
+        labels, features = np.nan_to_num(label).astype(np.int8), np.stack(list(kept.values()))
+        return replace(evidence, cohort=Cohort(labels, patient, trained, case, columns, encoded, features)), notes
+
+    def _views(self, predictor: Predictor, image: Image) -> dict[str, str]:
+        """Empty if the image is withheld today."""
+        reading = predictor.read(image)
+        if reading.image is None or reading.examination is None or reading.examination.pixels is None:
+            return {}
+        evidence = evidence_map(predictor, reading, self.output)
+        shown, found = reading.image, reading.examination
+        # Its own colours are easier to read than its contrast, and have the same frame.
+        if shown.ndim == 3 and has_standard_preprocessing(self.trained.record):
+            in_colour = PrepareRetinad("image", shown.shape[1:], "colour")
+            shown = in_colour({"image": found.pixels, "retina": found.retina})["image"]
+        return views_of(shown.float().numpy(), evidence)
+
+    def _worst(self, group: Subset) -> Iterator[tuple[str, int]]:
+        evidence = self.evidence
+        margin = evidence.on_logit_scale(evidence.score) - evidence.on_logit_scale(evidence.threshold)
+        is_wrong = (evidence.score >= evidence.threshold) != evidence.cases.label
+        for label, kind in ((1, "Miss"), (0, "False alarm")):
+            errors = group.ranked[is_wrong[group.ranked] & (evidence.cases.label[group.ranked] == label)]
+            errors = errors[np.argsort(-np.abs(margin[errors]), kind="stable")]
+            errors = errors[~pd.Index(evidence.cases.patient[errors]).duplicated()]
+            yield from ((kind, case) for case in errors[: self.options.examples])
+
+    def gallery(self, explanation: Explanation) -> dict[str, list[Example]]:
+        """Of many groups, those with a gap come first."""
+        worse = {(own.question.attribute, own.question.worse) for own in explanation.diagnoses}
+        groups = [
+            (breakdown.name, group) for breakdown in explanation.measured.breakdowns for group in breakdown.groups
+        ]
+        groups = sorted(groups, key=lambda own: (own[0], own[1].name) not in worse)[:_MOST_GROUPS_SHOWN]
+        worst = {f"{attribute}: {group.name}": list(self._worst(group)) for attribute, group in groups}
+        cases = {case for errors in worst.values() for _, case in errors}
+        logger.info("Drawing the maps of %d images.", len(cases))
+        drawn: dict[int, dict[str, str]] = {}
+        for fold in {self.folds[case] for case in cases}:  # A map is of the model that made the error.
+            model = TrainedModel(self.folder.fold(fold).path) if fold else None
+            predictor = model.predictor(self.predictor.device) if model else self.predictor
+            predictor.network.requires_grad_(False)
+            own = (case for case in cases if self.folds[case] == fold)
+            drawn |= {case: self._views(predictor, self.images[self.rows[case]]) for case in own}
+        return {
+            heading: [
+                Example(kind, self.names[self.rows[case]], self.evidence.score[case], drawn[case])
+                for kind, case in errors
+            ]
+            for heading, errors in worst.items()
+        }
+
+    def regrade(self, explanation: Explanation) -> pd.DataFrame | None:
+        """The confident errors of each group whose labels are in doubt, from the most confident."""
+        layer, manifest, found = explanation.layer, self.manifest, []
+        doubted = dict.fromkeys(
+            (diagnosis.question.attribute, diagnosis.question.worse)
+            for diagnosis in explanation.diagnoses
+            if any(answer.cause == "wrong labels" for answer in diagnosis.causes)
+        )
+        if layer is None or not doubted:
+            return None
+        people, encoded = manifest.people(), layer.cohort.encoded
+        for attribute, group in doubted:
+            depth = layer.confident_errors(attribute, group) * layer.members(attribute, group)[encoded]
+            for place in np.argsort(-depth)[: np.count_nonzero(depth > 0)]:
+                row, probability = encoded[place], expit(layer.logits[place])
+                split = manifest.split[row]  # type: ignore[index]
+                found.append((self.names[row], people[row], attribute, group, layer.label[place], split, probability))
+        return pd.DataFrame(found, columns=REGRADE_COLUMNS)
+
+
+def explain_run(
+    stored: StoredRun, evidence: Evidence, places: np.ndarray, options: ExplainOptions, notes: list[str]
+) -> Explanation:
+    """`places` has each case's row in the run's predictions."""
+    run = _Run(stored.folder, evidence, places, options)
+    evidence, more = run.enriched()
+    explanation = Explanation.of(evidence, options, stored, [*notes, *more])
+    gallery = run.gallery(explanation) if options.examples else {}
+    return replace(explanation, gallery=gallery, regrade=run.regrade(explanation))

@@ -1,0 +1,42 @@
+"""Shifted scores: a group's ROC curve is as good as another's, and the threshold lies elsewhere on it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fas_monai.audit.findings import are_decisions
+from fas_monai.stats.roc import Curves, Ranking
+from fas_monai.workflows.explain.evidence import Answer, Evidence, Question, Statistic, estimate
+from fas_monai.workflows.explain.weighted import difference, metric_of
+
+# A case mix or a shortcut shifts the scores too. Where one accounts for half of the gap, it says more.
+_WEIGHT = 0.5
+
+
+def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool) -> Answer:
+    """Give each group the threshold at which the other error rate is that of both, and see what is left of the gap."""
+    if question.metric == "auc":
+        return Answer("shifted scores", "does not fit", "A shift of a group's scores leaves its AUC as it is.")
+    if are_decisions(evidence.score):
+        return Answer("shifted scores", "not tested", "It needs the model's scores, and these are its decisions.")
+    label, threshold = evidence.cases.label, evidence.threshold
+    other = "specificity" if question.metric == "sensitivity" else "sensitivity"
+    everyone = np.ones((1, len(label)))
+    target = float(metric_of(other, evidence.score, label, np.concatenate(question.rows), threshold)(everyone)[0])
+    score = np.nan_to_num(evidence.score, nan=np.inf)
+    # Specificity at a given sensitivity is the same sum with the classes exchanged.
+    turned = (score, label) if question.metric == "sensitivity" else (-score, 1 - label)
+
+    def aligned(rows: np.ndarray) -> Statistic:
+        ranking = Ranking(turned[0], turned[1], rows)
+        return lambda weights: (curves := Curves(ranking, weights)).sensitivity(curves.threshold_at(max(target, 1e-3)))
+
+    left = difference(aligned(question.rows[1]), aligned(question.rows[0]))
+    closed = question.draws - evidence.resample(left)
+    if np.isnan(estimate(closed).low):
+        return Answer("shifted scores", "cannot tell", "One of the two groups has too few cases of a class.")
+    text = f"Moving each group's threshold to a {other} of {target:.2f}"
+    answer = question.answer("shifted scores", text, closed)
+    if not aucs_differ and answer.weight >= _WEIGHT:
+        answer = replace(answer, result="fits", text=f"The audit finds no gap between their AUCs. {answer.text}")
+    return replace(answer, weight=min(answer.weight, _WEIGHT))

@@ -1,0 +1,84 @@
+"""A trained model's report on labelled images: its own test split, or another site's."""
+
+import logging
+
+import numpy as np
+
+from fas_monai.audit.folder import REPORT, check_folder, own_files
+from fas_monai.audit.run_report import report
+from fas_monai.audit.single import AUDIT_FILES
+from fas_monai.core.errors import InputError, listing
+from fas_monai.core.files import sha256, write_text
+from fas_monai.images.admission import SEEN
+from fas_monai.runs.predictions import seen_caution, write_predictions
+from fas_monai.runs.predictor import Image, Result
+from fas_monai.runs.trained import TrainedModel
+from fas_monai.tables.reading import read_table
+from fas_monai.tables.splits import default_split
+from fas_monai.training.settings import EvaluateSettings
+from fas_monai.workflows.scoring.labelled import check_images, read_labelled, without_seen
+
+logger = logging.getLogger(__name__)
+
+_DIGEST = ".predictions.sha256"
+
+
+class Evaluation:
+    """Checks the manifest and the folder when it is made. `run` takes the results of its `images`."""
+
+    def __init__(self, settings: EvaluateSettings, trained: TrainedModel) -> None:
+        self.settings, self.trained = settings, trained
+        self.images: list[Image] = []
+        if not trained.finished:
+            return  # `run` refuses.
+        self.predictions = (settings.eval_dir or trained.beside("_eval")) / "predictions.csv"
+        trained.check_free(self.predictions, "eval_dir", settings.manifest)
+        self._check_folder()
+        self.manifest = manifest = read_labelled(trained, settings)
+        self.split = settings.split or default_split(manifest.split)
+        self.places = np.flatnonzero(np.full(len(manifest.rows), self.split == "all") | (manifest.split == self.split))
+        if not len(self.places):
+            raise InputError(f"{manifest.table.source} has no rows in the {self.split} split.")
+        check_images(manifest, self.places)
+        logger.info("Scoring %d of %d rows (--split %s).", len(self.places), len(manifest.rows), self.split)
+        images = trained.images([[path] for path in manifest.paths], manifest.table)
+        self.images = [images[place] for place in self.places]
+
+    def _check_folder(self) -> None:
+        """Our predictions are known by the digest beside them, or without one by our report and their last column."""
+        folder = self.predictions.parent
+        check_folder(folder, AUDIT_FILES, [self.settings.manifest], flag="eval_dir")
+        is_ours = not self.predictions.exists()
+        if not is_ours and (folder / _DIGEST).exists():
+            is_ours = (folder / _DIGEST).read_text(encoding="ascii") == sha256(self.predictions)
+        elif not is_ours and folder / REPORT in own_files(folder, AUDIT_FILES):
+            is_ours = read_table(self.predictions, ["probability"]).header[-1] == "probability"
+        if not is_ours:
+            raise InputError(
+                f"{self.predictions} is there, and fas_monai did not write it as it is: pass another --eval_dir."
+            )
+
+    def run(self, results: list[Result]) -> None:
+        self.trained.require_finished()
+        settings, wants_seen = self.settings, self.settings.split in ("train", "val")
+        results, cautions = without_seen(self.trained, self.manifest, self.places, results, keep=wants_seen)
+        rule = self.trained.rule(settings.threshold)
+        if all(result.verdict.reason for result in results):
+            reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
+            is_named = self.split in ("train", "val")
+            step = f"pass --split {self.split}" if is_named else "give them the split 'train', and pass --split train"
+            advice = f" To see how it fits those, {step}." if any(r.verdict == SEEN for r in results) else ""
+            raise InputError(f"No image could be scored ({reasons}).{advice}")
+        stored, synthetic = self.trained.settings, self.trained.record["synthetic"]
+        (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
+        write_predictions(self.manifest, rule, self.places, results, self.predictions, synthetic)
+        write_text(self.predictions.with_name(_DIGEST), sha256(self.predictions))
+        data = "trained on SYNTHETIC phantoms" if synthetic else self.trained.outcome.title
+        title = f"{stored['bundle']} ({stored['method']}), {data}: "
+        title += "all rows" if self.split == "all" else f"{self.split} split"
+        title += f" of {settings.manifest.name}" if settings.manifest else ""
+        notes = [self.trained.outcome.sentence]
+        cautions += seen_caution(results)
+        if lacking := [name for name in rule.task.refer if name not in self.manifest.task.refer]:
+            cautions.append(f"The model also refers for {listing(lacking)}, which these labels leave out.")
+        report(self.manifest, self.predictions, rule, notes, cautions, replicates=settings.replicates, title=title)

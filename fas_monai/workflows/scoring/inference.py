@@ -1,0 +1,74 @@
+"""A trained model's probability and decision for images without labels."""
+
+import logging
+import re
+from collections import Counter
+from pathlib import Path
+
+import pandas as pd
+
+from fas_monai.core.errors import InputError
+from fas_monai.images.admission import Verdict
+from fas_monai.images.discovery import find_images
+from fas_monai.runs.predictor import Image, Result, logits_of
+from fas_monai.runs.trained import TrainedModel
+from fas_monai.tables.eye_columns import image_rows
+from fas_monai.tables.manifest import image_paths
+from fas_monai.tables.reading import read_table
+from fas_monai.tables.status import marked_synthetic
+from fas_monai.tables.writing import write_csv
+from fas_monai.training.settings import InferenceSettings
+
+logger = logging.getLogger(__name__)
+
+_HEADER = re.compile(rb'image,((probability|decision|predicted)[^,\n]*,|"[^\n]*?",){2,}status(,note)?\n')
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_HEADER.fullmatch(file.readline(2**16)))
+
+
+class Inference:
+    """Finds the images when it is made. `run` takes the results of its `images`."""
+
+    def __init__(self, settings: InferenceSettings, trained: TrainedModel) -> None:
+        self.settings, self.trained = settings, trained
+        self.predictions = path = settings.predictions or trained.beside("_inference.csv")
+        if path.is_dir():
+            raise InputError(f"--predictions is the folder {path}: name a CSV file.")
+        trained.check_free(path, "predictions", settings.manifest)
+        if path.exists() and path.stat().st_size and not _is_ours(path):
+            raise InputError(f"{path} is there, and inference did not write it: pass another --predictions.")
+        self.images: list[Image] = []  # `run` refuses if there is no model or no source of images.
+        if trained.finished and settings.manifest:
+            name = settings.image_column or trained.settings["image_column"] or "image"
+            table = read_table(settings.manifest, [name, *name.split(","), "image"], encoding=settings.encoding)
+            has_own = settings.image_column or table.find(name) or table.find(name.split(",")[0])
+            table, name = image_rows(table, name if has_own else "image")
+            column = table.column(name)
+            self.names, paths = column.tolist(), image_paths(column, settings.dataset_dir or settings.manifest.parent)
+            self.images = trained.images([[path] for path in paths], table)
+        elif trained.finished and settings.dataset_dir:
+            found = find_images(settings.dataset_dir, trained.settings["spatial_dims"], trained.admission.b_scans)
+            found = [source for source in found if source.name != path]
+            self.names = [source.name.relative_to(settings.dataset_dir).as_posix() for source in found]
+            self.images = trained.images([source.paths for source in found], None)
+
+    def run(self, results: list[Result]) -> None:
+        self.trained.require_finished()
+        if not self.images:
+            raise InputError("Name the images to score with --dataset_dir or --manifest.")
+        nameless = Result(Verdict("refused", "the row names no image"))
+        results = [own if name else nameless for own, name in zip(results, self.names, strict=True)]
+        rule = self.trained.rule(self.settings.threshold)
+        rows = pd.DataFrame({"image": [name.encode(errors="backslashreplace").decode() for name in self.names]})
+        rows = rows.assign(**rule.columns(logits_of(results, rule.task.outputs)))
+        rows["status"] = [str(result.verdict) for result in results]
+        write_csv(marked_synthetic(rows) if self.trained.record["synthetic"] else rows, self.predictions)
+        count = Counter(result.verdict.status for result in results)
+        if count["refused"] == len(results):
+            raise InputError(f"No image could be scored. The reasons are in {self.predictions}.")
+        scored = f"Scored {count['ok']:,} images" + f" at threshold {rule.threshold:.4f}" * rule.has_referral
+        text = f"{scored}, found {count['ungradable']:,} ungradable and refused {count['refused']:,}"
+        logger.log(logging.INFO if count["ok"] == len(results) else logging.WARNING, "%s: %s", text, self.predictions)

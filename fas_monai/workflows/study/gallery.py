@@ -1,0 +1,42 @@
+"""A study's plots as files for a paper."""
+
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from fas_monai.audit.folder import own_files
+from fas_monai.core.errors import InputError
+from fas_monai.core.plots import to_pdf, to_svg
+
+FOLDER = "plots"
+_KINDS = "methods|backbones|trade_off|sample_size|outside|umap_[0-9]+"
+_NAME = re.compile(rf"[0-9]+_[a-z0-9-]*_({_KINDS})\.(svg|pdf)")
+
+
+class Gallery:
+    """Refuses a folder in which a file that we did not write has a name like those of ours.
+
+    Attributes:
+        files: what to write, by its path in the study's folder. It is None for a plot of an earlier report.
+    """
+
+    def __init__(self, out: Path) -> None:
+        folder = out / FOLDER
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is in the way of the study's folder of plots. Move it.")
+        earlier = {path.name: () for path in folder.glob("*") if _NAME.fullmatch(path.name.lower())}
+        if foreign := set(earlier) - {path.name for path in own_files(folder, earlier)}:
+            raise InputError(
+                f"The report could replace {folder / min(foreign)}, which fas_monai did not write. Move it."
+            )
+        self.files: dict[str, str | bytes | None] = dict.fromkeys(f"{FOLDER}/{name}" for name in earlier)
+
+    def add(self, section: int, title: str, kind: str, figure: Figure) -> str:
+        """Returns the SVG for the page. The section's number keeps apart the titles that a file's name cannot."""
+        stem = f"{FOLDER}/{section}_{re.sub('[^a-z0-9]+', '-', title.lower()).strip('-')[:60]}_{kind}"
+        figure.suptitle(f"By {title}")
+        svg = self.files[f"{stem}.svg"] = to_svg(figure)
+        figure.set_layout_engine("none")  # The margins are fitted now.
+        self.files[f"{stem}.pdf"] = to_pdf(figure)
+        return svg
