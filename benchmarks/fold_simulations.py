@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, ndtr, ndtri
 
-from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.bootstrap import ModelScores, bootstrap
 from fas_monai.stats.intervals import allowing_for_folds
 from fas_monai.stats.roc import observed
 from fas_monai.tables.splits import fold_splits
@@ -47,7 +47,7 @@ def one_run(patients, folds, best_auc, replicates, rng):
     splits = fold_splits(patient, label, np.zeros(len(x)), 0, None, folds)
     models = np.array([fold_model(x, label, split, rng) for split in splits])
     score = expit((x * models[np.argmax(np.array(splits) == "test", axis=0)]).sum(axis=1))
-    plain = bootstrap([Model(score)], label, patient, [], replicates, 0, int)[0][0]["auc"].estimate
+    plain = bootstrap([ModelScores(score)], label, patient, [], replicates, 0, int)[0][0]["auc"].estimate
     audited, truth = allowing_for_folds(plain), true_auc(models, shift)
     return {
         "auc": plain.value,

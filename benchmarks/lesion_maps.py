@@ -21,7 +21,7 @@ def peaks(run):
         if phantom.split != "test" or not phantom.label:
             continue
         (result,) = predictor.score([reading := predictor.read(path)])
-        if result.logits is None or expit(result.logits[0]) < trained.record["threshold"]:
+        if result.logits is None or expit(result.logits[0]) < trained.record.threshold:
             continue
         found, lesions, retina = evidence_map(predictor, reading), np.abs(phantom.lesions), reading.examination.retina
         lesions = lesions if retina is None else lesions[bounds(retina)]

@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.fundus_features import features
 from fas_monai.deploy.monitor.drift import compare, find_alerts
 from fas_monai.deploy.monitor.visits import visit_table
-from fas_monai.deploy.schema import Image, Model
+from fas_monai.deploy.schema import DeployedModel, LedgerImage
 from fas_monai.stats.drift import Moments, log_odds, sketch
 from tests.screened import screened
 
@@ -41,12 +41,12 @@ def alerts_of(stream, reference):
     """A patient's visit is in the month in which their first image falls."""
     months = pd.Series(np.arange(len(stream)) // A_MONTH + 1, stream.index).groupby(stream["patient"]).transform("min")
     images = [
-        Image(
+        LedgerImage(
             row.image, "", "", "", row.patient, row.image, row.eye, f"2024-{month:02d}-01", "", "ok", row.p, "", row.x
         )
         for row, month in zip(stream.itertuples(), months, strict=True)
     ]
-    table = visit_table(screened(images, Model("logistic regression", "1", 0.2)))
+    table = visit_table(screened(images, DeployedModel("logistic regression", "1", 0.2)))
     return find_alerts(compare(table, reference), table)
 
 

@@ -13,7 +13,7 @@ from fas_monai.audit.gaps import find_gaps
 from fas_monai.audit.subsets import measure
 from fas_monai.tables.attributes import Attribute
 from fas_monai.workflows.explain.diagnosis import diagnose
-from fas_monai.workflows.explain.evidence import Cohort, Evidence
+from fas_monai.workflows.explain.evidence import Evidence, ManifestRows
 from fas_monai.workflows.explain.last_layer import LastLayer
 
 # What is planted in group b, and what should be named. No column records the last two.
@@ -52,7 +52,7 @@ def planted(cause, seed, replicates=500):
     columns = {name: Attribute(codes * 1, names, name) for name, (codes, names) in named.items()}
     group, *factors = (Attribute(own.codes[~trained], own.names, own.name) for own in columns.values())
     case = np.where(trained, -1, np.cumsum(~trained) - 1)
-    cohort = Cohort(label, patient, trained, case, columns, np.arange(len(x)), x)
+    cohort = ManifestRows(label, patient, trained, case, columns, np.arange(len(x)), x)
     threshold = float(np.quantile(score[trained & (label == 0)], 0.85))
     cases = Cases(
         [score[~trained]], label[~trained], pd.Categorical(patient[~trained]), [group], thresholds=[threshold]

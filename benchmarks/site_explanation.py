@@ -12,7 +12,7 @@ from fas_monai.audit.cases import Cases
 from fas_monai.images.admission.examination import examine
 from fas_monai.stats.groups import encode_groups
 from fas_monai.tables.attributes import Attribute
-from fas_monai.workflows.explain.evidence import Cohort, Evidence
+from fas_monai.workflows.explain.evidence import Evidence, ManifestRows
 from fas_monai.workflows.explain.options import ExplainOptions
 from fas_monai.workflows.explain.report import Explanation
 
@@ -36,7 +36,7 @@ def main(data, cache, out):
     cases = Cases([score[test]], label[test], pd.Categorical(rows["patient"][test]), [site], thresholds=[threshold])
     detail = [examine([Path(data, name)], 2).signs.measures.get("detail", 0) for name in rows["image"][test]]
     case = np.where(test, np.cumsum(test) - 1, -1)
-    cohort = Cohort(label, pd.factorize(rows["patient"])[0], train, case, columns, np.arange(len(x)), x)
+    cohort = ManifestRows(label, pd.factorize(rows["patient"])[0], train, case, columns, np.arange(len(x)), x)
     options = ExplainOptions(score="probability", label="grade", groups="site", title="Three fundus sets")
     explanation = Explanation.of(Evidence(cases, [grade], options.replicates, 0, np.array(detail), cohort), options)
     print(explanation, explanation.adjusted.round(3).to_string(), sep="\n\n")

@@ -25,7 +25,7 @@ from fas_monai.training import epochs
 
 
 def train(flags):
-    if not (RunFolder(flags["output_dir"]).read_record() or {}).get("finished"):
+    if not RunFolder(flags["output_dir"]).finished:
         run_config("train", **flags)
 
 
@@ -66,7 +66,7 @@ def attempt(work, argument, *, after=None, in_save=None):
 def assert_same_run(run, whole):
     for name in ("predictions.csv", "val_predictions.csv", "history.csv"):
         assert (run / name).read_text() == (whole / name).read_text()
-    assert RunFolder(run).read_record()["best_epoch"] == RunFolder(whole).read_record()["best_epoch"]
+    assert RunFolder(run).read_record().best_epoch == RunFolder(whole).read_record().best_epoch
 
 
 @pytest.mark.parametrize("method", ["fas", "group_dro"])

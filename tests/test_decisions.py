@@ -12,6 +12,7 @@ from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.decisions.choosing import RuleChooser
 from fas_monai.runs.decisions.visits import answer_of, judge
 from fas_monai.runs.outcome import Outcome
+from fas_monai.runs.record import RunRecord
 from fas_monai.stats.groups import Groups
 from fas_monai.tables.manifest import Layout
 from fas_monai.tables.units import Units
@@ -90,7 +91,7 @@ def test_no_row_contradicts_itself(seed, threshold):
 
 
 def test_a_stored_model_keeps_its_thresholds_and_its_grades():
-    rule = DecisionRule.of({"settings": GRADES, "threshold": 0.6, "thresholds": [0.3, 0.6, 0.1, 0.01]})
+    rule = DecisionRule.of(RunRecord(settings=GRADES, threshold=0.6, thresholds=[0.3, 0.6, 0.1, 0.01]))
     probabilities = [[0.9, 0.55, 0.05, 0.02], [0.4, 0.3, 0.2, 0.02], [0.9, 0.4, 0.05, 0.02], [0.9, 0.8, 0.7, 0.4]]
     rows = pd.DataFrame(rule.columns(logit(probabilities)))
     assert rows["predicted_grade"].tolist() == [2, 0, 1, 3] and rows["decision"].tolist() == [1, 1, 0, 1]
@@ -131,5 +132,5 @@ def test_only_diabetic_retinopathy_has_referable_and_vision_threatening_grades()
 @pytest.mark.parametrize("name", ["nonproliferative diabetic retinopathy", "diabetic retinopathy of any grade"])
 def test_no_name_makes_a_mild_case_absent(name):
     label = {"column": "grade", "positive": ["2", "3", "4"], "negative": ["0", "1"]}
-    outcome = Outcome.of({"settings": GRADES | {"finding": RETINOPATHY | {"name": name}}, "label": label})
+    outcome = Outcome.of(RunRecord(settings=GRADES | {"finding": RETINOPATHY | {"name": name}}, label=label))
     assert not outcome.rules_out_finding and outcome.title == f"{name} of grade 2, 3 or 4"

@@ -15,11 +15,11 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 from fas_monai import InputError
 from fas_monai.deploy.ledger import LEDGER, transaction
-from fas_monai.deploy.monitor.drift import Alert, Comparison, compare, find_alerts, untested
+from fas_monai.deploy.monitor.drift import Alert, DriftTest, compare, find_alerts, untested
 from fas_monai.deploy.monitor.matching import match
 from fas_monai.deploy.monitor.options import MonitorOptions
 from fas_monai.deploy.monitor.visits import visit_table
-from fas_monai.deploy.schema import Image, Model
+from fas_monai.deploy.schema import DeployedModel, LedgerImage
 from fas_monai.stats.drift import Moments, shift, sketch
 from fas_monai.tables.reading import Table
 from tests.screened import screened
@@ -28,7 +28,7 @@ STANDARD = {
     "scores": Moments(400, np.array([-1.0]), np.array([[1.125]])),
     "features": Moments(400, np.zeros(16), np.eye(16)),
 }
-MODEL = Model(
+MODEL = DeployedModel(
     "m", "1", 0.5, reference={"source": "validation"} | {name: one.to_json() for name, one in STANDARD.items()}
 )
 
@@ -42,7 +42,7 @@ def visits(month, count=80, device="A", score=0.0, features=0.0, poor=0.02):
             patient, p = f"0{month:02d}{i:03d}{len(device)}", float(expit(own + rng.normal(0, 0.5)))
             result = ("ungradable", None, "", None) if rng.random() < poor else ("ok", p, "", x)
             name, day = f"{patient}{eye}", f"2024-{month:02d}-{i % 28 + 1:02d}"
-            images.append(Image(name, "", "", f"1.2.{patient}", patient, name, eye, day, device, *result))
+            images.append(LedgerImage(name, "", "", f"1.2.{patient}", patient, name, eye, day, device, *result))
     return images
 
 
@@ -117,7 +117,7 @@ def test_an_alert_says_what_moved_on_which_device_and_since_when():
 def test_a_lasting_difference_is_one_alert():
     months = [f"2024-0{month}" for month in range(1, 6)]
     tests = [
-        Comparison("", "start", "scores", m, m, 0.3, p)
+        DriftTest("", "start", "scores", m, m, 0.3, p)
         for m, p in zip(months, (0.01, 1e-4, 0.01, 1e-4, 0.2), strict=True)
     ]
     assert find_alerts(tests, pd.DataFrame({"device": "", "month": months})) == [Alert("2024-02", tests[3], False)]

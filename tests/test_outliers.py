@@ -135,7 +135,7 @@ def test_another_kind_is_refused_in_the_test_split_and_in_inference(changes, fla
     run_config("inference", output_dir=tmp_path / "run", manifest=flags["manifest"], predictions=tmp_path / "p.csv")
     for path in (tmp_path / "run" / "predictions.csv", tmp_path / "p.csv"):
         assert_only_skin_is_refused(path)
-    assert TrainedModel(tmp_path / "run").record["statuses"]["test"] == {"ok": 8, "refused": 2, "ungradable": 1}
+    assert TrainedModel(tmp_path / "run").record.statuses["test"] == {"ok": 8, "refused": 2, "ungradable": 1}
 
 
 @pytest.fixture(scope="module")
@@ -201,7 +201,7 @@ def test_an_adapted_model_takes_its_site_and_refuses_another_kind(is_new_camera,
     assert statuses(tmp_path / "new" / "val_predictions.csv") | statuses(tmp_path / "new" / "predictions.csv") == found
     new = TrainedModel(tmp_path / "new")
     assert torch.equal(new.predictor().outliers.mean, old.network.outliers.mean) != is_new_camera
-    assert ("The old model would refuse" in " ".join(new.record["cautions"])) == is_new_camera
+    assert ("The old model would refuse" in " ".join(new.record.cautions)) == is_new_camera
 
 
 def test_a_run_that_began_with_the_tests_of_scene_keeps_its_training_images(flags, tmp_path):
@@ -219,7 +219,7 @@ def test_a_run_that_began_with_the_tests_of_scene_keeps_its_training_images(flag
         run_config("train", output_dir=tmp_path / "begun", **flags)
     for name in ("begun", "new"):
         run_config("train", output_dir=tmp_path / name, **flags)
-    assert [TrainedModel(tmp_path / name).record["train_images"]["all"] for name in ("begun", "new")] == [19, 20]
+    assert [TrainedModel(tmp_path / name).record.train_images["all"] for name in ("begun", "new")] == [19, 20]
 
 
 def test_a_feature_cache_without_early_features_opens(flags, tmp_path, monkeypatch):
@@ -252,7 +252,7 @@ def test_a_run_finishes_though_its_test_split_is_of_another_kind(flags, tmp_path
     rows[(rows["split"] != "test") | rows["image"].str.contains("skin_")].to_csv(tmp_path / "m.csv", index=False)
     run_config("train", output_dir=tmp_path / "run", **flags | {"manifest": tmp_path / "m.csv", "report": True})
     trained = TrainedModel(tmp_path / "run")
-    assert trained.finished and "There is no report" in " ".join(trained.record["cautions"])
+    assert trained.finished and "There is no report" in " ".join(trained.record.cautions)
 
 
 def test_a_users_transforms_get_a_value_on_one_scale_and_a_stored_model_keeps_its_own(flags, command, tmp_path):

@@ -69,7 +69,7 @@ def test_every_command_finds_the_runs_patients(run, named, command, tmp_path, ca
     assert PATTERN in (tmp_path / "explain" / "report.html").read_text(encoding="utf-8")
     command("export", run, "--out", tmp_path / "model")
     command("adapt", tmp_path / "model", "--manifest", other_site(named, tmp_path), *quick, "--out", tmp_path / "new")
-    assert TrainedModel(tmp_path / "new").record["adaptation"]["patients"] == 60
+    assert TrainedModel(tmp_path / "new").record.adaptation.patients == 60
 
 
 def other_site(named, folder):

@@ -21,7 +21,7 @@ from fas_monai.deploy.instances import Reader, score
 from fas_monai.deploy.ledger import LEDGER, Ledger, connected, transaction
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import answer_for
-from fas_monai.deploy.schema import Image, Model
+from fas_monai.deploy.schema import DeployedModel, LedgerImage
 from fas_monai.runs.decisions.visits import answer_of, judge
 from tests.clinic import recommendation, retaken
 from tests.screened import screened
@@ -32,7 +32,7 @@ EYES = {"L": "left", "R": "right", "B": "both", "?": "unknown"}
 def answer_to(results, threshold=0.5, fields=None):
     """Each result is an eye's letter, a probability or None for an ungradable image, and perhaps a named field."""
     images = [
-        Image(
+        LedgerImage(
             str(i),
             "",
             "",
@@ -49,7 +49,7 @@ def answer_to(results, threshold=0.5, fields=None):
         )
         for i, (eye, p, *field) in enumerate(results)
     ]
-    ((visit, images, _, model),) = screened(images, Model("m", "1", threshold, fields=fields))
+    ((visit, images, _, model),) = screened(images, DeployedModel("m", "1", threshold, fields=fields))
     return answer_for(visit, images, {model.key: model}, {})
 
 

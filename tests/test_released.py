@@ -135,9 +135,9 @@ def test_an_upgrade_keeps_the_users_values_and_the_old_files(old_bundle, tiny, c
     workflow.run()
     part, record = workflow.parser.get_parsed_content, TrainedModel(tmp_path / "run").record
     fas = part("train#loss_function")
-    assert (fas.loss.pos_weight, fas.c, fas.tau, fas.beta_bound, record["settings"]["seed"]) == (2, 0.25, 3, 6, 5)
+    assert (fas.loss.pos_weight, fas.c, fas.tau, fas.beta_bound, record.settings["seed"]) == (2, 0.25, 3, 6, 5)
     assert part("optimizer").defaults["momentum"] == 0.8 and part("lr_scheduler#pct_start") == 0.3
-    assert record["preprocessing"]["transforms"][1]["preprocess"] == "colour"
+    assert record.preprocessing["transforms"][1]["preprocess"] == "colour"
     assert (
         type(part("train#handlers")[-1]).__name__ == "StatsHandler" and json.loads(file.read_text())["finding"] is None
     )

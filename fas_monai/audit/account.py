@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fas_monai.audit.wording import Finding
+from fas_monai.audit.wording import Conclusion
 
 
 @dataclass(frozen=True)
 class Account:
     """The `verdict` has a few lines. `cautions` stand under it, and `notes` say how the input was read."""
 
-    verdict: list[Finding]
+    verdict: list[Conclusion]
     cautions: list[str]
     notes: list[str]
-    findings: list[Finding]
+    findings: list[Conclusion]
 
     def extended(self, notes: Sequence[str], cautions: Sequence[str]) -> "Account":
         return replace(self, notes=[*self.notes, *notes], cautions=[*self.cautions, *cautions])

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fas_monai.audit.findings import cohort_sentence
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
-from fas_monai.audit.wording import LEVEL, NAMES, Finding, ends, number, p_is, rounded_up
+from fas_monai.audit.wording import LEVEL, NAMES, Conclusion, ends, number, p_is, rounded_up
 from fas_monai.core.errors import listing
 from fas_monai.stats.difference import difference_with_p
 from fas_monai.stats.equity import equity_scaled, spread, worst_group
@@ -63,24 +63,24 @@ def difference_table(a: Measured, b: Measured) -> pd.DataFrame:
     return table.assign(p_holm=holm(table["p"].to_numpy()))
 
 
-def _verdict(what: str, row: Any, judged: bool, margin: float) -> Finding:
+def _verdict(what: str, row: Any, judged: bool, margin: float) -> Conclusion:
     if np.isnan(row.difference):
-        return Finding("open", f"{what}: too few cases to tell.", "It needs both classes.")
+        return Conclusion("open", f"{what}: too few cases to tell.", "It needs both classes.")
     text = (
         f"It is {number(row.a)} for A and {number(row.b)} for B, a difference of {number(row.difference, '+')} "
         f"(95% CI {ends(row.ci_low, row.ci_high, '+')}; {p_is(row.p)}, Holm-adjusted {p_is(row.p_holm)})."
     )
     side = "higher" if row.difference > 0 else "lower"
     if row.p_holm < LEVEL:
-        return Finding("shown", f"{what}: B is {side}.", text)
+        return Conclusion("shown", f"{what}: B is {side}.", text)
     if row.p < LEVEL:
-        return Finding("open", f"{what}: B may be {side}, but among this many tests that could be chance.", text)
+        return Conclusion("open", f"{what}: B may be {side}, but among this many tests that could be chance.", text)
     if not judged or (bound := max(-row.ci_low, row.ci_high)) > margin:
-        return Finding("open", f"{what}: too few cases to tell.", text)
-    return Finding("bounded", f"{what}: no difference larger than {rounded_up(bound)}.", text)
+        return Conclusion("open", f"{what}: too few cases to tell.", text)
+    return Conclusion("bounded", f"{what}: no difference larger than {rounded_up(bound)}.", text)
 
 
-def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterator[Finding]:
+def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterator[Conclusion]:
     """Says when ES-AUC moved against the best group, and the worst group did not account for it."""
     groups = [rows[group.name, "auc"] for group in breakdown.having("auc")]
     scaled, worst = rows["", "es_auc"], rows["", "worst_group_auc"]
@@ -91,7 +91,7 @@ def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterat
     against, along = -sign * best.difference, sign * worst.difference
     if against > 0 and (along <= 0 or (along < against / 4 and worst.p >= LEVEL)):
         moves = ("rose", "fell") if sign > 0 else ("fell", "rose")
-        yield Finding(
+        yield Conclusion(
             "caution",
             f"ES-AUC by {breakdown.name} {moves[0]} only because the best group {moves[1]}.",
             f"The AUC of {best.group} went from {number(best.a)} to {number(best.b)}, and the worst group's from "
@@ -99,11 +99,11 @@ def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterat
         )
 
 
-def comparison_findings(table: pd.DataFrame, a: Measured, margin: float) -> Iterator[Finding]:
+def comparison_findings(table: pd.DataFrame, a: Measured, margin: float) -> Iterator[Conclusion]:
     def rows_of(attribute: str) -> dict[tuple[str, str], Any]:
         return {(row.group, row.metric): row for row in table[table["attribute"] == attribute].itertuples()}
 
-    yield Finding("fact", "Both models", f"were scored on the same {cohort_sentence(a.everyone)}.")
+    yield Conclusion("fact", "Both models", f"were scored on the same {cohort_sentence(a.everyone)}.")
     for (_, metric), row in rows_of("").items():
         if metric in _OF_GROUPS or row.p_holm < LEVEL:
             yield _verdict(f"{NAMES[metric]} overall", row, a.everyone.figures[metric].enough, margin)
@@ -119,10 +119,10 @@ def comparison_findings(table: pd.DataFrame, a: Measured, margin: float) -> Iter
         if small := [
             g.name + (" (no AUC)" if g.lacks else "") for g in breakdown.groups if not g.figures["auc"].enough
         ]:
-            yield Finding("open", f"Too small to judge, by {breakdown.name}:", f"{listing(small)}.")
+            yield Conclusion("open", f"Too small to judge, by {breakdown.name}:", f"{listing(small)}.")
 
 
-def comparison_verdict(findings: list[Finding]) -> Iterator[Finding]:
+def comparison_verdict(findings: list[Conclusion]) -> Iterator[Conclusion]:
     """The overall AUC, and then a line for each kind of answer. `findings` start with the cohort and that AUC."""
     yield findings[1]
     leads = {"shown": "Differences:", "caution": "Mind:", "bounded": "No difference that matters:"}
@@ -131,4 +131,4 @@ def comparison_verdict(findings: list[Finding]) -> Iterator[Finding]:
         names = [f.lead.removesuffix(".") if kind in ("shown", "caution") else f.lead.rpartition(": ")[0] for f in own]
         if names:
             more = f"; and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-            yield Finding(own[0].kind, lead, f"{'; '.join(names[:_MOST_NAMED])}{more}.")
+            yield Conclusion(own[0].kind, lead, f"{'; '.join(names[:_MOST_NAMED])}{more}.")

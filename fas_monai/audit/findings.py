@@ -7,7 +7,7 @@ import numpy as np
 from fas_monai.audit.figures import Chance, cases_needed
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
-from fas_monai.audit.wording import LEVEL, Finding, at_threshold, count, ends, number, p_is, with_interval
+from fas_monai.audit.wording import LEVEL, Conclusion, at_threshold, count, ends, number, p_is, with_interval
 from fas_monai.core.errors import listing
 from fas_monai.stats.difference import difference
 from fas_monai.stats.intervals import equity
@@ -17,13 +17,13 @@ from fas_monai.tables.attributes import CROSS
 _STEADY_REPLICATES = 500
 
 
-def _against_chance(breakdown: Breakdown, everyone: Subset, chance: Chance, adjusted: float) -> Iterator[Finding]:
+def _against_chance(breakdown: Breakdown, everyone: Subset, chance: Chance, adjusted: float) -> Iterator[Conclusion]:
     aucs, overall = breakdown.draws("auc"), everyone.figures["auc"]
     if len(aucs) < 2:
         return
     lead, text = f"ES-AUC by {breakdown.name}:", number(equity(overall, aucs).value)
     if chance.why_not:
-        yield Finding("fact", lead, f"{text}. It has no chance range: {chance.why_not}.")
+        yield Conclusion("fact", lead, f"{text}. It has no chance range: {chance.why_not}.")
         return
     noise = chance.estimate
     text += f", where a model with no gap would get {ends(noise.low, noise.high)} ({p_is(noise.p)})."
@@ -35,10 +35,10 @@ def _against_chance(breakdown: Breakdown, everyone: Subset, chance: Chance, adju
             f" Every group's AUC is {'above' if 1 in sides else 'below'} the overall one, which happens when the "
             "scores run higher in some groups than in others: look at the sensitivities and specificities."
         )
-    yield Finding("fact", lead, text)
+    yield Conclusion("fact", lead, text)
 
 
-def _too_small(breakdown: Breakdown, everyone: Subset, margin: float) -> Iterator[Finding]:
+def _too_small(breakdown: Breakdown, everyone: Subset, margin: float) -> Iterator[Conclusion]:
     if not (small := [group for group in breakdown.groups if not group.judged()]):
         return
     has = listing(
@@ -47,7 +47,7 @@ def _too_small(breakdown: Breakdown, everyone: Subset, margin: float) -> Iterato
     )
     needed = int(np.median([cases_needed(group, everyone, margin) for group in small]))
     text = f"{has}. It would take about {needed:,} positive cases in a group to see an AUC gap of {margin:g}."
-    yield Finding("open", f"Too small to judge, by {breakdown.name}:", text)
+    yield Conclusion("open", f"Too small to judge, by {breakdown.name}:", text)
 
 
 def is_reversed(subset: Subset) -> bool:
@@ -105,7 +105,7 @@ def cohort_sentence(everyone: Subset) -> str:
 
 def audit_findings(
     measured: Measured, gaps: list[list[Gap]], chances: list[Chance], margin: float
-) -> Iterator[Finding]:
+) -> Iterator[Conclusion]:
     everyone, threshold = measured.everyone, measured.model.threshold
     figures = {name: with_interval(draws.estimate) for name, draws in everyone.figures.items() if draws.defined}
     among = "on" if len(everyone.ranked) == everyone.n else f"on the {len(everyone.ranked):,} gradable of"
@@ -113,7 +113,7 @@ def audit_findings(
     if measured.model.decides:
         text += f" At {at_threshold(threshold)}, sensitivity is {figures['sensitivity']}"
         text += f" and specificity is {figures['specificity']}."
-    yield Finding("fact", "Overall:", text)
+    yield Conclusion("fact", "Overall:", text)
     adjusted = holm(np.array([chance.estimate.p for chance in chances]))
     for breakdown, own, chance, p_holm in zip(measured.breakdowns, gaps, chances, adjusted, strict=True):
         yield from map(Gap.finding, own)
@@ -121,4 +121,4 @@ def audit_findings(
         yield from _too_small(breakdown, everyone, margin)
         for rows in breakdown.unknown:
             text = f"{count(rows.n, rows.noun)}, counted in the overall metrics and in no comparison of groups."
-            yield Finding("fact", f"Unknown {breakdown.name}:", text)
+            yield Conclusion("fact", f"Unknown {breakdown.name}:", text)

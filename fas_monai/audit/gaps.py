@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
-from fas_monai.audit.wording import NAMES, Finding, number, rounded_up, with_interval
+from fas_monai.audit.wording import NAMES, Conclusion, number, rounded_up, with_interval
 from fas_monai.core.errors import listing
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.metrics import GRADABLE
@@ -89,8 +89,8 @@ class Gap:
         if lacking := [group.name for group in self.breakdown.groups if not group.figures[self.metric].defined]:
             yield f"It is undefined for {listing(lacking)}."
 
-    def finding(self) -> Finding:
-        return Finding(self.kind, f"{self.name}: {self.answer}.", " ".join(self._sentences()))
+    def finding(self) -> Conclusion:
+        return Conclusion(self.kind, f"{self.name}: {self.answer}.", " ".join(self._sentences()))
 
 
 def find_gaps(measured: Measured, margin: float, views: int = 1) -> list[list[Gap]]:

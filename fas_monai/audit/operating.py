@@ -12,7 +12,7 @@ from fas_monai.audit.cases import Cases
 from fas_monai.audit.figures import COLUMNS
 from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.subsets import Breakdown, Subset
-from fas_monai.audit.wording import Finding, count, number
+from fas_monai.audit.wording import Conclusion, count, number
 from fas_monai.core.errors import listing
 from fas_monai.stats.floor import Bound, sensitivity_floor
 from fas_monai.stats.intervals import Estimate, make_draws
@@ -70,10 +70,10 @@ class OperatingPoints:
         return {title: own for rule, title in RULES.items() if (own := self._of(rule))}
 
     @property
-    def verdict(self) -> Finding:
+    def verdict(self) -> Conclusion:
         lead = f"Sensitivity {self.sensitivity:g}:"
         if not self.points:
-            return Finding("open", lead, f"no threshold can promise it, with {_shortfall(self.pooled)}.")
+            return Conclusion("open", lead, f"no threshold can promise it, with {_shortfall(self.pooled)}.")
         overall, *groups = self._of("floor")
         who = "every group with enough cases" if self.too_few else "every group"
         who = (
@@ -83,9 +83,9 @@ class OperatingPoints:
         if self.too_few:
             short = (f"{group} ({name}), with {_shortfall(bound)}" for (name, group), bound in self.too_few.items())
             text += f" Nothing is promised for {listing(short, most=3)}."
-        return Finding("open" if self.too_few else "fact", lead, text)
+        return Conclusion("open" if self.too_few else "fact", lead, text)
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Conclusion]:
         if len(self._of("pooled")) < 2:
             return
         overall, *groups = self._of("pooled")
@@ -94,9 +94,9 @@ class OperatingPoints:
             lowest = min(having, key=lambda point: point.estimates["sensitivity"].value)
             value = number(lowest.estimates["sensitivity"].value)
             text += f" The lowest sensitivity is then {value}, where {lowest.attribute} is {lowest.subset.name}."
-        yield Finding("fact", "The pooled threshold promises the floor only to everyone together.", text)
+        yield Conclusion("fact", "The pooled threshold promises the floor only to everyone together.", text)
         for point in (point for point in self._of("own") if not point.subset.name):
-            yield Finding("fact", f"A threshold for each group of {point.attribute}", f"would give {point}.")
+            yield Conclusion("fact", f"A threshold for each group of {point.attribute}", f"would give {point}.")
 
     @property
     def metrics(self) -> pd.DataFrame:

@@ -8,8 +8,7 @@ from typing import Any
 from fas_monai.audit.cases import Predictions
 from fas_monai.audit.classes import ClassColumns
 from fas_monai.audit.single import Audit
-from fas_monai.audit.views import View as AuditView
-from fas_monai.audit.views import ViewsAudit, audit_views
+from fas_monai.audit.views import View, ViewsAudit, audit_views
 from fas_monai.runs.decisions import DecisionRule
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.reading import column_key
@@ -31,7 +30,7 @@ def audit_of_views(
     if rule.task.is_compound:
         asked["probability"] = {"decision": "decision"}
     views = [
-        AuditView(
+        View(
             view.name,
             view.name,
             view.score,

@@ -7,9 +7,8 @@ from typing import Any
 from fas_monai.audit.cases import Predictions
 from fas_monai.core.errors import InputError
 from fas_monai.runs.migrations.decisions import with_decisions
-from fas_monai.runs.migrations.records import read_record
+from fas_monai.runs.record import RunRecord
 from fas_monai.stats.groups import fold
-from fas_monai.tables.manifest import Layout
 from fas_monai.tables.tasks import threshold_column
 
 RULE_FLAGS = ("threshold", "decision")
@@ -30,34 +29,32 @@ def read_run(source: Any) -> StoredRun | None:
     """None unless `source` is a folder."""
     if not isinstance(source, (str, Path)) or not (folder := Path(source).expanduser()).is_dir():
         return None
-    if (record := read_record(folder / "run.json")) is None:
+    if (record := RunRecord.read(folder / "run.json")) is None:
         raise InputError(f"{folder} is not the folder of a training run. Name a file of predictions instead.")
-    settings = record["settings"]
-    if not record["finished"]:
+    settings = record.settings
+    if not record.finished:
         raise InputError(f"The run in {folder} has not finished: repeat its command to continue it.")
-    if "export" in record:
+    if record.export:
         raise InputError(f"{folder} is an exported bundle, which holds no predictions. Name its run's folder.")
-    predictions, layout = folder / "predictions.csv", Layout.of(settings)
+    predictions, layout = folder / "predictions.csv", record.layout
     _, layout, cautions = layout.fitted(layout.read(predictions), stored=True)
     task = layout.make_task()
     options = {
         "id": layout.image_column,
-        "threshold": record.get("threshold", threshold_column(task.views[0])),
+        "threshold": threshold_column(task.views[0]) if record.threshold is None else record.threshold,
         "decision": None,
     }
     # The folds of a cross-validation before format 5 have their thresholds alone.
-    if task.is_compound and ("threshold" in record or record["format_version"] >= 5):
+    if task.is_compound and (record.threshold is not None or record.format_version >= 5):
         options |= {"threshold": None, "decision": "decision"}
     if not task.has_referral:
         cautions.append(f"Of the run's {layout.task}, this is about {layout.levels[0]} alone: see --score and --label.")
-    if (record.get("adaptation") or {}).get("cross_fitted"):
+    if record.adaptation and record.adaptation.cross_fitted:
         cautions.append("The scores are cross-fitted, on the patients that the model was adapted on.")
     name = f"{folder.resolve().name} ({settings['method']})"
-    can_be_adapted = not (record.get("wraps_network") or task.is_exclusive)
+    can_be_adapted = not (record.wraps_network or task.is_exclusive)
     table = with_decisions(predictions, record)
-    return StoredRun(
-        folder, table, layout.audit_options() | options, name, record["synthetic"], cautions, can_be_adapted
-    )
+    return StoredRun(folder, table, layout.audit_options() | options, name, record.synthetic, cautions, can_be_adapted)
 
 
 def _options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fas_monai.audit.cases import Cases
 from fas_monai.audit.options import Options
-from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.bootstrap import ModelScores, bootstrap
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.stats.intervals import Draws
 from fas_monai.stats.metrics import METRICS
@@ -77,7 +77,7 @@ class Breakdown:
 class Measured:
     """One model."""
 
-    model: Model
+    model: ModelScores
     everyone: Subset
     breakdowns: list[Breakdown]
 
@@ -86,7 +86,9 @@ def measure(cases: Cases, options: Options, progress: Callable[[int], object]) -
     ranked = cases.ranked
     scored = ranked if cases.has_status else None
     models = [
-        Model(score, threshold, np.nanmin(score) >= 0 and np.nanmax(score) <= 1, scored, cases.in_folds, decisions)
+        ModelScores(
+            score, threshold, np.nanmin(score) >= 0 and np.nanmax(score) <= 1, scored, cases.in_folds, decisions
+        )
         for score, threshold, decisions in zip(cases.scores, cases.thresholds, cases.decided, strict=True)
     ]
     keys = [(i, code) for i, attribute in enumerate(cases.attributes) for code in np.unique(attribute.codes).tolist()]

@@ -7,13 +7,13 @@ import numpy as np
 
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Measured, Subset
-from fas_monai.audit.wording import Finding, count, in_a_sentence, number
+from fas_monai.audit.wording import Conclusion, count, in_a_sentence, number
 from fas_monai.core.errors import listing
 
 _MOST_NAMED = 2
 
 
-def _overall(measured: Measured, synthetic: bool) -> Finding:
+def _overall(measured: Measured, synthetic: bool) -> Conclusion:
     everyone = measured.everyone
     metrics = [name for name in ("auc", "sensitivity", "specificity") if name in everyone.figures]
     values = ", ".join(f"{in_a_sentence(name)} {number(everyone.figures[name].estimate.value)}" for name in metrics)
@@ -21,7 +21,7 @@ def _overall(measured: Measured, synthetic: bool) -> Finding:
     patients = f"{everyone.n:,} {everyone.noun}s of {patients}" if everyone.patients < everyone.n else patients
     ungradable = 1 - len(everyone.ranked) / everyone.n
     text = f"{values} in {patients}{f', {ungradable:.1%} ungradable' * bool(ungradable)}."
-    return Finding("fact", "Overall:", f"{text} {about_retakes(measured)}".strip())
+    return Conclusion("fact", "Overall:", f"{text} {about_retakes(measured)}".strip())
 
 
 def about_retakes(measured: Measured) -> str:
@@ -51,11 +51,11 @@ def by_metric(gaps: list[Gap], attributes: int) -> str:
     return "; ".join(f"{' and '.join(own)} by {where}" for where, own in metrics.items())
 
 
-def _found(gaps: list[Gap], attributes: int) -> Finding:
+def _found(gaps: list[Gap], attributes: int) -> Conclusion:
     clearest = max(gaps, key=lambda gap: gap.pair.difference.low)
     values = f"{clearest.value_of(clearest.pair.lower)} against {clearest.value_of(clearest.pair.higher)}"
     which = f"The clearest is {in_a_sentence(clearest.metric)}," if len(gaps) > 1 else "It is"
-    return Finding("shown", "Gaps found:", f"{by_metric(gaps, attributes)}. {which} {values}.")
+    return Conclusion("shown", "Gaps found:", f"{by_metric(gaps, attributes)}. {which} {values}.")
 
 
 def _missed_in(group: Subset, unit: str = "") -> str:
@@ -63,7 +63,7 @@ def _missed_in(group: Subset, unit: str = "") -> str:
     return f"{round(share * group.positives):,} of {group.positives:,}{unit} ({share:.0%})"
 
 
-def _missed(measured: Measured, gaps: list[Gap]) -> Finding:
+def _missed(measured: Measured, gaps: list[Gap]) -> Conclusion:
     """Names the groups with a gap in sensitivity. If there is none, it names the worst that is not too small."""
     everyone = measured.everyone
     text = _missed_in(
@@ -76,24 +76,24 @@ def _missed(measured: Measured, gaps: list[Gap]) -> Finding:
         groups = [min(having, key=lambda g: (not g.judged("sensitivity"), g.figures["sensitivity"].estimate.value))]
     attribute = {id(group): breakdown.name for breakdown in measured.breakdowns for group in breakdown.groups}
     text += "".join(f"; {_missed_in(group)} where {attribute[id(group)]} is {group.name}" for group in groups)
-    return Finding("fact", "Missed cases:", f"{text}{'' if shown or not groups else ', which may be chance'}.")
+    return Conclusion("fact", "Missed cases:", f"{text}{'' if shown or not groups else ', which may be chance'}.")
 
 
-def verdict(measured: Measured, table: list[list[Gap]], margin: float, synthetic: bool) -> Iterator[Finding]:
+def verdict(measured: Measured, table: list[list[Gap]], margin: float, synthetic: bool) -> Iterator[Conclusion]:
     gaps = [gap for row in table for gap in row]
     shown, bounded, open_ = ([gap for gap in gaps if gap.kind == kind] for kind in ("shown", "bounded", "open"))
     yield _overall(measured, synthetic)
     if shown:
         yield _found(shown, len(table))
     elif open_:
-        yield Finding("open", "No gap was found,", "which is no proof that there is none.")
+        yield Conclusion("open", "No gap was found,", "which is no proof that there is none.")
     has_threshold = measured.model.decides
     if has_threshold:
         yield _missed(measured, gaps)
     if bounded:
-        yield Finding("bounded", f"No gap over {margin:g}:", f"{by_metric(bounded, len(table))}.")
+        yield Conclusion("bounded", f"No gap over {margin:g}:", f"{by_metric(bounded, len(table))}.")
     unjudged = [f"too few cases for {by_metric(open_, len(table))}"] if open_ else []
     unjudged += [] if table else ["no --groups to compare"]
     unjudged += [] if has_threshold else ["no --threshold to count missed cases at"]
     if unjudged:
-        yield Finding("open", "Could not be judged:", f"{'; and '.join(unjudged)}.")
+        yield Conclusion("open", "Could not be judged:", f"{'; and '.join(unjudged)}.")

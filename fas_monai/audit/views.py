@@ -16,7 +16,7 @@ from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.page import write_report
 from fas_monai.audit.single import AUDIT_FILES, PLOTS, Audit, audit_cases, source_of, title_of
 from fas_monai.audit.verdict import about_retakes, by_metric
-from fas_monai.audit.wording import Finding, count, number, with_interval
+from fas_monai.audit.wording import Conclusion, count, number, with_interval
 from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
@@ -72,27 +72,29 @@ def _joined(phrases: list[str]) -> str:
     return f"{', '.join(phrases[:_MOST_NAMED])}{more}"
 
 
-def _verdict(parts: list[_Part], lacking: list[View], classes: ClassReport | None, margin: float) -> Iterator[Finding]:
+def _verdict(
+    parts: list[_Part], lacking: list[View], classes: ClassReport | None, margin: float
+) -> Iterator[Conclusion]:
     aucs = [f"{number(p.audit.measured.everyone.figures['auc'].estimate.value)} for {p.view.title}" for p in parts]
     kappa = f" The {classes.columns.kappa} is {number(classes.everyone.kappa.value)}." if classes else ""
-    yield Finding("fact", "Overall:", f"AUC {_joined(aucs)}.{kappa}")
+    yield Conclusion("fact", "Overall:", f"AUC {_joined(aucs)}.{kappa}")
     if retakes := about_retakes(parts[0].audit.measured):
-        yield Finding("fact", f"Retakes, for {parts[0].view.title}:", retakes)
+        yield Conclusion("fact", f"Retakes, for {parts[0].view.title}:", retakes)
     allowing = f", allowing for {len(parts)} views" * (len(parts) > 1)
     unclear = [part.view.title for part in parts if part.of_kind("open")]
     if shown := [f"{part.view.title} ({named})" for part in parts if (named := part.of_kind("shown"))]:
-        yield Finding("shown", f"Gaps found{allowing}:", f"{_joined(shown)}.")
+        yield Conclusion("shown", f"Gaps found{allowing}:", f"{_joined(shown)}.")
     elif unclear:
-        yield Finding("open", f"No gap was found{allowing},", "which is no proof that there is none.")
+        yield Conclusion("open", f"No gap was found{allowing},", "which is no proof that there is none.")
     if doubtful := [f"{part.view.title} ({part.doubtful})" for part in parts if part.doubtful]:
-        yield Finding("open", "May be chance among this many views:", f"{_joined(doubtful)}.")
+        yield Conclusion("open", "May be chance among this many views:", f"{_joined(doubtful)}.")
     if clear := [part.view.title for part in parts if {gap.kind for gap in part.gaps} == {"bounded"}]:
-        yield Finding("bounded", f"No gap over {margin:g}:", f"{_joined(clear)}.")
+        yield Conclusion("bounded", f"No gap over {margin:g}:", f"{_joined(clear)}.")
     unjudged = [f"too few cases for some gaps in {_joined(unclear)}"] * bool(unclear)
     unjudged += [f"only one class in {_joined([view.title for view in lacking])}"] * bool(lacking)
     unjudged += ["no --groups to compare"] * (not parts[0].gaps)
     if unjudged:
-        yield Finding("open", "Could not be judged:", f"{'; and '.join(unjudged)}.")
+        yield Conclusion("open", "Could not be judged:", f"{'; and '.join(unjudged)}.")
     if floor := parts[0].audit.floor:
         yield replace(floor.verdict, lead=f"{floor.verdict.lead.removesuffix(':')} for {parts[0].view.title}:")
 

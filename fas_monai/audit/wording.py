@@ -32,7 +32,7 @@ NAMES = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class Conclusion:
     """`shown` is a gap or a difference, `bounded` one that is no larger than a stated size."""
 
     kind: Literal["fact", "shown", "bounded", "open", "caution"]

@@ -21,7 +21,7 @@ def _path(value: Any) -> Path:
     return Path(str(value)).expanduser().resolve()
 
 
-Place = Annotated[Path, BeforeValidator(_path)]
+ResolvedPath = Annotated[Path, BeforeValidator(_path)]
 Values = Annotated[list[str], BeforeValidator(split_option)]
 Replicates = Annotated[int, Field(ge=20, le=100_000)]
 Count = Annotated[int, Field(strict=True, ge=1)]

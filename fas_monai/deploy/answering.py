@@ -9,9 +9,9 @@ from fas_monai.core.files import digest
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.pdf import pdf_report
-from fas_monai.deploy.referrals import WITHDRAWN, Answer, Eye, cells_of, current_answer
+from fas_monai.deploy.referrals import WITHDRAWN, Eye, VisitAnswer, cells_of, current_answer
 from fas_monai.deploy.report import visit_report
-from fas_monai.deploy.schema import Kind, Model, Report, Visit, derived_uid, visit_lineage
+from fas_monai.deploy.schema import DeployedModel, Kind, Report, Visit, derived_uid, visit_lineage
 from fas_monai.deploy.tables import REFERRALS
 
 logger = logging.getLogger(__name__)
@@ -20,19 +20,19 @@ _NO_IMAGE_LEFT = "Its images were corrected, and now belong to another visit. It
 _IDENTIFYING = ("PatientID", "IssuerOfPatientID", "StudyInstanceUID")
 
 
-def _withdrawal(visit: Visit, model: Model) -> Answer:
+def _withdrawal(visit: Visit, model: DeployedModel) -> VisitAnswer:
     left, right = (Eye(side, "missing", None, []) for side in ("left", "right"))
-    return Answer(WITHDRAWN, model, left, right, [], [], [_NO_IMAGE_LEFT], [], header=json.loads(visit.header))
+    return VisitAnswer(WITHDRAWN, model, left, right, [], [], [_NO_IMAGE_LEFT], [], header=json.loads(visit.header))
 
 
-def _report_of(visit: Visit, model: Model, kind: Kind) -> Report:
+def _report_of(visit: Visit, model: DeployedModel, kind: Kind) -> Report:
     """Each answer has a UID of its own, and all by one model are in one series."""
     series = model.uid(kind, visit.study, visit.patient, visit.known_by)
     uid = derived_uid(series, visit.number, visit.basis)
     return Report(uid, visit.study, series, kind, visit.key, visit_lineage(visit.key, kind))
 
 
-def _make(ledger: Ledger, report: Report, number: int, answer: Answer, earlier: Sequence[Report]) -> str:
+def _make(ledger: Ledger, report: Report, number: int, answer: VisitAnswer, earlier: Sequence[Report]) -> str:
     """Returns why it could not be made, if so. Where a value of the header is at fault, it goes without most."""
     for header in (answer.header, {name: value for name, value in answer.header.items() if name in _IDENTIFYING}):
         attempt, answer = Instance(""), answer._replace(header=header)
@@ -49,7 +49,7 @@ def _make(ledger: Ledger, report: Report, number: int, answer: Answer, earlier: 
     return f"{attempt.refusal}."
 
 
-def answer_visit(ledger: Ledger, visit: Visit, models: Mapping[str, Model], folder: Path) -> str | None:
+def answer_visit(ledger: Ledger, visit: Visit, models: Mapping[str, DeployedModel], folder: Path) -> str | None:
     """Returns the referral if the answer is new."""
     images = ledger.images_of(visit.key)
     if not (models[images[-1].model].has_referral if images else visit.number):

@@ -5,7 +5,7 @@ import hashlib
 from pydicom.sr.coding import Code
 
 from fas_monai.deploy.origin import on_one_line
-from fas_monai.deploy.schema import Model
+from fas_monai.deploy.schema import DeployedModel
 
 LOCAL_SCHEME = "99FASMONAI"
 PROBABILITY = Code("122157", "DCM", "Probability")
@@ -46,14 +46,14 @@ def local_code(name: str) -> Code:
     return Code(hashlib.sha256(name.casefold().encode()).hexdigest()[:12].upper(), LOCAL_SCHEME, long_string(name))
 
 
-def finding(model: Model) -> Code:
+def finding(model: DeployedModel) -> Code:
     named = model.finding
     if named and named["code"]:
         return Code(long_string(named["code"]), long_string(named["scheme"])[:16], long_string(named["name"]))
     return local_code(named["name"] if named else model.title)
 
 
-def question(model: Model) -> Code:
+def question(model: DeployedModel) -> Code:
     """What is present or absent. For a model of the higher grades alone, that is not the disease itself."""
     if model.rules_out_finding:
         return finding(model)

@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fas_monai.core.errors import InputError, require_extra
-from fas_monai.core.flags import Flags, Place
+from fas_monai.core.flags import Flags, ResolvedPath
 from fas_monai.deploy.schema import SUPERSEDED
 
 _STACK = 32 * 2**20
@@ -20,9 +20,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Options(Flags):
-    bundle: Place
-    input: Place
-    out: Place
+    bundle: ResolvedPath
+    input: ResolvedPath
+    out: ResolvedPath
     threshold: Annotated[float, Field(ge=0, le=1)] | None
     fields: Annotated[int, Field(ge=1)] | None
     device: str | None

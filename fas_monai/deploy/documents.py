@@ -11,7 +11,7 @@ from pydicom.valuerep import DA, TM
 
 from fas_monai import __version__
 from fas_monai.deploy import codes
-from fas_monai.deploy.schema import Model, Report, derived_uid
+from fas_monai.deploy.schema import DeployedModel, Report, derived_uid
 
 RESEARCH = "Made by research software, which is not a medical device."
 _MAY_BE_EMPTY = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID")
@@ -56,7 +56,7 @@ def _sources(images: Sequence[Dataset]) -> list[Any]:
 
 
 def group(
-    model: Model, tracking: str, title: str, images: Sequence[Dataset], notes: Iterable[str], **items: Any
+    model: DeployedModel, tracking: str, title: str, images: Sequence[Dataset], notes: Iterable[str], **items: Any
 ) -> Any:
     """A measurement group that cites its images. `items` are highdicom's."""
     made = hd.sr.MeasurementsAndQualitativeEvaluations(
@@ -70,7 +70,7 @@ def group(
     return made
 
 
-def remarks(model: Model, before: Sequence[str] = (), after: Sequence[str] = ()) -> list[str]:
+def remarks(model: DeployedModel, before: Sequence[str] = (), after: Sequence[str] = ()) -> list[str]:
     """What every report says once, around its own notes."""
     return [*model.notes, *before, model.sentence, *after, RESEARCH]
 
@@ -81,7 +81,7 @@ def measured(probability: float, threshold: float | None = None) -> list[Any]:
 
 
 def eye_group(
-    model: Model,
+    model: DeployedModel,
     tracking: str,
     title: str,
     eye: str,
@@ -100,7 +100,7 @@ def eye_group(
 
 
 def result_group(
-    model: Model,
+    model: DeployedModel,
     tracking: str,
     eye: str,
     decision: int | None,
@@ -126,7 +126,7 @@ def result_group(
     )
 
 
-def identifiers(report: Report, model: Model, number: int) -> dict[str, Any]:
+def identifiers(report: Report, model: DeployedModel, number: int) -> dict[str, Any]:
     """The arguments that highdicom takes for any kind of document."""
     series_number, title = _SERIES[report.kind]
     return {
@@ -149,7 +149,7 @@ def as_file(document: Dataset) -> bytes:
 
 def structured_report(
     report: Report,
-    model: Model,
+    model: DeployedModel,
     number: int,
     groups: Sequence[Any],
     images: Sequence[Dataset],

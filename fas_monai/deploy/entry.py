@@ -14,7 +14,7 @@ from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.origin import on_one_line, text_of, visit_header
 from fas_monai.deploy.report import image_report, image_withdrawal
-from fas_monai.deploy.schema import Image, Model, Report, derived_uid
+from fas_monai.deploy.schema import DeployedModel, LedgerImage, Report, derived_uid
 
 _REUSED = "An earlier image with other pixels or of another visit has the same SOP Instance UID: check the camera."
 _LEFT = "An image of this visit has come again as that of another {}, and no longer counts here."
@@ -22,12 +22,12 @@ _CAME = "An image of this visit first came as that of another {}."
 _COMPARED = ("study", "patient", "known_by", "series", "eye", "status", "decision", "basis", "model")
 
 
-def _images(instance: Instance, exported: ExportedModel) -> dict[str, Image]:
+def _images(instance: Instance, exported: ExportedModel) -> dict[str, LedgerImage]:
     """As the ledger would hold it, by UID, before it has a report and a visit."""
     assert instance.header
     model = exported.description
     return {
-        (uid := text_of(header, "SOPInstanceUID")): Image(
+        (uid := text_of(header, "SOPInstanceUID")): LedgerImage(
             uid=uid,
             sop_class=text_of(header, "SOPClassUID"),
             series=text_of(header, "SeriesInstanceUID"),
@@ -51,11 +51,11 @@ def _images(instance: Instance, exported: ExportedModel) -> dict[str, Image]:
     }
 
 
-def _is_of_format_1(image: Image) -> bool:
+def _is_of_format_1(image: LedgerImage) -> bool:
     return bool(image.report) and image.pixels is None
 
 
-def _has_pixels_of(instance: Instance, image: Image, model: Model) -> bool:
+def _has_pixels_of(instance: Instance, image: LedgerImage, model: DeployedModel) -> bool:
     if not _is_of_format_1(image):
         return image.pixels is not None and image.pixels == instance.checksums.get(image.uid)
     # No checksum was kept, but the report's UID follows from it.
@@ -63,7 +63,7 @@ def _has_pixels_of(instance: Instance, image: Image, model: Model) -> bool:
     return any(model.uid(identity_of(who, image.eye, instance.checksum)) == image.report for who in names)
 
 
-def _repeats(new: Image, old: Image) -> bool:
+def _repeats(new: LedgerImage, old: LedgerImage) -> bool:
     if any(getattr(new, name) != getattr(old, name) for name in _COMPARED):
         return False
     if _is_of_format_1(old):  # Its header is its report's, which lacks the values that broke the standard.
@@ -72,8 +72,12 @@ def _repeats(new: Image, old: Image) -> bool:
 
 
 def _earlier(
-    ledger: Ledger, instance: Instance, new: Image, namesakes: Sequence[Image], models: Mapping[str, Model]
-) -> list[Image]:
+    ledger: Ledger,
+    instance: Instance,
+    new: LedgerImage,
+    namesakes: Sequence[LedgerImage],
+    models: Mapping[str, DeployedModel],
+) -> list[LedgerImage]:
     """The entries of this same image. Those of other studies count only if it was judged by its pixels."""
     others = {old.scan for old in namesakes if not _has_pixels_of(instance, old, models[old.model])}
     same = [old for old in namesakes if old.scan not in others]
@@ -91,7 +95,7 @@ def _earlier(
     ]
 
 
-def _free_uid(ledger: Ledger, image: Image) -> str:
+def _free_uid(ledger: Ledger, image: LedgerImage) -> str:
     """An archive drops a report whose UID it has, so a corrected one needs a new UID even if it says what one did."""
     uid = image.basis
     while ledger.reports([uid]):
@@ -99,7 +103,7 @@ def _free_uid(ledger: Ledger, image: Image) -> str:
     return uid
 
 
-def _withdraw(ledger: Ledger, old: Image, new: Image, model: Model) -> None:
+def _withdraw(ledger: Ledger, old: LedgerImage, new: LedgerImage, model: DeployedModel) -> None:
     """The record that holds this image's report gets no other report of it, so it gets one that withdraws it."""
     (report,) = ledger.reports([old.report])
     earlier = ledger.lineage(report.lineage)
@@ -110,7 +114,7 @@ def _withdraw(ledger: Ledger, old: Image, new: Image, model: Model) -> None:
     ledger.add_report(withdrawal, image_withdrawal(withdrawal, model, json.loads(old.header), earlier, reason))
 
 
-def _replace(ledger: Ledger, earlier: Sequence[Image], images: Sequence[Image]) -> str:
+def _replace(ledger: Ledger, earlier: Sequence[LedgerImage], images: Sequence[LedgerImage]) -> str:
     """Put an image's instances in the place of its earlier entries. Returns the key of its visit."""
     visit = next((old.visit for old in earlier if old.has_study_of(images[0])), "")
     for old in earlier:

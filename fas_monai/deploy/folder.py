@@ -18,13 +18,13 @@ from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.private import replacing_privately
 from fas_monai.deploy.record import RECORD, read_record, write_record
 from fas_monai.deploy.results import Row, add_result, rows_of
-from fas_monai.deploy.schema import REPORT_FOLDERS, Image, Model
+from fas_monai.deploy.schema import REPORT_FOLDERS, DeployedModel, LedgerImage
 from fas_monai.deploy.tables import REFERRALS, RESULTS, write_table
 
 _VISITS_AT_ONCE = 16
 
 
-def _other_purpose(old: Model, new: Model) -> str:
+def _other_purpose(old: DeployedModel, new: DeployedModel) -> str:
     """A new model replaces the results of the images that it scores again, so it must answer the same question."""
     if old.has_referral != new.has_referral:
         return "gives referrals" if old.has_referral else "gives no referrals"
@@ -72,7 +72,7 @@ class Deployment:
                 import_tables(self.folder, record, ledger)
         sync_folder(self.folder)
 
-    def _take_over(self, ledger: Ledger) -> Model | None:
+    def _take_over(self, ledger: Ledger) -> DeployedModel | None:
         new, models = self.model.description, ledger.models()
         for old in models.values():
             if (purpose := _other_purpose(old, new)) and ledger.has_images():
@@ -121,7 +121,7 @@ class Deployment:
         return rows
 
     def answer_visits(
-        self, quiet: float = 0, is_complete: Callable[[Sequence[Image]], bool] = lambda images: True
+        self, quiet: float = 0, is_complete: Callable[[Sequence[LedgerImage]], bool] = lambda images: True
     ) -> Iterator[str]:
         """Answer each open visit that has not changed for so many seconds. Yields the referrals that are new."""
         while True:

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from fas_monai.deploy.ledger import Ledger
-from fas_monai.deploy.schema import Image, Visit
+from fas_monai.deploy.schema import LedgerImage, Visit
 
 
-def _occasion(study: Sequence[Image]) -> Hashable:
+def _occasion(study: Sequence[LedgerImage]) -> Hashable:
     """Studies with the same one are one visit. Several people may have been given one id, so the names must agree."""
     last = next((image for image in reversed(study) if not image.is_doubted), study[-1])
     if not (last.patient and last.date):
@@ -17,14 +17,14 @@ def _occasion(study: Sequence[Image]) -> Hashable:
     return last.date, last.device, header.get("PatientName", "").rstrip("^= "), header.get("PatientBirthDate")
 
 
-def visits_of(images: Sequence[Image]) -> Iterator[tuple[Visit, list[Image]]]:
+def visits_of(images: Sequence[LedgerImage]) -> Iterator[tuple[Visit, list[LedgerImage]]]:
     """`images` have one patient id. One without an issuer takes that of the others, if they have just one.
 
     A visit keeps its key while it has an image of its first study, and when its id gains an issuer.
     """
     issuers = {image.known_by for image in images if image.patient} - {""}
     only_issuer = issuers.pop() if len(issuers) == 1 else ""
-    studies, occasions = defaultdict(list), defaultdict[tuple[str, Hashable], list[Image]](list)
+    studies, occasions = defaultdict(list), defaultdict[tuple[str, Hashable], list[LedgerImage]](list)
     for image in images:
         studies[image.study, image.known_by or only_issuer].append(image)
     for (_, known_by), study in studies.items():
@@ -38,7 +38,7 @@ def visits_of(images: Sequence[Image]) -> Iterator[tuple[Visit, list[Image]]]:
         yield visit._replace(known_by=known_by), members
 
 
-def regroup(ledger: Ledger, changed: Image) -> None:
+def regroup(ledger: Ledger, changed: LedgerImage) -> None:
     """After this image was added or removed, put the images around it into their visits, and open those that change."""
     ledger.open_visit(changed.visit)
     for visit, members in visits_of([i for i in ledger.images_near(changed) if i.patient == changed.patient]):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fas_monai.core.errors import InputError
-from fas_monai.deploy.schema import SCHEMA, Image, Kind, Model, Report, TableState, Visit
+from fas_monai.deploy.schema import SCHEMA, DeployedModel, Kind, LedgerImage, Report, TableState, Visit
 from fas_monai.tables.writing import csv_line
 
 LEDGER = "deploy.sqlite"
@@ -49,53 +49,55 @@ class Ledger:
         for statement in SCHEMA.split(";"):
             self._run(statement)
 
-    def add_model(self, model: Model, is_only: bool = False) -> None:
+    def add_model(self, model: DeployedModel, is_only: bool = False) -> None:
         """It becomes the last of `models`."""
         self._run("DELETE FROM models WHERE ?", (is_only,))
         self._run("INSERT OR REPLACE INTO models VALUES (?, ?)", (model.key, json.dumps(model._asdict())))
 
-    def models(self) -> dict[str, Model]:
-        return {key: Model(**json.loads(text)) for key, text in self._run("SELECT * FROM models ORDER BY rowid")}
+    def models(self) -> dict[str, DeployedModel]:
+        return {
+            key: DeployedModel(**json.loads(text)) for key, text in self._run("SELECT * FROM models ORDER BY rowid")
+        }
 
     def has_images(self) -> bool:
         return bool(self._run("SELECT 1 FROM images").fetchone())
 
-    def images(self) -> list[Image]:
+    def images(self) -> list[LedgerImage]:
         """These and all other images are in the order in which they came or were last corrected."""
-        return self._select(Image, "images", "1")
+        return self._select(LedgerImage, "images", "1")
 
-    def images_named(self, uid: str) -> list[Image]:
-        return self._select(Image, "images", "uid = ?", uid)
+    def images_named(self, uid: str) -> list[LedgerImage]:
+        return self._select(LedgerImage, "images", "uid = ?", uid)
 
-    def images_of(self, visit: str) -> list[Image]:
-        return self._select(Image, "images", "visit = ?", visit)
+    def images_of(self, visit: str) -> list[LedgerImage]:
+        return self._select(LedgerImage, "images", "visit = ?", visit)
 
-    def images_like(self, image: Image) -> list[Image]:
+    def images_like(self, image: LedgerImage) -> list[LedgerImage]:
         """Those with the same pixels, and itself. Earlier formats have the checksum alone."""
         where = "pixels = ? AND (content IN (?, '') OR ? = '')"
-        return self._select(Image, "images", where, image.pixels, image.content, image.content)
+        return self._select(LedgerImage, "images", where, image.pixels, image.content, image.content)
 
-    def images_near(self, image: Image) -> list[Image]:
+    def images_near(self, image: LedgerImage) -> list[LedgerImage]:
         """Those of its visit, and of its patient's visits that share its study or its date."""
         visits = (
             "SELECT ? UNION SELECT visit FROM images WHERE study = ? AND patient = ? "
             "UNION SELECT visit FROM images WHERE patient = ? AND date = ?"
         )
         values = image.visit, image.study, image.patient, image.patient or None, image.date or None
-        return self._select(Image, "images", f"visit IN ({visits})", *values)
+        return self._select(LedgerImage, "images", f"visit IN ({visits})", *values)
 
-    def open_images(self) -> list[Image]:
-        return self._select(Image, "images", "visit IN (SELECT key FROM visits WHERE changed IS NOT NULL)")
+    def open_images(self) -> list[LedgerImage]:
+        return self._select(LedgerImage, "images", "visit IN (SELECT key FROM visits WHERE changed IS NOT NULL)")
 
-    def add_image(self, image: Image) -> None:
+    def add_image(self, image: LedgerImage) -> None:
         self._run(f"INSERT INTO images VALUES ({_marks(image)})", image)
 
-    def update_image(self, old: Image, new: Image) -> None:
-        change = f"({', '.join(Image._fields)}) = ({_marks(new)})"
+    def update_image(self, old: LedgerImage, new: LedgerImage) -> None:
+        change = f"({', '.join(LedgerImage._fields)}) = ({_marks(new)})"
         values = (*new, old.visit, old.study, old.scan, old.uid)
         self._run(f"UPDATE images SET {change} WHERE {_ONE_SCAN} AND uid = ?", values)
 
-    def remove_scan(self, image: Image) -> None:
+    def remove_scan(self, image: LedgerImage) -> None:
         """Forget this instance and the others of its volume."""
         self._run(f"DELETE FROM images WHERE {_ONE_SCAN}", (image.visit, image.study, image.scan))
         self._run("DELETE FROM thumbnails WHERE scan = ?", (image.scan,))
@@ -103,7 +105,7 @@ class Ledger:
     def add_thumbnail(self, scan: str, jpeg: bytes) -> None:
         self._run("INSERT OR IGNORE INTO thumbnails VALUES (?, ?)", (scan, jpeg))
 
-    def thumbnails(self, images: Sequence[Image]) -> dict[str, bytes]:
+    def thumbnails(self, images: Sequence[LedgerImage]) -> dict[str, bytes]:
         query = "SELECT * FROM thumbnails WHERE scan = ?"
         return dict(row for image in images for row in self._run(query, (image.scan,)))
 

@@ -22,7 +22,7 @@ from fas_monai.deploy.ledger import LEDGER, Ledger, connected, transaction
 from fas_monai.deploy.origin import Origin, on_one_line, received_name, visit_header
 from fas_monai.deploy.record import read_record
 from fas_monai.deploy.results import COLUMNS, Row, add_result
-from fas_monai.deploy.schema import FORMAT_VERSION, SUPERSEDED, Image, Model, Report, Visit, visit_lineage
+from fas_monai.deploy.schema import FORMAT_VERSION, SUPERSEDED, DeployedModel, LedgerImage, Report, Visit, visit_lineage
 from fas_monai.deploy.tables import REFERRALS, RESULTS
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.writing import csv_line
@@ -43,18 +43,18 @@ def is_current(folder: Path) -> bool:
     return bool(version == FORMAT_VERSION)
 
 
-def _model(record: Mapping[str, Any]) -> Model:
-    model = Model(**{name: record[name] for name in Model._fields if name in record})
+def _model(record: Mapping[str, Any]) -> DeployedModel:
+    model = DeployedModel(**{name: record[name] for name in DeployedModel._fields if name in record})
     return model._replace(threshold=float(model.threshold))
 
 
-def _decided(image: Image, model: Model) -> Image:
+def _decided(image: LedgerImage, model: DeployedModel) -> LedgerImage:
     """These formats decided by the one threshold."""
     decision = int(image.probability >= model.threshold) if image.probability is not None else None
     return image._replace(model=model.key, decision=decision if model.has_referral else None)
 
 
-def _images_in(report: Dataset) -> list[Image]:
+def _images_in(report: Dataset) -> list[LedgerImage]:
     items = [item for element in report.iterall() if element.keyword == "ContentSequence" for item in element.value]
     values = {item.ConceptCodeSequence[0].CodeValue for item in items if item.ValueType == "CODE"}
     eye = next((side for side, code in EYES.items() if code.value in values), "unknown")
@@ -65,7 +65,7 @@ def _images_in(report: Dataset) -> list[Image]:
     }
     probability, origin, uid = numbers.get(PROBABILITY.value), Origin.of(report), str(report.SOPInstanceUID)
     return [
-        Image(
+        LedgerImage(
             uid=image.ReferencedSOPInstanceUID,
             sop_class=image.ReferencedSOPClassUID,
             series=series.SeriesInstanceUID,
@@ -83,7 +83,7 @@ def _images_in(report: Dataset) -> list[Image]:
     ]
 
 
-def _from_reports(folder: Path, model: Model, ledger: Ledger) -> None:
+def _from_reports(folder: Path, model: DeployedModel, ledger: Ledger) -> None:
     for path in sorted(folder.glob("2.25.*.dcm")):
         try:
             images = _images_in(report := dcmread(path))
@@ -104,10 +104,10 @@ def _last_header(folder: Path, visit: Visit, report: str) -> dict[str, str]:
     )
 
 
-def _from_ledger(folder: Path, old: sqlite3.Connection, model: Model, ledger: Ledger) -> None:
+def _from_ledger(folder: Path, old: sqlite3.Connection, model: DeployedModel, ledger: Ledger) -> None:
     headers, subjects = {}, {}
     for row in old.execute("SELECT * FROM images ORDER BY rowid"):
-        image = _decided(Image(*row), model)
+        image = _decided(LedgerImage(*row), model)
         ledger.add_image(image := image._replace(visit=Visit.of(image.study, image.patient, image.known_by).key))
         headers[image.visit], subjects[image.report] = image.header, image.uid
     query = "SELECT study, patient, known_by, notes, number, basis, predecessor, answer, changed FROM visits"
@@ -161,7 +161,7 @@ def _table_rows(path: Path) -> list[Row]:
     return []
 
 
-def _row_of(image: Image, model: Model) -> Row:
+def _row_of(image: LedgerImage, model: DeployedModel) -> Row:
     result = {"eye": image.eye, "probability": image.probability if model.has_referral else None}
     result |= {"decision": image.decision, "status": image.status}
     origin = {"patient_id": image.patient, "study_uid": image.study, "date": image.date, "device": image.device}

@@ -7,7 +7,7 @@ import numpy as np
 from fas_monai.core.backends import chosen_device
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import sha256
-from fas_monai.deploy.schema import Model
+from fas_monai.deploy.schema import DeployedModel
 from fas_monai.runs import TrainedModel
 from fas_monai.tables.tasks import Task
 
@@ -26,29 +26,28 @@ class ExportedModel:
         self, bundle: str | Path, threshold: float | None = None, device: str | None = None, fields: int | None = None
     ) -> None:
         trained = TrainedModel(bundle)
-        if "export" not in trained.record:
+        if (stored := trained.record.export) is None:
             raise InputError(f"{bundle} is not an exported bundle. Make one with: fas-monai export RUN_DIR --out DIR")
-        stored = trained.record["export"]
-        if not trained.folder.model.is_file() or sha256(trained.folder.model) != stored["weights_sha256"]:
+        if not trained.folder.model.is_file() or sha256(trained.folder.model) != stored.weights_sha256:
             raise InputError(f"{trained.folder.model} is missing, or is not the file that was exported.")
         self.rule = trained.rule(threshold, fields)
         if fields and not self.rule.has_referral:
             raise InputError(f"--fields is for a model with a referral, and this one predicts {self.task.name}.")
         self.predictor = trained.predictor(chosen_device(device and str(device)))
-        self.name, self.version = stored["name"], f"{stored['version']}+{stored['weights_sha256'][:12]}"
+        self.name, self.version = stored.name, f"{stored.version}+{stored.weights_sha256[:12]}"
         self.outcome, self.spatial_dims = trained.outcome, trained.settings["spatial_dims"]
-        self.admission, self.synthetic = trained.admission, bool(trained.record["synthetic"])
-        self.reference = trained.record.get("reference")
+        self.admission, self.synthetic = trained.admission, bool(trained.record.synthetic)
+        self.reference = trained.record.reference
 
     @property
     def task(self) -> Task:
         return self.rule.task
 
     @property
-    def description(self) -> Model:
+    def description(self) -> DeployedModel:
         """What the ledger keeps of it."""
         rule, outcome = self.rule, self.outcome
-        return Model(
+        return DeployedModel(
             name=self.name,
             version=self.version,
             threshold=float(rule.threshold),

@@ -14,9 +14,9 @@ from pydicom.valuerep import DA, TM
 from fas_monai.deploy import codes, documents
 from fas_monai.deploy.fonts import printable
 from fas_monai.deploy.origin import on_one_line
-from fas_monai.deploy.referrals import SIDES, Answer, Eye, scans_of
+from fas_monai.deploy.referrals import SIDES, Eye, VisitAnswer, scans_of
 from fas_monai.deploy.report import cite
-from fas_monai.deploy.schema import Image, Report
+from fas_monai.deploy.schema import LedgerImage, Report
 
 logging.getLogger("fontTools").setLevel(logging.ERROR)  # It names each table that it leaves out of an embedded font.
 
@@ -81,7 +81,7 @@ def _day(digits: str) -> str:
     return digits
 
 
-def _patient(page: _Page, answer: Answer) -> None:
+def _patient(page: _Page, answer: VisitAnswer) -> None:
     header = answer.header
     issuer = f" ({header['IssuerOfPatientID']})" if "IssuerOfPatientID" in header else ""
     devices = sorted({image.device for image in answer.images} - {""})
@@ -114,7 +114,7 @@ def _banner(page: _Page, referral: str) -> None:
     page.ln(2)
 
 
-def _caption(image: Image, eye: Eye) -> str:
+def _caption(image: LedgerImage, eye: Eye) -> str:
     if image.decision is None:
         return image.status
     is_counted = image in eye.images and eye.decision is not None
@@ -122,7 +122,7 @@ def _caption(image: Image, eye: Eye) -> str:
     return f"{result}, {image.probability:.3f}" if is_counted else "gradable, but gives no result"
 
 
-def _eye(page: _Page, eye: Eye, answer: Answer, thumbnails: Mapping[str, bytes], left: float, top: float) -> float:
+def _eye(page: _Page, eye: Eye, answer: VisitAnswer, thumbnails: Mapping[str, bytes], left: float, top: float) -> float:
     """Its result and its images, the worst first. Returns where they end."""
     page.set_xy(left, top)
     state = "no image" if eye.state == "missing" else eye.state
@@ -148,7 +148,7 @@ def _eye(page: _Page, eye: Eye, answer: Answer, thumbnails: Mapping[str, bytes],
     return page.y
 
 
-def page_of(answer: Answer, number: int, thumbnails: Mapping[str, bytes]) -> bytes:
+def page_of(answer: VisitAnswer, number: int, thumbnails: Mapping[str, bytes]) -> bytes:
     page, model = _Page(), answer.model
     page.set_draw_color(170)
     page.paragraph(f"Screening for {model.title}", 15, 1, bold=True)
@@ -179,7 +179,7 @@ def page_of(answer: Answer, number: int, thumbnails: Mapping[str, bytes]) -> byt
     return bytes(page.output())
 
 
-def pdf_report(report: Report, number: int, answer: Answer, thumbnails: Mapping[str, bytes]) -> bytes:
+def pdf_report(report: Report, number: int, answer: VisitAnswer, thumbnails: Mapping[str, bytes]) -> bytes:
     patient = documents.with_header(Dataset(), answer.header)
     document = hd.SOPClass(
         study_instance_uid=report.study,

@@ -7,7 +7,7 @@ from typing import Any
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import json_text, write_text
 from fas_monai.deploy.ledger import LEDGER
-from fas_monai.deploy.schema import FORMAT_VERSION, Model
+from fas_monai.deploy.schema import FORMAT_VERSION, DeployedModel
 
 RECORD = "deploy.json"
 
@@ -28,6 +28,6 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def write_record(folder: Path, model: Model) -> None:
+def write_record(folder: Path, model: DeployedModel) -> None:
     if (record := {"format_version": FORMAT_VERSION} | model._asdict()) != read_record(folder):
         write_text(folder / RECORD, json_text(record))

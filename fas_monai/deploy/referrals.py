@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fas_monai.deploy.ledger import Ledger
-from fas_monai.deploy.schema import Image, Model, Visit
+from fas_monai.deploy.schema import DeployedModel, LedgerImage, Visit
 from fas_monai.runs.decisions.visits import answer_of, judge
 
 WITHDRAWN = "withdrawn"
@@ -24,7 +24,7 @@ class Eye(NamedTuple):
     side: str
     state: str
     probability: float | None
-    images: Sequence[Image]
+    images: Sequence[LedgerImage]
     reason: str = ""
 
     @property
@@ -32,25 +32,25 @@ class Eye(NamedTuple):
         return {"positive": 1, "negative": 0}.get(self.state)
 
 
-class Answer(NamedTuple):
+class VisitAnswer(NamedTuple):
     """`others` has an entry for each gradable scan that stands for no eye. `advice` says what a retake needs.
 
     `date` and `header` are those of the last image to come or to be corrected.
     """
 
     referral: str
-    model: Model
+    model: DeployedModel
     left: Eye
     right: Eye
     others: list[Eye]
-    images: Sequence[Image]
+    images: Sequence[LedgerImage]
     advice: list[str]
     notes: list[str]
     date: str = ""
     header: Mapping[str, str] = {}
 
 
-def _conflict(image: Image, twins: Sequence[Image]) -> str:
+def _conflict(image: LedgerImage, twins: Sequence[LedgerImage]) -> str:
     """Why an image cannot be trusted to show its eye, given those with the same pixels, or else nothing."""
     if not all(map(image.has_patient_of, twins)):
         return "has the same pixels as one of another patient"
@@ -59,18 +59,20 @@ def _conflict(image: Image, twins: Sequence[Image]) -> str:
     return ""
 
 
-def scans_of(images: Sequence[Image]) -> list[Image]:
+def scans_of(images: Sequence[LedgerImage]) -> list[LedgerImage]:
     """A volume counts once, however many files hold it."""
     return list({(image.study, image.scan): image for image in images}.values())
 
 
-def _worst_of_each(images: Sequence[Image], attribute: str) -> list[Image]:
+def _worst_of_each(images: Sequence[LedgerImage], attribute: str) -> list[LedgerImage]:
     ordered = sorted(images, key=lambda image: (image.decision, image.probability))
-    kinds: dict[Hashable, Image] = {getattr(image, attribute) or index: image for index, image in enumerate(ordered)}
+    kinds: dict[Hashable, LedgerImage] = {
+        getattr(image, attribute) or index: image for index, image in enumerate(ordered)
+    }
     return list(kinds.values())
 
 
-def _distinct(scans: Sequence[Image]) -> tuple[list[Image], list[Image]]:
+def _distinct(scans: Sequence[LedgerImage]) -> tuple[list[LedgerImage], list[LedgerImage]]:
     """One eye's gradable images, with one for each field, and those that failed and whose field was not taken again."""
     gradable = [scan for scan in scans if scan.decision is not None]
     seen = {scan.field for scan in gradable} - {""}
@@ -78,7 +80,9 @@ def _distinct(scans: Sequence[Image]) -> tuple[list[Image], list[Image]]:
     return _worst_of_each(_worst_of_each(gradable, "pixels"), "field"), failed
 
 
-def _why_undecided(gradable: Sequence[Image], failed: Sequence[Image], left_out: Collection[str], model: Model) -> str:
+def _why_undecided(
+    gradable: Sequence[LedgerImage], failed: Sequence[LedgerImage], left_out: Collection[str], model: DeployedModel
+) -> str:
     reasons = [
         f"an image{f' of the field {scan.field!r}' * bool(scan.field)} "
         + ("was refused" if scan.status == "refused" else "is ungradable")
@@ -91,7 +95,7 @@ def _why_undecided(gradable: Sequence[Image], failed: Sequence[Image], left_out:
     return ", and ".join(sorted(set(reasons))) or "the visit has no image of it"
 
 
-def _by_one_model(images: Sequence[Image], model: Model, conflicts: Mapping[str, str]) -> Answer:
+def _by_one_model(images: Sequence[LedgerImage], model: DeployedModel, conflicts: Mapping[str, str]) -> VisitAnswer:
     """An image that is in doubt can refer, and clears no eye. One that another model has scored does neither."""
     scans = scans_of(images)
     foreign = {scan.scan for scan in scans if scan.decision is not None and scan.model != model.key}
@@ -136,14 +140,14 @@ def _by_one_model(images: Sequence[Image], model: Model, conflicts: Mapping[str,
         notes.append(f"Images that {plural}: {len(of_kind)}, of which positive: {sum(of_kind)}.")
     notes += [f"Images that another model scored, which do not count: {len(foreign)}."] * bool(foreign)
     advice = [*advice, _IF_RETAKE_FAILS] if referral == "retake" else []
-    return Answer(referral, model, eyes[0], eyes[1], others, images, advice, notes)
+    return VisitAnswer(referral, model, eyes[0], eyes[1], others, images, advice, notes)
 
 
-def _trusted(images: Sequence[Image]) -> Sequence[Image]:
+def _trusted(images: Sequence[LedgerImage]) -> Sequence[LedgerImage]:
     return [image for image in images if not image.is_doubted] or images
 
 
-def date_of(images: Sequence[Image]) -> str:
+def date_of(images: Sequence[LedgerImage]) -> str:
     return next(filter(None, (image.date for image in reversed(_trusted(images)))), "")
 
 
@@ -156,8 +160,8 @@ def _disagreements(headers: Sequence[dict[str, str]]) -> list[str]:
 
 
 def answer_for(
-    visit: Visit, images: Sequence[Image], models: Mapping[str, Model], conflicts: Mapping[str, str]
-) -> Answer:
+    visit: Visit, images: Sequence[LedgerImage], models: Mapping[str, DeployedModel], conflicts: Mapping[str, str]
+) -> VisitAnswer:
     """`images` are in the order in which they came, and `conflicts` says of a scan whose pixels it shares.
 
     Where several models scored the images, one answers from its images alone: the latest that refers, or else the
@@ -178,12 +182,14 @@ def answer_for(
     return answer._replace(notes=notes, date=date_of(images), header=header)
 
 
-def current_answer(ledger: Ledger, visit: Visit, images: Sequence[Image], models: Mapping[str, Model]) -> Answer:
+def current_answer(
+    ledger: Ledger, visit: Visit, images: Sequence[LedgerImage], models: Mapping[str, DeployedModel]
+) -> VisitAnswer:
     conflicts = {i.scan: _conflict(i, ledger.images_like(i)) for i in images if i.decision is not None}
     return answer_for(visit, images, models, {scan: reason for scan, reason in conflicts.items() if reason})
 
 
-def cells_of(visit: Visit, answer: Answer, notes: Sequence[str]) -> dict[str, Any]:
+def cells_of(visit: Visit, answer: VisitAnswer, notes: Sequence[str]) -> dict[str, Any]:
     """A row of `referrals.csv`."""
     return {
         "patient_id": visit.patient,

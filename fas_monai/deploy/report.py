@@ -10,8 +10,8 @@ from fas_monai.deploy import codes, documents
 from fas_monai.deploy.codes import local_code
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.model import ExportedModel
-from fas_monai.deploy.referrals import WITHDRAWN, Answer
-from fas_monai.deploy.schema import Image, Model, Report, derived_uid
+from fas_monai.deploy.referrals import WITHDRAWN, VisitAnswer
+from fas_monai.deploy.schema import DeployedModel, LedgerImage, Report, derived_uid
 from fas_monai.tables.tasks import decision_column
 
 
@@ -70,18 +70,20 @@ def image_report(
     return documents.structured_report(report, model, number, groups, images, predecessors)
 
 
-def cite(images: Sequence[Image]) -> list[Dataset]:
+def cite(images: Sequence[LedgerImage]) -> list[Dataset]:
     citable = {image.uid: image for image in images if image.is_citable}.values()
     return [documents.reference(image.study, image.series, image.uid, image.sop_class) for image in citable]
 
 
-def _recommendation(report: Report, model: Model, referral: str, images: Sequence[Dataset], notes: list[str]) -> Any:
+def _recommendation(
+    report: Report, model: DeployedModel, referral: str, images: Sequence[Dataset], notes: list[str]
+) -> Any:
     evaluation = hd.sr.QualitativeEvaluation(codes.RECOMMENDATION, codes.REFERRALS[referral])
     tracking = derived_uid(report.series, "referral")
     return documents.group(model, tracking, "Referral", images, notes, qualitative_evaluations=[evaluation])
 
 
-def visit_report(report: Report, number: int, answer: Answer, predecessors: Sequence[Report]) -> bytes:
+def visit_report(report: Report, number: int, answer: VisitAnswer, predecessors: Sequence[Report]) -> bytes:
     """A group with the referral, which cites every image, and then one for each eye."""
     model, images = answer.model, cite(answer.images)
     notes = documents.remarks(model, [*answer.advice, *answer.notes])
@@ -95,7 +97,7 @@ def visit_report(report: Report, number: int, answer: Answer, predecessors: Sequ
 
 
 def image_withdrawal(
-    report: Report, model: Model, header: Mapping[str, str], predecessors: Sequence[Report], reason: str
+    report: Report, model: DeployedModel, header: Mapping[str, str], predecessors: Sequence[Report], reason: str
 ) -> bytes:
     notes = [*model.notes, f"The earlier report of an image is withdrawn, since {reason}.", documents.RESEARCH]
     groups = [_recommendation(report, model, WITHDRAWN, [], notes)]

@@ -52,7 +52,7 @@ def derived_uid(*parts: Any) -> str:
     return f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, ascii(('fas_monai', parts))).int}"
 
 
-class Model(NamedTuple):
+class DeployedModel(NamedTuple):
     """A model at one threshold, as far as a visit's report and the monitor need it after it has been replaced.
 
     `score` names its first output. `finding` has the disease's `name`, `code` and `scheme`, and `title` says what is
@@ -93,7 +93,7 @@ class Model(NamedTuple):
         return derived_uid(self.name, self.version, float(self.threshold), *parts)
 
 
-class Image(NamedTuple):
+class LedgerImage(NamedTuple):
     """One instance of a visit. The instances of a volume share their `scan`, and all of its result.
 
     Attributes:
@@ -137,12 +137,12 @@ class Image(NamedTuple):
     def is_citable(self) -> bool:
         return all(0 < len(uid) <= LONGEST_UID for uid in (self.uid, self.series, self.sop_class))
 
-    def has_patient_of(self, other: "Image") -> bool:
+    def has_patient_of(self, other: "LedgerImage") -> bool:
         """An id without an issuer is taken for the same id with one, since an archive may add the issuer."""
         lacks_issuer = bool(self.patient) and not (self.known_by and other.known_by)
         return self.patient == other.patient and (self.known_by == other.known_by or lacks_issuer)
 
-    def has_study_of(self, other: "Image") -> bool:
+    def has_study_of(self, other: "LedgerImage") -> bool:
         return self.study == other.study and self.has_patient_of(other)
 
 

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -23,13 +23,9 @@ _NPZ_KEYS = {2: ("slo_fundus", "image"), 3: ("oct_bscans", "image")}
 _NEW_SUBFILE_TYPE = 254
 
 
-class AsStored(TypedDict):
-    """For a model that learned from NIfTI files without regard to their affine.
-
-    They are read so again, and images of other formats get the axes in `flips` reversed to match.
-    """
-
-    flips: list[bool]
+# For a model that learned from NIfTI files without regard to their affine. They are read so again, and images of
+# other formats get the axes in "flips" reversed to match.
+AsStored: TypeAlias = dict[str, list[bool]]
 
 
 def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:

@@ -1,11 +1,9 @@
 """The files of one training run."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import ignite.distributed as idist
 
@@ -13,14 +11,8 @@ from fas_monai.audit.folder import own_files
 from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.core import processes
 from fas_monai.core.errors import InputError
-from fas_monai.core.files import locked, remove_partial, write_text
-from fas_monai.runs.migrations.records import FORMAT_VERSION, read_record
-
-
-def has_folds(record: dict[str, Any]) -> bool:
-    """Whether it is the record of a whole cross-validation, which has no model of its own."""
-    settings = record.get("settings", {})
-    return bool(settings.get("folds") and not settings.get("fold"))
+from fas_monai.core.files import locked, remove_partial
+from fas_monai.runs.record import RunRecord
 
 
 class RunFolder:
@@ -57,8 +49,8 @@ class RunFolder:
         if (record := self.read_record()) is None:
             return []
         optional = {self.backbone: "frozen", self.features: "save_features"}
-        others = {path for path, flag in optional.items() if not record.get("settings", {}).get(flag)}
-        if has_folds(record):
+        others = {path for path, flag in optional.items() if not record.settings.get(flag)}
+        if record.has_folds:
             others = set(self.outputs()) - {self.predictions, self.record, *(self.path / name for name in AUDIT_FILES)}
         others |= {self.path / name for name in AUDIT_FILES} - set(own_files(self.path, AUDIT_FILES))
         return [path for path in self.outputs() if path not in others]
@@ -77,8 +69,8 @@ class RunFolder:
             raise InputError(f"{foreign[0]} is in the way, and no run wrote it. Move it, or pass another --output_dir.")
 
     def clear(self) -> None:
-        if (record := self.read_record()) and has_folds(record):
-            for number in range(1, record["settings"]["folds"] + 1):
+        if (record := self.read_record()) and record.has_folds:
+            for number in range(1, record.settings["folds"] + 1):
                 self.fold(number).clear()
         for path in self._own_outputs():
             for file in self.tensorboard.glob("events.out.tfevents*") if path == self.tensorboard else [path]:
@@ -86,21 +78,26 @@ class RunFolder:
             if path == self.tensorboard and path.is_dir() and not any(path.iterdir()):
                 path.rmdir()
 
-    def finish(self, record: dict[str, Any]) -> None:
+    def finish(self, record: RunRecord) -> None:
         """Mark the run as finished, and remove what only an unfinished one needs."""
         shutil.rmtree(self.cache, ignore_errors=True)
         if self.cache.parent.is_dir() and not any(self.cache.parent.iterdir()):
             self.cache.parent.rmdir()
-        self.write_record(record | {"finished": True})
+        record.finished = True
+        record.write(self.record)
         self.checkpoint.unlink(missing_ok=True)
         self.rows.unlink(missing_ok=True)
 
-    def read_record(self) -> dict[str, Any] | None:
-        return read_record(self.record)
+    def read_record(self) -> RunRecord | None:
+        return RunRecord.read(self.record)
 
-    def write_record(self, record: dict[str, Any]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False)
-        write_text(self.record, text + "\n")
+    @property
+    def finished(self) -> bool:
+        return bool((record := self.read_record()) and record.finished)
+
+    @property
+    def has_folds(self) -> bool:
+        return bool((record := self.read_record()) and record.has_folds)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

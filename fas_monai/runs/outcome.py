@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from fas_monai.core.text import as_text
+from fas_monai.runs.record import Label, RunRecord
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.tasks import TASKS
 
 
-def label_of(manifest: Manifest) -> dict[str, Any]:
-    """For a run's record: the label's column, and the values that it has in each class."""
+def label_of(manifest: Manifest) -> Label:
     view = manifest.task.main_view
     column, labels = manifest.table.column(view.label), manifest.targets[:, view.output]
     values = [sorted({as_text(cell).casefold() for cell in column[labels == label]}) for label in (0, 1)]
-    return {"column": str(column.name), "positive": list(manifest.layout.positive) or values[1], "negative": values[0]}
+    return Label(column=str(column.name), positive=list(manifest.layout.positive) or values[1], negative=values[0])
 
 
 def _either(values: Sequence[str]) -> str:
@@ -37,17 +37,17 @@ class Outcome:
     refer: Sequence[str] = ()
 
     @classmethod
-    def of(cls, record: dict[str, Any]) -> "Outcome":
-        settings = record["settings"]
+    def of(cls, record: RunRecord) -> "Outcome":
+        settings = record.settings
         refer, column = settings.get("refer", ()), settings["label_column"] or "label"
         if not TASKS[settings["task"]].has_referral:
             return cls(settings["finding"], column, settings["levels"], False, settings["task"], refer)
-        label = record.get("label") or {"column": column, "positive": settings["positive"]}
-        positive = label["positive"] or ["1"]
+        label = record.label or Label(column=column, positive=settings["positive"])
+        positive = label.positive or ["1"]
         lowest_is_mild = all(value.isdigit() and int(value) > 1 for value in positive)
-        several = len(label["negative"]) > 1 if "negative" in label else len(positive) > 1 or lowest_is_mild
-        is_graded = label.get("graded", bool(settings["positive"]) and several)  # An adapted run states it.
-        return cls(settings["finding"], label["column"], positive, is_graded, refer=refer)
+        several = len(positive) > 1 or lowest_is_mild if label.negative is None else len(label.negative) > 1
+        is_graded = bool(settings["positive"]) and several if label.graded is None else label.graded
+        return cls(settings["finding"], label.column, positive, is_graded, refer=refer)
 
     @property
     def rule(self) -> str:

@@ -26,7 +26,7 @@ from fas_monai.networks.outliers import early_features
 NOT_FINITE = Verdict("refused", "its score is not finite")
 
 
-class Image(NamedTuple):
+class ImageFiles(NamedTuple):
     """A file, a folder of B-scans, or the files of one volume. Only some methods' networks are told its `group`."""
 
     files: Sequence[Path]
@@ -77,8 +77,10 @@ class ImageReader:
     preparation: Preparation
     shape: Sequence[int]
 
-    def __call__(self, image: Image | Path | Sequence[Path]) -> Reading:
-        files, group = image if isinstance(image, Image) else Image([image] if isinstance(image, Path) else image)
+    def __call__(self, image: ImageFiles | Path | Sequence[Path]) -> Reading:
+        files, group = (
+            image if isinstance(image, ImageFiles) else ImageFiles([image] if isinstance(image, Path) else image)
+        )
         verdict, found = self.admission.read(files)
         if verdict.reason or found.pixels is None:
             return Reading(verdict, None, found)

@@ -14,22 +14,22 @@ import torch
 from fas_monai.core.components import Description, build
 from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.core.tensors import load_tensors
-from fas_monai.images.admission import Admission, Signs, describe, examine
+from fas_monai.images.admission import Admission, ImageMeasurements, describe, examine
 from fas_monai.images.decode import AsStored
 from fas_monai.images.transforms import Preparation
 from fas_monai.methods import METHODS, Method
 from fas_monai.networks import Calibrated, Classifier, Design, OwnClassifier
 from fas_monai.runs.decisions import DecisionRule
-from fas_monai.runs.folder import RunFolder, has_folds
+from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.migrations.orientation import stored_orientation
-from fas_monai.runs.migrations.records import migrate
 from fas_monai.runs.migrations.weights import migrate_network
 from fas_monai.runs.outcome import Outcome
-from fas_monai.runs.predictor import Image, ImageReader, Predictor, Result
+from fas_monai.runs.predictor import ImageFiles, ImageReader, Predictor, Result
+from fas_monai.runs.record import RunRecord
 from fas_monai.runs.seen import SeenImages
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.tables.attributes import CROSS, group_key, read_crossed
-from fas_monai.tables.manifest import Layout, Manifest
+from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.reading import Table
 from fas_monai.tables.tasks import Task
 
@@ -38,14 +38,10 @@ logger = logging.getLogger(__name__)
 _SAMPLE = 200
 
 
-def network_name(record: dict[str, Any]) -> str:
-    return record["network"]["_target_"] if record["network"] else record["settings"]["backbone"]
-
-
-def has_standard_preprocessing(record: dict[str, Any]) -> bool:
+def has_standard_preprocessing(record: RunRecord) -> bool:
     """Whether it is what `--image_size` and `--preprocess` say."""
-    flags = record["settings"]["image_size"], record["design"].get("preprocess", "contrast")
-    return Preparation(record["preprocessing"]).key == flags
+    flags = record.settings["image_size"], record.design.get("preprocess", "contrast")
+    return record.preprocessing is not None and Preparation(record.preprocessing).key == flags
 
 
 class TrainedModel:
@@ -56,27 +52,25 @@ class TrainedModel:
 
     def __init__(self, output_dir: Any, spatial_dims: int | None = None) -> None:
         self._named = self.folder = RunFolder(Path(str(output_dir)).expanduser().resolve())
-        if (record := self.folder.read_record()) and has_folds(record) and record["finished"]:
+        if (record := self.folder.read_record()) and record.has_folds and record.finished:
             self.folder = self.folder.fold(1)
             record = self.folder.read_record()
-        self.record = migrate(record) if record else {}
-        self.settings: dict[str, Any] = self.record.get("settings", {})
-        self.finished = bool(self.record.get("finished"))
-        self.design = Design(**self.record.get("design", {}))
-        self.preprocessing: Description | None = self.record.get("preprocessing")
-        self.spatial_dims = self.settings.get("spatial_dims", spatial_dims)
+        self.exists, self.record = record is not None, record or RunRecord(settings={})
+        self.settings, self.finished = self.record.settings, self.record.finished
+        self.design, self.preprocessing = Design(**self.record.design), self.record.preprocessing
+        self.spatial_dims: int = self.settings.get("spatial_dims", spatial_dims or 0)
         if spatial_dims not in (None, self.spatial_dims):
             raise InputError(f"{self.folder.path} holds a model of {self.settings['bundle']}: use that bundle.")
 
     def require_finished(self) -> None:
-        if not self.record:
+        if not self.exists:
             raise InputError(f"There is no trained model in {self.folder.path}: pass the run's --output_dir.")
         if not self.finished:
             raise InputError(f"The run in {self.folder.path} has not finished: repeat its command to continue it.")
 
     @property
     def task(self) -> Task:
-        return Layout.of(self.settings).make_task()
+        return self.record.task
 
     @property
     def outcome(self) -> Outcome:
@@ -85,7 +79,7 @@ class TrainedModel:
     @property
     def wrapper(self) -> Method | None:
         """The method, if it has wrapped the network. A model of any other needs nothing of its method's."""
-        if not self.record.get("wraps_network"):
+        if not self.record.wraps_network:
             return None
         if (method := METHODS.get(self.settings["method"])) is None:
             raise InputError(f"This model needs its method, {self.settings['method']}: pass --plugin with its file.")
@@ -99,14 +93,14 @@ class TrainedModel:
     @cached_property
     def admission(self) -> Admission:
         as_stored = stored_orientation(self.record, lambda: self.manifest().paths)
-        appearance = self.record.get("appearance") or {}
-        if not appearance and "export" not in self.record:  # Format 1 did not record it.
+        appearance = self.record.appearance
+        if not appearance and not self.record.export:  # Format 1 did not record it.
             with suppress(InputError):
                 sample = np.random.default_rng(0).permutation(np.array(self._paths_of("train"), object))[:_SAMPLE]
                 appearance = describe(self._examine(sample, as_stored))
         return Admission(self.settings["image_size"], appearance, as_stored)
 
-    def reader(self, preprocessing: Description | None) -> ImageReader | None:
+    def reader(self, preprocessing: Description | list[Description] | None) -> ImageReader | None:
         if not self.finished:
             return None
         if preprocessing is None:
@@ -114,15 +108,15 @@ class TrainedModel:
                 "This run had a 'prepare' of its own, which its release did not store. Give evaluate.json or "
                 "inference.json the same transforms as 'preprocessing', or train it again."
             )
-        return ImageReader(self.admission, Preparation(preprocessing), self.record["input_shape"])
+        return ImageReader(self.admission, Preparation(preprocessing), self.record.input_shape)
 
     def network_def(self, untrained_backbone: str = "") -> Calibrated:
         """The network without its weights, which takes `models/model.pt` as it is stored."""
-        if self.record.get("network"):
-            return OwnClassifier(build(self.record["network"]), self.design)
+        if self.record.network:
+            return OwnClassifier(build(self.record.network), self.design)
         network = Classifier(self.settings.get("backbone", untrained_backbone), self.spatial_dims, design=self.design)
         encoder = cache(lambda: load_tensors(self.folder.backbone))
-        lacks_encoder = self.design.frozen and "export" not in self.record
+        lacks_encoder = self.design.frozen and not self.record.export
 
         def complete(module: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
             if lacks_encoder:
@@ -131,7 +125,7 @@ class TrainedModel:
                 migrate_network(weights)
                 # The weights do not hold the design, such as the number of views, so they would make another model.
                 calibration = weights.get("calibration", module.calibration)
-                if not self.record and calibration.tolist() != module.calibration.tolist():
+                if not self.exists and calibration.tolist() != module.calibration.tolist():
                     raise InputError(f"These weights are a run's, and {self.folder.path} is no run: pass --output_dir.")
 
         network.register_load_state_dict_pre_hook(complete)
@@ -141,12 +135,12 @@ class TrainedModel:
         """That network as the method had it, with the weights if the run has finished."""
         network = network_def if isinstance(network_def, Calibrated) else OwnClassifier(network_def, self.design)
         if self.finished:
-            network = self.wrapper.wrap(network, len(self.record["groups"])) if self.wrapper else network
+            network = self.wrapper.wrap(network, len(self.record.groups)) if self.wrapper else network
             try:
                 network.load_state_dict(load_tensors(self.folder.model))
             except RuntimeError as error:
-                raise InputError(f"{self.folder.model} does not fit the run's {network_name(self.record)}.") from error
-            if self.record["synthetic"]:
+                raise InputError(f"{self.folder.model} does not fit the run's {self.record.network_name}.") from error
+            if self.record.synthetic:
                 logger.warning("This model was trained on SYNTHETIC phantoms. Its scores say nothing about patients.")
         return network.eval()
 
@@ -156,14 +150,14 @@ class TrainedModel:
         reader: Any = self.reader(self.preprocessing)
         return Predictor(self.load(self.network_def()).to(device), reader, device, **options)
 
-    def predict(self, images: Sequence[Image | Path], device: torch.device | str = "cpu") -> list[Result]:
+    def predict(self, images: Sequence[ImageFiles | Path], device: torch.device | str = "cpu") -> list[Result]:
         return self.predictor(device).predict(images)
 
-    def images(self, files: Sequence[Sequence[Path]], table: Table | None) -> list[Image]:
+    def images(self, files: Sequence[Sequence[Path]], table: Table | None) -> list[ImageFiles]:
         """Each with its group, from its row of the table, if the network needs that."""
         if self.wrapper and self.wrapper.needs_group_in_use:
-            return list(map(Image, files, self._groups(table)))
-        return list(map(Image, files))
+            return list(map(ImageFiles, files, self._groups(table)))
+        return list(map(ImageFiles, files))
 
     def _groups(self, table: Table | None) -> list[int]:
         specs, method = self.settings["attribute"], self.settings["method"]
@@ -171,13 +165,13 @@ class TrainedModel:
         if table is None:
             raise InputError(needs)
         problems = Problems(table.source)
-        kept = [*self.settings["known"], *(part for name in self.record["groups"] for part in name.split(CROSS))]
+        kept = [*self.settings["known"], *(part for name in self.record.groups for part in name.split(CROSS))]
         try:
             groups = read_crossed(table, specs, self.settings["unknown"], problems, kept)
         except InputError as error:
             raise InputError(f"{needs} {error}") from error
         problems.raise_any()
-        known = {group_key(name): code for code, name in enumerate(self.record["groups"])}
+        known = {group_key(name): code for code, name in enumerate(self.record.groups)}
         codes = np.array([*(known.get(group_key(name), UNKNOWN) for name in groups.names), UNKNOWN])[groups.codes]
         if count := np.count_nonzero(codes == UNKNOWN):
             logger.warning("%d rows are in none of the groups (%s) and get the global model.", count, listing(known))
@@ -192,14 +186,14 @@ class TrainedModel:
         return self._read_manifest(self.settings["attribute"])
 
     def _read_manifest(self, attribute: Sequence[str]) -> Manifest:
-        root, layout = self.image_root(), replace(Layout.of(self.settings), attribute=attribute)
+        root, layout = self.image_root(), replace(self.record.layout, attribute=attribute)
         return Manifest(layout.read(self.folder.split), layout, root, stored=True)
 
     def _paths_of(self, *splits: str) -> list[Path]:
         manifest = self.manifest()
         return [manifest.paths[place] for place in np.flatnonzero(np.isin(manifest.split, splits))]  # type: ignore[arg-type]
 
-    def _examine(self, paths: Iterable[Path], as_stored: AsStored | None) -> list[Signs]:
+    def _examine(self, paths: Iterable[Path], as_stored: AsStored | None) -> list[ImageMeasurements]:
         return [examine([path], self.settings["spatial_dims"], as_stored).signs for path in paths]
 
     @cached_property
@@ -207,11 +201,11 @@ class TrainedModel:
         """The images that the model was trained or tuned on, and a caution if some are not known."""
         unchecked = "so it could not be checked whether the model was trained on any of these images or patients."
         if self.folder.seen.exists():
-            origins = (self.record.get(key) or {} for key in ("adaptation", "export"))
-            is_partial = any(origin.get("history_unknown") for origin in origins)
+            origins = self.record.adaptation, self.record.export
+            is_partial = any(origin and origin.history_unknown for origin in origins)
             caution = f"The model comes from one whose training images are not all known, {unchecked}" * is_partial
-            return SeenImages.read(self.folder.seen, self.record.get("seen_salt", "")), caution
-        if "export" in self.record:
+            return SeenImages.read(self.folder.seen, self.record.seen_salt), caution
+        if self.record.export:
             return SeenImages(), f"This export holds no digests of its training images, {unchecked}"
         try:
             signs = self._examine(self._paths_of("train", "val"), self.admission.as_stored)
@@ -225,7 +219,7 @@ class TrainedModel:
 
     def image_root(self) -> Path:
         """Where the paths of the run's own tables start."""
-        if "export" in self.record:
+        if self.record.export:
             raise InputError("An exported bundle holds no images: name yours with --manifest.")
         if not self.settings["manifest"]:
             return self.folder.phantoms

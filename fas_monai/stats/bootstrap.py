@@ -23,7 +23,7 @@ def decide(score: np.ndarray, threshold: Threshold) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelScores:
     """A model's scores, with NaN for an image without a result.
 
     `decisions` are 1 for a referral, 0 for none and NaN for a retake, which counts as referred. Without them, they
@@ -64,7 +64,7 @@ class Model:
 class _Tally:
     """Collects one model's metrics for one set of rows. The first weights that it sees must be all ones."""
 
-    def __init__(self, model: Model, label: np.ndarray, rows: np.ndarray) -> None:
+    def __init__(self, model: ModelScores, label: np.ndarray, rows: np.ndarray) -> None:
         self.ranked, others = model.split(rows)
         self.model, self.rows, self.ranking = model, rows, Ranking(model.score, label, self.ranked)
         self.label, self.metrics = label, model.metrics
@@ -118,7 +118,7 @@ class _Tally:
 
 
 def bootstrap(
-    models: Sequence[Model],
+    models: Sequence[ModelScores],
     label: np.ndarray,
     patient: np.ndarray,
     subsets: Sequence[np.ndarray],

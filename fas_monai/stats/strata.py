@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.bootstrap import ModelScores, bootstrap
 from fas_monai.stats.intervals import Draws, make_draws
 from fas_monai.stats.power import auc_variance, patients_by_class
 
@@ -23,7 +23,7 @@ def stratified_aucs(
     """
     sets, kinds = [np.arange(len(label)), *subsets], np.unique(strata)
     parts = [rows[strata[rows] == kind] for rows in sets for kind in kinds]
-    ((_, *tallies),) = bootstrap([Model(score)], label, patient, parts, replicates, 0, int)
+    ((_, *tallies),) = bootstrap([ModelScores(score)], label, patient, parts, replicates, 0, int)
     found, rng = [], np.random.default_rng(0)
     for start in range(0, len(parts), len(kinds)):
         places = [place for place in range(start, start + len(kinds)) if tallies[place]["auc"].defined] or [start]

@@ -26,7 +26,7 @@ from fas_monai.tables.patients import (
 from fas_monai.tables.reading import NONE, Table, read_table
 from fas_monai.tables.released import WITHOUT_EYE
 from fas_monai.tables.splits import find_split, read_split
-from fas_monai.tables.tasks import REFERRING_TASKS, TASKS, Findings, Task, View
+from fas_monai.tables.tasks import REFERRING_TASKS, TASKS, BinaryTarget, Findings, Task
 from fas_monai.tables.units import Unit, Units, read_units
 
 __all__ = ["Layout", "Manifest", "image_paths"]
@@ -156,7 +156,7 @@ class Layout:
         table, images = image_rows(table, self.image_column, labels)
         return table, replace(self, image_column=images, label_column=label, patient_column=patient)
 
-    def audit_options(self, view: View | None = None) -> dict[str, Any]:
+    def audit_options(self, view: BinaryTarget | None = None) -> dict[str, Any]:
         """Of a fitted layout: the keywords with which an audit reads all its rows. By default for the first view."""
         view = view or self.make_task().views[0]
         classes = {name: list(getattr(view.classes, name)) for name in ("positive", "negative", "ungradable")}

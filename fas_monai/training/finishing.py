@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.predictions import seen_caution, write_predictions
 from fas_monai.runs.predictor import Result, logits_of
+from fas_monai.runs.record import RunRecord
 from fas_monai.stats.roc import observed
 from fas_monai.training.datasets.cache import PreparedImages
 from fas_monai.training.datasets.cohort import Cohort
@@ -53,7 +53,7 @@ def chooser_of(cohort: Cohort, settings: TrainSettings) -> tuple[RuleChooser, np
 class Finishing:
     settings: TrainSettings
     folder: RunFolder
-    record: dict[str, Any]
+    record: RunRecord
     cohort: Cohort
     images: PreparedImages | FrozenFeatures
     device: torch.device | str
@@ -64,7 +64,7 @@ class Finishing:
         scores = np.full(self.cohort.manifest.targets.shape, np.nan)
         scores[self.cohort.places("val")] = probabilities
         rule, cautions = chooser.choose(scores[rows])
-        self.record["cautions"] += [caution for of_output in cautions.values() for caution in of_output]
+        self.record.cautions += [caution for of_output in cautions.values() for caution in of_output]
         return rule
 
     def _calibrate(self, network: Calibrated, results: Sequence[Result]) -> list[Result]:
@@ -76,17 +76,17 @@ class Finishing:
         probabilities = task.probabilities(logits)
         rule = self._choose_rule(probabilities)
         network.threshold.copy_(torch.tensor(rule.thresholds, dtype=torch.float64).view_as(network.threshold))
-        self.record["calibration"] = dict(zip(("slope", "intercept"), network.calibration.tolist(), strict=True))
-        self.record.update(rule.as_record())
+        self.record.calibration = dict(zip(("slope", "intercept"), network.calibration.tolist(), strict=True))
+        rule.store_in(self.record)
         columns = ((probabilities[:, output], targets[:, output]) for output in task.selecting)
-        self.record["val_auc"] = float(np.mean([observed(x, y, np.flatnonzero(y >= 0)).auc()[0] for x, y in columns]))
+        self.record.val_auc = float(np.mean([observed(x, y, np.flatnonzero(y >= 0)).auc()[0] for x, y in columns]))
         return [result._replace(logits=own) for result, own in zip(results, logits, strict=True)]
 
     def _write_results(self, split: str, results: Sequence[Result], path: Path) -> list[Result]:
         cohort, scored = self.cohort, dict(zip(self.cohort.places(split), results, strict=True))
         results = [scored.get(place, Result(cohort.verdicts[place])) for place in cohort.rows(split)]
         rule = DecisionRule.of(self.record)
-        write_predictions(cohort.manifest, rule, cohort.rows(split), results, path, self.record["synthetic"])
+        write_predictions(cohort.manifest, rule, cohort.rows(split), results, path, self.record.synthetic)
         return results
 
     def _costs(self, network: Calibrated, training_seconds: float, seconds_per_image: float) -> dict[str, float]:
@@ -105,10 +105,10 @@ class Finishing:
     def _report(self, results: Sequence[Result]) -> None:
         settings, cohort, record = self.settings, self.cohort, self.record
         outcome, rule = Outcome.of(record), DecisionRule.of(record)
-        data = "SYNTHETIC phantoms" if record["synthetic"] else outcome.title
+        data = "SYNTHETIC phantoms" if record.synthetic else outcome.title
         title = f"{settings.bundle} ({settings.method}), {data}: test split"
-        notes = [outcome.sentence, *cohort.notes(), *record["notes"]]
-        cautions, options = record["cautions"] + seen_caution(results), {"replicates": settings.replicates}
+        notes = [outcome.sentence, *cohort.notes(), *record.notes]
+        cautions, options = record.cautions + seen_caution(results), {"replicates": settings.replicates}
         report(cohort.manifest, self.folder.predictions, rule, notes, cautions, title=title, **options)
 
     def run(self, network: Calibrated, keeper: EpochKeeper, remarks: tuple[list[str], list[str]]) -> None:
@@ -116,18 +116,18 @@ class Finishing:
         folder, settings, cohort, record = self.folder, self.settings, self.cohort, self.record
         network.load_state_dict(keeper.best_weights)
         set_views(network, True)
-        record["notes"], record["cautions"] = remarks
+        record.notes, record.cautions = remarks
         if keeper.best_epoch < keeper.first_kept_epoch:
-            record["cautions"].append(
+            record.cautions.append(
                 f"Training stopped before epoch {keeper.first_kept_epoch}, where the method's last stage begins."
             )
         scorer = CohortScorer(network.eval(), settings, cohort, self.images, self.device)
         validated = self._calibrate(network, scorer.validate())
         if settings.spatial_dims == 2 and not network.outliers:
-            record["cautions"].append(NO_DETECTOR)
+            record.cautions.append(NO_DETECTOR)
         tested = scorer.test()
         if not (can_report := self._tests_both_classes()):
-            record["cautions"].append(
+            record.cautions.append(
                 "There is no report, since the model refused all the test images of a class as unlike its training "
                 f"images. {folder.predictions.name} has each image's status."
             )
@@ -141,11 +141,11 @@ class Finishing:
         write_text(folder.seen, "\n".join(sorted(cohort.contents("train", "val"))))
         _save_features(validated, folder.validation_features)
         _save_features(tested, folder.features)
-        record["costs"] = self._costs(network, keeper.seconds, scorer.seconds_per_image)
+        record.costs = self._costs(network, keeper.seconds, scorer.seconds_per_image)
         record.update(best_epoch=keeper.best_epoch, orientation=cohort.as_stored, statuses=cohort.statuses())
-        kept = keeper.best_epoch, record["val_auc"], record["threshold"]
+        kept = keeper.best_epoch, record.val_auc, record.threshold
         logger.info("Kept epoch %d, with validation AUC %.4f. Threshold %.4f.", *kept)
-        for caution in record["cautions"]:
+        for caution in record.cautions:
             logger.warning(caution)
         if settings.report and can_report:
             self._report(results)

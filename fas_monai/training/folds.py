@@ -11,6 +11,7 @@ from fas_monai.audit.run_report import report
 from fas_monai.core import processes
 from fas_monai.core.errors import InputError
 from fas_monai.runs import RunFolder, TrainedModel
+from fas_monai.runs.record import RunRecord
 from fas_monai.tables.tasks import threshold_column
 from fas_monai.tables.writing import write_csv
 from fas_monai.training.job import Training, first_record
@@ -30,11 +31,11 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
     with folder.locked():
         folder.check_free(settings.manifest, settings.weights, phantoms=False)
         earlier = None if settings.overwrite else run_to_continue(folder, record)
-        record["rows_fingerprint"] = earlier and earlier["rows_fingerprint"]
-        given = {flag: None if value == [] else value for flag, value in record["settings"].items()}
+        record.rows_fingerprint = earlier.rows_fingerprint if earlier else ""
+        given = {flag: None if value == [] else value for flag, value in record.settings.items()}
         for fold in range(1, settings.folds + 1):
             own = folder.fold(fold)
-            if earlier and (own.read_record() or {}).get("finished"):
+            if earlier and own.finished:
                 continue
             logger.info("Fold %d of %d.", fold, settings.folds)
             flags = {"fold": fold, "output_dir": str(own.path), "report": False, "overwrite": not earlier}
@@ -47,22 +48,22 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
             _pool(settings, folder, record)
 
 
-def _claim(folder: RunFolder, record: dict[str, Any], fingerprint: str) -> None:
+def _claim(folder: RunFolder, record: RunRecord, fingerprint: str) -> None:
     """Nothing of an earlier run is removed until the first fold has passed its checks."""
-    if record["rows_fingerprint"] is None:
-        record["rows_fingerprint"] = fingerprint
+    if not record.rows_fingerprint:
+        record.rows_fingerprint = fingerprint
         idist.barrier()
         if processes.leads():
             folder.clear()
-            folder.write_record(record)
-    elif record["rows_fingerprint"] != fingerprint:
+            record.write(folder.record)
+    elif record.rows_fingerprint != fingerprint:
         raise InputError(
             f"{folder.path} holds folds that were trained on other images, labels, groups or patients. "
             "Restore those, pass another --output_dir, or pass --overwrite true to start again."
         )
 
 
-def _pool(settings: TrainSettings, folder: RunFolder, record: dict[str, Any]) -> None:
+def _pool(settings: TrainSettings, folder: RunFolder, record: RunRecord) -> None:
     folds = [TrainedModel(folder.fold(fold).path) for fold in range(1, (settings.folds or 0) + 1)]
     first, parts = folds[0], []
     manifest, task = first.manifest(), first.task
@@ -74,8 +75,8 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: dict[str, Any]) ->
     images = manifest.table.column(manifest.layout.image_column)
     rows = pd.concat(parts).set_index(images.name, drop=False).loc[images]
     write_csv(rows, folder.predictions)
-    record["settings"]["levels"] = first.settings["levels"]
-    record |= {"label": first.record["label"], "val_auc": sum(fold.record["val_auc"] for fold in folds) / len(folds)}
+    record.settings["levels"] = first.settings["levels"]
+    record.update(label=first.record.label, val_auc=sum(fold.record.val_auc or 0 for fold in folds) / len(folds))
     if settings.report:
         notes = [
             first.outcome.sentence,
@@ -83,8 +84,8 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: dict[str, Any]) ->
             "patient. Each model chose its epoch, calibration and decision rule on validation patients of its own.",
             "Evaluation, inference and export take the model of fold 1.",
         ]
-        cautions = [f"Fold {n}: {text}" for n, fold in enumerate(folds, 1) for text in fold.record["cautions"]]
-        data = "SYNTHETIC phantoms" if record["synthetic"] else first.outcome.title
+        cautions = [f"Fold {n}: {text}" for n, fold in enumerate(folds, 1) for text in fold.record.cautions]
+        data = "SYNTHETIC phantoms" if record.synthetic else first.outcome.title
         title = f"{settings.bundle} ({settings.method}), {data}: {len(folds)}-fold cross-validation"
         options = {"in_folds": True, "replicates": settings.replicates, "title": title}
         report(manifest, folder.predictions, first.rule(), notes, cautions, **options)

@@ -17,7 +17,8 @@ from fas_monai.tables.writing import write_csv
 
 def write_history(history: list[dict[str, float]], folder: RunFolder, curves: bool) -> None:
     table = pd.DataFrame(history)
-    write_csv(marked_synthetic(table) if (folder.read_record() or {}).get("synthetic") else table, folder.history)
+    record = folder.read_record()
+    write_csv(marked_synthetic(table) if record and record.synthetic else table, folder.history)
     if curves:
         _draw(table, folder)
 

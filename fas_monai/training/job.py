@@ -28,10 +28,11 @@ from fas_monai.images.transforms import Preparation
 from fas_monai.methods import GroupLoss, Samples
 from fas_monai.methods.base import GroupHandOver
 from fas_monai.networks import Calibrated, Classifier
-from fas_monai.runs.folder import RunFolder, has_folds
+from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.migrations.orientation import stored_orientation
-from fas_monai.runs.migrations.unfinished import BegunBeforeAdmission, began_before_admission
+from fas_monai.runs.migrations.unfinished import UnfinishedFormat3
 from fas_monai.runs.outcome import label_of
+from fas_monai.runs.record import RunRecord
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import write_csv
@@ -50,16 +51,16 @@ logger = logging.getLogger(__name__)
 _PACKAGES = ("monai", "torch", "pytorch-ignite", "timm", "numpy", "pillow", "pydicom")
 
 
-def first_record(settings: TrainSettings, config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "finished": False,
-        "synthetic": settings.manifest is None,
-        "settings": settings.model_dump(mode="json"),
-        "versions": {"fas_monai": __version__, "python": platform.python_version()}
-        | {package: version(package) for package in _PACKAGES},
-        "plugins": list(map(sha256, settings.plugin)),
-        "config": json.loads(json.dumps({key: config[key] for key in config if key != "_meta_"}, default=str)),
-    }
+def first_record(settings: TrainSettings, config: dict[str, Any]) -> RunRecord:
+    versions = {"fas_monai": __version__, "python": platform.python_version()}
+    return RunRecord(
+        finished=False,
+        synthetic=settings.manifest is None,
+        settings=settings.model_dump(mode="json"),
+        versions=versions | {package: version(package) for package in _PACKAGES},
+        plugins=list(map(sha256, settings.plugin)),
+        config=json.loads(json.dumps({key: config[key] for key in config if key != "_meta_"}, default=str)),
+    )
 
 
 class Training:
@@ -76,19 +77,17 @@ class Training:
         self.folder, self.method = RunFolder(settings.output_dir), settings.training_method
         self.prepare_batch = batch_preparation(self.method.needs_group_in_use)
         self.record = first_record(settings, config.get())
-        self.record |= {
-            "preprocessing": describe(config, "preprocessing"),
-            "balances_classes": self.method.balances_classes,
-        }
+        preprocessing = describe(config, "preprocessing")
+        self.record.update(preprocessing=preprocessing, balances_classes=self.method.balances_classes)
         with self.folder.locked():
             self.folder.check_free(settings.manifest, settings.weights, phantoms=settings.manifest is None)
             self.earlier = None if settings.overwrite else run_to_continue(self.folder, self.record)
             self.manifest = self._read_manifest()
         # A run that an earlier release began goes on with the images that it had, read as they were.
-        self._has_scene_tests = bool(self.earlier and has_scene_tests(self.earlier.get("appearance") or {}))
-        preparation = self._preparation = Preparation(self.record["preprocessing"], not self._has_scene_tests)
+        self._has_scene_tests = bool(self.earlier and has_scene_tests(self.earlier.appearance))
+        preparation = self._preparation = Preparation(preprocessing, not self._has_scene_tests)
         self.task = self.manifest.task
-        self.record["settings"]["levels"] = list(self.task.levels)
+        self.record.settings["levels"] = list(self.task.levels)
         self.design = replace(settings.design(), outputs=self.task.outputs, ordered=self.task.is_ordered)
         if self.task.is_ordered:
             self.design = replace(self.design, findings=len(self.task.refer))
@@ -101,11 +100,11 @@ class Training:
             self.design, self.feature_width, self.workers = self.images.design, self.images.width, 0
 
     @cached_property
-    def _begun(self) -> BegunBeforeAdmission | None:
-        if not (self.earlier and began_before_admission(self.earlier)):
+    def _format_3_run(self) -> UnfinishedFormat3 | None:
+        if not self.earlier or self.earlier.states_orientation:
             return None
         rows = load_tensors(self.folder.rows) if self.folder.rows.exists() else {}
-        return BegunBeforeAdmission(rows, self.earlier["groups"])
+        return UnfinishedFormat3(rows, self.earlier.groups)
 
     def _read_manifest(self) -> Manifest:
         settings, phantoms = self.settings, self.folder.phantoms
@@ -121,12 +120,14 @@ class Training:
             raise InputError(f"Name the column of the groups with --attribute. The manifest's columns are {columns}.")
         if self.earlier or self._continues_folds():  # The data's fingerprint holds it to the split that it began with.
             layout = layout.as_released(table)
-        return Manifest(table, layout, settings.dataset_dir or path.parent, stored=bool(self._begun), trains=True)
+        return Manifest(
+            table, layout, settings.dataset_dir or path.parent, stored=bool(self._format_3_run), trains=True
+        )
 
     def _continues_folds(self) -> bool:
         if not self.settings.fold or self.settings.overwrite:
             return False
-        return has_folds(RunFolder(self.folder.path.parent.parent).read_record() or {})
+        return RunFolder(self.folder.path.parent.parent).has_folds
 
     @cached_property
     def cohort(self) -> Cohort:
@@ -136,7 +137,7 @@ class Training:
         as_stored = stored_orientation(self.earlier, lambda: manifest.paths) if self.earlier else None
         # Its loaders draw random numbers, and how many depends on what is cached.
         with self.folder.locked(), torch.random.fork_rng(devices=[]):
-            earlier = as_stored, self._begun, self._has_scene_tests
+            earlier = as_stored, self._format_3_run, self._has_scene_tests
             cohort = Cohort(manifest, self.images, settings.image_size, selection, settings.num_workers, *earlier)
         if not (manifest.problems.found and any(signs.unreadable for signs in cohort.signs)):
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
@@ -176,10 +177,10 @@ class Training:
             network.standardise.fit(torch.stack([self.images(item)["image"] for item in items]))  # type: ignore[operator]
         wrapped = self.method.wrap(network, len(self.samples.names))
         set_views(wrapped, False)
-        self.record |= {"network": description, "design": asdict(network.design)}
+        self.record.update(network=description, design=asdict(network.design))
         if not isinstance(wrapped, Calibrated):
             raise InputError("A method must wrap the network in a subclass of fas_monai.networks.Calibrated.")
-        self.record["wraps_network"] = wrapped is not network
+        self.record.wraps_network = wrapped is not network
         if self.method.needs_group_in_use:
             logger.warning("This model needs each image's group when it is used, and cannot be exported.")
         return wrapped.to(self.device)
@@ -222,18 +223,26 @@ class Training:
         folder, cohort, manifest, record = self.folder, self.cohort, self.manifest, self.record
         if not self.earlier:
             folder.clear()
-        record |= {"device": str(self.device), "processes": idist.get_world_size(), "input_shape": cohort.shape}
-        record |= {"groups": self.samples.names, "data_fingerprint": cohort.fingerprint}
-        record["train_images"] = {"all": len(self.samples.groups), "groups": self.samples.counts}
-        record |= {"appearance": cohort.appearance, "statuses": cohort.statuses(), "label": label_of(manifest)}
-        record |= {} if cohort.begun else {"orientation": cohort.as_stored}
-        folder.write_record(record)
+        record.update(
+            device=str(self.device),
+            processes=idist.get_world_size(),
+            input_shape=cohort.shape,
+            groups=self.samples.names,
+            data_fingerprint=cohort.fingerprint,
+            train_images={"all": len(self.samples.groups), "groups": self.samples.counts},
+            appearance=cohort.appearance,
+            statuses=cohort.statuses(),
+            label=label_of(manifest),
+        )
+        if not cohort.format_3_run:
+            record.orientation = cohort.as_stored
+        record.write(folder.record)
         save_tensors(cohort.content, folder.rows)
         rows = manifest.table.frame
         rows = rows if manifest.split is not None else rows.assign(split=cohort.split)
-        write_csv(marked_synthetic(rows) if record["synthetic"] else rows, folder.split)
+        write_csv(marked_synthetic(rows) if record.synthetic else rows, folder.split)
         sizes = ", ".join(f"{len(cohort.places(name)):,} {name}" for name in ("train", "val", "test"))
-        where = f"{record['processes']} processes" if record["processes"] > 1 else self.device
+        where = f"{record.processes} processes" if record.processes > 1 else self.device
         logger.info("Training on %s with --method %s: %s images.", where, self.method.name, sizes)
         for sentence in cohort.notes():
             logger.warning(sentence)

@@ -8,8 +8,9 @@ from typing import Any
 from fas_monai.core.errors import InputError, listing
 from fas_monai.core.tensors import load_tensors
 from fas_monai.methods import METHODS, method_flags
-from fas_monai.runs.folder import RunFolder, has_folds
-from fas_monai.runs.migrations.records import OLDEST_TO_CONTINUE, migrate
+from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.migrations.records import OLDEST_TO_CONTINUE
+from fas_monai.runs.record import RunRecord
 from fas_monai.runs.wiring import user_wiring
 from fas_monai.training.datasets.cohort import Cohort
 from fas_monai.training.settings import TrainSettings
@@ -24,21 +25,21 @@ def _differs(folder: RunFolder, what: str) -> InputError:
     )
 
 
-def _unfinished(folder: RunFolder) -> dict[str, Any] | None:
+def _unfinished(folder: RunFolder) -> RunRecord | None:
     """The record of a run that has an epoch to continue from."""
     record = folder.read_record()
-    if record is None or record["finished"]:
+    if record is None or record.finished:
         return None
-    if has_folds(record):
+    if record.has_folds:
         return record if any(path.exists() for path in (folder.fold(1).checkpoint, folder.fold(1).model)) else None
     if not folder.checkpoint.exists():
         return None
-    if record["format_version"] < OLDEST_TO_CONTINUE:
+    if record.format_version < OLDEST_TO_CONTINUE:
         raise InputError(
-            f"{folder.path} holds an unfinished run of format {record['format_version']}. Finish it with the release "
+            f"{folder.path} holds an unfinished run of format {record.format_version}. Finish it with the release "
             "that began it, or pass --overwrite true to start again."
         )
-    return migrate(record)
+    return record
 
 
 def _is_still_there(key: str, value: Any) -> bool:
@@ -53,9 +54,9 @@ def continued_settings(flags: Mapping[str, Any], given: Collection[str]) -> Trai
     """
     settings = TrainSettings(**flags)
     record = None if settings.overwrite else _unfinished(RunFolder(settings.output_dir))
-    if record is None or record["settings"]["bundle"] != settings.bundle:
+    if record is None or record.settings["bundle"] != settings.bundle:
         return settings
-    own = TrainSettings(**record["settings"] | ({"plugin": settings.plugin} if settings.plugin else {}))
+    own = TrainSettings(**record.settings | ({"plugin": settings.plugin} if settings.plugin else {}))
     method = METHODS[own.method]
     now = dict(settings) | dict(method(**{flag: flags[flag] for flag in method.model_fields if flag in flags}))
     kept = {*given, *(("dataset_dir", "encoding") if settings.manifest else ())}
@@ -70,31 +71,31 @@ def continued_settings(flags: Mapping[str, Any], given: Collection[str]) -> Trai
     return own.model_copy(update={key: now[key] for key, _ in own if key in kept})
 
 
-def run_to_continue(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any] | None:
+def run_to_continue(folder: RunFolder, record: RunRecord) -> RunRecord | None:
     """The record of the unfinished run that `record` continues, or None if it starts anew."""
-    if (folder.read_record() or {}).get("finished"):
+    if folder.finished:
         raise InputError(
             f"{folder.path} holds a finished run. Pass another --output_dir, or --overwrite true to replace it."
         )
     if (earlier := _unfinished(folder)) is None:
         return None
     fixed = {key for key, about in TrainSettings.about().items() if about.affects_model and not about.after_training}
-    then, now = earlier["settings"], record["settings"]
+    then, now = earlier.settings, record.settings
     changed = [key for key in now if key in fixed | method_flags() and then.get(key, now[key]) != now[key]]
     if changed:
         raise _differs(folder, listing(f"{key} (it was {then[key]!r})" for key in changed))
-    if earlier.get("plugins", []) != record["plugins"]:
+    if earlier.plugins != record.plugins:
         raise _differs(folder, "the code of its --plugin")
-    then, now = user_wiring(earlier["config"]), user_wiring(record["config"])
+    then, now = user_wiring(earlier.config), user_wiring(record.config)
     if changed := [key for key in then if then[key] != now.get(key)]:
         raise _differs(folder, listing(changed))
     return earlier
 
 
-def check_same_data(folder: RunFolder, earlier: dict[str, Any], cohort: Cohort) -> None:
-    if earlier["groups"] != cohort.manifest.groups.names:
-        raise _differs(folder, f"its groups (they were {listing(earlier['groups'])})")
-    if earlier["data_fingerprint"] == cohort.fingerprint:
+def check_same_data(folder: RunFolder, earlier: RunRecord, cohort: Cohort) -> None:
+    if earlier.groups != cohort.manifest.groups.names:
+        raise _differs(folder, f"its groups (they were {listing(earlier.groups)})")
+    if earlier.data_fingerprint == cohort.fingerprint:
         return
     if not folder.rows.exists():
         raise _differs(folder, "the images, labels, groups or split")

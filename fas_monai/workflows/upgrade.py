@@ -30,8 +30,9 @@ def _read(path: Path) -> Config:
 
 
 def _export_origins(name: str, trained: TrainedModel) -> Iterator[tuple[Config, Config]]:
+    assert trained.record.export
     written = {key: trained.settings[key] for key in ("backbone", "image_size")}
-    written |= {"name": trained.record["export"]["name"], "output_dir": "@bundle_root"}
+    written |= {"name": trained.record.export.name, "output_dir": "@bundle_root"}
     written["bundle_root"] = "$fas_monai.runs.bundle_root()"
     for bundle, config in released_configs(name):
         if bundle == template_name(trained.spatial_dims):
@@ -53,7 +54,7 @@ def upgrade_configs(folder: Path) -> None:
     trained, lost, is_changed = TrainedModel(folder), [], False
     for path, config in own.items():
         if is_outdated(config):
-            is_exported = "export" in trained.record and path.stem in ("evaluate", "inference")
+            is_exported = trained.record.export and path.stem in ("evaluate", "inference")
             origins = _export_origins(path.stem, trained) if is_exported else bundle_origins(path.stem)
             today, keys = upgraded(config, origins)
             lost += [f"'{key}' of {path.name}" for key in keys]

@@ -11,7 +11,7 @@ from fas_monai.audit.single import Audit, audit_predictions
 from fas_monai.core.errors import InputError, Problems
 from fas_monai.deploy.monitor.matching import VISIT_COLUMNS, match
 from fas_monai.deploy.monitor.options import MonitorOptions
-from fas_monai.deploy.schema import Model
+from fas_monai.deploy.schema import DeployedModel
 from fas_monai.tables.attributes import MAX_GROUPS, read_attribute
 from fas_monai.tables.labels import Classes, describe_labels, is_unlabelled
 from fas_monai.tables.reading import read_table
@@ -79,7 +79,7 @@ def _period(dates: pd.Series, step: str) -> pd.Series:
     return {"month": dates.str[:7], "quarter": quarters, "year": dates.str[:4]}[step]
 
 
-def follow_up(visits: pd.DataFrame, models: Mapping[str, Model], options: MonitorOptions) -> Followup:
+def follow_up(visits: pd.DataFrame, models: Mapping[str, DeployedModel], options: MonitorOptions) -> Followup:
     """Each visit counts once, with its answer and its highest probability. A retake counts as referred."""
     rows, groups, notes = _matched(visits, options)
     own = visits.loc[rows.index]

@@ -20,7 +20,7 @@ SMALLEST = {"ungradable": 0.03, "referral": 0.03, "scores": 0.2, "features": 0.5
 _COLUMNS = {"scores": ["score"], "features": FEATURES}
 
 
-class Comparison(NamedTuple):
+class DriftTest(NamedTuple):
     """Of one device, or of all if it is empty, in the months from `first` to `last`. A share has its two `values`.
 
     `model` tells apart the tests of different models.
@@ -46,7 +46,7 @@ class Alert:
     """One measure has differed in every month from `since` to that of `latest`."""
 
     since: str
-    latest: Comparison
+    latest: DriftTest
     is_current: bool
 
 
@@ -74,7 +74,7 @@ def _shares(start: pd.DataFrame, period: pd.DataFrame) -> Iterator[tuple[str, Sh
         yield measure, Shift(after - before, p), (before, after)
 
 
-def compare(visits: pd.DataFrame, reference: Mapping[str, Moments]) -> list[Comparison]:
+def compare(visits: pd.DataFrame, reference: Mapping[str, Moments]) -> list[DriftTest]:
     """No result depends on a later month. A device that the first visits lack is compared with all of them."""
     everyone, found = visits[visits["device"] == ""], []
     arrivals = visits[visits["device"] != ""].groupby("device")["month"].min().sort_values()
@@ -89,14 +89,14 @@ def compare(visits: pd.DataFrame, reference: Mapping[str, Moments]) -> list[Comp
             for against, moments in ((REFERENCE, reference), (START, _moments(start))):
                 for measure in filter(now.__contains__, moments):
                     found.append(
-                        Comparison(device, against, measure, first, last, *shift(moments[measure], now[measure]))
+                        DriftTest(device, against, measure, first, last, *shift(moments[measure], now[measure]))
                     )
             for measure, change, values in _shares(start, period) if len(start) >= FEWEST else ():
-                found.append(Comparison(device, START, measure, first, last, *change, values))
+                found.append(DriftTest(device, START, measure, first, last, *change, values))
     return found
 
 
-def untested(visits: pd.DataFrame, comparisons: list[Comparison]) -> dict[str, tuple[str, int]]:
+def untested(visits: pd.DataFrame, comparisons: list[DriftTest]) -> dict[str, tuple[str, int]]:
     """For each device with visits after its last test of drift: that test's month, if it had one, and their number."""
     tests, found = [own for own in comparisons if own.measure in _COLUMNS], {}
     arrivals = visits[visits["device"] != ""].groupby("device")["month"].min()
@@ -109,16 +109,16 @@ def untested(visits: pd.DataFrame, comparisons: list[Comparison]) -> dict[str, t
     return found
 
 
-def _by_series(comparisons: list[Comparison]) -> list[Comparison]:
+def _by_series(comparisons: list[DriftTest]) -> list[DriftTest]:
     return sorted(comparisons, key=lambda test: (test.series, test.first))
 
 
-def differing(comparisons: list[Comparison]) -> set[Comparison]:
+def differing(comparisons: list[DriftTest]) -> set[DriftTest]:
     """A difference begins under Bonferroni's correction, over twelve months and over the comparisons of each.
 
     It goes on without the correction, or a lasting one would seem to begin again and again.
     """
-    count, shown = Counter(own.last for own in comparisons), set[Comparison]()
+    count, shown = Counter(own.last for own in comparisons), set[DriftTest]()
     ordered = _by_series(comparisons)
     for before, own in pairwise([*ordered[:1], *ordered]):
         goes_on = before in shown and before.series == own.series and before.size * own.size > 0
@@ -135,7 +135,7 @@ def _recent_since(visits: pd.DataFrame) -> str:
     return f"{year:04d}-{month + 1:02d}"
 
 
-def find_alerts(comparisons: list[Comparison], visits: pd.DataFrame, current: Collection[str] = ("",)) -> list[Alert]:
+def find_alerts(comparisons: list[DriftTest], visits: pd.DataFrame, current: Collection[str] = ("",)) -> list[Alert]:
     """An alert is current if it held at its last test, its model is `current`, and its device was tested recently."""
     shown, alerts, recent = differing(comparisons), [], _recent_since(visits)
     for _, series in groupby(_by_series(comparisons), lambda test: test.series):

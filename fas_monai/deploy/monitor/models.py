@@ -4,19 +4,19 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from fas_monai.deploy.monitor.drift import Comparison, compare
-from fas_monai.deploy.schema import Model
+from fas_monai.deploy.monitor.drift import DriftTest, compare
+from fas_monai.deploy.schema import DeployedModel
 from fas_monai.stats.drift import Moments
 
 MODEL_COLUMNS = ("model", "threshold", "first_date", "last_date", "visits", "is_current")
 
 
-def reference_of(model: Model) -> dict[str, Moments]:
+def reference_of(model: DeployedModel) -> dict[str, Moments]:
     stored = model.reference or {}
     return {name: Moments.from_json(stored[name]) for name in ("scores", "features") if stored.get(name)}
 
 
-def compare_by_model(table: pd.DataFrame, models: Mapping[str, Model]) -> list[Comparison]:
+def compare_by_model(table: pd.DataFrame, models: Mapping[str, DeployedModel]) -> list[DriftTest]:
     """A new threshold changes the referral rate alone, so the other measures keep their first visits."""
     found = []
     for label, model in {model.label: model for model in models.values()}.items():
@@ -28,7 +28,7 @@ def compare_by_model(table: pd.DataFrame, models: Mapping[str, Model]) -> list[C
     return found
 
 
-def model_table(visits: pd.DataFrame, models: Mapping[str, Model]) -> pd.DataFrame:
+def model_table(visits: pd.DataFrame, models: Mapping[str, DeployedModel]) -> pd.DataFrame:
     """The last is the current one."""
     rows = []
     for key, model in models.items():

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pandas as pd
 
-from fas_monai.deploy.monitor.drift import REFERENCE, START, Alert, Comparison
+from fas_monai.deploy.monitor.drift import REFERENCE, START, Alert, DriftTest
 
 ALL_DEVICES = "all devices"
 _COUNTS = ("month", "device", "visits", "images", "ungradable_share", "referral_rate", "retake_rate")
@@ -21,7 +21,7 @@ def month_range(visits: pd.DataFrame) -> list[str]:
     return sorted({f"{month.year:04d}-{month.month:02d}" for month in (*present, *between)})
 
 
-def month_table(visits: pd.DataFrame, comparisons: Sequence[Comparison], shown: set[Comparison]) -> pd.DataFrame:
+def month_table(visits: pd.DataFrame, comparisons: Sequence[DriftTest], shown: set[DriftTest]) -> pd.DataFrame:
     """A device has a row for each month from its first to its last. A drift stands in its period's last month."""
     rows, months = {}, month_range(visits)
     for device, own in visits.groupby("device"):

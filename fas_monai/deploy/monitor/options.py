@@ -6,12 +6,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fas_monai.core.flags import About, Flags, Place, Replicates, Seed, Values
+from fas_monai.core.flags import About, Flags, Replicates, ResolvedPath, Seed, Values
 
 
 class MonitorOptions(Flags):
     diagnoses: Annotated[
-        Place | None, About("A CSV or .xlsx file of later diagnoses, with a column study_uid or one of patient ids.")
+        ResolvedPath | None,
+        About("A CSV or .xlsx file of later diagnoses, with a column study_uid or one of patient ids."),
     ] = None
     label: Annotated[str, About("Its column of diagnoses.")] = "label"
     groups: Annotated[Values, About("Its attributes, as in audit: sex,age:40:60. The device is always one.")] = []

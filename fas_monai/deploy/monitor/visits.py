@@ -10,7 +10,7 @@ import pandas as pd
 
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.referrals import current_answer, date_of, scans_of
-from fas_monai.deploy.schema import Image, Model, Visit
+from fas_monai.deploy.schema import DeployedModel, LedgerImage, Visit
 from fas_monai.stats.drift import SKETCH_SIZE, log_odds
 
 UNKNOWN_DEVICE = "unknown device"
@@ -21,9 +21,9 @@ class Screening(NamedTuple):
     """A visit with its images, its answer and the model that gave it."""
 
     visit: Visit
-    images: Sequence[Image]
+    images: Sequence[LedgerImage]
     referral: str
-    model: Model
+    model: DeployedModel
 
 
 def screenings(ledger: Ledger) -> Iterator[Screening]:
@@ -44,7 +44,7 @@ def screenings(ledger: Ledger) -> Iterator[Screening]:
             yield Screening(visit, images, visit.referral, models[visit.model])
 
 
-def _summary(images: Sequence[Image], model: str) -> dict[str, Any]:
+def _summary(images: Sequence[LedgerImage], model: str) -> dict[str, Any]:
     scans = scans_of(images)
     scores = [scan.probability for scan in scans if scan.probability is not None and scan.model == model]
     sketches = [np.frombuffer(scan.features, "<f4") for scan in scans if scan.features and scan.model == model]

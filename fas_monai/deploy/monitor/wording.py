@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from fas_monai.audit.wording import Finding
-from fas_monai.deploy.monitor.drift import FIRST_VISITS, START, Alert, Comparison
+from fas_monai.audit.wording import Conclusion
+from fas_monai.deploy.monitor.drift import FIRST_VISITS, START, Alert, DriftTest
 from fas_monai.stats.drift import FEWEST
 
 _SHARES = {"ungradable": "the share of visits with an ungradable image", "referral": "the referral rate"}
 _MOST_LINES = 5
 
 
-def _change(test: Comparison) -> str:
+def _change(test: DriftTest) -> str:
     if test.measure == "features":
         return f"the images' features lie {test.size:.1f} standard deviations away"
     if test.measure == "scores":
@@ -19,7 +19,7 @@ def _change(test: Comparison) -> str:
     return f"{_SHARES[test.measure]} is {test.values[1]:.0%} against {test.values[0]:.0%}"
 
 
-def alert_lines(alerts: Sequence[Alert], source: str) -> list[Finding]:
+def alert_lines(alerts: Sequence[Alert], source: str) -> list[Conclusion]:
     """A line for what began together on one device. Changes since the start come first, and the newest first."""
     together = defaultdict(list)
     for alert in sorted(alerts, key=lambda own: (own.latest.against == START, own.since), reverse=True):
@@ -31,21 +31,21 @@ def alert_lines(alerts: Sequence[Alert], source: str) -> list[Finding]:
         baseline = "the deployment's first visits" if against == START else f"the model's {source} data"
         lead = f"{'Earlier alert' if until else 'Alert'} for {device or 'all devices'}, {when}."
         text = f"Compared with {baseline}, {'; '.join(map(_change, tests))}."
-        lines.append(Finding("open" if until else "shown", lead, text))
+        lines.append(Conclusion("open" if until else "shown", lead, text))
     return lines
 
 
-def verdict(current: Sequence[Finding], comparisons: Sequence[Comparison]) -> list[Finding]:
+def verdict(current: Sequence[Conclusion], comparisons: Sequence[DriftTest]) -> list[Conclusion]:
     if not comparisons:
         needs = f"A comparison needs {FEWEST} visits, and as many earlier ones or a reference from the model's export."
-        return [Finding("open", "Nothing could be tested yet.", needs)]
+        return [Conclusion("open", "Nothing could be tested yet.", needs)]
     if not current:
         last = max(test.last for test in comparisons)
         limit = "A change in accuracy that leaves the images and scores alike shows only in later diagnoses."
-        return [Finding("bounded", f"No alert up to {last}.", limit)]
+        return [Conclusion("bounded", f"No alert up to {last}.", limit)]
     rest = f"Findings has {len(current) - _MOST_LINES + 1:,} more. " * (len(current) >= _MOST_LINES)
     advice = f"{rest}Check the devices and who is screened, and audit the model on recent labelled images."
-    return [*current[: _MOST_LINES - 1], Finding("fact", "", advice)]
+    return [*current[: _MOST_LINES - 1], Conclusion("fact", "", advice)]
 
 
 def untested(devices: Mapping[str, tuple[str, int]]) -> tuple[list[str], list[str]]:

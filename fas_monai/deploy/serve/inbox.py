@@ -12,7 +12,7 @@ from pathlib import Path
 from fas_monai.core.files import sync_folder
 from fas_monai.deploy.origin import masked
 from fas_monai.deploy.private import replacing_privately
-from fas_monai.deploy.schema import Image
+from fas_monai.deploy.schema import LedgerImage
 
 RESERVE = 500 * 10**6
 WAITING, SCORED, FAILED = "dcm", "scored", "failed"
@@ -167,7 +167,7 @@ class Pending:
     def has(self, uid: str) -> bool:
         return bool(self.names) and masked(uid) in self.names
 
-    def spares(self, images: Sequence[Image]) -> bool:
+    def spares(self, images: Sequence[LedgerImage]) -> bool:
         """Whether none of them could add to these images or correct one."""
         return not any(
             self.has(value) for image in images for value in (image.patient, image.study, image.uid) if value

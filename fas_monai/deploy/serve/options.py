@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
-from fas_monai.core.flags import About, Flags, Place
+from fas_monai.core.flags import About, Flags, ResolvedPath
 from fas_monai.core.text import split_option
 
 
@@ -93,12 +93,15 @@ class ServeOptions(Flags):
     max_connections: Annotated[int, Field(ge=1, le=100), About("The most associations at one time.")] = 8
     max_backlog: Annotated[int, Field(ge=1, le=100_000), About("The most instances that wait to be scored.")] = 10_000
     certificate: Annotated[
-        Place | None, About("The service's certificate, as PEM. With it, callers must connect by TLS.")
+        ResolvedPath | None, About("The service's certificate, as PEM. With it, callers must connect by TLS.")
     ] = None
-    key: Annotated[Place | None, About("The certificate's private key, if it is in a file of its own.")] = None
-    callers_ca: Annotated[Place | None, About("Callers must show a certificate that this authority signed.")] = None
+    key: Annotated[ResolvedPath | None, About("The certificate's private key, if it is in a file of its own.")] = None
+    callers_ca: Annotated[ResolvedPath | None, About("Callers must show a certificate that this authority signed.")] = (
+        None
+    )
     forward_ca: Annotated[
-        Place | None, About("Forward by TLS, to an archive whose certificate this authority signed for its host.")
+        ResolvedPath | None,
+        About("Forward by TLS, to an archive whose certificate this authority signed for its host."),
     ] = None
 
     @model_validator(mode="after")

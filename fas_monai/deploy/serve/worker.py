@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from fas_monai.deploy.folder import Deployment
 from fas_monai.deploy.instances import BATCH_SIZES, Instance, Reader, is_out_of_memory, score
 from fas_monai.deploy.ledger import transaction
-from fas_monai.deploy.schema import Image
+from fas_monai.deploy.schema import LedgerImage
 from fas_monai.deploy.serve.inbox import FAILED, SCORED, Arrival, Inbox
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Worker:
         model = deployment.model.description.key
         inbox.score_again([image.uid for image in self._open_images() if image.model != model])
 
-    def _open_images(self) -> list[Image]:
+    def _open_images(self) -> list[LedgerImage]:
         with transaction(self.deployment.ledger, writes=False) as ledger:
             return ledger.open_images()
 

@@ -4,7 +4,7 @@ These tests need no trained weights. The one that does is `networks.outliers`, w
 """
 
 from fas_monai.images.admission.appearance import describe
-from fas_monai.images.admission.examination import Examination, Signs, examine
+from fas_monai.images.admission.examination import Examination, ImageMeasurements, examine
 from fas_monai.images.admission.verdict import OTHER_KIND, SEEN, Admission, Verdict
 
-__all__ = ["OTHER_KIND", "SEEN", "Admission", "Examination", "Signs", "Verdict", "describe", "examine"]
+__all__ = ["OTHER_KIND", "SEEN", "Admission", "Examination", "ImageMeasurements", "Verdict", "describe", "examine"]

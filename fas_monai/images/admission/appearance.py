@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fas_monai.images.admission.examination import Signs
+from fas_monai.images.admission.examination import ImageMeasurements
 
 COLOURS = ("red", "green", "blue")
 _RARE, _ENOUGH = 0.02, 20
@@ -18,7 +18,7 @@ def _is_common(count: int, total: int) -> bool:
     return count >= min(_RARE * total, _ENOUGH)
 
 
-def _quartiles(family: Sequence[Signs]) -> dict[str, list[float]]:
+def _quartiles(family: Sequence[ImageMeasurements]) -> dict[str, list[float]]:
     names = sorted({name for signs in family for name in signs.measures})
     columns = {name: [signs.measures[name] for signs in family if name in signs.measures] for name in names}
     return {name: np.quantile(column, [0.25, 0.75]).round(5).tolist() for name, column in columns.items()}
@@ -28,7 +28,7 @@ def _common_values(values: Sequence[bool]) -> list[bool]:
     return [value for value in (False, True) if _is_common(values.count(value), len(values))]
 
 
-def describe(images: Sequence[Signs], has_detector: bool = False) -> dict[str, Any]:
+def describe(images: Sequence[ImageMeasurements], has_detector: bool = False) -> dict[str, Any]:
     """The sizes and colours of training images, and the quartiles of their measures. No image can be told from it.
 
     `has_detector` is for a model that gets an outlier detector. Any other has the tests of `admission.scene`.

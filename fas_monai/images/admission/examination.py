@@ -21,7 +21,7 @@ VERSION = 4
 
 
 @dataclass(frozen=True)
-class Signs:
+class ImageMeasurements:
     """`problem` is why no model could take the image. `unreadable` says that the fault lies with the file.
 
     `content` is the same for copies of an image, in any lossless format. `wide_field` is None unless a header tells.
@@ -42,7 +42,7 @@ class Signs:
 
 
 class Examination(NamedTuple):
-    signs: Signs
+    signs: ImageMeasurements
     pixels: np.ndarray | None = None
     retina: np.ndarray | None = None
 
@@ -56,10 +56,12 @@ def _content(pixels: np.ndarray) -> str:
 def examine_pixels(pixels: np.ndarray) -> Examination:
     retina = find_retina(pixels) if pixels.ndim == 3 else None
     if not (retina.mask.any() if retina else np.ptp(pixels)):
-        return Examination(Signs("the image is blank"))
+        return Examination(ImageMeasurements("the image is blank"))
     measures = measure_fundus(pixels, retina) if retina else measure_volume(pixels)
     content = _content(pixels[:, *bounds(retina.mask)] if retina else pixels)
-    signs = Signs("", False, list(pixels.shape[1:]), False, measures, content, bool(retina and retina.reframed))
+    signs = ImageMeasurements(
+        "", False, list(pixels.shape[1:]), False, measures, content, bool(retina and retina.reframed)
+    )
     return Examination(signs, pixels, retina.mask if retina else None)
 
 
@@ -79,7 +81,7 @@ def examine(paths: Sequence[Path], spatial_dims: int, as_stored: AsStored | None
                 unreadable = True
         pixels = decode(paths, spatial_dims, as_stored)
     except InputError as error:
-        return Examination(Signs(str(error), unreadable))
+        return Examination(ImageMeasurements(str(error), unreadable))
     found = examine_pixels(pixels)
     # A protocol such as "Colour + FA" takes colour photographs too, and an angiogram is always grey.
     if named and found.signs.family == "grey":

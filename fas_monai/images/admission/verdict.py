@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fas_monai.images.admission.appearance import FundusLimits, has_scene_tests
-from fas_monai.images.admission.examination import Examination, Signs, examine
+from fas_monai.images.admission.examination import Examination, ImageMeasurements, examine
 from fas_monai.images.admission.scene import SceneLimits
 from fas_monai.images.decode import AsStored
 from fas_monai.tables.status import SEEN_IMAGE
@@ -103,7 +103,7 @@ class Admission:
         found = examine(paths, len(self.image_size), self.as_stored)
         return self.judge(found.signs), found
 
-    def judge(self, signs: Signs) -> Verdict:
+    def judge(self, signs: ImageMeasurements) -> Verdict:
         if signs.problem:
             return Verdict("refused", signs.problem)
         if signs.angiogram and not self.appearance.get("has_angiograms"):
@@ -113,13 +113,13 @@ class Admission:
             return Verdict("refused", f"its header says it is {has}a wide-field image, and the training images' {lack}")
         return next(self._of_fundus(signs) if len(self.image_size) == 2 else self._of_volume(signs), Verdict())
 
-    def _other_family(self, signs: Signs) -> Iterator[str]:
+    def _other_family(self, signs: ImageMeasurements) -> Iterator[str]:
         if signs.family == "grey" and not self.appearance.get("has_grey", True):
             yield "the image is grey, and the model was trained on colour"
         if signs.family == "colour" and self.appearance and not self.appearance["colours"]:
             yield "the image is in colour, and the model was trained on grey"
 
-    def _of_fundus(self, signs: Signs) -> Iterator[Verdict]:
+    def _of_fundus(self, signs: ImageMeasurements) -> Iterator[Verdict]:
         measures, family = signs.measures, signs.family
         other_family = [Verdict("refused", text) for text in self._other_family(signs) if "detail" in measures]
         limits = FundusLimits.of(self.appearance, family)
@@ -137,7 +137,7 @@ class Admission:
             yield from other_family
         yield from (self._by_scene if has_scene_tests(self.appearance) else self._by_quality)(signs, limits, poor)
 
-    def _by_quality(self, signs: Signs, limits: FundusLimits, poor: list[Verdict]) -> Iterator[Verdict]:
+    def _by_quality(self, signs: ImageMeasurements, limits: FundusLimits, poor: list[Verdict]) -> Iterator[Verdict]:
         """An image that passes is left to the outlier detector, which cannot tell a poor image from another kind."""
         measures = signs.measures
         poor = poor or [Verdict("ungradable", text) for text in _hidden_retina(measures, limits)]
@@ -148,7 +148,7 @@ class Admission:
             shape = "a round field" if measures["round"] else "no round field"
             yield Verdict("refused", f"it has {shape}, unlike the images that the model was trained on")
 
-    def _by_scene(self, signs: Signs, limits: FundusLimits, poor: list[Verdict]) -> Iterator[Verdict]:
+    def _by_scene(self, signs: ImageMeasurements, limits: FundusLimits, poor: list[Verdict]) -> Iterator[Verdict]:
         measures, scene = signs.measures, SceneLimits.of(self.appearance, signs.family, limits)
         if measures["round"]:
             yield from poor
@@ -160,7 +160,7 @@ class Admission:
         if not scene.shows_vessels(measures, limits):
             yield Verdict("ungradable" if measures["round"] else "refused", _NO_VESSELS)
 
-    def _of_volume(self, signs: Signs) -> Iterator[Verdict]:
+    def _of_volume(self, signs: ImageMeasurements) -> Iterator[Verdict]:
         measures, shape = signs.measures, np.array(signs.shape)
         quartiles = self.appearance.get("quartiles", {}).get("grey", {})
         if smallest := self.appearance.get("smallest"):

@@ -15,14 +15,14 @@ from monai.utils import fall_back_tuple
 from torch import Tensor
 
 
-def _beside(values: Tensor, images: Tensor) -> Tensor:
+def _to_device_of(values: Tensor, images: Tensor) -> Tensor:
     return values.to(images.device, non_blocking=images.is_cuda)
 
 
 def _change(images: Tensor, chosen: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     if chosen.all() or not chosen.any():
         return change(images) if chosen.all() else images
-    rows = _beside(chosen.nonzero()[:, 0], images)
+    rows = _to_device_of(chosen.nonzero()[:, 0], images)
     return images.index_copy_(0, rows, change(images.index_select(0, rows)))
 
 
@@ -34,7 +34,7 @@ def _crop(transform: Any, images: Tensor) -> Tensor:
     windows, starts = images, []
     for axis, size in enumerate(fall_back_tuple(transform.cropper.roi_size, images.shape[2:]), start=2):
         windows = windows.unfold(axis, min(size, images.shape[axis]), 1)
-        starts.append(_beside(torch.randint(windows.shape[axis], (len(images),)), images))
+        starts.append(_to_device_of(torch.randint(windows.shape[axis], (len(images),)), images))
     index: Any = (torch.arange(len(images), device=images.device), slice(None), *starts)
     return windows[index]
 
@@ -53,7 +53,7 @@ def _rotate90(transform: RandRotate90d, images: Tensor) -> Tensor:
 
 def _scale(transform: RandScaleIntensityd, images: Tensor) -> Tensor:
     factors = torch.empty(len(images)).uniform_(*transform.scaler.factors) * (torch.rand(len(images)) < transform.prob)
-    return images.float().mul_(_beside(1 + factors, images).view(-1, *[1] * (images.ndim - 1)))
+    return images.float().mul_(_to_device_of(1 + factors, images).view(-1, *[1] * (images.ndim - 1)))
 
 
 _BATCHED: dict[type, Callable[[Any, Tensor], Tensor]] = {

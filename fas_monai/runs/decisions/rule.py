@@ -1,6 +1,5 @@
 """A model's rule from probabilities to the answer for one image."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.core.errors import InputError
-from fas_monai.tables.manifest import Layout
+from fas_monai.runs.record import RunRecord
 from fas_monai.tables.tasks import Task, decision_column
 
 
@@ -29,16 +28,15 @@ class DecisionRule:
     fields: int | None = None
 
     @classmethod
-    def of(cls, record: Mapping[str, Any]) -> Self:
+    def of(cls, record: RunRecord) -> Self:
         """The rule in a run's record. Before format 5, a grade was named at a probability of one half."""
-        layout = Layout.of(record["settings"])
-        task = layout.make_task()
-        thresholds = record.get("thresholds") or [record["threshold"]]
-        cut_points = record.get("cut_points") or [0.5] * task.ordered_outputs
-        return cls(task, tuple(thresholds), tuple(cut_points), layout.fields)
+        task = record.task
+        thresholds = record.thresholds or ([] if record.threshold is None else [record.threshold])
+        cut_points = record.cut_points or [0.5] * task.ordered_outputs
+        return cls(task, tuple(thresholds), tuple(cut_points), record.layout.fields)
 
-    def as_record(self) -> dict[str, Any]:
-        return {"threshold": self.threshold, "thresholds": list(self.thresholds), "cut_points": list(self.cut_points)}
+    def store_in(self, record: RunRecord) -> None:
+        record.update(threshold=self.threshold, thresholds=self.thresholds, cut_points=self.cut_points)
 
     @property
     def has_referral(self) -> bool:

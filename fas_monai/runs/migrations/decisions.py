@@ -1,7 +1,6 @@
 """Before format 5 a run's predictions had no decision, and its report applied one threshold to the first score."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,13 +8,14 @@ from scipy.special import logit
 
 from fas_monai.core.errors import Problems
 from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.record import RunRecord
 from fas_monai.tables.columns import read_numbers
 from fas_monai.tables.reading import read_table
 
 
-def with_decisions(predictions: Path, record: dict[str, Any]) -> Path | pd.DataFrame:
+def with_decisions(predictions: Path, record: RunRecord) -> Path | pd.DataFrame:
     """A run's predictions with the decisions that its model gives today. Only those for grades can differ."""
-    if "cut_points" in record or "threshold" not in record or not (rule := DecisionRule.of(record)).task.is_compound:
+    if record.cut_points or record.threshold is None or not (rule := DecisionRule.of(record)).task.is_compound:
         return predictions
     names = [f"probability_{grade}" for grade in rule.task.scale[1:]]
     table = read_table(predictions, names)

@@ -1,10 +1,7 @@
 """Brings the record that any release stored in run.json to today's form."""
 
-import json
-from pathlib import Path
 from typing import Any
 
-from fas_monai.core.errors import InputError
 from fas_monai.runs.migrations.paths import with_todays_paths
 
 FORMAT_VERSION = 5
@@ -18,21 +15,8 @@ _BEFORE_THE_SETTING: dict[str, Any] = {
     **{"task": "binary", "levels": [], "unit": "image", "eye_column": None, "folds": None, "fold": None},
 }
 _BEFORE_IN_FAS = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5, "fas_budget": 1.0, "fas_balance": False}
+_MAY_BE_NULL = ("preprocessing", "orientation")
 ASSUMED_FINDING = {"name": "diabetic retinopathy", "code": "4855003", "scheme": "SCT"}
-
-
-def read_record(path: Path) -> dict[str, Any] | None:
-    """A run.json as it is stored, or None if there is none. Every command reads it here."""
-    if not path.is_file():
-        return None
-    try:
-        record = json.loads(path.read_text(encoding="utf-8"))
-        version = int(record["format_version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not the record of a fas_monai run.") from error
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format {version} and this release reads {FORMAT_VERSION}: upgrade.")
-    return record
 
 
 def _preprocessing(size: list[int], preprocess: str, config: dict[str, Any]) -> dict[str, Any] | None:
@@ -57,6 +41,8 @@ def _preprocessing(size: list[int], preprocess: str, config: dict[str, Any]) -> 
 
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """A copy that says all that the run did. Its `format_version` stays that of its writer."""
+    # An export has null for what its run lacked.
+    record = {key: value for key, value in record.items() if value is not None or key in _MAY_BE_NULL}
     if "preprocessing" in record:
         return record | {key: with_todays_paths(record[key]) for key in ("preprocessing", "network") if key in record}
     if record["settings"].get("folds"):

@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class BegunBeforeAdmission:
+class UnfinishedFormat3:
     """Such a run goes on with all its training images, and with its own split and groups.
 
     Args:
@@ -36,7 +36,3 @@ class BegunBeforeAdmission:
         if len(then := self.rows.get("image", [])) != len(today):
             return today
         return [old if is_framed else new for old, new, is_framed in zip(then, today, reframed, strict=True)]
-
-
-def began_before_admission(record: dict[str, Any]) -> bool:
-    return "orientation" not in record

@@ -1,6 +1,6 @@
 """What a model predicts. The audit stays binary, and runs on each of a task's views."""
 
-from fas_monai.tables.tasks.base import Task, View, decision_column, threshold_column
+from fas_monai.tables.tasks.base import BinaryTarget, Task, decision_column, threshold_column
 from fas_monai.tables.tasks.binary import Binary
 from fas_monai.tables.tasks.classes import Categories
 from fas_monai.tables.tasks.findings import Findings
@@ -12,4 +12,13 @@ REFERRING_TASKS: dict[str, type[Task]] = {
     task.name: task for task in (BinaryWithFindings, GradesWithFindings, ReferringFindings)
 }
 
-__all__ = ["REFERRING_TASKS", "TASKS", "Binary", "Findings", "Task", "View", "decision_column", "threshold_column"]
+__all__ = [
+    "REFERRING_TASKS",
+    "TASKS",
+    "Binary",
+    "BinaryTarget",
+    "Findings",
+    "Task",
+    "decision_column",
+    "threshold_column",
+]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-class View(NamedTuple):
+class BinaryTarget(NamedTuple):
     """One question that the model answers with yes or no, from one of its outputs.
 
     `score` and `label` are columns of a table of predictions, and `classes` says how the label is read.
@@ -29,7 +29,7 @@ class View(NamedTuple):
     classes: Classes
 
 
-class Agreement(NamedTuple):
+class ClassColumnNames(NamedTuple):
     """The columns of true and of predicted classes, for a confusion matrix."""
 
     true: str
@@ -77,11 +77,11 @@ class Task(ABC):
 
     @property
     @abstractmethod
-    def views(self) -> list[View]:
+    def views(self) -> list[BinaryTarget]:
         """What the audit reports on."""
 
     @property
-    def main_view(self) -> View:
+    def main_view(self) -> BinaryTarget:
         """The first view that rests on one output and one column of labels. `--threshold` is about this one."""
         return self.views[0]
 
@@ -123,7 +123,7 @@ class Task(ABC):
         return [view.name for view in self.views]
 
     @property
-    def agreement(self) -> Agreement | None:
+    def agreement(self) -> ClassColumnNames | None:
         return None
 
     @abstractmethod
@@ -167,10 +167,10 @@ class Task(ABC):
         return {view.score: probabilities[:, view.output] for view in self.views}
 
 
-def decision_column(view: View) -> str:
+def decision_column(view: BinaryTarget) -> str:
     return view.score.replace("probability", "decision", 1)
 
 
-def threshold_column(view: View) -> str:
+def threshold_column(view: BinaryTarget) -> str:
     """Where a cross-validation's predictions have the threshold of each row's fold."""
     return view.score.replace("probability", "threshold", 1)

@@ -5,7 +5,7 @@ import numpy as np
 from fas_monai.core.errors import Problems
 from fas_monai.tables.labels import UNGRADABLE, describe_labels
 from fas_monai.tables.reading import Table
-from fas_monai.tables.tasks.base import Task, View
+from fas_monai.tables.tasks.base import BinaryTarget, Task
 
 
 class Binary(Task):
@@ -16,8 +16,8 @@ class Binary(Task):
         return 1
 
     @property
-    def views(self) -> list[View]:
-        return [View(self.column, 0, "probability", self.column, self.classes)]
+    def views(self) -> list[BinaryTarget]:
+        return [BinaryTarget(self.column, 0, "probability", self.column, self.classes)]
 
     def read(self, table: Table, problems: Problems) -> np.ndarray:
         labels = self.classes.read(table.column(self.column), problems)

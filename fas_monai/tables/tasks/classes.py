@@ -12,7 +12,7 @@ from fas_monai.stats.groups import MISSING, fold
 from fas_monai.tables.cells import report_cells
 from fas_monai.tables.labels import FAULTY, label_keys
 from fas_monai.tables.reading import Table, column_key
-from fas_monai.tables.tasks.base import Agreement, Task, View
+from fas_monai.tables.tasks.base import BinaryTarget, ClassColumnNames, Task
 from fas_monai.tables.tasks.calibration import fit_softmax
 
 if TYPE_CHECKING:
@@ -50,10 +50,10 @@ class Categories(Task):
         return len(self.levels)
 
     @property
-    def views(self) -> list[View]:
+    def views(self) -> list[BinaryTarget]:
         """Each class against the others."""
         return [
-            View(
+            BinaryTarget(
                 name,
                 output,
                 f"probability_{name}",
@@ -64,8 +64,8 @@ class Categories(Task):
         ]
 
     @property
-    def agreement(self) -> Agreement:
-        return Agreement(self.column, "predicted_class", list(self.levels), ordered=False)
+    def agreement(self) -> ClassColumnNames:
+        return ClassColumnNames(self.column, "predicted_class", list(self.levels), ordered=False)
 
     def read(self, table: Table, problems: Problems) -> np.ndarray:
         column = table.column(self.column)

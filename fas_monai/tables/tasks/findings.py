@@ -11,7 +11,7 @@ from fas_monai.stats.groups import MISSING
 from fas_monai.tables.cells import folded
 from fas_monai.tables.labels import UNGRADABLE
 from fas_monai.tables.reading import Table
-from fas_monai.tables.tasks.base import Task, View
+from fas_monai.tables.tasks.base import BinaryTarget, Task
 
 
 class Findings(Task):
@@ -29,11 +29,13 @@ class Findings(Task):
         return len(self.levels)
 
     @property
-    def views(self) -> list[View]:
+    def views(self) -> list[BinaryTarget]:
         """A cell such as NA or -1 is not labelled, as an empty one is."""
         named = {*self.classes.positive, *self.classes.negative, *self.classes.ungradable, ""}
         classes = replace(self.classes, ungradable=[*self.classes.ungradable, *sorted(MISSING - named)])
-        return [View(name, output, f"probability_{name}", name, classes) for output, name in enumerate(self.levels)]
+        return [
+            BinaryTarget(name, output, f"probability_{name}", name, classes) for output, name in enumerate(self.levels)
+        ]
 
     def read(self, table: Table, problems: Problems) -> np.ndarray:
         targets = np.full((len(table.frame), self.outputs), np.nan, np.float32)

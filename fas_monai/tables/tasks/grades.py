@@ -11,7 +11,7 @@ from fas_monai.stats.groups import fold
 from fas_monai.tables.cells import report_cells
 from fas_monai.tables.labels import FAULTY, UNGRADABLE, describe_labels, label_keys
 from fas_monai.tables.reading import Table
-from fas_monai.tables.tasks.base import Agreement, Task, View
+from fas_monai.tables.tasks.base import BinaryTarget, ClassColumnNames, Task
 
 _MOST_GRADES = 20
 _HIGHEST_STEP = 9
@@ -83,15 +83,15 @@ class Grades(Task):
     def _is_retinopathy(self) -> bool:
         return self._is_from_0_to_4 and self.finding_code == _DIABETIC_RETINOPATHY
 
-    def _view(self, grade: int, score: str) -> View:
+    def _view(self, grade: int, score: str) -> BinaryTarget:
         sides = ([str(level) for level in self.scale if (level >= grade) == side] for side in (True, False))
         known = _RETINOPATHY_NAMES.get(grade) if self._is_retinopathy else None
         name = f"grade {grade} or more" + (f" ({known})" if known else "")
         classes = replace(self.classes, **dict(zip(("positive", "negative"), sides, strict=True)))
-        return View(name, self.scale.index(grade) - 1, score, self.column, classes)
+        return BinaryTarget(name, self.scale.index(grade) - 1, score, self.column, classes)
 
     @property
-    def views(self) -> list[View]:
+    def views(self) -> list[BinaryTarget]:
         """The referral, and on a scale of 0 to 4 also grade 2 or more and grade 3 or more."""
         others = [grade for grade in (2, 3) if self._is_from_0_to_4 and grade in self.scale[1:]]
         return [
@@ -119,10 +119,10 @@ class Grades(Task):
         return [f"grade {grade} or more" for grade in self.scale[1:]]
 
     @property
-    def agreement(self) -> Agreement:
+    def agreement(self) -> ClassColumnNames:
         """A grade that the data lack keeps its place on the scale. Codes such as ETDRS's 10, 20, 35 are no scale."""
         grades = range(self.scale[0], self.scale[-1] + 1) if self.scale[-1] <= _HIGHEST_STEP else self.scale
-        return Agreement(self.column, "predicted_grade", list(map(str, grades)), ordered=True)
+        return ClassColumnNames(self.column, "predicted_grade", list(map(str, grades)), ordered=True)
 
     def read(self, table: Table, problems: Problems) -> np.ndarray:
         grades = self._read(table, problems)

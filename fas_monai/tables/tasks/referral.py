@@ -8,7 +8,7 @@ import numpy as np
 from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.tables.labels import FAULTY, Classes
 from fas_monai.tables.reading import Table, column_key
-from fas_monai.tables.tasks.base import Task, View
+from fas_monai.tables.tasks.base import BinaryTarget, Task
 from fas_monai.tables.tasks.binary import Binary
 from fas_monai.tables.tasks.findings import Findings
 from fas_monai.tables.tasks.grades import Grades
@@ -22,14 +22,14 @@ class _Referral(Task):
     has_referral = True
 
     @property
-    def _parts(self) -> list[View]:
+    def _parts(self) -> list[BinaryTarget]:
         raise NotImplementedError
 
     @property
-    def views(self) -> list[View]:
+    def views(self) -> list[BinaryTarget]:
         name = " or ".join(self.output_names[output] for output in self.findings_referred)
         return [
-            View(f"referral for {name}", self.main_view.output, "probability", REFERRAL_LABEL, Classes()),
+            BinaryTarget(f"referral for {name}", self.main_view.output, "probability", REFERRAL_LABEL, Classes()),
             *self._parts,
         ]
 
@@ -60,7 +60,7 @@ class ReferringFindings(_Referral, Findings):
         return Findings(self.column, self.classes, self.levels)
 
     @property
-    def _parts(self) -> list[View]:
+    def _parts(self) -> list[BinaryTarget]:
         return self._findings.views
 
     @property
@@ -76,7 +76,7 @@ class ReferringFindings(_Referral, Findings):
         return list(dict.fromkeys(keys.index(column_key(name)) for name in self.refer))
 
     @property
-    def main_view(self) -> View:
+    def main_view(self) -> BinaryTarget:
         return self._parts[self.findings_referred[0]]
 
     @property
@@ -112,12 +112,12 @@ class _WithFindings(_Referral):
         return [*self._main.output_names, *self.refer]
 
     @property
-    def main_view(self) -> View:
+    def main_view(self) -> BinaryTarget:
         view = self._main.main_view
         return view._replace(score=f"probability_{self.scale[view.output + 1] if self.is_ordered else 'label'}")
 
     @property
-    def _parts(self) -> list[View]:
+    def _parts(self) -> list[BinaryTarget]:
         further = (view._replace(output=self._main.outputs + view.output) for view in self._findings.views)
         return [self.main_view, *self._main.views[1:], *further]
 

@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 from typing import Any
 
-from fas_monai.core.flags import Flags, Place
+from fas_monai.core.flags import Flags, ResolvedPath
 
 
 class _Situation(Flags):
-    manifest: Place | None
+    manifest: ResolvedPath | None
     backbone: str
     frozen: bool
 

@@ -16,7 +16,7 @@ from fas_monai.core.errors import listing
 from fas_monai.core.files import digest
 from fas_monai.images.admission import SEEN, Admission, Verdict, describe
 from fas_monai.images.decode import AsStored
-from fas_monai.runs.migrations.unfinished import BegunBeforeAdmission
+from fas_monai.runs.migrations.unfinished import UnfinishedFormat3
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.splits import SHARES, fold_splits, share_of_patients, split_by_patient
 from fas_monai.training.datasets.cache import PreparedImages, image_item
@@ -48,7 +48,7 @@ class Cohort:
         images: gives an item its network's input, and fills its cache here.
         image_size: by which admission judges an image.
         as_stored: for a run that reads NIfTI without its affine.
-        begun: for the unfinished run of an earlier release.
+        format_3_run: for the unfinished run of an earlier release.
         scene_tests: for one that began with the hand-set tests of `admission.scene`.
     """
 
@@ -60,10 +60,10 @@ class Cohort:
         selection: Selection,
         num_workers: int = 0,
         as_stored: AsStored | None = None,
-        begun: BegunBeforeAdmission | None = None,
+        format_3_run: UnfinishedFormat3 | None = None,
         scene_tests: bool = False,
     ) -> None:
-        self.manifest, self.as_stored, self.begun = manifest, as_stored, begun
+        self.manifest, self.as_stored, self.format_3_run = manifest, as_stored, format_3_run
         self._items = items = [image_item(path, as_stored) for path in manifest.paths]
         threads = torch.get_num_threads()
         workers = max(num_workers, min(threads, 16) if threads > 1 else 0)
@@ -84,7 +84,7 @@ class Cohort:
         else:
             digests = self._prepare(Attempts(items, images, self.shape), workers if many else num_workers)
         self._check_classes()
-        digests = begun.digests(digests, [own.reframed for own in self.signs]) if begun else digests
+        digests = format_3_run.digests(digests, [own.reframed for own in self.signs]) if format_3_run else digests
         labels = manifest.labels if manifest.task.outputs == 1 else np.nan_to_num(manifest.targets, nan=-2)
         facts = {"split": self.split, "label": labels, "group": manifest.groups.codes}
         self.content = {"image": digests} | {name: column.tolist() for name, column in facts.items()}
@@ -98,11 +98,11 @@ class Cohort:
     def _split(self, selection: Selection) -> np.ndarray:
         manifest, split = self.manifest, self.manifest.split
         if split is None:
-            copies = None if self.begun else [own.content for own in self.signs]
+            copies = None if self.format_3_run else [own.content for own in self.signs]
             rows = manifest.people(), manifest.strata, manifest.groups.codes, selection.split_seed, copies
             folds, fold = selection.folds, selection.fold
             split = fold_splits(*rows, folds)[fold - 1] if folds and fold else split_by_patient(*rows)
-        return self.begun.keep_split_and_groups(manifest, split) if self.begun else split
+        return self.format_3_run.keep_split_and_groups(manifest, split) if self.format_3_run else split
 
     def _thinned(self, selection: Selection) -> np.ndarray:
         """Which rows stay once the training set, or one group's part of it, is cut to its fraction."""
@@ -173,7 +173,7 @@ class Cohort:
 
     def places(self, split: str) -> np.ndarray:
         """Those that the network sees. Training keeps its ungradable images, and only `ok` ones are scored."""
-        kept = {"ok", "ungradable", *["refused"] * bool(self.begun)} if split == "train" else {"ok"}
+        kept = {"ok", "ungradable", *["refused"] * bool(self.format_3_run)} if split == "train" else {"ok"}
         return np.array([place for place in self.rows(split) if self.verdicts[place].status in kept], int)
 
     def statuses(self) -> dict[str, dict[str, int]]:

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -129,7 +129,8 @@ class FrozenFeatures(Transform):
             with full_precision():
                 self.early_layer = early_layer(network, batch[:1])
         layer = self.early_layer
-        with torch.no_grad(), full_precision(), early_features(network, layer) if layer else nullcontext([]) as early:
+        with torch.no_grad(), full_precision(), ExitStack() as hooks:
+            early = hooks.enter_context(early_features(network, layer)) if layer else []
             features = network.encode(batch).cpu()
         for key, row in zip(images, features, strict=True):
             self._of_pixels.setdefault(key, row)  # Another batch rounds otherwise, and a run may rest on the first.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fas_monai.core.flags import About, Count, Flags, Place, Replicates, Values
+from fas_monai.core.flags import About, Count, Flags, Replicates, ResolvedPath, Values
 from fas_monai.core.text import split_option
 from fas_monai.methods import load_plugins
 from fas_monai.tables.manifest import Layout
@@ -23,7 +23,7 @@ def _with_hashes(pattern: Any) -> Any:
 
 
 Columns = Annotated[str | None, BeforeValidator(_joined)]
-Plugins = Annotated[list[Place], BeforeValidator(split_option)]
+Plugins = Annotated[list[ResolvedPath], BeforeValidator(split_option)]
 OF_THE_MACHINE: dict[str, Any] = {"affects_model": False, "private": True}
 
 
@@ -37,10 +37,10 @@ def load_plugin_flag(value: Any) -> None:
 
 
 class Settings(Flags):
-    output_dir: Annotated[Place, About("The run's folder.", default="`runs/BUNDLE`", **OF_THE_MACHINE)]
-    manifest: Annotated[Place | None, About("A table with a row for each image.", **OF_THE_MACHINE)] = None
+    output_dir: Annotated[ResolvedPath, About("The run's folder.", default="`runs/BUNDLE`", **OF_THE_MACHINE)]
+    manifest: Annotated[ResolvedPath | None, About("A table with a row for each image.", **OF_THE_MACHINE)] = None
     dataset_dir: Annotated[
-        Place | None, About("Where the images' paths start.", default="The manifest's folder", **OF_THE_MACHINE)
+        ResolvedPath | None, About("Where the images' paths start.", default="The manifest's folder", **OF_THE_MACHINE)
     ] = None
     encoding: Annotated[
         str | None, About("The manifest's, if it is not UTF-8, UTF-16 or Windows-1252.", affects_model=False)

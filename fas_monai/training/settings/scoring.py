@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fas_monai.core.flags import About, Place
+from fas_monai.core.flags import About, ResolvedPath
 from fas_monai.tables.units import Unit
 from fas_monai.training.settings.common import LabelledSettings, Settings
 
@@ -24,7 +24,7 @@ class EvaluateSettings(LabelledSettings):
     unit: Annotated[
         Unit | None, About("What the audit counts: each `image`, `eye` or `patient`.", default="The run's")
     ] = None
-    eval_dir: Annotated[Place | None, About("The folder for the report.", default="`OUTPUT_DIR_eval`")] = None
+    eval_dir: Annotated[ResolvedPath | None, About("The folder for the report.", default="`OUTPUT_DIR_eval`")] = None
     split: Annotated[
         Literal["train", "val", "test", "all"] | None,
         About("The rows to score: `train`, `val`, `test` or `all`.", default="The test split, else `val`, else all"),
@@ -33,5 +33,7 @@ class EvaluateSettings(LabelledSettings):
 
 
 class InferenceSettings(Settings):
-    predictions: Annotated[Place | None, About("The file to write.", default="`OUTPUT_DIR_inference.csv`")] = None
+    predictions: Annotated[ResolvedPath | None, About("The file to write.", default="`OUTPUT_DIR_inference.csv`")] = (
+        None
+    )
     threshold: Threshold = None

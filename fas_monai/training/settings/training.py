@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fas_monai.core.errors import InputError, listing
-from fas_monai.core.flags import About, Count, Place, Seed, Values
+from fas_monai.core.flags import About, Count, ResolvedPath, Seed, Values
 from fas_monai.core.text import split_option
 from fas_monai.methods import METHODS, Method, method_flags
 from fas_monai.networks.classifier import Design
@@ -89,7 +89,7 @@ class TrainSettings(LabelledSettings):
         bool | None, About("Starts from published weights.", default="`true` for a 2D network with a manifest")
     ] = None
     weights: Annotated[
-        Place | None,
+        ResolvedPath | None,
         About(
             "A local copy of those weights: a file in timm's format, or a folder in that of `transformers`.",
             default="The Hugging Face hub's",
@@ -159,7 +159,7 @@ class TrainSettings(LabelledSettings):
     ] = False
     cache: Annotated[bool, About("Keeps the prepared images on the disk.", affects_model=False)] = True
     cache_dir: Annotated[
-        Place | None,
+        ResolvedPath | None,
         About(
             "A place for [the cache](speed.md#the-cache) that runs share.",
             default="`OUTPUT_DIR/cache`",

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +22,7 @@ from fas_monai.runs.decisions.choosing import RuleChooser
 from fas_monai.runs.outcome import Outcome, label_of
 from fas_monai.runs.predictions import write_predictions
 from fas_monai.runs.predictor import Result
+from fas_monai.runs.record import AdaptationRecord, RunRecord
 from fas_monai.stats.groups import Groups
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.reading import Table, read_table
@@ -42,7 +42,7 @@ from fas_monai.workflows.adapt.site import Site
 
 BEFORE_AFTER = "before_after"
 # What the old record says of its own folder, rows and files.
-_DROPPED = ("format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc", "statuses")
+_DROPPED = {"format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc"}
 
 
 class Adaptation:
@@ -50,7 +50,7 @@ class Adaptation:
 
     def __init__(self, trained: TrainedModel, options: AdaptOptions) -> None:
         trained.require_finished()
-        if trained.record["wraps_network"]:
+        if trained.record.wraps_network:
             raise InputError(f"A {trained.settings['method']} model has no one last layer, so it cannot be adapted.")
         if trained.task.is_exclusive:
             raise InputError("A model of --task classes cannot be adapted. One of binary, grades or findings can.")
@@ -125,57 +125,53 @@ class Adaptation:
         threshold = self.layer.network.threshold
         threshold.copy_(torch.tensor(self.rule.thresholds, dtype=torch.float64).view_as(threshold))
 
-    def _record(self, split_column: str) -> dict[str, Any]:
+    def _record(self, split_column: str) -> RunRecord:
         trained, options, old = self.trained, self.options, self.trained.record
         layout = asdict(self.manifest.layout) | {"split_column": split_column}
         settings = trained.settings | {name: value for name, value in layout.items() if name in trained.settings}
         settings |= self.target | {"fold": None}
         settings |= options.model_dump(mode="json", include={"manifest", "dataset_dir", "encoding", "replicates"})
         negative, positive = self.local.patients(self.leading)
-        earlier = old.get("adaptation") or {}
-        adaptation = {
-            "times": earlier.get("times", 0) + 1,
-            "weights_sha256": sha256(trained.folder.model),
-            "trained_with": earlier.get("trained_with", trained.settings["attribute"]),
-            "history_unknown": bool(trained.seen_contents[1]),
-            "patients": len(set(self.local.units.patient[self.local.known(self.leading)])),
-            "positive_patients": positive,
-            "negative_patients": negative,
-            "strength": self.fit.corrections[self.leading].strength,
-            "cross_fitted": not self.site.is_test.any(),
-            "unfitted": [name for i, name in enumerate(self.task.output_names) if not self.local.has_enough(i)],
-            "unseparated": self.unseparated,
-            "unpromised_groups": self.unpromised_groups,
-            "label": label_of(self.manifest),
-        }
-        statuses = np.array([result.verdict.status for result in self.before])
-        return (
-            {"config": {}}
-            | {key: value for key, value in old.items() if key not in _DROPPED}
-            | {
-                "settings": settings,
-                "seen_salt": trained.seen_contents[0].salt,
-                "adaptation": adaptation,
-                "groups": self.manifest.groups.names,
-                # The local label is taken to mean what the old one did, however it is written.
-                "label": (old.get("label") or label_of(trained.manifest())) | {"graded": trained.outcome.is_graded},
-                "appearance": trained.admission.appearance,
-                "orientation": trained.admission.as_stored,
-                "calibration": dict(zip(("slope", "intercept"), self.layer.network.calibration.tolist(), strict=True)),
-                **self.rule.as_record(),
-                "statuses": {
-                    "val": Counter(statuses[self.learns].tolist()),
-                    "test": Counter(statuses[~self.learns].tolist()),
-                },
-            }
+        earlier = old.adaptation
+        adaptation = AdaptationRecord(
+            times=earlier.times + 1 if earlier else 1,
+            weights_sha256=sha256(trained.folder.model),
+            trained_with=earlier.trained_with if earlier else trained.settings["attribute"],
+            history_unknown=bool(trained.seen_contents[1]),
+            patients=len(set(self.local.units.patient[self.local.known(self.leading)])),
+            positive_patients=positive,
+            negative_patients=negative,
+            strength=self.fit.corrections[self.leading].strength,
+            cross_fitted=not self.site.is_test.any(),
+            unfitted=[name for i, name in enumerate(self.task.output_names) if not self.local.has_enough(i)],
+            unseparated=self.unseparated,
+            unpromised_groups=self.unpromised_groups,
+            label=label_of(self.manifest),
         )
+        statuses = np.array([result.verdict.status for result in self.before])
+        record = RunRecord(**old.model_dump(exclude_unset=True, exclude=_DROPPED))
+        record.update(
+            settings=settings,
+            seen_salt=trained.seen_contents[0].salt,
+            adaptation=adaptation,
+            groups=self.manifest.groups.names,
+            # The local label is taken to mean what the old one did, however it is written.
+            label=(old.label or label_of(trained.manifest())).model_copy(update={"graded": trained.outcome.is_graded}),
+            appearance=trained.admission.appearance,
+            orientation=trained.admission.as_stored,
+            calibration=dict(zip(("slope", "intercept"), self.layer.network.calibration.tolist(), strict=True)),
+            statuses={"val": Counter(statuses[self.learns].tolist()), "test": Counter(statuses[~self.learns].tolist())},
+        )
+        self.rule.store_in(record)
+        return record
 
-    def _remarks(self, record: dict[str, Any]) -> tuple[list[str], list[str]]:
+    def _remarks(self, record: RunRecord) -> tuple[list[str], list[str]]:
         """Notes on what was done, and cautions."""
-        done, cautions = record["adaptation"], [*self.manifest.cautions, *self.cautions]
-        people = f"{count(done['patients'], 'patient')}, {done['positive_patients']:,} of them positive"
-        if done["strength"]:
-            notes = [f"The last layer was refitted on {people}, at strength {done['strength']:g}."]
+        done, cautions = record.adaptation, [*self.manifest.cautions, *self.cautions]
+        assert done
+        people = f"{count(done.patients, 'patient')}, {done.positive_patients:,} of them positive"
+        if done.strength:
+            notes = [f"The last layer was refitted on {people}, at strength {done.strength:g}."]
         elif self.layer.features.shape[1]:
             notes = [f"Cross-validation on {people}, found no gain from a new last layer, so the old one stays."]
         else:
@@ -183,32 +179,30 @@ class Adaptation:
         floor, sensitivity, specificity = map(self.target.get, ("sensitivity_floor", "sensitivity", "specificity"))
         aim = f"a sensitivity of {sensitivity:g}" if sensitivity else f"a specificity of {specificity or 0.9:g}"
         aim = f"gives {aim} in these {self.unit}s, which is no promise for new ones. --sensitivity asks for one"
-        if floor and done["history_unknown"]:
+        if floor and done.history_unknown:
             aim = (
                 f"aims at a sensitivity of {floor:g}. That is not promised, since it holds only if the old model "
                 "was trained on none of these patients, which could not be checked"
             )
         elif floor:
             aim = f"meets a sensitivity of {floor:g} in new {self.unit}s with 95% confidence"
-        notes.append(f"The threshold, {record['threshold']:.4f}, {aim}.")
+        notes.append(f"The threshold, {record.threshold:.4f}, {aim}.")
         notes += ["That target is the old model's, since no flag named another."] * self.inherits
-        if done["unseparated"]:
+        if done.unseparated:
             cautions.append(
-                f"The model is not shown to separate the classes of {listing(done['unseparated'])} in the patients "
+                f"The model is not shown to separate the classes of {listing(done.unseparated)} in the patients "
                 "that it was adapted on: the 95% interval of its AUC reaches 0.5. Its threshold may be of no use."
             )
-        if done["cross_fitted"]:
+        if done.cross_fitted:
             cautions.append(
                 "These are the patients that the model was adapted on. Each score is cross-fitted, but they chose the "
                 "strength, the calibration and the threshold. Audit the model on other patients before any use."
             )
-        if not floor and min(done["positive_patients"], done["negative_patients"]) < FEWEST_PATIENTS:
+        if not floor and min(done.positive_patients, done.negative_patients) < FEWEST_PATIENTS:
             cautions.append(f"With under {FEWEST_PATIENTS} patients in a class, the threshold is rough.")
-        if done["unfitted"]:
-            cautions.append(
-                f"These have too few cases, and keep their old operating point: {listing(done['unfitted'])}."
-            )
-        local = Outcome.of(record | {"label": done["label"]}).rule
+        if done.unfitted:
+            cautions.append(f"These have too few cases, and keep their old operating point: {listing(done.unfitted)}.")
+        local = Outcome.of(record.model_copy(update={"label": done.label})).rule
         if local != (rule := Outcome.of(record).rule):
             cautions.append(f"The local label, {local}, was taken to mean what {rule} meant in training.")
         return notes, cautions
@@ -231,7 +225,7 @@ class Adaptation:
     ) -> pd.DataFrame:
         places = np.flatnonzero(rows)
         write_predictions(
-            self.manifest, rule, places, [results[i] for i in places], path, self.trained.record["synthetic"]
+            self.manifest, rule, places, [results[i] for i in places], path, self.trained.record.synthetic
         )
         return read_table(path, [self.task.views[0].score]).frame
 
@@ -242,10 +236,10 @@ class Adaptation:
         rows = table.frame.assign(**{str(split_column): np.where(self.learns, "val", "test")})
         manifest.table = Table(rows, table.source, list(dict.fromkeys([*table.header, str(split_column)])))
         record = self._record(str(split_column))
-        record["settings"]["output_dir"] = str(name)
-        record["notes"], record["cautions"] = notes, cautions = self._remarks(record)
+        record.settings["output_dir"] = str(name)
+        record.notes, record.cautions = notes, cautions = self._remarks(record)
         self._write_model(folder)
-        write_csv(marked_synthetic(rows) if record["synthetic"] else rows, folder.split)
+        write_csv(marked_synthetic(rows) if record.synthetic else rows, folder.split)
         self._write_predictions(self.after, self.rule, self.learns, folder.validation)
         reported = self.learns if self.learns.all() else ~self.learns
         which = "cross-fitted on the local patients" if self.learns.all() else "on the local test split"
@@ -265,7 +259,7 @@ class Adaptation:
             before[labelled], after[labelled], title=f"Before (A) and after (B) adaptation, {which}", **options
         )
         comparison.save(folder.path / BEFORE_AFTER)
-        folder.write_record(record)
+        record.write(folder.record)
         parts = [" ".join(notes), f"Before and after, {which}:\n{_before_and_after(comparison.table)}"]
         return "\n\n".join([*parts, *(f"Caution: {caution}" for caution in cautions)])
 

@@ -1,6 +1,7 @@
 """An outlier detector that suits the new site: the old one, or else one that is fitted to the site's images."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from fas_monai.runs.predictor import Result
 
 def fit_detector(network: Calibrated, results: Sequence[Result], learns: np.ndarray) -> list[str]:
     """Replace the network's detector if it refuses too many of the rows in `learns`. Returns any cautions."""
-    early = np.array([results[row].early for row in np.flatnonzero(learns) if results[row].logits is not None])
+    early = np.array([result.early for result in compress(results, learns) if result.logits is not None])
     old = network.outliers
     if not old or not len(early) or old.suits(early) or not (new := OutlierDetector.fit(old.layer, early)):
         return []

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fas_monai.core.flags import About, Count, Place, Seed
+from fas_monai.core.flags import About, Count, ResolvedPath, Seed
 from fas_monai.tables.units import Unit
 from fas_monai.training.settings.common import LabelledSettings
 
@@ -14,7 +14,7 @@ Share = Annotated[float, Field(gt=0, lt=1)] | None
 class AdaptOptions(LabelledSettings):
     output_dir: ClassVar[None] = None  # type: ignore[assignment,misc]  # The command's --out takes its place.
     plugin: ClassVar[None] = None  # type: ignore[assignment,misc]  # No model that needs one can be adapted.
-    manifest: Annotated[Place, About("A table with a row for each labelled local image.")]
+    manifest: Annotated[ResolvedPath, About("A table with a row for each labelled local image.")]
     batch_size: Annotated[Count, About("The images in a batch.")] = 16
     num_workers: Annotated[int, Field(ge=0), About("The processes that read images.")] = 0
     split: Annotated[

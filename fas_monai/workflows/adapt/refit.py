@@ -10,7 +10,7 @@ FOLDS = 10
 FEWEST_PATIENTS = 5  # Of each class.
 # How far the features may move a logit, as a prior's standard deviation. A larger one gained no more, and could lose.
 STRENGTHS = np.array([0, 0.5, 1, 2])
-_PRICES = 0.25 * STRENGTHS**2  # The log-likelihood that each must earn. The harm of a needless move grows alike.
+_PENALTIES = 0.25 * STRENGTHS**2  # The log-likelihood that each must earn. The harm of a needless move grows alike.
 _INTERCEPT_PRIOR, _SLOPE_PRIOR = 5.0, 0.3
 
 
@@ -52,7 +52,7 @@ def refit(features: np.ndarray, logits: np.ndarray, labels: np.ndarray, patient:
     fits = fit_logistic(design, labels, np.tile(used * weights, (len(STRENGTHS), 1)), priors, logits)
     fits = fits.reshape(len(STRENGTHS), len(used), -1)
     held_out = logits + (fits @ design.T)[:, fold, np.arange(len(fold))]
-    best = int(np.argmin(cross_entropy(held_out, labels) @ weights + _PRICES))
+    best = int(np.argmin(cross_entropy(held_out, labels) @ weights + _PENALTIES))
     if STRENGTHS[best] == 0:
         return Correction.none(*features.shape)
     (intercept, tilt), weight = fits[best, -1, :2], components.axes @ fits[best, -1, 2:]

@@ -6,14 +6,14 @@ from fas_monai.audit.figures import cases_needed
 from fas_monai.audit.findings import has_one_decision, is_reversed
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Measured
-from fas_monai.audit.wording import Finding, at_threshold, in_a_sentence, number, rounded_up, with_interval
+from fas_monai.audit.wording import Conclusion, at_threshold, in_a_sentence, number, rounded_up, with_interval
 from fas_monai.core.errors import listing
 from fas_monai.workflows.explain.diagnosis import Diagnosis
 from fas_monai.workflows.explain.evidence import SMALLEST_SHARE
 from fas_monai.workflows.explain.remedies import Remedies
 
 
-def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Finding:
+def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Conclusion:
     question = diagnosis.question
     low, high = (
         number(own.figures[question.metric].estimate.value) for own in (question.pair.lower, question.pair.higher)
@@ -32,7 +32,7 @@ def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Finding:
             f" Name {'a' if 'case mix' in lacking else 'another'} column in which the groups may differ with `--by`."
         )
         text += " A run's folder in place of the table allows more tests." * (remedies.run is None)
-        return Finding("open", f"By {question.attribute}: unexplained.", text)
+        return Conclusion("open", f"By {question.attribute}: unexplained.", text)
     first, *others = diagnosis.causes
     lead, text = f"By {question.attribute}, the likeliest cause is {first.title}", f"{gap} {first.text}"
     if first.left.low > 0:
@@ -42,23 +42,23 @@ def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Finding:
     text += f" These fit too: {', '.join(answer.title for answer in others)}." * bool(others)
     if all(answer.closed.value < question.gap / 2 for answer in diagnosis.causes):
         text += " No one cause accounts for half of the gap, so much of it may be unexplained."
-    return Finding("shown", f"{lead}.", text)
+    return Conclusion("shown", f"{lead}.", text)
 
 
-def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterator[Finding]:
+def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterator[Conclusion]:
     breakdown, threshold = gaps[0].breakdown, measured.model.threshold
     if len(breakdown.groups) < 2:
-        yield Finding("fact", f"By {breakdown.name}: nothing to compare.", "It has fewer than two groups.")
+        yield Conclusion("fact", f"By {breakdown.name}: nothing to compare.", "It has fewer than two groups.")
     elif len(whole := breakdown.having("auc")) < 2:
         return
     elif threshold is not None and has_one_decision(measured):
         text = (
             f"No gap in AUC is shown, but {at_threshold(threshold)} gives all one decision. Pass another --threshold."
         )
-        yield Finding("open", f"By {breakdown.name}: the error rates cannot be compared.", text)
+        yield Conclusion("open", f"By {breakdown.name}: the error rates cannot be compared.", text)
     elif all(gap.kind == "bounded" for gap in gaps):
         text = f"There is none larger than {rounded_up(max(gap.bound for gap in gaps))}."
-        yield Finding("bounded", f"By {breakdown.name}: no gap to explain.", text)
+        yield Conclusion("bounded", f"By {breakdown.name}: no gap to explain.", text)
     else:
         smallest = min(whole, key=lambda group: group.positives)
         needed, which = (
@@ -71,17 +71,17 @@ def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterato
             f"{smallest.name} has {smallest.positives:,}. Add test cases, or train with `--folds 5`, which tests "
             "every row."
         )
-        yield Finding("open", f"By {breakdown.name}: chance is not ruled out.", text)
+        yield Conclusion("open", f"By {breakdown.name}: chance is not ruled out.", text)
 
 
-def on_lacking(gaps: Sequence[Gap]) -> Iterator[Finding]:
+def on_lacking(gaps: Sequence[Gap]) -> Iterator[Conclusion]:
     breakdown = gaps[0].breakdown
     if lacking := [f"{group.name} has no {group.lacks} cases" for group in breakdown.groups if group.lacks]:
         text = f"An AUC needs both classes, and {listing(lacking)}. Add such cases to the test."
-        yield Finding("open", f"By {breakdown.name}: not every group can be judged.", text)
+        yield Conclusion("open", f"By {breakdown.name}: not every group can be judged.", text)
 
 
-def on_reversed(measured: Measured) -> Finding | None:
+def on_reversed(measured: Measured) -> Conclusion | None:
     """Scores that run backwards in every group would make the best group look the worst."""
     groups = [group for breakdown in measured.breakdowns for group in breakdown.groups]
     if not is_reversed(measured.everyone) or any(group.figures["auc"].estimate.low > 0.5 for group in groups):
@@ -90,12 +90,12 @@ def on_reversed(measured: Measured) -> Finding | None:
         f"The AUC is {with_interval(measured.everyone.figures['auc'].estimate)}, and a higher score must mean the "
         "positive class. Check --score, --label and --positive. If they are right, the model fails for everyone."
     )
-    return Finding("open", "No gap is explained, since the scores seem reversed.", text)
+    return Conclusion("open", "No gap is explained, since the scores seem reversed.", text)
 
 
 def opening(
     found: Sequence[tuple[Sequence[Gap], Sequence[Diagnosis]]], measured: Measured, remedies: Remedies
-) -> Iterator[Finding]:
+) -> Iterator[Conclusion]:
     """`found` has each attribute's gaps and diagnoses. The attributes that have a gap come first."""
     yield from (on_gap(diagnosis, remedies) for _, diagnoses in found for diagnosis in diagnoses)
     for gaps, diagnoses in found:

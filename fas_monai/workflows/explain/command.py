@@ -1,6 +1,5 @@
 """`fas-monai explain`: from a table or a run's folder to an explanation."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from fas_monai.audit.findings import are_decisions
 from fas_monai.audit.folder import check_folder
 from fas_monai.audit.runs import options_of_one, read_run
 from fas_monai.core.errors import InputError, Problems
+from fas_monai.runs.record import RunRecord
 from fas_monai.stats.bootstrap import decide
 from fas_monai.stats.roc import observed
 from fas_monai.tables.attributes import CROSS, Attribute, columns_of, compact
@@ -101,8 +101,8 @@ def read_evidence(file: Predictions, options: ExplainOptions) -> tuple[Evidence,
 def _refuse_an_export(out: Path) -> None:
     for folder in (out.resolve(), *out.resolve().parents):
         try:
-            is_export = "export" in json.loads((folder / "run.json").read_text(encoding="utf-8"))
-        except (OSError, ValueError, TypeError):
+            is_export = (record := RunRecord.read(folder / "run.json")) and record.export
+        except (OSError, InputError):
             continue
         if is_export:
             raise InputError(f"{folder} is an exported bundle, which must hold no patient data. Pass another --out.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fas_monai.audit.gaps import Gap, Pair
 from fas_monai.audit.wording import with_interval
 from fas_monai.stats.metrics import GRADABLE
-from fas_monai.workflows.explain.evidence import Answer, Evidence, Question
+from fas_monai.workflows.explain.evidence import CauseTest, Evidence, Question
 from fas_monai.workflows.explain.factors import divides_the_classes
 from fas_monai.workflows.explain.last_layer import LastLayer
 from fas_monai.workflows.explain.mixes import case_mix, image_quality
@@ -22,10 +22,10 @@ class Diagnosis:
     """`answers` start with the likeliest cause."""
 
     question: Question
-    answers: list[Answer]
+    answers: list[CauseTest]
 
     @property
-    def causes(self) -> list[Answer]:
+    def causes(self) -> list[CauseTest]:
         return [answer for answer in self.answers if answer.result == "fits"]
 
 
@@ -38,24 +38,26 @@ def _shown(gap: Gap) -> list[Pair]:
     return list(clearest.values())
 
 
-def _answers(evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool) -> Iterator[Answer]:
-    yield Answer("chance", "does not fit", f"The audit finds a gap of {with_interval(question.pair.difference)}.")
+def _answers(evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool) -> Iterator[CauseTest]:
+    yield CauseTest("chance", "does not fit", f"The audit finds a gap of {with_interval(question.pair.difference)}.")
     if question.metric == GRADABLE:
-        yield Answer("image quality", "fits", "The gap is in the images themselves, before any is scored.", weight=1.0)
+        yield CauseTest(
+            "image quality", "fits", "The gap is in the images themselves, before any is scored.", weight=1.0
+        )
         return
     yield from case_mix(evidence, question)
     yield image_quality(evidence, question)
     yield shifted_scores(evidence, question, aucs_differ=aucs_differ)
     if layer is None:
         for cause in ("shortcut", "too few examples", "wrong labels"):
-            yield Answer(cause, "not tested", "It needs the network's features, and so a run's folder.")
+            yield CauseTest(cause, "not tested", "It needs the network's features, and so a run's folder.")
         return
     yield from layer.shortcuts(question)
     yield layer.too_few_examples(question)
     yield layer.wrong_labels(question)
 
 
-def _against_shortcuts(mix: Answer, answers: Sequence[Answer], evidence: Evidence) -> Answer:
+def _against_shortcuts(mix: CauseTest, answers: Sequence[CauseTest], evidence: Evidence) -> CauseTest:
     """One mix of a shortcut's column closes the gap too, but there the model is at fault."""
     results = {own.result for own in answers if own.cause == "shortcut" and own.factor in ("", mix.factor)}
     if "fits" in results:

@@ -25,7 +25,7 @@ SMALLEST_SHARE = 0.15  # A cause that accounts for less of a gap is not named.
 
 
 @dataclass(frozen=True)
-class Cohort:
+class ManifestRows:
     """All the rows of a run's manifest.
 
     `case` is each row's place among the audited cases, or -1. `features` are the last layer's input for the rows
@@ -53,7 +53,7 @@ class Evidence:
     replicates: int
     seed: int
     quality: np.ndarray | None = None
-    cohort: Cohort | None = None
+    cohort: ManifestRows | None = None
     specs: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -90,7 +90,7 @@ def estimate(draws: np.ndarray) -> Estimate:
 
 
 @dataclass(frozen=True)
-class Answer:
+class CauseTest:
     """One cause's test. `closed` is the part of the gap that goes with it, and `left` is the rest.
 
     `factor` is the column that it is about. Of the causes that fit, the one with the largest `weight` is named first.
@@ -144,7 +144,7 @@ class Question:
     def gap(self) -> float:
         return self.pair.difference.value
 
-    def answer(self, cause: Cause, text: str, draws: np.ndarray, factor: str = "", *, holds: bool = True) -> Answer:
+    def answer(self, cause: Cause, text: str, draws: np.ndarray, factor: str = "", *, holds: bool = True) -> CauseTest:
         """Judge a cause by the draws of the part of the gap that it closes. `holds` is for its other conditions."""
         closed = estimate(draws)
         share = closed.value / self.gap
@@ -153,6 +153,6 @@ class Question:
             result = "fits"
         part = f" That is {share:.0%} of it." if 0 < share < 0.995 else " That is all of it." * (share > 0)
         closes = f"closes {number(closed.value)} of the gap (95% CI {ends(closed.low, closed.high)})."
-        return Answer(
+        return CauseTest(
             cause, result, f"{text} {closes}{part}", factor, closed, min(share, 1.0), estimate(self.draws - draws)
         )

@@ -14,7 +14,7 @@ from fas_monai.stats.groups import UNKNOWN
 from fas_monai.stats.logistic import Components, cross_entropy, fit_logistic, patient_folds
 from fas_monai.stats.roc import observed, ratio
 from fas_monai.tables.attributes import Attribute
-from fas_monai.workflows.explain.evidence import Answer, Cohort, Evidence, Question, Statistic, estimate
+from fas_monai.workflows.explain.evidence import CauseTest, Evidence, ManifestRows, Question, Statistic, estimate
 from fas_monai.workflows.explain.weighted import difference, metric_of
 
 _FOLDS = 5
@@ -38,7 +38,7 @@ def _mean(values: np.ndarray, rows: np.ndarray) -> Statistic:
 class LastLayer:
     """Its arrays have a value for each row that has features."""
 
-    def __init__(self, evidence: Evidence, cohort: Cohort) -> None:
+    def __init__(self, evidence: Evidence, cohort: ManifestRows) -> None:
         self.evidence, self.cohort, rows = evidence, cohort, cohort.encoded
         self.label, self.case = cohort.label[rows], cohort.case[rows]
         self.patient = np.unique(cohort.patient[rows], return_inverse=True)[1]
@@ -73,21 +73,21 @@ class LastLayer:
         placed[case[case >= 0]] = values[case >= 0]
         return placed
 
-    def shortcuts(self, question: Question) -> Iterator[Answer]:
+    def shortcuts(self, question: Question) -> Iterator[CauseTest]:
         if not self.cohort.trained.any():
-            yield Answer("shortcut", "not tested", _NO_TRAINING)
+            yield CauseTest("shortcut", "not tested", _NO_TRAINING)
             return
         others = [column for column in self.cohort.columns.values() if column.name != question.attribute]
         answers = [answer for column in others if (answer := self._shortcut(question, column))]
         yield from answers
         if not others:
-            yield Answer("shortcut", "not tested", "The manifest has no other column, such as the camera.")
+            yield CauseTest("shortcut", "not tested", "The manifest has no other column, such as the camera.")
         elif not answers:
             names = ", ".join(column.name for column in others)
             text = f"None of these both predicts the label in training and varies within each class: {names}."
-            yield Answer("shortcut", "does not fit", text)
+            yield CauseTest("shortcut", "does not fit", text)
 
-    def _shortcut(self, question: Question, column: Attribute) -> Answer | None:
+    def _shortcut(self, question: Question, column: Attribute) -> CauseTest | None:
         """The column's levels are split in two: those with more positive training rows than usual, and the others."""
         cohort, evidence, label = self.cohort, self.evidence, self.evidence.cases.label
         level, train = column.codes + 1, cohort.trained
@@ -130,11 +130,11 @@ class LastLayer:
 
         return [*map(mean_auc, np.split(logits, len(_FRACTIONS))), mean_auc(self.logits[None])]
 
-    def too_few_examples(self, question: Question) -> Answer:
+    def too_few_examples(self, question: Question) -> CauseTest:
         if question.metric != "auc":
-            return Answer("too few examples", "not tested", "The learning curve is that of the AUC.")
+            return CauseTest("too few examples", "not tested", "The learning curve is that of the AUC.")
         if not self.cohort.trained.any():
-            return Answer("too few examples", "not tested", _NO_TRAINING)
+            return CauseTest("too few examples", "not tested", _NO_TRAINING)
         names, cohort = (question.worse, question.better), self.cohort
         labels = [cohort.label[self.members(question.attribute, name) & cohort.trained] for name in names]
         rarer = [int(min(own.sum(), len(own) - own.sum())) for own in labels]
@@ -143,7 +143,7 @@ class LastLayer:
             f"{len(labels[1]):,} of {names[1]} ({labels[1].sum():,} positive)."
         )
         if rarer[0] > _SCARCE * rarer[1] and len(labels[0]) > _SCARCE * len(labels[1]):
-            return Answer("too few examples", "does not fit", text)
+            return CauseTest("too few examples", "does not fit", text)
         curve = self._learning_curve(question)
         points = [number(point(np.ones((1, len(self.evidence.score))))[0]) for point in curve]
         text += (
@@ -164,7 +164,7 @@ class LastLayer:
         low, high = (np.median(logits[~own & (self.label == kind)]) for kind in (0, 1))
         return np.where(self.label == 1, low - logits, logits - high)
 
-    def wrong_labels(self, question: Question) -> Answer:
+    def wrong_labels(self, question: Question) -> CauseTest:
         """Wrong labels mix the classes and leave the scores as they are.
 
         So the variance that is lost between the classes is gained within them. A fainter disease only loses it, and
@@ -175,7 +175,7 @@ class LastLayer:
         others = ~own & (column.codes != UNKNOWN)[self.cohort.encoded]
         cells = [[side & (self.label == kind) for kind in (0, 1)] for side in (own, others)]
         if min(rows.sum() for side in cells for rows in side) < _FEWEST_ROWS:
-            return Answer("wrong labels", "cannot tell", f"A class has fewer than {_FEWEST_ROWS} images.")
+            return CauseTest("wrong labels", "cannot tell", f"A class has fewer than {_FEWEST_ROWS} images.")
         errors, logits = (self.confident_errors(question.attribute, question.worse) > 0) * 1.0, self.logits
 
         def figures(weights: np.ndarray) -> np.ndarray:
@@ -194,7 +194,7 @@ class LastLayer:
             f"Averaged over the two classes, {rate[0]:.1%} of the images of {question.worse} are confident errors, "
             f"and {usual[0]:.1%} of the others: a difference of {with_interval(excess)}."
         )
-        answer = Answer("wrong labels", "does not fit", text, weight=_WRONG_LABELS_WEIGHT)
+        answer = CauseTest("wrong labels", "does not fit", text, weight=_WRONG_LABELS_WEIGHT)
         if not excess.low > 0:
             return answer
         if estimate(apart).high < 0:

@@ -11,7 +11,7 @@ from fas_monai.stats.intervals import Estimate, make_draws
 from fas_monai.stats.power import auc_variance, patients_by_class
 from fas_monai.stats.roc import observed
 from fas_monai.tables.attributes import Attribute
-from fas_monai.workflows.explain.evidence import SMALLEST_SHARE, Answer, Cause, Evidence, Question
+from fas_monai.workflows.explain.evidence import SMALLEST_SHARE, Cause, CauseTest, Evidence, Question
 from fas_monai.workflows.explain.factors import names_quality
 from fas_monai.workflows.explain.weighted import CLASSES, Mix, difference, metric_of
 
@@ -33,14 +33,14 @@ def quality_bands(evidence: Evidence) -> Attribute:
     return Attribute(codes, ["ungradable", *(f"fifth {i + 1}" for i in range(_BANDS))], QUALITY)
 
 
-def _at_one_mix(evidence: Evidence, question: Question, factor: Attribute, cause: Cause) -> Answer:
+def _at_one_mix(evidence: Evidence, question: Question, factor: Attribute, cause: Cause) -> CauseTest:
     metric, label = question.metric, evidence.cases.label
     mix = Mix(factor.codes, label, np.flatnonzero(evidence.cases.ranked | (metric != "auc")))
     cells = mix.cells_in(*question.rows)
     shared = min(mix.covered(cells, rows, CLASSES[metric]) for rows in question.rows)
     if shared < _LEAST_SHARED:
         text = f"The two groups have too few levels of {factor.name} in common to be compared at one mix."
-        return Answer(cause, "cannot tell", text, factor.name)
+        return CauseTest(cause, "cannot tell", text, factor.name)
     worse, better = (metric_of(metric, evidence.score, label, rows, evidence.threshold) for rows in question.rows)
     adjusted = difference(
         mix.standardised(better, question.rows[1], cells), mix.standardised(worse, question.rows[0], cells)
@@ -50,20 +50,20 @@ def _at_one_mix(evidence: Evidence, question: Question, factor: Attribute, cause
     return question.answer(cause, f"Giving both groups everyone's mix of {factor.name}{among}", closed, factor.name)
 
 
-def case_mix(evidence: Evidence, question: Question) -> Iterator[Answer]:
+def case_mix(evidence: Evidence, question: Question) -> Iterator[CauseTest]:
     factors = [factor for factor in evidence.factors if factor.name != question.attribute]
     for factor in factors:
         cause: Cause = "image quality" if names_quality(factor.name) else "case mix"
         yield _at_one_mix(evidence, question, factor, cause)
     if not factors:
-        yield Answer("case mix", "not tested", "Name a column, such as the grade, with --by.")
+        yield CauseTest("case mix", "not tested", "Name a column, such as the grade, with --by.")
 
 
-def image_quality(evidence: Evidence, question: Question) -> Answer:
+def image_quality(evidence: Evidence, question: Question) -> CauseTest:
     """The worse group must also have the poorer images. That is judged on negative ones, since lesions add detail."""
     gradable, measure = evidence.cases.ranked, evidence.quality
     if measure is None and (question.metric == "auc" or gradable.all()):
-        return Answer("image quality", "not tested", "It needs the images, and so a run's folder.")
+        return CauseTest("image quality", "not tested", "It needs the images, and so a run's folder.")
     answer = replace(_at_one_mix(evidence, question, quality_bands(evidence), "image quality"), factor="")
     rows, is_better = np.concatenate(question.rows), np.isin(np.arange(len(gradable)), question.rows[1])
     quality = np.where(gradable, 0 if measure is None else measure, -np.inf)
@@ -73,10 +73,10 @@ def image_quality(evidence: Evidence, question: Question) -> Answer:
     else:
         text = f"A negative image of {question.worse} is poorer than one of {question.better} in {poorer:.0%} of pairs."
     if poorer <= 0.5:
-        return Answer("image quality", "does not fit", text)
+        return CauseTest("image quality", "does not fit", text)
     if poorer >= _APART and answer.result == "cannot tell":
         apart = "With so little overlap, quality cannot be told from anything else that differs between them."
-        return Answer("image quality", "fits", f"{text} {apart}", weight=SMALLEST_SHARE)
+        return CauseTest("image quality", "fits", f"{text} {apart}", weight=SMALLEST_SHARE)
     return replace(answer, text=f"{text} {answer.text}")
 
 

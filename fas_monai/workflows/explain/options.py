@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fas_monai.audit.options import Options
-from fas_monai.core.flags import About, Place, Values
+from fas_monai.core.flags import About, ResolvedPath, Values
 
 
 class ExplainOptions(Options):
@@ -20,7 +20,9 @@ class ExplainOptions(Options):
     training_images: Annotated[
         int, Field(ge=0), About("About how many training images of each group are read, for the tests on features.")
     ] = 600
-    dataset_dir: Annotated[Place | None, About("Where the run's image paths start, if the images have moved.")] = None
+    dataset_dir: Annotated[
+        ResolvedPath | None, About("Where the run's image paths start, if the images have moved.")
+    ] = None
     device: Annotated[str | None, About("Where the network runs, such as cpu. By default CUDA, if there is one.")] = (
         None
     )

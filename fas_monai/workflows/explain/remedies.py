@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fas_monai.audit.options import Options
 from fas_monai.audit.runs import StoredRun
-from fas_monai.workflows.explain.evidence import Answer, Question
+from fas_monai.workflows.explain.evidence import CauseTest, Question
 
 REGRADE = "regrade.csv"
 
@@ -48,7 +48,7 @@ class Remedies:
             f"`fas-monai adapt {model} --manifest site.csv --out adapted`. {balance}"
         )
 
-    def _case_mix(self, answer: Answer) -> str:
+    def _case_mix(self, answer: CauseTest) -> str:
         report = "the AUCs at one mix, which are in explanation.csv, beside the plain ones."
         if answer.may_be_a_shortcut:
             return (
@@ -60,7 +60,7 @@ class Remedies:
             f"Report {report}"
         )
 
-    def __call__(self, answer: Answer, question: Question) -> str:
+    def __call__(self, answer: CauseTest, question: Question) -> str:
         return {
             "case mix": self._case_mix(answer),
             "image quality": f"Retake the poor images of {question.worse}, and check its camera and how it is used.",

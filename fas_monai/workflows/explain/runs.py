@@ -18,13 +18,13 @@ from fas_monai.core.backends import chosen_device
 from fas_monai.core.errors import InputError, Problems
 from fas_monai.images.transforms import PrepareRetinad
 from fas_monai.runs import TrainedModel
-from fas_monai.runs.folder import RunFolder, has_folds
-from fas_monai.runs.predictor import Image, Predictor, Reading, Result
+from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.predictor import ImageFiles, Predictor, Reading, Result
 from fas_monai.runs.trained import has_standard_preprocessing
 from fas_monai.tables.attributes import Attribute, columns_of, read_attribute
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.reading import read_table
-from fas_monai.workflows.explain.evidence import Cohort, Evidence
+from fas_monai.workflows.explain.evidence import Evidence, ManifestRows
 from fas_monai.workflows.explain.maps import evidence_map, views_of
 from fas_monai.workflows.explain.options import ExplainOptions
 from fas_monai.workflows.explain.report import REGRADE_COLUMNS, Example, Explanation
@@ -76,7 +76,7 @@ class _Run:
         self.folder = RunFolder(folder)
         tested = read_table(self.folder.predictions, [column])
         self.rows = pd.Index(self.names).get_indexer(tested.column(column).to_numpy()[places])
-        is_pooled = has_folds(self.folder.read_record() or {})
+        is_pooled = self.folder.has_folds
         self.folds = tested.column("fold").to_numpy(int)[places] if is_pooled else np.zeros(len(places), int)
         if (self.rows < 0).any():
             raise InputError(f"predictions.csv and split.csv in {folder} name other images: one of them was changed.")
@@ -140,9 +140,9 @@ class _Run:
         )
         notes += ["The features are those of the first fold's model."] * bool(self.folds.any())
         labels, features = np.nan_to_num(label).astype(np.int8), np.stack(list(kept.values()))
-        return replace(evidence, cohort=Cohort(labels, patient, trained, case, columns, encoded, features)), notes
+        return replace(evidence, cohort=ManifestRows(labels, patient, trained, case, columns, encoded, features)), notes
 
-    def _views(self, predictor: Predictor, image: Image) -> dict[str, str]:
+    def _views(self, predictor: Predictor, image: ImageFiles) -> dict[str, str]:
         """Empty if the image is withheld today."""
         reading = predictor.read(image)
         if reading.image is None or reading.examination is None or reading.examination.pixels is None:

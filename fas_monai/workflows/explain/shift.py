@@ -6,19 +6,19 @@ import numpy as np
 
 from fas_monai.audit.findings import are_decisions
 from fas_monai.stats.roc import Curves, Ranking
-from fas_monai.workflows.explain.evidence import Answer, Evidence, Question, Statistic, estimate
+from fas_monai.workflows.explain.evidence import CauseTest, Evidence, Question, Statistic, estimate
 from fas_monai.workflows.explain.weighted import difference, metric_of
 
 # A case mix or a shortcut shifts the scores too. Where one accounts for half of the gap, it says more.
 _WEIGHT = 0.5
 
 
-def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool) -> Answer:
+def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool) -> CauseTest:
     """Give each group the threshold at which the other error rate is that of both, and see what is left of the gap."""
     if question.metric == "auc":
-        return Answer("shifted scores", "does not fit", "A shift of a group's scores leaves its AUC as it is.")
+        return CauseTest("shifted scores", "does not fit", "A shift of a group's scores leaves its AUC as it is.")
     if are_decisions(evidence.score):
-        return Answer("shifted scores", "not tested", "It needs the model's scores, and these are its decisions.")
+        return CauseTest("shifted scores", "not tested", "It needs the model's scores, and these are its decisions.")
     label, threshold = evidence.cases.label, evidence.threshold
     other = "specificity" if question.metric == "sensitivity" else "sensitivity"
     everyone = np.ones((1, len(label)))
@@ -34,7 +34,7 @@ def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool)
     left = difference(aligned(question.rows[1]), aligned(question.rows[0]))
     closed = question.draws - evidence.resample(left)
     if np.isnan(estimate(closed).low):
-        return Answer("shifted scores", "cannot tell", "One of the two groups has too few cases of a class.")
+        return CauseTest("shifted scores", "cannot tell", "One of the two groups has too few cases of a class.")
     text = f"Moving each group's threshold to a {other} of {target:.2f}"
     answer = question.answer("shifted scores", text, closed)
     if not aucs_differ and answer.weight >= _WEIGHT:

@@ -15,7 +15,8 @@ from fas_monai.core.components import targets
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.migrations.decisions import with_decisions
 from fas_monai.runs.outcome import Outcome
-from fas_monai.runs.trained import has_standard_preprocessing, network_name
+from fas_monai.runs.record import RunRecord
+from fas_monai.runs.trained import has_standard_preprocessing
 from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.tables.attributes import read_attribute
 from fas_monai.tables.manifest import Manifest
@@ -52,7 +53,7 @@ def _figure(metrics: pd.DataFrame, attribute: str, group: str, metric: str) -> s
     return wording.number(row["value"]) + (f" ({interval})" if interval else "")
 
 
-def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequence[str]) -> str:
+def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[str]) -> str:
     """`record` is the exported one. `attributes`, if any, take the place of the run's."""
     manifest = trained.manifest(attributes)
     people, replicates = manifest.people(), trained.settings["replicates"]
@@ -102,7 +103,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
     # ES-AUC and the worst group's AUC would give away a hidden group's.
     hidden = {attribute for attribute, allowed in zip(kinds, shown, strict=True) if not allowed[-1]}
     attributes = [name for name in metrics["attribute"].unique() if name and name not in hidden]
-    optimizer = trained.record["config"].get("optimizer", {})
+    optimizer = trained.record.config.get("optimizer", {})
     pages = Environment(
         loader=PackageLoader("fas_monai.workflows.export", "."),
         finalize=_literal,
@@ -112,11 +113,11 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
     )
     return pages.get_template("card.md").render(
         record=record,
-        settings=record["settings"],
-        model=record["export"],
-        adapted=record.get("adaptation"),
-        network=network_name(record),
-        own_steps=[] if has_standard_preprocessing(record) else targets(record["preprocessing"]),
+        settings=record.settings,
+        model=record.export,
+        adapted=record.adaptation,
+        network=record.network_name,
+        own_steps=[] if has_standard_preprocessing(record) else targets(record.preprocessing),
         optimizer=str(optimizer.get("_target_", "AdamW")).rpartition(".")[2]
         if isinstance(optimizer, dict)
         else "its own optimiser",
@@ -132,7 +133,7 @@ def model_card(trained: TrainedModel, record: dict[str, Any], attributes: Sequen
         outcome=Outcome.of(record),
         tested=int(splits[-1].sum()),
         refused=0 if status is None else np.count_nonzero(status == "refused"),
-        admitted="statuses" in trained.record,
+        admitted=bool(trained.record.statuses),
         limits={"name": FEWEST_TO_SHOW, "judge": FEWEST_PATIENTS},
         version=__version__,
     )

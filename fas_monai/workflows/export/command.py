@@ -12,13 +12,13 @@ from pydantic import Field
 from fas_monai.core.components import is_local_file, targets, without
 from fas_monai.core.errors import InputError, require_extra
 from fas_monai.core.files import json_text, new_folder, sha256
-from fas_monai.core.flags import Flags, Place, Values
+from fas_monai.core.flags import Flags, ResolvedPath, Values
 from fas_monai.core.shipped import shipped_bundle
 from fas_monai.core.tensors import save_tensors
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.outcome import Outcome, label_of
-from fas_monai.runs.trained import has_standard_preprocessing, network_name
-from fas_monai.tables.manifest import Layout
+from fas_monai.runs.record import ExportRecord, RunRecord
+from fas_monai.runs.trained import has_standard_preprocessing
 from fas_monai.training.settings import Finding, StatedFinding, TrainSettings
 from fas_monai.workflows.export.app import write_app
 from fas_monai.workflows.export.card import model_card
@@ -48,8 +48,8 @@ _KEPT = (
 
 
 class Options(Flags):
-    run: Place
-    out: Place
+    run: ResolvedPath
+    out: ResolvedPath
     onnx: bool
     groups: Values
     finding: StatedFinding = None
@@ -57,50 +57,57 @@ class Options(Flags):
     version: Annotated[str, Field(pattern=r"^\d{1,6}\.\d{1,6}\.\d{1,6}$")]
 
 
-def _record(trained: TrainedModel, finding: Finding | None) -> dict[str, Any]:
+def _record(trained: TrainedModel, finding: Finding | None) -> RunRecord:
     """The run's record, without all that could name a patient or a place on this machine."""
     settings: dict[str, Any] = trained.settings | dict.fromkeys(_PRIVATE)
     if Path(settings["backbone"]).is_absolute() or settings["backbone"].startswith((".", "~")):
         settings["backbone"] = f"local/{trained.design.config['model_type']}"  # type: ignore[index]
-    if finding and not trained.record["synthetic"]:
+    if finding and not trained.record.synthetic:
         settings["finding"] = finding.model_dump()
-    record = {key: trained.record.get(key) for key in _KEPT} | {"settings": settings, "design": asdict(trained.design)}
-    record |= {"appearance": trained.admission.appearance, "orientation": trained.admission.as_stored}
-    record["label"] = trained.record.get("label") or label_of(trained.manifest())
+    record = RunRecord(
+        **trained.record.model_dump(include=set(_KEPT)),
+        settings=settings,
+        design=asdict(trained.design),
+        appearance=trained.admission.appearance,
+        orientation=trained.admission.as_stored,
+        label=trained.record.label or label_of(trained.manifest()),
+    )
     if settings["finding"] is None and not trained.outcome.several:
         raise InputError(
             f"Say what {Outcome.of(record).rule} means, as the model's DICOM reports will name it: pass "
             "--finding NAME or NAME,CODE with a SNOMED CT code, such as --finding 'diabetic retinopathy,4855003'."
         )
-    return record | {"reference": reference_of(trained)}
+    record.reference = reference_of(trained)
+    return record
 
 
-def _metadata(template: Path, record: dict[str, Any]) -> dict[str, Any]:
+def _metadata(template: Path, record: RunRecord) -> dict[str, Any]:
     metadata = json.loads((template / "configs" / "metadata.json").read_text(encoding="utf-8"))
-    settings, model = record["settings"], record["export"]
-    data = "SYNTHETIC phantoms" if record["synthetic"] else "the developers' own images"
+    settings, model = record.settings, record.export
+    assert model
+    data = "SYNTHETIC phantoms" if record.synthetic else "the developers' own images"
     image = metadata["network_data_format"]["inputs"]["image"]
-    image["num_channels"], *image["spatial_shape"] = record["input_shape"]
+    image["num_channels"], *image["spatial_shape"] = record.input_shape
     if not has_standard_preprocessing(record):
         channels = {str(channel): "as the preprocessing gives it" for channel in range(image["num_channels"])}
         image |= {"format": "the preprocessing of run.json", "value_range": [], "channel_def": channels}
-    elif record["design"]["preprocess"] == "colour":
+    elif record.design["preprocess"] == "colour":
         image |= {"format": "colour", "value_range": [0, 1]}
-    if (task := Layout.of(settings).make_task()).outputs > 1:
+    if (task := record.task).outputs > 1:
         kind = "logit for a softmax" if task.is_exclusive else "logit"
         channels = {str(output): f"calibrated {kind} of {name}" for output, name in enumerate(task.output_names)}
         metadata["network_data_format"]["outputs"]["pred"] |= {"num_channels": task.outputs, "channel_def": channels}
-    packages = ["fas_monai", "pytorch-ignite", "timm", *["transformers"] * bool(record["design"]["config"])]
+    packages = ["fas_monai", "pytorch-ignite", "timm", *["transformers"] * bool(record.design["config"])]
     return metadata | {
-        "name": model["name"],
-        "version": model["version"],
-        "changelog": {model["version"]: "Exported from a training run."},
+        "name": model.name,
+        "version": model.version,
+        "changelog": {model.version: "Exported from a training run."},
         "monai_version": version("monai"),
         "pytorch_version": version("torch"),
         "numpy_version": version("numpy"),
         "required_packages_version": {package: version(package) for package in packages},
         "task": f"Detection of {Outcome.of(record).title}",
-        "description": f"{network_name(record)}, trained on {data} with the method {settings['method']}.",
+        "description": f"{record.network_name}, trained on {data} with the method {settings['method']}.",
         "authors": "Not recorded",
         "copyright": "The weights belong to those who trained them. LICENSE covers the code and the configs.",
         "data_source": data,
@@ -118,27 +125,29 @@ def _write_configs(template: Path, folder: Path, metadata: dict[str, Any], expor
 def export_run(options: Options) -> None:
     trained = TrainedModel(options.run)
     trained.require_finished()
-    if trained.record["wraps_network"]:
+    if trained.record.wraps_network:
         raise InputError(
             f"A {trained.settings['method']} model cannot be exported. Its method wraps the network, as one does that "
             "needs each patient's group, and a deployed model is one network that is given no demographics."
         )
     if without(trained.preprocessing, lambda _, value: is_local_file(value)) != trained.preprocessing:
         raise InputError("The run's 'preprocessing' reads a file of this machine, which an export could not hold.")
-    if "export" in trained.record:
+    if trained.record.export:
         raise InputError(f"{options.run} is an exported bundle already.")
     if options.onnx:
         require_extra("onnx", "--onnx", "onnx", "onnxscript", "onnxruntime")
     with new_folder(options.out) as folder:
         network, record, bundle = trained.predictor().network, _record(trained, options.finding), RunFolder(folder)
-        settings, shape = record["settings"], record["input_shape"]
+        settings, shape = record.settings, record.input_shape
         save_tensors({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, bundle.model)
         name = options.name or settings["bundle"]
-        record["export"] = {"name": name, "version": options.version, "weights_sha256": sha256(bundle.model)}
         seen, unknown = trained.seen_contents
         (seen := seen.salted()).write(bundle.seen)
-        record["seen_salt"], record["export"]["history_unknown"] = seen.salt, bool(unknown)
-        bundle.write_record(record)
+        record.seen_salt = seen.salt
+        record.export = ExportRecord(
+            name=name, version=options.version, weights_sha256=sha256(bundle.model), history_unknown=bool(unknown)
+        )
+        record.write(bundle.record)
         template = shipped_bundle(template_name(settings["spatial_dims"]))
         metadata, exported = _metadata(template, record), TrainedModel(folder)
         _write_configs(template, folder / "configs", metadata, exported)
@@ -152,7 +161,7 @@ def export_run(options: Options) -> None:
             errors["ONNX"] = write_onnx(network, shape, bundle.model.with_suffix(".onnx"))
     for kind, error in errors.items():
         print(f"The {kind} model is within {error:.1e} of the trained one.")
-    modules = {name.partition(".")[0] for name in targets([record["network"], record["preprocessing"]])}
+    modules = {name.partition(".")[0] for name in targets([record.network, record.preprocessing])}
     if own := sorted(modules - {"fas_monai", "monai", "timm", "torch", "torchvision"}):
         print(f"Wherever the model is used, these modules of yours must be installed: {', '.join(own)}.")
     print(f"The bundle is {options.out}. Complete its model card, docs/README.md, where it says 'not recorded'.")

@@ -25,7 +25,7 @@ def operator_config(trained: TrainedModel) -> dict[str, Any]:
         "preprocessing": {
             "_target_": "fas_monai.deploy.stock.ArrayPreprocessing",
             "transforms": steps if isinstance(steps, list) else [steps],
-            "input_shape": trained.record["input_shape"],
+            "input_shape": trained.record.input_shape,
             "admission": asdict(trained.admission),
         },
         "postprocessing": {"_target_": "Compose", "transforms": [probabilities]},
@@ -34,8 +34,9 @@ def operator_config(trained: TrainedModel) -> dict[str, Any]:
 
 def exported_config(name: str, trained: TrainedModel) -> dict[str, Any]:
     """`evaluate` or `inference`, for this export."""
+    assert trained.record.export
     config: dict[str, Any] = shipped_config(template_name(trained.spatial_dims), name) | {
-        "name": trained.record["export"]["name"],
+        "name": trained.record.export.name,
         "backbone": trained.settings["backbone"],
         "bundle_root": "$fas_monai.training.bundle.bundle_root()",
         "output_dir": "@bundle_root",

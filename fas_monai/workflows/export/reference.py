@@ -28,4 +28,4 @@ def reference_of(trained: TrainedModel) -> dict[str, Any] | None:
     if folder.validation_features.exists() and len(rows := np.load(folder.validation_features)) == len(table.frame):
         values["features"] = sketch(rows)
     found = {name: own.to_json() for name, part in values.items() if (own := Moments.of(part, patients))}
-    return {"source": "adaptation" if trained.record.get("adaptation") else "validation", **found} if found else None
+    return {"source": "adaptation" if trained.record.adaptation else "validation", **found} if found else None

@@ -11,7 +11,7 @@ from fas_monai.core.errors import InputError, listing
 from fas_monai.core.files import sha256, write_text
 from fas_monai.images.admission import SEEN
 from fas_monai.runs.predictions import seen_caution, write_predictions
-from fas_monai.runs.predictor import Image, Result
+from fas_monai.runs.predictor import ImageFiles, Result
 from fas_monai.runs.trained import TrainedModel
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.splits import default_split
@@ -28,7 +28,7 @@ class Evaluation:
 
     def __init__(self, settings: EvaluateSettings, trained: TrainedModel) -> None:
         self.settings, self.trained = settings, trained
-        self.images: list[Image] = []
+        self.images: list[ImageFiles] = []
         if not trained.finished:
             return  # `run` refuses.
         self.predictions = (settings.eval_dir or trained.beside("_eval")) / "predictions.csv"
@@ -69,7 +69,7 @@ class Evaluation:
             step = f"pass --split {self.split}" if is_named else "give them the split 'train', and pass --split train"
             advice = f" To see how it fits those, {step}." if any(r.verdict == SEEN for r in results) else ""
             raise InputError(f"No image could be scored ({reasons}).{advice}")
-        stored, synthetic = self.trained.settings, self.trained.record["synthetic"]
+        stored, synthetic = self.trained.settings, self.trained.record.synthetic
         (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
         write_predictions(self.manifest, rule, self.places, results, self.predictions, synthetic)
         write_text(self.predictions.with_name(_DIGEST), sha256(self.predictions))

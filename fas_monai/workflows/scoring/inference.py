@@ -10,7 +10,7 @@ import pandas as pd
 from fas_monai.core.errors import InputError
 from fas_monai.images.admission import Verdict
 from fas_monai.images.discovery import find_images
-from fas_monai.runs.predictor import Image, Result, logits_of
+from fas_monai.runs.predictor import ImageFiles, Result, logits_of
 from fas_monai.runs.trained import TrainedModel
 from fas_monai.tables.eye_columns import image_rows
 from fas_monai.tables.manifest import image_paths
@@ -40,7 +40,7 @@ class Inference:
         trained.check_free(path, "predictions", settings.manifest)
         if path.exists() and path.stat().st_size and not _is_ours(path):
             raise InputError(f"{path} is there, and inference did not write it: pass another --predictions.")
-        self.images: list[Image] = []  # `run` refuses if there is no model or no source of images.
+        self.images: list[ImageFiles] = []  # `run` refuses if there is no model or no source of images.
         if trained.finished and settings.manifest:
             name = settings.image_column or trained.settings["image_column"] or "image"
             table = read_table(settings.manifest, [name, *name.split(","), "image"], encoding=settings.encoding)
@@ -65,7 +65,7 @@ class Inference:
         rows = pd.DataFrame({"image": [name.encode(errors="backslashreplace").decode() for name in self.names]})
         rows = rows.assign(**rule.columns(logits_of(results, rule.task.outputs)))
         rows["status"] = [str(result.verdict) for result in results]
-        write_csv(marked_synthetic(rows) if self.trained.record["synthetic"] else rows, self.predictions)
+        write_csv(marked_synthetic(rows) if self.trained.record.synthetic else rows, self.predictions)
         count = Counter(result.verdict.status for result in results)
         if count["refused"] == len(results):
             raise InputError(f"No image could be scored. The reasons are in {self.predictions}.")

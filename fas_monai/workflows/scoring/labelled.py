@@ -110,7 +110,7 @@ def check_images(manifest: Manifest, places: np.ndarray) -> None:
 def _seen_patients(trained: TrainedModel, manifest: Manifest, places: np.ndarray) -> tuple[np.ndarray, bool]:
     """Which rows have the id of a patient whom the model knows, and whether the two tables share a folder of images."""
     none = np.zeros(len(places), bool), False
-    if manifest.patients is None or "export" in trained.record or not trained.folder.split.exists():
+    if manifest.patients is None or trained.record.export or not trained.folder.split.exists():
         return none
     own = trained.manifest()
     if own.patients is None:

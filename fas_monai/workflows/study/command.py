@@ -9,7 +9,7 @@ from pydantic import Field
 from fas_monai.audit.folder import REPORT, check_folder
 from fas_monai.core.errors import InputError, require_extra
 from fas_monai.core.files import locked
-from fas_monai.core.flags import Flags, Place
+from fas_monai.core.flags import Flags, ResolvedPath
 from fas_monai.runs import RunFolder
 from fas_monai.workflows.study.gallery import Gallery
 from fas_monai.workflows.study.grid import Grid
@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 
 
 class Options(Flags):
-    file: Place
-    out: Place
-    data: Place | None
+    file: ResolvedPath
+    out: ResolvedPath
+    data: ResolvedPath | None
     workers: Annotated[int, Field(ge=1, le=256)] | None
     dry_run: bool
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.wording import NAMES, Finding, count, ends, number
+from fas_monai.audit.wording import NAMES, Conclusion, count, ends, number
 from fas_monai.core.errors import listing
 from fas_monai.runs.migrations.records import FORMAT_VERSION
 from fas_monai.tables.attributes import group_key
@@ -51,7 +51,7 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
         yield f"A {name} model needs each patient's group when it is used. The other methods do not."
 
 
-def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Finding]:
+def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Conclusion]:
     """Opens with the runs that have learnt nothing that validation can show, since no comparison of them counts."""
     chosen = {t.run.name: cell for cell, trials in results.chosen.items() for t in trials if cell.fraction == 1}
     if weak := [cell for name, cell in chosen.items() if not results.beats_chance[name]]:
@@ -60,18 +60,20 @@ def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Findi
             "No run beats" if len(weak) == len(chosen) else f"{len(weak):,} of {len(chosen):,} chosen runs do not beat"
         )
         text = f"The 95% interval of the AUC reaches 0.5 for {which}. Their differences may be noise alone."
-        yield Finding("caution", f"{lead} chance on validation.", text)
+        yield Conclusion("caution", f"{lead} chance on validation.", text)
     for side in ("higher", "lower"):
         rows = comparisons[comparisons["verdict"] == side].itertuples()
         if shown := [f"{row.method} in {_figure(row)} ({row.backbone}, by {row.attribute})" for row in rows]:
-            yield Finding("shown", f"{side.title()} than plain training:", f"{listing(shown, most=3)}.")
+            yield Conclusion("shown", f"{side.title()} than plain training:", f"{listing(shown, most=3)}.")
     if comparisons.empty:
-        yield Finding("fact", "No method is compared with plain training.", "")
+        yield Conclusion("fact", "No method is compared with plain training.", "")
     elif not comparisons["verdict"].isin(["higher", "lower"]).any():
-        yield Finding("open", "No method is shown to differ from plain training,", "which is no proof that none does.")
+        yield Conclusion(
+            "open", "No method is shown to differ from plain training,", "which is no proof that none does."
+        )
 
 
-def withheld_findings(results: Results) -> Iterator[Finding]:
+def withheld_findings(results: Results) -> Iterator[Conclusion]:
     """For each test set and attribute, the images that have no result and each group's gradable share."""
     for cell, seeds in results.test.items():
         table = seeds[min(seeds)].table
@@ -82,7 +84,7 @@ def withheld_findings(results: Results) -> Iterator[Finding]:
         members = {name: usable & (groups.codes == code) for code, name in enumerate(groups.names)}
         shares = [f"{number(scored[rows].mean())} for {name}" for name, rows in members.items() if rows.any()]
         by_patient = ", and no patient with an ungradable eye" * (seeds[min(seeds)].options.unit == "patient")
-        yield Finding(
+        yield Conclusion(
             "fact",
             f"Images without a result, by {cell.attribute}:",
             f"of {count(len(usable), 'test image')}, {(usable & ~scored).sum():,} were ungradable or refused, and "
@@ -91,22 +93,22 @@ def withheld_findings(results: Results) -> Iterator[Finding]:
         )
 
 
-def method_findings(comparisons: pd.DataFrame) -> Iterator[Finding]:
+def method_findings(comparisons: pd.DataFrame) -> Iterator[Conclusion]:
     for (backbone, attribute), rows in comparisons.groupby(["backbone", "attribute"], sort=False):
         shown = rows[rows["verdict"].str.endswith(("higher", "lower"))]
         for method, own in shown.groupby("method", sort=False):
             text = "; ".join(f"{_figure(row)} {_change(row)}" for row in own.itertuples())
             kind: Any = "shown" if own["verdict"].isin(["higher", "lower"]).any() else "open"
-            yield Finding(kind, f"{backbone}, by {attribute}: {method} against plain training.", f"{text}.")
+            yield Conclusion(kind, f"{backbone}, by {attribute}: {method} against plain training.", f"{text}.")
         if others := [method for method in rows["method"].unique() if method not in set(shown["method"])]:
             lead = f"{backbone}, by {attribute}: no difference from plain training is shown"
             few = " Some groups have too few cases to tell." * bool((rows["verdict"] == "too few cases").any())
-            yield Finding("open", lead, f"for {listing(others, most=30)}.{few}")
+            yield Conclusion("open", lead, f"for {listing(others, most=30)}.{few}")
 
 
 def data_findings(
     results: Results, baseline: str | None, figures: pd.DataFrame, comparisons: pd.DataFrame, more_data: pd.DataFrame
-) -> Iterator[Finding]:
+) -> Iterator[Conclusion]:
     """Sets the last doubling of the data beside the method that did best on validation."""
     plain = more_data[more_data["method"] == baseline]
     methods = {entry.name: entry.settings["method"] for entry in results.grid.study.methods}
@@ -141,4 +143,4 @@ def data_findings(
             (False, False): "neither more data nor a method is shown to help.",
         }[data.verdict in _GAINS, reweighting]
         whose = f"{group or 'the worst group'} ({attribute})" + f", for {view}" * bool(view)
-        yield Finding("fact", f"{backbone}, {whose}: {advice}", text)
+        yield Conclusion("fact", f"{backbone}, {whose}: {advice}", text)

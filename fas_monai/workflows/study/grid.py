@@ -27,16 +27,16 @@ from fas_monai.runs.migrations.configs import (
     upgraded,
     with_todays_keys,
 )
+from fas_monai.runs.record import RunRecord
 from fas_monai.tables.manifest import Layout
 from fas_monai.tables.tasks.grades import Grades
 from fas_monai.training.bundle.overrides import verbatim
 from fas_monai.training.settings import TrainSettings, load_plugin_flag
 from fas_monai.workflows.study.data import Split, StudyData
-from fas_monai.workflows.study.naming import Recipe, applies
+from fas_monai.workflows.study.naming import RunIdentity, applies
 from fas_monai.workflows.study.spec import Entry, Study
 
 MAX_RUNS = 20_000
-_CUT_POINTS_SINCE = 5  # The format of runs.
 _PATHS = [key for key, about in TrainSettings.about().items() if about.private and key != "plugin"]
 _NOT_TUNABLE = {"manifest", "dataset_dir", "split_seed", "select_by", "encoding", *asdict(Layout())}
 
@@ -55,16 +55,17 @@ class Run:
         return Run(name, self.overrides | {"output_dir": str(folder)}, self.settings, RunFolder(folder))
 
     @property
-    def record(self) -> dict[str, Any]:
-        return self.folder.read_record() or {"finished": False}
+    def record(self) -> RunRecord:
+        """An empty one for a run that has not begun."""
+        return self.folder.read_record() or RunRecord(settings={})
 
     @property
     def finished(self) -> bool:
-        return self.record["finished"] and self.folder.predictions.exists() and self.folder.validation.exists()
+        return self.folder.finished and self.folder.predictions.exists() and self.folder.validation.exists()
 
     @property
     def is_damaged(self) -> bool:
-        return self.record["finished"] and not self.finished
+        return self.folder.finished and not self.finished
 
 
 class Cell(NamedTuple):
@@ -107,7 +108,7 @@ class Grid:
         self._refused_data: dict[str, InputError] = {}
         self._checked_keys: set[frozenset[str]] = set()
         self.runs: dict[str, Run] = {}
-        self._recipes: dict[str, Recipe] = {}
+        self._recipes: dict[str, RunIdentity] = {}
         self.trials: list[Trial] = []
         default = Entry(name=self._config["backbone"], settings={})
         self.backbones = study.backbones or [default]
@@ -121,7 +122,6 @@ class Grid:
         if faults:
             raise InputError("\n".join(["The study cannot start.", *(f"{at}: {text}" for text, at in faults.items())]))
         self._take_earlier_runs(is_shipped=not own.is_file())
-        self._keep_grades_comparable()
         refusals = [data.refusal for data in self.data.values() if data.refusal]
         if refusals and not all(run.finished for run in self.runs.values()):
             raise InputError(f"The study cannot start.\n{refusals[0]}")
@@ -139,17 +139,15 @@ class Grid:
             of_4 = [old for old in (self._config, *kept) if with_todays_keys("train", old) == today]
         runs = self.out / "runs"
         names = studies.names_of_format_4(self._recipes, runs, of_4)
+        # Those runs predicted grades without cut points, so their kappa must not be compared with a new run's.
+        is_whole = len(names) == len(self.runs) and all(RunFolder(runs / name).finished for name in names.values())
+        if not is_whole and any(run.settings.task == Grades.name for run in self.runs.values()):
+            names = {}
         self._rename(names or studies.names_of_format_3(self._recipes, runs, of_3))
 
     def runs_before(self, run_format: int) -> list[Run]:
         """The finished runs of earlier formats."""
-        return [run for run in self.runs.values() if run.finished and run.record["format_version"] < run_format]
-
-    def _keep_grades_comparable(self) -> None:
-        """Earlier runs predicted grades without cut points, so their kappa must not be compared with a new run's."""
-        earlier = self.runs_before(_CUT_POINTS_SINCE)
-        if len(earlier) < len(self.runs) and any(run.settings.task == Grades.name for run in earlier):
-            self._rename({name: f"{name}_{_CUT_POINTS_SINCE}" for name in self.runs})
+        return [run for run in self.runs.values() if run.finished and run.record.format_version < run_format]
 
     def _rename(self, names: dict[str, str]) -> None:
         runs = {name: run.renamed(names[name]) if name in names else run for name, run in self.runs.items()}
@@ -267,7 +265,7 @@ class Grid:
         weights: list[Any] = list(map(stamp, files))
         weights += map(sha256, settings.plugin)
         for split in splits:
-            recipe = Recipe(flags, changes | split.changes, settings.model_dump(mode="json"), split.stamp, weights)
+            recipe = RunIdentity(flags, changes | split.changes, settings.model_dump(mode="json"), split.stamp, weights)
             name = recipe.name(self._config)
             self._recipes.setdefault(name, recipe)
             folder = RunFolder(self.out / "runs" / name)

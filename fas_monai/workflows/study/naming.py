@@ -16,7 +16,7 @@ def applies(key: str, method: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RunIdentity:
     """`flags` are the study file's and `changes` our own. `settings` are what the bundle makes of the flags.
 
     `weights` changes with any local file of weights, and with the code of a plugin.

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.wording import NAMES, Finding, ends, number
+from fas_monai.audit.wording import NAMES, Conclusion, ends, number
 from fas_monai.core.errors import listing
-from fas_monai.stats.bootstrap import Model, bootstrap
+from fas_monai.stats.bootstrap import ModelScores, bootstrap
 from fas_monai.stats.difference import difference
 from fas_monai.stats.intervals import Draws
 from fas_monai.workflows.study.results import Results
@@ -25,7 +25,7 @@ COLUMNS = [*_KEYS, "side", "metric", "mean", "sd", "seeds", "ci_low", "ci_high",
 def _measure(scored: Scored, seed: int) -> dict[str, Draws]:
     """As in the audit, a retake counts as referred."""
     units = scored.units
-    model = Model(units.scores[0], ranked=units.ranked, decisions=units.decided[0])
+    model = ModelScores(units.scores[0], ranked=units.ranked, decisions=units.decided[0])
     return bootstrap([model], units.label, units.patient, [], scored.options.replicates, seed, int)[0][0]
 
 
@@ -73,7 +73,7 @@ def side_by_side(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows.values()).fillna("")
 
 
-def outside_findings(table: pd.DataFrame, baseline: str | None) -> Iterator[Finding]:
+def outside_findings(table: pd.DataFrame, baseline: str | None) -> Iterator[Conclusion]:
     """For plain training, or else the first method, the change of each metric at each site."""
     changes = table[(table["side"] == CHANGE) & (table["attribute"] == table["attribute"].iloc[0])]
     method = baseline or table["method"].iloc[0]
@@ -87,4 +87,4 @@ def outside_findings(table: pd.DataFrame, baseline: str | None) -> Iterator[Find
         lead = (
             f"{listing(filter(None, [backbone, method, view]))}, at {site} minus at the sites that it was trained on:"
         )
-        yield Finding("shown" if np.any(rows["ci_high"] < 0) else "fact", lead, f"{'; '.join(texts)}.")
+        yield Conclusion("shown" if np.any(rows["ci_high"] < 0) else "fact", lead, f"{'; '.join(texts)}.")

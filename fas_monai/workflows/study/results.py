@@ -111,7 +111,7 @@ class Results:
 
     def costs_table(self) -> pd.DataFrame:
         rows = [
-            {"backbone": cell.backbone, "method": cell.method, **trial.run.record["costs"]}
+            {"backbone": cell.backbone, "method": cell.method, **trial.run.record.costs}
             for cell, trials in self.chosen.items()
             for trial in trials
             if cell.fraction == 1

@@ -137,7 +137,7 @@ class Scored:
 
 def task_of(run: Run) -> Task:
     """With the levels of the whole manifest, of which one split may lack some."""
-    return replace(run.settings.layout(), levels=run.record["settings"].get("levels", ())).make_task()
+    return replace(run.settings.layout(), levels=run.record.settings.get("levels", ())).make_task()
 
 
 def view_names(task: Task) -> list[str]:
@@ -160,7 +160,7 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
     if (table := table.select(rows)).frame.empty:
         return {}
     sites = [compact(of_run[rows], [run.name for run in runs], "site")] if split == "outside" else []
-    grades, thresholds, found = None, runs[0].record.get("thresholds"), {}
+    grades, thresholds, found = None, runs[0].record.thresholds, {}
     if task.agreement and task.is_ordered:
         true, predicted, names, _ = task.agreement
         grades = np.stack([read_classes(table.column(c), names, (), Problems("")) for c in (true, predicted)])
@@ -168,7 +168,7 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
         own: dict[str, Any] = {key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")}
         own |= {"score": view.score, "label": view.label, "replicates": replicates}
         threshold = thresholds[view.output] if thresholds and len(runs) == 1 else None
-        if threshold is not None and task.is_compound and not name and "cut_points" in runs[0].record:
+        if threshold is not None and task.is_compound and not name and runs[0].record.format_version >= 5:
             threshold, own["decision"] = None, "decision"
         options = Options.model_construct(threshold=threshold, **layout.audit_options() | own)
         try:
