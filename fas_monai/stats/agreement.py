@@ -24,13 +24,13 @@ class Agreement:
 
 
 def kappa(confusion: np.ndarray, quadratic: bool) -> np.ndarray:
-    """Of matrices along the last two axes. It is NaN where the true classes are all one, since it would always be 0.
+    """Cohen's kappa of confusion matrices in the last two axes, or NaN where only one true class occurs.
 
     >>> float(kappa(np.array([[3, 1], [1, 3]]), quadratic=False))
     0.5
     """
-    places = np.arange(confusion.shape[-1])
-    distance = np.subtract.outer(places, places)
+    codes = np.arange(confusion.shape[-1])
+    distance = np.subtract.outer(codes, codes)
     cost = distance**2 if quadratic else distance != 0
     true, predicted = confusion.sum(axis=-1), confusion.sum(axis=-2)
     by_chance = ((true @ cost) * predicted).sum(axis=-1) * (np.count_nonzero(true, axis=-1) > 1)
@@ -38,7 +38,7 @@ def kappa(confusion: np.ndarray, quadratic: bool) -> np.ndarray:
 
 
 def _kappa_estimate(values: np.ndarray) -> Estimate:
-    """It has no interval if the replicates do not vary, as when every prediction is right."""
+    """Kappa with its percentile interval, or with none if the replicates do not vary, as when all are right."""
     value, replicates = float(values[0]), values[1:][~np.isnan(values[1:])]
     if np.isnan(value) or len(replicates) < 2 or np.ptp(replicates) < 1e-12:
         return Estimate(value)
@@ -63,14 +63,14 @@ def agreements(
     parts: list[list[np.ndarray]] = [[] for _ in subsets]
     for weights in chain([np.ones((1, len(cell)))], bootstrap_weights(patient, replicates, rng)):
         columns = np.ascontiguousarray(weights.T, float)
-        for own, counter in zip(parts, cells, strict=True):
+        for chunks, counter in zip(parts, cells, strict=True):
             confusion = (counter @ columns).T.reshape(-1, classes, classes)
             accuracy = ratio(np.trace(confusion, axis1=1, axis2=2), confusion.sum(axis=(1, 2)))
-            own.append(np.stack([kappa(confusion, quadratic), accuracy]))
+            chunks.append(np.stack([kappa(confusion, quadratic), accuracy]))
     results = []
-    for rows, own in zip(subsets, parts, strict=True):
-        (kappas, accuracies), people = np.concatenate(own, axis=1), len(np.unique(patient[rows]))
+    for rows, chunks in zip(subsets, parts, strict=True):
+        (kappas, accuracies), patients = np.concatenate(chunks, axis=1), len(np.unique(patient[rows]))
         confusion = np.bincount(cell[rows], minlength=classes**2).reshape(classes, classes)
-        estimate = make_draws(accuracies, people, share_variance(people), rng).estimate
-        results.append(Agreement(confusion, people, _kappa_estimate(kappas), estimate))
+        estimate = make_draws(accuracies, patients, share_variance(patients), rng).estimate
+        results.append(Agreement(confusion, patients, _kappa_estimate(kappas), estimate))
     return results

@@ -14,7 +14,7 @@ from fas_monai.stats.power import auc_variance, share_variance
 from fas_monai.stats.resampling import bootstrap_weights
 from fas_monai.stats.roc import Curves, Ranking
 
-Threshold: TypeAlias = float | np.ndarray | None  # An array has each row's own.
+Threshold: TypeAlias = float | np.ndarray | None  # An array has one for each row.
 
 
 def decide(score: np.ndarray, threshold: Threshold) -> np.ndarray:
@@ -57,7 +57,7 @@ class ModelScores:
         return self.decided[rows] != 0
 
     def split(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the rows that are ranked, and the others."""
+        """Split `rows` into the ranked ones and the others."""
         return (rows, rows[:0]) if self.ranked is None else (rows[self.ranked[rows]], rows[~self.ranked[rows]])
 
 
@@ -69,18 +69,20 @@ class _Tally:
         self.model, self.rows, self.ranking = model, rows, Ranking(model.score, label, self.ranked)
         self.label, self.metrics = label, model.metrics
         positive, referred, is_retake = label[rows].astype(bool), model.refers(rows), np.isnan(model.decided[rows])
-        # Errors and rows without a score are few, so the other counts follow from these and from the curves' totals.
-        self.few = [others[label[others] == kind] for kind in (1, 0)] + [others[np.isnan(model.score[others])]]
-        self.few += [
+        # Only errors, retakes and unranked rows are summed, as they are few. The other counts follow by subtraction.
+        self.counted_rows = [others[label[others] == kind] for kind in (1, 0)] + [others[np.isnan(model.score[others])]]
+        self.counted_rows += [
             rows[kind] for kind in (positive & ~referred, ~positive & referred, is_retake, is_retake & positive)
         ]
         self.parts: list[dict[str, np.ndarray]] = []
 
     def add(self, weights: np.ndarray, curves: Curves, pooled: Callable[[float], np.ndarray]) -> None:
-        positives, negatives, ungradable, missed, false, *retakes = (weights[:, rows].sum(axis=1) for rows in self.few)
+        positives, negatives, ungradable, missed, false_alarms, *retakes = (
+            weights[:, rows].sum(axis=1) for rows in self.counted_rows
+        )
         positives, negatives = positives + curves.positives, negatives + curves.negatives
         counts = Counts(
-            curves, pooled, positives, negatives, ungradable, positives - missed, negatives - false, *retakes
+            curves, pooled, positives, negatives, ungradable, positives - missed, negatives - false_alarms, *retakes
         )
         values = {metric.name: metric.compute(counts) for metric in self.metrics}
         if self.model.probabilities:
@@ -92,7 +94,7 @@ class _Tally:
 
     def draws(self, patient: np.ndarray, rng: np.random.Generator) -> dict[str, Draws]:
         @cache
-        def people(scored: bool, side: str) -> int:
+        def patients(scored: bool, side: str) -> int:
             rows = self.ranked if scored else self.rows
             positive, referred = self.label[rows].astype(bool), self.model.refers(rows)
             sides = {"positive": positive, "negative": ~positive, "referred": referred, "cleared": ~referred}
@@ -102,10 +104,10 @@ class _Tally:
         noise, result = values.get("calibration_noise"), {}
         for metric in self.metrics:
             if metric.rests_on == "rarer class":
-                classes = people(metric.needs_a_score, "positive"), people(metric.needs_a_score, "negative")
+                classes = patients(metric.needs_a_score, "positive"), patients(metric.needs_a_score, "negative")
                 cases, variance = min(classes), auc_variance(*classes)
             else:
-                variance = share_variance(cases := people(metric.needs_a_score, metric.rests_on))
+                variance = share_variance(cases := patients(metric.needs_a_score, metric.rests_on))
             result[metric.name] = make_draws(values[metric.name], cases, variance, rng, metric.is_average)
         if self.model.in_folds:
             result["auc"] = replace(result["auc"], estimate=allowing_for_folds(result["auc"].estimate))
@@ -138,4 +140,4 @@ def bootstrap(
                 tally.add(weights, Curves(tally.ranking, weights), pooled)
         progress(len(weights) if i else 0)
     rng = np.random.default_rng([seed, 1])
-    return [[tally.draws(patient, rng) for tally in own] for own in tallies]
+    return [[tally.draws(patient, rng) for tally in of_model] for of_model in tallies]

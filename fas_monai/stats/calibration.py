@@ -18,9 +18,9 @@ def _bin_sums(sorted_scores: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def brier_and_excess(curves: Curves) -> tuple[np.ndarray, np.ndarray]:
-    """The Brier score, and each bin's predicted less observed positives as a share of all rows.
+    """The Brier score, and for each bin (predicted positives - observed positives) / all rows.
 
-    The calibration error is the sum of the latter's absolute values.
+    The expected calibration error is the sum of the bins' absolute values.
     """
     ranking, rows = curves.ranking, curves.positives + curves.negatives
     squares, excess = np.zeros(len(rows)), np.zeros((len(rows), BINS))

@@ -19,7 +19,7 @@ _LARGEST_Z = 37.0  # The p-value of a larger one underflows.
 
 
 def correlations(metrics: list[Draws], extra_variance: float = 0.0) -> np.ndarray:
-    """Of the metrics' replicates, lowered so that the variance of each difference grows by `extra_variance`."""
+    """The replicates' correlation matrix, lowered so that the variance of each difference grows by `extra_variance`."""
     covariance = np.cov([metric.widened[1:] for metric in metrics])
     spread = np.sqrt(np.maximum(np.diag(covariance), 1e-24))
     return np.clip((covariance - extra_variance / 2) / np.outer(spread, spread), -1, 1)

@@ -1,4 +1,4 @@
-"""Whether two samples of scores or features have one mean, from their moments alone."""
+"""A test of equal means for two samples of scores or features, from their moments alone."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ _LARGEST_LOGIT = 12
 
 
 def sketch(features: np.ndarray) -> np.ndarray:
-    """The last axis as 16 sums with random signs. The signs are the same everywhere, since sketches are stored."""
+    """A random projection of the last axis to 16 values. The signs are fixed, since sketches are stored."""
     width = features.shape[-1]
     bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"fas_monai").digest(width * SKETCH_SIZE // 8), np.uint8))
     return (features @ (2.0 * bits.reshape(width, SKETCH_SIZE) - 1) / np.sqrt(width)).astype("<f4")
@@ -24,7 +24,7 @@ def log_odds(probability: Any) -> np.ndarray:
 
 
 class Moments(NamedTuple):
-    """Of `n` independent rows, such as patients."""
+    """The mean and covariance of `n` independent rows, such as patients."""
 
     n: int
     mean: np.ndarray
@@ -46,7 +46,7 @@ class Moments(NamedTuple):
 
 
 class Shift(NamedTuple):
-    """`size` is the Mahalanobis distance of the means without its share from chance. It has a sign in one dimension."""
+    """`size` is the bias-corrected Mahalanobis distance between the means, or in one dimension Cohen's d."""
 
     size: float
     p: float
@@ -57,7 +57,7 @@ def shift(before: Moments, after: Moments) -> Shift:
 
     In one dimension it is Welch's t-test. Directions in which neither sample varies are left out.
     """
-    errors = [own.covariance / own.n for own in (before, after)]
+    errors = [sample.covariance / sample.n for sample in (before, after)]
     variances, axes = np.linalg.eigh(errors[0] + errors[1])
     varying = variances > max(1e-9 * variances.max(), 1e-24)
     if not (rank := int(varying.sum())):
@@ -65,12 +65,14 @@ def shift(before: Moments, after: Moments) -> Shift:
     whiten, difference = axes[:, varying] / np.sqrt(variances[varying]), after.mean - before.mean
     gap, shares = difference @ whiten, [whiten.T @ error @ whiten for error in errors]
     spread = sum(
-        (np.trace(share @ share) + np.trace(share) ** 2) / (own.n - 1)
-        for share, own in zip(shares, (before, after), strict=True)
+        (np.trace(share @ share) + np.trace(share) ** 2) / (sample.n - 1)
+        for share, sample in zip(shares, (before, after), strict=True)
     )
-    freedom = (rank + rank**2) / spread
-    p = special.fdtrc(rank, freedom - rank + 1, gap @ gap * (freedom - rank + 1) / (freedom * rank))
-    pooled = sum((own.n - 1) * own.n * share for share, own in zip(shares, (before, after), strict=True))
+    degrees_of_freedom = (rank + rank**2) / spread
+    p = special.fdtrc(
+        rank, degrees_of_freedom - rank + 1, gap @ gap * (degrees_of_freedom - rank + 1) / (degrees_of_freedom * rank)
+    )
+    pooled = sum((sample.n - 1) * sample.n * share for share, sample in zip(shares, (before, after), strict=True))
     inverse = np.linalg.inv(pooled / (before.n + after.n - 2))
     if len(difference) == 1:
         return Shift(float(np.sign(difference[0]) * np.sqrt(gap @ inverse @ gap)), float(p))

@@ -16,8 +16,8 @@ from scipy.special import betainc
 
 from fas_monai.stats.groups import Groups
 
-# Few misses say little about how often a patient's eyes are missed together. The worst case, that they always are,
-# weighs as much as this many misses.
+# With few misses the design effect is poorly estimated. It is shrunk toward the worst case, in which a patient's eyes
+# are always missed together, with a prior that weighs as much as this many misses.
 _WORST_CASE_WEIGHT = 5
 
 
@@ -63,16 +63,16 @@ def patients_needed(sensitivity: float, confidence: float = 0.95) -> int:
 
 
 def _design_effect(missed: np.ndarray, patient: np.ndarray, worst: float) -> float:
-    """How many of these rows are worth one independent case."""
+    """The design effect of clustering by patient: how many rows are worth one independent case."""
     share, misses = missed.mean(), int(missed.sum())
     if not 0 < share < 1:
         return worst
-    seen = (np.bincount(patient, missed - share) ** 2).sum() / (len(missed) * share * (1 - share))
-    return float(np.clip((misses * seen + _WORST_CASE_WEIGHT * worst) / (misses + _WORST_CASE_WEIGHT), 1, worst))
+    estimated = (np.bincount(patient, missed - share) ** 2).sum() / (len(missed) * share * (1 - share))
+    return float(np.clip((misses * estimated + _WORST_CASE_WEIGHT * worst) / (misses + _WORST_CASE_WEIGHT), 1, worst))
 
 
 def _bound(score: np.ndarray, patient: np.ndarray, sensitivity: float, confidence: float) -> Bound:
-    """Of positive rows."""
+    """The bound for one set of positive rows."""
     _, patient, sizes = np.unique(patient, return_inverse=True, return_counts=True)
     rows, fewest = len(score), patients_needed(sensitivity, confidence)
     if not rows:
@@ -121,5 +121,7 @@ def sensitivity_floor(
     def bound(rows: np.ndarray) -> Bound:
         return _bound(score[rows], patient[rows], sensitivity, confidence)
 
-    own = {name: bound(positive & (groups.codes == code)) for code, name in enumerate(groups.names)} if groups else {}
-    return Floor(bound(positive), own)
+    by_group = (
+        {name: bound(positive & (groups.codes == code)) for code, name in enumerate(groups.names)} if groups else {}
+    )
+    return Floor(bound(positive), by_group)

@@ -42,12 +42,12 @@ def fold(value: Any) -> str:
 
 
 def meaning(value: Any) -> str:
-    """As `fold`, and F is Female too."""
+    """As `fold`, with synonyms merged: "F" and "Woman" both give "female"."""
     return _MEANING.get(key := fold(value), key)
 
 
 def missing_values(unknown: Iterable[Any] = (), known: Iterable[Any] = ()) -> set[str]:
-    """The meanings that stand for an unknown group, with more of them in `unknown` and exceptions in `known`."""
+    """The values, as `meaning` gives them, that mark an unknown group. `unknown` adds some and `known` removes some."""
     return {*MISSING, *map(meaning, unknown)} - ({*map(meaning, known)} - {""})
 
 

@@ -32,12 +32,13 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Draws:
-    """A metric of one set of rows, which rests on `cases` patients.
+    """The bootstrap distribution of one metric on one set of rows. `cases` is the number of patients behind it.
 
-    `plain` holds the observed value and then the bootstrap's replicates. `widened` is the same unless the cases are
-    `few`. Then normal noise makes the replicates as wide as the interval, for the summaries computed from them.
-    A metric that is no average over cases has `is_average` false. Its standard error does not shrink near 0 and 1, as
-    the logit interval assumes, so its interval spans the replicates' percentiles and the score interval.
+    `plain` holds the observed value, followed by the replicates. `widened` is the same, except that with `few` cases
+    normal noise is added until the replicates are as wide as the interval. Summaries over groups use `widened`.
+
+    `is_average` is false for a metric that is not a mean over cases, such as the calibration error. The logit interval
+    does not suit it, so its interval spans the percentile interval and the score interval.
     """
 
     estimate: Estimate
@@ -49,7 +50,7 @@ class Draws:
 
     @property
     def few(self) -> bool:
-        """Whether the bootstrap cannot be trusted alone: few patients, less than one patient's errors, or no spread."""
+        """Whether the bootstrap alone is unreliable: few patients, less than one patient's errors, or no spread."""
         errors = min(self.plain[0], 1 - self.plain[0]) * self.cases
         return bool(self.cases < FEWEST_PATIENTS or errors < 1 - _ROUNDING or np.ptp(self.plain[1:]) < _ROUNDING)
 
@@ -91,36 +92,39 @@ def make_draws(
     draws = Draws(Estimate(), plain, plain, cases, variance, is_average)
     low, high = draws.limit(np.array([-Z95, Z95])).tolist()
     if draws.few:
-        lacking = max((max(value - low, high - value) / Z95) ** 2 - plain[1:].var(), 0)
-        widened = plain + np.sqrt(lacking) * np.r_[0, rng.standard_normal(len(plain) - 1)]
+        missing_variance = max((max(value - low, high - value) / Z95) ** 2 - plain[1:].var(), 0)
+        widened = plain + np.sqrt(missing_variance) * np.r_[0, rng.standard_normal(len(plain) - 1)]
     return replace(draws, estimate=Estimate(value, float(widened[1:].std(ddof=1)), low, high), widened=widened)
 
 
 def allowing_for_folds(auc: Estimate) -> Estimate:
-    """The interval of an AUC that is pooled over folds, unless it is clear of chance.
+    """Widen the interval of a cross-validated AUC by sqrt(2), if the wider interval includes 0.5.
 
-    Each fold's model learns from the other folds' test patients. So a chance likeness of two patients counts twice,
-    with each as the tested one. Without signal that is all there is, and the variance is up to twice the bootstrap's.
+    Each fold's model is trained on the other folds' test patients, so a chance resemblance between two patients counts
+    twice, once with each as the test case. With no true signal, the variance is then up to twice the bootstrap's.
     """
     low, high = (auc.value + 2**0.5 * (end - auc.value) for end in (auc.low, auc.high))
     return replace(auc, se=2**0.5 * auc.se, low=max(low, 0.0), high=min(high, 1.0)) if low <= 0.5 <= high else auc
 
 
 def less_noise(estimate: Estimate, noise: np.ndarray) -> Estimate:
-    """Give a sum of absolute values its lower end. `noise` is the same sum over each replicate's errors."""
+    """Set the lower limit of a sum of absolute values to the estimate minus the 97.5th percentile of `noise`.
+
+    `noise` is the same sum over each replicate's deviations from the observed values.
+    """
     return replace(estimate, low=max(estimate.value - float(np.nanquantile(noise, 0.975)), 0.0))
 
 
-def _side_by_side(groups: Sequence[Draws]) -> np.ndarray:
+def _stacked(groups: Sequence[Draws]) -> np.ndarray:
     return np.stack([group.widened for group in groups], axis=-1)
 
 
 def worst(groups: Sequence[Draws]) -> Estimate:
-    """The lowest group's value. Its interval runs from the lowest of the lower limits to the lowest of the upper ones.
+    """The lowest group's value. Its interval runs from the lowest lower limit to the lowest upper limit.
 
-    Any one group's upper limit can make it too low, so those hold for all groups at once (Bonferroni).
+    The upper limits are Bonferroni-adjusted, since the minimum is too low if any one of them is.
     """
-    draws, z = worst_group(_side_by_side(groups)), ndtri([1 - 0.025 / len(groups)])
+    draws, z = worst_group(_stacked(groups)), ndtri([1 - 0.025 / len(groups)])
     low, high = (
         min(group.estimate.low for group in groups),
         min(max(g.limit(z).item(), g.estimate.high) for g in groups),
@@ -129,8 +133,8 @@ def worst(groups: Sequence[Draws]) -> Estimate:
 
 
 def equity(overall: Draws, groups: Sequence[Draws]) -> Estimate:
-    """The equity-scaled figure."""
-    values = _side_by_side(groups)
+    """The equity-scaled metric with its interval."""
+    values = _stacked(groups)
     gaps = values - overall.plain[:, None]
     least_gap = max(summed_gaps(gaps[0]) - np.quantile(summed_gaps(gaps[1:] - gaps[0]), 0.9), 0)
     draws, high = equity_scaled(overall.widened, values), float(scaled(overall.estimate.high, least_gap))
@@ -139,8 +143,11 @@ def equity(overall: Draws, groups: Sequence[Draws]) -> Estimate:
 
 
 def relative(measure: Callable[[np.ndarray], np.ndarray], auc: Draws, groups: Sequence[Draws]) -> Estimate:
-    """A disparity. It has no standard error or upper end if the model may be no better than chance."""
-    table = _side_by_side(groups)
+    """A disparity, which is a spread of the groups' AUCs over (AUC - 0.5), with its interval.
+
+    It has no standard error or upper limit if the model may be no better than chance.
+    """
+    table = _stacked(groups)
     draws = disparity(measure(table), auc.plain)
     if np.isnan(draws[0]):
         return Estimate()

@@ -49,23 +49,23 @@ def fit_logistic(
         priors: each coefficient's standard deviation about zero, which broadcasts to the result. Zero fixes it.
         offset: of shape (rows,).
     """
-    # In these units every coefficient has a like curvature, so that one search serves all the models.
-    unit = priors / np.sqrt(1 + 0.1 * priors**2 * (weights @ design**2))
-    penalty = np.divide(unit, priors, out=np.ones(unit.shape), where=priors > 0) ** 2
+    # A diagonal preconditioner: it evens out the curvature, so that one run of L-BFGS fits all the models.
+    scale = priors / np.sqrt(1 + 0.1 * priors**2 * (weights @ design**2))
+    penalty = np.divide(scale, priors, out=np.ones(scale.shape), where=priors > 0) ** 2
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        point = flat.reshape(unit.shape)
-        logits = offset + (point * unit) @ design.T
+        point = flat.reshape(scale.shape)
+        logits = offset + (point * scale) @ design.T
         value = (weights * cross_entropy(logits, targets)).sum() + (penalty * point**2).sum() / 2
-        return value, ((weights * (expit(logits) - targets)) @ design * unit + penalty * point).ravel()
+        return value, ((weights * (expit(logits) - targets)) @ design * scale + penalty * point).ravel()
 
     options = {"gtol": 1e-4, "ftol": 0, "maxiter": 500, "maxcor": 5}
-    found = minimize(objective, np.zeros(unit.size), jac=True, method="L-BFGS-B", options=options)
-    return found.x.reshape(unit.shape) * unit
+    result = minimize(objective, np.zeros(scale.size), jac=True, method="L-BFGS-B", options=options)
+    return result.x.reshape(scale.shape) * scale
 
 
 def patient_folds(patient: np.ndarray, label: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
-    """Each row's fold. Patients are dealt out in the order of their share of positive rows, so the folds are alike."""
+    """Each row's fold, grouped by patient and stratified by the patient's share of positive rows."""
     patient = np.unique(patient, return_inverse=True)[1]
     share = np.bincount(patient, label) / np.bincount(patient)
     return (np.argsort(np.lexsort([rng.random(len(share)), share])) % folds)[patient]

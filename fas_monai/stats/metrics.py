@@ -18,7 +18,7 @@ GRADABLE = "gradable_share"
 
 @dataclass(frozen=True)
 class Counts:
-    """One set of rows, with a value for each bootstrap replicate.
+    """The confusion counts and ROC curves of one set of rows, with a value for each bootstrap replicate.
 
     `curves` hold the rows that have a score. The counts include retakes, as referred. `hits` and `clears` are the
     true positives and true negatives. `pooled` gives everyone's threshold at a specificity.
@@ -58,7 +58,7 @@ class AuditMetric:
         needs: what the table or the flags must give.
         table: the caption of the report's table that shows it.
         has_gap: whether each group also gets its value minus everyone's.
-        rests_on: the rows whose patients decide whether there are too few for the bootstrap alone.
+        rests_on: the rows in its denominator. With few patients among them, the score interval is used too.
         is_average: whether it is a mean over cases or pairs of them, as a share and the AUC are, and so gets the logit
             interval.
     """

@@ -19,7 +19,7 @@ def paired_difference(a: np.ndarray, b: np.ndarray) -> Estimate:
 
 
 def holm(p: np.ndarray) -> np.ndarray:
-    """Holm's adjusted p-values. A NaN is no test.
+    """Holm's adjusted p-values. NaN values are not counted as tests.
 
     >>> holm(np.array([0.04, 0.01, np.nan, 0.03])).round(2).tolist()
     [0.06, 0.03, nan, 0.06]

@@ -14,7 +14,7 @@ import numpy as np
 from fas_monai.stats.difference import around_ellipse, correlations
 from fas_monai.stats.intervals import Draws, Estimate
 
-# The two errors of a decision share one 5%, or a fair model would show a gap in one of them twice as often.
+# Sensitivity and specificity split the 5% (Bonferroni). Otherwise a fair model would show a gap twice as often.
 _LEVELS = {"sensitivity": 0.025, "specificity": 0.025}
 
 
@@ -30,7 +30,7 @@ class Pairs:
         return Estimate(float(self.difference[higher, lower]), low=ends[0], high=ends[1])
 
     def ranked(self) -> list[tuple[int, int]]:
-        """Each pair once as (higher, lower), from the one whose gap is most surely large."""
+        """Each pair once as (higher, lower), sorted by the lower end of its interval, largest first."""
         pairs = [(i, j) if self.difference[i, j] >= 0 else (j, i) for i in range(len(self.low)) for j in range(i)]
         return sorted(pairs, key=lambda pair: -self.low[pair])
 
@@ -41,7 +41,7 @@ class Pairs:
 
 
 def _critical_value(errors: np.ndarray, level: float) -> float:
-    """`errors` has a row for each group and a column for each replicate."""
+    """The max-t critical value. `errors` has a row for each group and a column for each replicate."""
     largest = np.zeros(errors.shape[1])
     for i in range(1, len(errors)):
         differences = errors[:i] - errors[i]
@@ -51,7 +51,10 @@ def _critical_value(errors: np.ndarray, level: float) -> float:
 
 
 def all_pairs(groups: Sequence[Draws], metric: str, views: int = 1) -> Pairs:
-    """Of two groups or more, each of which has the metric. The level is shared among this many `views`."""
+    """The intervals of two or more groups, all of which must have a value for the metric.
+
+    `views` is the number of outputs that the audit tests, such as findings. The 5% is divided among them (Bonferroni).
+    """
     values = np.array([group.estimate.value for group in groups])
     errors = np.array([group.widened[1:] for group in groups]) - values[:, None]
     critical = _critical_value(errors, _LEVELS.get(metric, 0.05) / views)
@@ -66,5 +69,5 @@ def widest_range(metrics: Mapping[str, Sequence[Draws]]) -> Estimate:
     """The range of the groups' values. Of several metrics, it is the largest."""
     ranges = [all_pairs(groups, metric).range for metric, groups in metrics.items()]
     replicates = np.max([np.ptp([g.widened[1:] for g in groups], axis=0) for groups in metrics.values()], axis=0)
-    value, low, high = np.max([(own.value, own.low, own.high) for own in ranges], axis=0).tolist()
+    value, low, high = np.max([(estimate.value, estimate.low, estimate.high) for estimate in ranges], axis=0).tolist()
     return Estimate(value, float(replicates.std(ddof=1)), low, high)

@@ -1,4 +1,4 @@
-"""What can be said from counts alone: score intervals, and the cases that a gap needs to show."""
+"""Score intervals and sample sizes, which need only counts."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Variance = Callable[[np.ndarray], np.ndarray]
 
 
 def patients_by_class(labels: np.ndarray, patient: np.ndarray) -> tuple[int, int]:
-    """How many have a negative row, and how many a positive one."""
+    """The number of patients with a negative row, and the number with a positive one."""
     return len(set(patient[labels == 0])), len(set(patient[labels == 1]))
 
 
@@ -44,7 +44,7 @@ def score_interval(value: float, variance: Variance) -> tuple[float, float]:
 
 
 def positives_needed(auc: float, prevalence: float, gap: float = 0.05) -> int:
-    """Positive cases with which a group `gap` below `auc` is told from it at the 5% level, 4 times in 5.
+    """The positive cases with which a group's AUC `gap` below `auc` is detected at the 5% level with 80% power.
 
     It uses Hanley and McNeil's variance for large samples, and is rounded up to a multiple of 10.
     """

@@ -16,7 +16,10 @@ def at_least(share: float, total: np.ndarray | int) -> np.ndarray:
 
 
 class Ranking:
-    """Some rows of a table, sorted by score once."""
+    """The given `rows` of a table, split by class and sorted by score, for reuse under many sets of weights.
+
+    For each positive row, `below` counts the negative rows with a lower score, and `not_above` includes the ties.
+    """
 
     def __init__(self, score: np.ndarray, label: np.ndarray, rows: np.ndarray) -> None:
         rows = rows[np.argsort(score[rows], kind="stable")]
@@ -48,26 +51,26 @@ class Curves:
     def auc(self) -> np.ndarray:
         """Mann-Whitney, with ties counted half. The pairs are counted in integers, so it is exact."""
         total, ranking = self.negatives_up_to, self.ranking
-        twice_beaten = total.take(ranking.below, axis=1) + total.take(ranking.not_above, axis=1)
-        pairs = np.einsum("ij,ij->i", self.positive_weights, twice_beaten, dtype=np.int64)
+        twice_concordant = total.take(ranking.below, axis=1) + total.take(ranking.not_above, axis=1)
+        pairs = np.einsum("ij,ij->i", self.positive_weights, twice_concordant, dtype=np.int64)
         return ratio(pairs, 2 * self.positives * self.negatives)
 
     def threshold_at(self, specificity: float) -> np.ndarray:
         """The lowest threshold with this specificity or more. A score at or above a threshold is positive."""
         needed = at_least(specificity, self.negatives)
-        place = [total.searchsorted(np.int32(n)) for total, n in zip(self.negatives_up_to, needed, strict=True)]
+        index = [total.searchsorted(np.int32(n)) for total, n in zip(self.negatives_up_to, needed, strict=True)]
         scores = self.ranking.negative_scores
         if not len(scores):
             return np.full(len(needed), np.nan)
-        return np.where(self.negatives > 0, np.nextafter(scores[np.subtract(place, 1)], np.inf), np.nan)
+        return np.where(self.negatives > 0, np.nextafter(scores[np.subtract(index, 1)], np.inf), np.nan)
 
     def true_positives(self, threshold: np.ndarray | float) -> np.ndarray:
-        place = np.searchsorted(self.ranking.positive_scores, threshold)
-        return self.positives - self.positives_up_to[np.arange(len(self.positives)), place]
+        index = np.searchsorted(self.ranking.positive_scores, threshold)
+        return self.positives - self.positives_up_to[np.arange(len(self.positives)), index]
 
     def true_negatives(self, threshold: np.ndarray | float) -> np.ndarray:
-        place = np.searchsorted(self.ranking.negative_scores, threshold)
-        return self.negatives_up_to[np.arange(len(self.negatives)), place]
+        index = np.searchsorted(self.ranking.negative_scores, threshold)
+        return self.negatives_up_to[np.arange(len(self.negatives)), index]
 
     def sensitivity(self, threshold: np.ndarray | float) -> np.ndarray:
         return np.where(np.isnan(threshold), np.nan, ratio(self.true_positives(threshold), self.positives))
@@ -81,7 +84,9 @@ def observed(score: np.ndarray, label: np.ndarray, rows: np.ndarray) -> Curves:
 def roc_points(score: np.ndarray, label: np.ndarray, most: int = 400) -> tuple[np.ndarray, np.ndarray]:
     """False and true positive rates at up to about `most` thresholds, for drawing."""
     negatives, positives = np.sort(score[label == 0]), np.sort(score[label == 1])
-    picked = [own[:: max(2 * len(own) // most, 1)] for own in (negatives, positives)]
-    cuts = np.unique(np.concatenate([*picked, [np.inf]]))
-    cuts = np.unique(np.r_[cuts, np.nextafter(cuts, np.inf)])
-    return 1 - np.searchsorted(negatives, cuts) / len(negatives), 1 - np.searchsorted(positives, cuts) / len(positives)
+    thinned = [scores[:: max(2 * len(scores) // most, 1)] for scores in (negatives, positives)]
+    thresholds = np.unique(np.concatenate([*thinned, [np.inf]]))
+    thresholds = np.unique(np.r_[thresholds, np.nextafter(thresholds, np.inf)])
+    return 1 - np.searchsorted(negatives, thresholds) / len(negatives), 1 - np.searchsorted(
+        positives, thresholds
+    ) / len(positives)

@@ -10,7 +10,7 @@ def _rows(mask: np.ndarray | np.bool_) -> str:
 
 
 def _log_odds(logits: np.ndarray) -> np.ndarray:
-    """These rank as the softmax does, which would round confident rows to 1 and tie them."""
+    """Each class's log-odds. They rank as the softmax does, without rounding confident rows to ties at 1."""
     logits = logits - logits.max(axis=1, keepdims=True)
     others = [logsumexp(np.delete(logits, column, axis=1), axis=1) for column in range(logits.shape[1])]
     return logits - np.stack(others, axis=1)

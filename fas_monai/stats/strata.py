@@ -21,17 +21,17 @@ def stratified_aucs(
 
     That is the covariate-adjusted AUC of Janes and Pepe (2009). A stratum that lacks a class is left out.
     """
-    sets, kinds = [np.arange(len(label)), *subsets], np.unique(strata)
-    parts = [rows[strata[rows] == kind] for rows in sets for kind in kinds]
+    sets, levels = [np.arange(len(label)), *subsets], np.unique(strata)
+    parts = [rows[strata[rows] == level] for rows in sets for level in levels]
     ((_, *tallies),) = bootstrap([ModelScores(score)], label, patient, parts, replicates, 0, int)
-    found, rng = [], np.random.default_rng(0)
-    for start in range(0, len(parts), len(kinds)):
-        places = [place for place in range(start, start + len(kinds)) if tallies[place]["auc"].defined] or [start]
-        if len(places) == 1:
-            found.append(tallies[places[0]]["auc"])
+    aucs, rng = [], np.random.default_rng(0)
+    for start in range(0, len(parts), len(levels)):
+        indices = [i for i in range(start, start + len(levels)) if tallies[i]["auc"].defined] or [start]
+        if len(indices) == 1:
+            aucs.append(tallies[indices[0]]["auc"])
             continue
-        weights, rows = [label[parts[place]].sum() for place in places], np.concatenate([parts[p] for p in places])
-        values = np.average([tallies[place]["auc"].plain for place in places], axis=0, weights=weights)
+        weights, rows = [label[parts[i]].sum() for i in indices], np.concatenate([parts[i] for i in indices])
+        values = np.average([tallies[i]["auc"].plain for i in indices], axis=0, weights=weights)
         negative, positive = patients_by_class(label[rows], patient[rows])
-        found.append(make_draws(values, min(negative, positive), auc_variance(positive, negative), rng))
-    return found
+        aucs.append(make_draws(values, min(negative, positive), auc_variance(positive, negative), rng))
+    return aucs

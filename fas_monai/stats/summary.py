@@ -58,7 +58,7 @@ def summarise(scores: np.ndarray, labels: np.ndarray, groups: Groups) -> dict[st
         result["classes"] = [_named(table, size, groups.names) for table, size in zip(tables, sizes, strict=True)]
     if np.isnan(result["auc"]):
         warnings.warn("AUC is undefined: the labels do not hold every class.", stacklevel=4)
-    elif undefined := [name for name, own in result["groups"].items() if np.isnan(own["auc"])]:
+    elif undefined := [name for name, figures in result["groups"].items() if np.isnan(figures["auc"])]:
         warnings.warn(f"These groups lack a class, have no AUC and are left out of ES-AUC: {undefined}.", stacklevel=4)
     elif not groups.names:
         warnings.warn("ES-AUC is undefined: every sample's group is unknown.", stacklevel=4)
@@ -66,7 +66,7 @@ def summarise(scores: np.ndarray, labels: np.ndarray, groups: Groups) -> dict[st
 
 
 def _mean(values: np.ndarray) -> np.ndarray:
-    """Along the last axis, without the NaN values."""
+    """The mean over the last axis, ignoring NaN."""
     return ratio(np.nansum(values, axis=-1), (~np.isnan(values)).sum(axis=-1))
 
 
