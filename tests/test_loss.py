@@ -145,6 +145,22 @@ def test_the_slow_state_resumes_exactly_between_two_updates():
     torch.testing.assert_close(restored.state_dict(), fas.state_dict(), rtol=0, atol=0)
 
 
+def test_counters_that_a_release_stored_under_other_keys_keep_their_values():
+    feed(fas := wrapper(), [3.0, -3.0], steps=45, batch=16)
+    fas.samples_absent[0] = 7
+    state = nn.ModuleDict({"fas": fas}).state_dict()
+    stored = dict(state)
+    for old, new in (
+        ("fas.waiting", "fas.samples_since_update"),
+        ("fas.away", "fas.samples_absent"),
+        ("fas.giving_up.in_vain", "fas.giving_up.failing_samples"),
+    ):
+        stored[old] = stored.pop(new)
+        assert stored[old].any()
+    (restored := nn.ModuleDict({"fas": wrapper()})).load_state_dict(stored)
+    torch.testing.assert_close(restored.state_dict(), state, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("shape", [(16,), (16, 1)])
 def test_a_step_dispatches_at_most_60_operations(shape):
     assert operations_per_step(shape) <= 60

@@ -31,10 +31,10 @@ def _read(data: Sequence[Mapping[str, Any]], attribute: str | Sequence[str]) -> 
 
 
 def _with_codes_of(names: Sequence[str], groups: Groups) -> list[int]:
-    place = {key_of_name(as_text(name)): code for code, name in enumerate(names)}
-    if new := [name for name in groups.names if key_of_name(name) not in place]:
+    code_of = {key_of_name(as_text(name)): code for code, name in enumerate(names)}
+    if new := [name for name in groups.names if key_of_name(name) not in code_of]:
         raise ValueError(f"The groups {new} are not among the names {list(names)}.")
-    codes = [*(place[key_of_name(name)] for name in groups.names), UNKNOWN]
+    codes = [*(code_of[key_of_name(name)] for name in groups.names), UNKNOWN]
     return [codes[code] for code in groups.codes]
 
 

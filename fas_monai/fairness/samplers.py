@@ -139,8 +139,8 @@ class GroupStratifiedBatchSampler(_GroupSampler, Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         rng = self._next_generator()
         # Spacing each group evenly along the epoch gives any stretch of it the same proportions.
-        places = np.concatenate([(np.arange(len(cell)) + rng.random()) / len(cell) for cell in self._cells])
-        order = np.concatenate([rng.permutation(cell) for cell in self._cells])[np.argsort(places)]
+        positions = np.concatenate([(np.arange(len(cell)) + rng.random()) / len(cell) for cell in self._cells])
+        order = np.concatenate([rng.permutation(cell) for cell in self._cells])[np.argsort(positions)]
         order = np.resize(order, self._length * self.num_replicas)
         step = self.batch_size * self.num_replicas
         for start in range(0, len(self) * step, step):

@@ -24,7 +24,7 @@ _GROUP, _INDEX = "fas_group", "fas_index"
 def _data_list(dataset: Any) -> Sequence[Mapping[str, Any]]:
     if isinstance(dataset, Subset):
         items = _data_list(dataset.dataset)
-        return [items[place] for place in dataset.indices]
+        return [items[index] for index in dataset.indices]
     # SmartCacheDataset changes which item an index gives.
     in_order = isinstance(dataset, Dataset) and not isinstance(dataset, SmartCacheDataset)
     if not in_order or len(dataset) != len(dataset.data) or not all(isinstance(i, Mapping) for i in dataset.data):
@@ -52,9 +52,12 @@ class _Grouped(TorchDataset):
     def __getitem__(self, index: int) -> Any:
         item, added = self.dataset[index], self.added[index]
 
-        def grouped(own: Mapping[str, Any]) -> dict[str, Any]:
+        def grouped(sample: Mapping[str, Any]) -> dict[str, Any]:
             # A key that the transforms dropped stays out, or the items of a batch would differ in their keys.
-            return {**own, **{key: value for key, value in added.items() if key in own or key in (_GROUP, _INDEX)}}
+            return {
+                **sample,
+                **{key: value for key, value in added.items() if key in sample or key in (_GROUP, _INDEX)},
+            }
 
         return list(map(grouped, item)) if isinstance(item, list) else grouped(item)
 

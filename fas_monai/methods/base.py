@@ -1,4 +1,4 @@
-"""What a method can change in a run, and the register of the methods."""
+"""The base class of the training methods, and their registry."""
 
 import importlib.util
 import sys
@@ -25,7 +25,7 @@ class Samples:
     """The training split, in the order of each item's `index`.
 
     Attributes:
-        groups: each sample's group, as its place in `names`, or -1 if it is unknown.
+        groups: each sample's group, as its index in `names`, or -1 if it is unknown.
         targets: a row for each sample and a column for each output, with NaN where there is no label.
         seed: the run's.
         epochs: how many the run takes.
@@ -50,9 +50,9 @@ class GroupHandOver:
         self.loss = loss
 
     def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.ITERATION_STARTED, self._hand_over)
+        engine.add_event_handler(Events.ITERATION_STARTED, self._set_batch)
 
-    def _hand_over(self, engine: Any) -> None:
+    def _set_batch(self, engine: Any) -> None:
         self.loss.set_batch(engine.state.batch["group"])
 
 
@@ -70,7 +70,10 @@ class Method(Flags):
     needs_group_in_use: ClassVar[bool] = False
 
     def check(self, epochs: int, trains_features: bool) -> None:
-        """Raise `InputError` for a run that it cannot train. Only a frozen backbone under a linear head trains none."""
+        """Raise `InputError` for a run that the method cannot train.
+
+        `trains_features` is false only for a frozen backbone under a linear head.
+        """
 
     def wrap(self, network: Calibrated, num_groups: int) -> Calibrated:
         """The network to train and to store. A model whose method wraps it cannot be exported."""
@@ -104,7 +107,7 @@ class Method(Flags):
 
 M = TypeVar("M", bound=type[Method])
 METHODS: dict[str, type[Method]] = {}
-_loaded: dict[str, str] = {}  # A study reads the flags of each of its runs, and must not run a file for each.
+_loaded: dict[str, str] = {}  # Each plugin's checksum, so that a study does not execute it again for every run.
 
 
 def register(method: M) -> M:
@@ -125,9 +128,9 @@ def load_plugins(files: Iterable[Path]) -> None:
         spec = importlib.util.spec_from_file_location(f"fas_monai_plugin_{file.stem}", file)
         if not (file.is_file() and spec and spec.loader):
             raise InputError(f"--plugin {file} is not a Python file.")
-        if _loaded.get(spec.name) != (own := sha256(file)) or not any(
+        if _loaded.get(spec.name) != (checksum := sha256(file)) or not any(
             m.__module__ == spec.name for m in METHODS.values()
         ):
             sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
-            _loaded[spec.name] = own
+            _loaded[spec.name] = checksum

@@ -51,7 +51,7 @@ class FASHandler:
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
-        engine.add_event_handler(Events.ITERATION_STARTED, self._hand_over)
+        engine.add_event_handler(Events.ITERATION_STARTED, self._set_batch)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._report)
 
@@ -59,7 +59,7 @@ class FASHandler:
         # Rows: labelled samples, summed loss, summed weight. The last column is the unknown group.
         self._totals = torch.zeros(3, self.loss.num_groups + 1)
 
-    def _hand_over(self, engine: Engine) -> None:
+    def _set_batch(self, engine: Engine) -> None:
         batch, index_key = engine.state.batch, self.index_key
         if index_key == "index" and isinstance(batch, Mapping) and index_key not in batch:
             self.logger.warning("The batch has no 'index', so FAS weights samples by their current loss.")

@@ -80,11 +80,13 @@ class _GroupMetric(Metric):
     def completed(self, engine: Engine, name: str) -> None:
         super().completed(engine, name)
         vars(engine.state).setdefault("metric_details", {})[name] = _Details(self._details, self._table())
-        metrics, own = engine.state.metrics, self.figure.removeprefix("es_").removeprefix("worst_group_")
+        metrics, plain_name = engine.state.metrics, self.figure.removeprefix("es_").removeprefix("worst_group_")
         for stale in [key for key in metrics if key.startswith(f"{name}/")]:
             del metrics[stale]
-        metrics[f"{name}/{own}"] = self._details[own]
-        metrics.update({f"{name}/{own}_{group}": values[own] for group, values in self._details["groups"].items()})
+        metrics[f"{name}/{plain_name}"] = self._details[plain_name]
+        metrics.update(
+            {f"{name}/{plain_name}_{group}": values[plain_name] for group, values in self._details["groups"].items()}
+        )
 
 
 class ESAUC(_GroupMetric):
@@ -132,8 +134,8 @@ class ESAUC(_GroupMetric):
     def _table(self) -> np.ndarray:
         """An AUC has no value for one sample, so every row holds those of the classes."""
         details = self._details
-        samples = sum(own["n"] for own in (*details["groups"].values(), details["unknown"]) if own)
-        row = [own[self.figure] for own in details.get("classes", [details])]
+        samples = sum(figures["n"] for figures in (*details["groups"].values(), details["unknown"]) if figures)
+        row = [figures[self.figure] for figures in details.get("classes", [details])]
         return np.broadcast_to(row, (samples, len(row)))
 
 

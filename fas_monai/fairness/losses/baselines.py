@@ -84,5 +84,7 @@ class AdversarialLoss(GroupLoss):
     def combine(self, losses: Tensor, group: Tensor) -> Tensor:
         # This has the features' value, and minus `weight` times their gradient.
         reverse = self._features.detach() - self.weight * (self._features - self._features.detach())
-        guesses = F.cross_entropy(self.adversary(reverse), group, self.balance, ignore_index=-1, reduction="none")
-        return losses.mean() + guesses.mean()
+        adversary_losses = F.cross_entropy(
+            self.adversary(reverse), group, self.balance, ignore_index=-1, reduction="none"
+        )
+        return losses.mean() + adversary_losses.mean()

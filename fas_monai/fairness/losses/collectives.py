@@ -1,4 +1,4 @@
-"""What a loss needs from the other processes. With one process, nothing is sent."""
+"""Collective operations for the losses. With one process they do nothing."""
 
 from typing import Any
 
@@ -22,21 +22,21 @@ def _summed(tensor: Tensor) -> Tensor:
     return over_processes(tensor.clone(memory_format=torch.contiguous_format))
 
 
-def from_all(value: Tensor) -> Tensor:
-    """Each process's number. The gradient that any process gives it flows back to the one that made it."""
+def gather_scalars(value: Tensor) -> Tensor:
+    """A differentiable all-gather of one scalar from each process."""
     if not several_processes():
         return value[None]
-    own = torch.arange(dist.get_world_size(), device=value.device) == dist.get_rank()
-    placed = value.where(own, 0)
-    values = _summed(placed.detach()).where(~own, placed)
+    is_this_rank = torch.arange(dist.get_world_size(), device=value.device) == dist.get_rank()
+    one_hot = value.where(is_this_rank, 0)
+    values = _summed(one_hot.detach()).where(~is_this_rank, one_hot)
     if values.requires_grad:
         values.register_hook(_summed)
     return values
 
 
 def logsumexp_over_processes(values: Tensor) -> Tensor:
-    own = values.logsumexp(dim=tuple(range(values.ndim)))
-    return from_all(own).logsumexp(dim=0) if several_processes() else own
+    local = values.logsumexp(dim=tuple(range(values.ndim)))
+    return gather_scalars(local).logsumexp(dim=0) if several_processes() else local
 
 
 def averaging_gradient(tensor: Any) -> Any:

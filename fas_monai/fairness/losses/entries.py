@@ -24,11 +24,11 @@ class Entries(NamedTuple):
     known_losses: Tensor  # not finite where there is no label
     counted: Tensor  # whether it has a label and a finite loss
     finite_losses: Tensor  # in float32, and zero where it does not count
-    cells: Tensor  # its class. Each entry has classes of its own
-    classes: int  # of all the entries together
-    scores: Tensor  # how far the score of its class is above the others
-    by_label: bool  # if so, the score is the label's, and an even class lies above the other by minus that
-    strays: Tensor | None  # whether its target is no class after all, as in regression
+    class_index: Tensor  # in a multi-label batch, label j has the classes 2 * j and 2 * j + 1
+    classes: int  # the number of class indices
+    scores: Tensor  # the margin of its class's score over the other classes' scores
+    by_label: bool  # if so, `scores` is the label's logit, and the margin of a negative is minus that
+    not_a_class: Tensor | None  # whether its target is no valid class, as in regression
 
     @property
     def width(self) -> int:
@@ -42,22 +42,22 @@ def _is_one_of(loss: LossFunction, kinds: tuple) -> bool:
 
 def _by_label(loss: LossFunction, scores: Tensor, y: Tensor) -> tuple[Tensor, int, Tensor, Tensor | None]:
     labels, positive = y.shape[1:].numel(), y >= 0.5
-    cells = positive if labels == 1 else positive + torch.arange(0, 2 * labels, 2, device=y.device)
-    strays = None if _is_one_of(loss, _BINARY) else y != y.clamp(0, 1)
+    class_index = positive if labels == 1 else positive + torch.arange(0, 2 * labels, 2, device=y.device)
+    not_a_class = None if _is_one_of(loss, _BINARY) else y != y.clamp(0, 1)
     # The record reads the scores later, when the network may have written over its output.
-    return cells, 2 * labels, scores.clone(), strays
+    return class_index, 2 * labels, scores.clone(), not_a_class
 
 
 def _by_class(scores: Tensor, y: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
     classes = scores.shape[1]
     if y.shape[1] == 1:
-        cells = y.long().clamp(0, classes - 1)
-        strays = cells != y
+        class_index = y.long().clamp(0, classes - 1)
+        not_a_class = class_index != y
     else:
-        cells = y.float().argmax(dim=1, keepdim=True).clamp(max=classes - 1)
-        strays = (y.sum(dim=1, keepdim=True) - 1).abs() > 0.01
-    margins = (scores.gather(1, cells) - scores.mean(dim=1, keepdim=True)) * (classes / max(classes - 1, 1))
-    return cells, classes, margins, strays
+        class_index = y.float().argmax(dim=1, keepdim=True).clamp(max=classes - 1)
+        not_a_class = (y.sum(dim=1, keepdim=True) - 1).abs() > 0.01
+    margins = (scores.gather(1, class_index) - scores.mean(dim=1, keepdim=True)) * (classes / max(classes - 1, 1))
+    return class_index, classes, margins, not_a_class
 
 
 def _shaped(tensor: Tensor, like: Tensor) -> Tensor:
@@ -75,20 +75,29 @@ def sort_into_classes(loss: LossFunction, values: Values) -> Entries:
             has_label, labelled = labelled.any(dim=1, keepdim=True), labelled.float().mean(dim=1, keepdim=True)
     with torch.no_grad():
         if classless:
-            cells, classes = torch.zeros_like(losses, dtype=torch.long), 1
-            scores, strays = torch.zeros_like(losses), None
+            class_index, classes = torch.zeros_like(losses, dtype=torch.long), 1
+            scores, not_a_class = torch.zeros_like(losses), None
         elif by_label:
             y = _shaped(y, losses)
-            cells, classes, scores, strays = _by_label(loss, _shaped(scores, losses), y)
+            class_index, classes, scores, not_a_class = _by_label(loss, _shaped(scores, losses), y)
         else:
-            cells, classes, scores, strays = _by_class(as_rows(scores), as_rows(y))
-            cells, scores, strays = (_shaped(part, losses) for part in (cells, scores, strays))
+            class_index, classes, scores, not_a_class = _by_class(as_rows(scores), as_rows(y))
+            class_index, scores, not_a_class = (_shaped(part, losses) for part in (class_index, scores, not_a_class))
         known_losses = losses.detach() if has_label is None else losses / has_label
         finite_losses = known_losses.nan_to_num(0, 0, 0)
         counted = finite_losses == known_losses
-        if by_label and strays is not None:
+        if by_label and not_a_class is not None:
             # A loss that does its own masking marks a missing label with -1, and gives it a loss of zero.
             counted &= (y >= 0) | (losses != 0)
     return Entries(
-        losses, labelled, known_losses, counted, finite_losses.float(), cells, classes, scores.float(), by_label, strays
+        losses,
+        labelled,
+        known_losses,
+        counted,
+        finite_losses.float(),
+        class_index,
+        classes,
+        scores.float(),
+        by_label,
+        not_a_class,
     )

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fas_monai.fairness.losses.collectives import averaging_gradient, from_all, over_processes, several_processes
+from fas_monai.fairness.losses.collectives import averaging_gradient, gather_scalars, over_processes, several_processes
 from fas_monai.fairness.losses.entries import Entries, sort_into_classes
-from fas_monai.fairness.losses.giving_up import PATIENCE, GivingUp, at_chance, at_limit, backwards
-from fas_monai.fairness.losses.history import exchange, without_repeats
+from fas_monai.fairness.losses.giving_up import PATIENCE, GivingUp, at_chance, at_limit, ranked_backwards
+from fas_monai.fairness.losses.history import swap_past_losses, without_repeats
 from fas_monai.fairness.losses.inputs import checked_codes
 from fas_monai.fairness.losses.migration import migrate_loss
 from fas_monai.fairness.losses.normaliser import MEAN_WINDOW, Normaliser
@@ -21,8 +21,8 @@ from fas_monai.fairness.losses.schedule import Schedule
 from fas_monai.fairness.losses.tables import Tables, tabulate
 from fas_monai.fairness.losses.wrapped import LossFunction, as_rows, check_unreduced, evaluate, plain_mean, row_means
 
-_STEP_SAMPLES = 32
-_ABSENCE = 1000
+_STEP_SAMPLES = 32  # `beta_step` is the step for this many samples.
+_ABSENT_AFTER = 1000  # A group that was in none of this many samples counts as absent.
 _ASSUMED_SAMPLES = 10_000
 
 
@@ -71,8 +71,8 @@ class FASLossWrapper(nn.Module):
     past_loss: Tensor
     visited: Tensor
     base_weights: Tensor
-    waiting: Tensor
-    away: Tensor
+    samples_since_update: Tensor
+    samples_absent: Tensor
 
     def __init__(
         self,
@@ -125,32 +125,31 @@ class FASLossWrapper(nn.Module):
         self.register_buffer("visited", torch.zeros(num_samples or 0, dtype=torch.bool))
         self.normaliser = Normaliser()
         self.register_buffer("base_weights", torch.ones(num_groups + 1, 0))
-        # The samples since the last update, and since each group's last one.
-        self.register_buffer("waiting", torch.tensor(0.0))
-        self.register_buffer("away", torch.zeros(num_groups))
+        self.register_buffer("samples_since_update", torch.tensor(0.0))
+        self.register_buffer("samples_absent", torch.zeros(num_groups))
         self._queued_samples: list[Tensor] = []
         self._tables: Tables | None = None
         self._last: tuple[Tensor, Tensor | None, Tensor, Tensor] | None = None
-        self._handed_over: tuple[Any, Any, Any] | None = None
+        self._next_batch: tuple[Any, Any, Any] | None = None
 
-    def _catch_up(self) -> None:
+    def _flush(self) -> None:
         """Move the queued steps into the buffers. It changes no later weight, so it may happen at any time."""
-        self.record.fold()
+        self.record.flush()
         if self._queued_samples:
-            self.waiting.add_(torch.stack(self._queued_samples).sum())
+            self.samples_since_update.add_(torch.stack(self._queued_samples).sum())
             self._queued_samples.clear()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._catch_up()
+        self._flush()
         self._tables = None
         return super()._apply(*args, **kwargs)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._catch_up()
+        self._flush()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        self._catch_up()
+        self._flush()
         self._tables = None
         migrate_loss(state_dict, prefix, self.state_dict())
         if (stored := state_dict.get(f"{prefix}base_weights")) is not None:
@@ -160,7 +159,7 @@ class FASLossWrapper(nn.Module):
     @property
     def group_error(self) -> Tensor:
         """Each group's running loss with every class counted alike, or NaN before its first sample."""
-        self._catch_up()
+        self._flush()
         means = Means(self.record.totals + self.record.pending)
         return means.error().where(means.sizes > 1e-3, math.nan)
 
@@ -183,7 +182,7 @@ class FASLossWrapper(nn.Module):
 
     def set_batch(self, group: Any, index: Any = None, mask: Any = None) -> None:
         """Give the groups, indices and mask of the next call, for a trainer that passes only ``(y_pred, y)``."""
-        self._handed_over, self._last = (group, index, mask), None
+        self._next_batch, self._last = (group, index, mask), None
 
     def forward(
         self, y_pred: Tensor | Sequence[Tensor], y: Tensor, group: Any = None, index: Any = None, mask: Any = None
@@ -198,10 +197,10 @@ class FASLossWrapper(nn.Module):
             mask: true where ``y`` has a label. It has the shape of ``y``, or of its first axes.
         """
         if self.training:
-            # What was handed over serves one call, so a later batch can never get these groups.
-            handed_over, self._handed_over = self._handed_over, None
-            if group is None and handed_over is not None:
-                group, index, mask = *handed_over[:2], handed_over[2] if mask is None else mask
+            # The values of `set_batch` are used once, so a later batch can never get these groups.
+            next_batch, self._next_batch = self._next_batch, None
+            if group is None and next_batch is not None:
+                group, index, mask = *next_batch[:2], next_batch[2] if mask is None else mask
         device = (y_pred if isinstance(y_pred, Tensor) else y_pred[0]).device
         can_cast = torch.amp.is_autocast_available(device.type)
         with torch.autocast(device.type, enabled=False) if can_cast else nullcontext():
@@ -213,7 +212,7 @@ class FASLossWrapper(nn.Module):
             codes = self._codes(group, index, len(y))
             entries = sort_into_classes(self.loss, values)
             with torch.no_grad():
-                batch = self._take_in(entries, codes.group)
+                batch = self._record_batch(entries, codes.group)
             if self.mode == "released":
                 weights = _by_sample(self._released_weights(row_means(values)[:, 0], entries, codes.group), entries)
             else:
@@ -231,72 +230,74 @@ class FASLossWrapper(nn.Module):
             )
         device = self.beta.device
         # A copy to the host must be waited for; a copy to an accelerator need not.
-        queued, distinct = device.type != "cpu", False
+        non_blocking, distinct = device.type != "cpu", False
         group = checked_codes("group", group, samples, -1, ("num_groups", self.num_groups))
         if index is not None:
             if self.num_samples is None:
                 raise ValueError(
-                    "index needs a place for each sample: build the wrapper with num_samples=len(dataset)."
+                    "index needs a stored loss for each sample: build the wrapper with num_samples=len(dataset)."
                 )
             index = checked_codes("index", index, samples, 0, ("num_samples", self.num_samples))
-            distinct, index = without_repeats(index), index.to(device, non_blocking=queued)
-        return _Codes(group.to(device, non_blocking=queued), index, distinct)
+            distinct, index = without_repeats(index), index.to(device, non_blocking=non_blocking)
+        return _Codes(group.to(device, non_blocking=non_blocking), index, distinct)
 
-    def _take_in(self, entries: Entries, group: Tensor) -> "_Batch":
-        """Add the batch to the record, and move the slow state if that is due."""
+    def _record_batch(self, entries: Entries, group: Tensor) -> "_Batch":
+        """Add the batch to the running statistics, and update `beta` and the base weights if an update is due."""
         if entries.classes != self.base_weights.shape[1]:
             self.record.resize(entries.classes)
             self.base_weights = torch.ones_like(self.record.counts)
             self._tables = None
-        places = torch.add(entries.cells, _by_sample(group, entries), alpha=entries.classes)
+        cells = torch.add(entries.class_index, _by_sample(group, entries), alpha=entries.classes)
         counted = entries.counted if entries.width == 1 else entries.counted.any(dim=1, keepdim=True)
         samples, size = counted.sum(), len(group)
         if several_processes():
             samples, size = over_processes(torch.stack([samples, torch.full_like(samples, size)]))
-        self.record.add(entries, places)
+        self.record.add(entries, cells)
         self._queued_samples.append(samples)
-        # With several processes this holds in every step, so one of them alone never finds a queue to fold.
-        if (due := self.schedule.advance(size, every_step=not self._guarded)) is not False:
+        # With several processes `due` is a tensor, so all flush in every step and none can start an all-reduce alone.
+        if (due := self.schedule.advance(size, every_step=not self._has_safeguards)) is not False:
             self._update(due, entries.width)
-        return _Batch(places, counted, samples)
+        return _Batch(cells, counted, samples)
 
     @property
-    def _guarded(self) -> bool:
-        """With the whole budget and no balance, the rule is bare: it moves in every step, and never gives up."""
+    def _has_safeguards(self) -> bool:
+        """False for a budget of 1 without balance, where `beta` is updated in every step and no group is given up."""
         return self.balance or self.budget < 1
 
     def _update(self, due: Tensor | bool, entries: int) -> None:
-        """Where `due` is false, this changes nothing."""
-        self._catch_up()
+        """Update the running statistics, `beta` and the base weights. Where `due` is false, nothing changes."""
+        self._flush()
         self._tables = None
-        samples = self.waiting * due
-        self.waiting.sub_(samples)
-        appeared = self.record.settle(samples, due)
+        samples = self.samples_since_update * due
+        self.samples_since_update.sub_(samples)
+        appeared = self.record.merge_pending(samples, due)
         if self.mode == "released":
             return
         has_classes = self.record.has_classes()
         if self.budget:
-            self.away.add_(samples).masked_fill_(appeared, 0)
+            self.samples_absent.add_(samples).masked_fill_(appeared, 0)
             means = Means(self.record.totals)
-            present = (means.sizes > 1e-3) & (self.away < _ABSENCE)
-            held = self._give_up(means, present & has_classes, samples) if self._guarded else self.giving_up.groups
+            present = (means.sizes > 1e-3) & (self.samples_absent < _ABSENT_AFTER)
+            held = (
+                self._give_up(means, present & has_classes, samples) if self._has_safeguards else self.giving_up.groups
+            )
             self._move_beta(means, present, held, samples)
         if self.balance:
-            # Balancing wrong labels would only raise them.
+            # A group that was given up may have wrong labels, which balancing would weight up.
             self.base_weights.copy_(self.record.balance(entries, has_classes))
             self.base_weights[:-1].masked_fill_(self.giving_up.groups[:, None], 1)
 
     def _give_up(self, means: Means, comparable: Tensor, samples: Tensor) -> Tensor:
-        """Returns the groups that are not to be raised: those given up, and those that are ranked backwards now."""
-        judged = comparable & ~self.giving_up.groups
-        shares = torch.add((means.sizes * judged).log(), self.beta, alpha=self.c / self.tau).softmax(dim=0)
-        raised = judged & (self.beta > min(1, self.beta_bound / 2)) & at_chance(means)
-        wrong_way = judged & backwards(means, judged, self.num_samples)
-        failing = wrong_way | at_limit(raised, shares, self.beta >= self.beta_bound)
-        # The other groups' terms were set against that one's error, so they start again.
+        """Returns the groups whose `beta` must not move: those given up, and those that are ranked backwards now."""
+        eligible = comparable & ~self.giving_up.groups
+        shares = torch.add((means.sizes * eligible).log(), self.beta, alpha=self.c / self.tau).softmax(dim=0)
+        upweighted_at_chance = eligible & (self.beta > min(1, self.beta_bound / 2)) & at_chance(means)
+        is_reversed = eligible & ranked_backwards(means, eligible, self.num_samples)
+        failing = is_reversed | at_limit(upweighted_at_chance, shares, self.beta >= self.beta_bound)
+        # Every beta is reset when a group is given up, since the others' were learned relative to its error.
         self.beta.masked_fill_(self.giving_up.update(failing, samples), 0)
         self.giving_up.announce(self.group_names)
-        return self.giving_up.groups | wrong_way
+        return self.giving_up.groups | is_reversed
 
     def _move_beta(self, means: Means, present: Tensor, held: Tensor, samples: Tensor) -> None:
         active = present & ~held
@@ -306,7 +307,7 @@ class FASLossWrapper(nn.Module):
         if self.mode == "error":
             excess.clamp_(-self.loss_cap, self.loss_cap)
             self.beta.addcmul_(excess, samples, value=self.beta_step / _STEP_SAMPLES)
-            # An absent group's term goes back to zero, and so does the mean of the terms that were set against it.
+            # An absent group's beta decays to zero, and so does the mean beta of the groups that remain.
             fade = torch.expm1(samples / -MEAN_WINDOW) * ((means.sizes > 0) & ~present).any()
             self.beta.addcmul_(torch.where(active, self.beta.dot(shares), self.beta), fade)
         else:
@@ -319,11 +320,11 @@ class FASLossWrapper(nn.Module):
         beta = averaging_gradient(self.beta.clone())
         individual = losses
         if self.individual == "deviation":
-            individual = (losses - from_all(losses.sum()).sum() / samples).abs()
+            individual = (losses - gather_scalars(losses.sum()).sum() / samples).abs()
         group_term = torch.where(group >= 0, beta[group.clamp(min=0)], beta.detach().mean())
         z = (((1 - self.c) * individual + self.c * group_term) / self.tau).where(labelled, -1e30)
-        own = z.logsumexp(dim=0)
-        return samples * z.softmax(dim=0) * (own - from_all(own).logsumexp(dim=0)).exp()
+        local_total = z.logsumexp(dim=0)
+        return samples * z.softmax(dim=0) * (local_total - gather_scalars(local_total).logsumexp(dim=0)).exp()
 
     def _current_tables(self, entries: int) -> Tables:
         if self._tables is None:
@@ -336,21 +337,23 @@ class FASLossWrapper(nn.Module):
     def _running_weights(self, entries: Entries, batch: "_Batch", codes: "_Codes") -> Tensor:
         tables, normaliser = self._current_tables(entries.width), self.normaliser
         if not self.budget:
-            return tables.fixed.take(batch.places).clamp(max=self.max_weight)
+            return tables.fixed.take(batch.cells).clamp(max=self.max_weight)
         individual = losses = _sample_means(entries)
         if codes.positions is not None:
             index = _by_sample(codes.positions, entries)
-            individual = exchange(self.past_loss, self.visited, index, losses, batch.counted, distinct=codes.distinct)
-        places = batch.places.where(batch.counted, tables.uncounted)
-        mass = _of_counted(tables.mass.take(places), entries, 0)
+            individual = swap_past_losses(
+                self.past_loss, self.visited, index, losses, batch.counted, distinct=codes.distinct
+            )
+        cells = batch.cells.where(batch.counted, tables.uncounted)
+        mass = _fill_uncounted(tables.mass.take(cells), entries, 0)
         normaliser.add_mass(batch.samples, mass, losses if self.individual == "deviation" else None)
         if self.individual == "deviation":
             individual = (individual - normaliser.mean_loss()).abs()
         individual = individual.clamp(-self.loss_cap, self.loss_cap)
-        log_raised = torch.add(tables.log_raised.take(places), individual, alpha=(1 - self.c) / self.tau)
-        normaliser.add_raised(batch.samples, _of_counted(log_raised, entries, -math.inf))
-        share = (log_raised - normaliser.log_total).exp()
-        weights = torch.addcmul(tables.fixed.take(places), share, normaliser.mass, value=self.budget * entries.width)
+        log_adaptive = torch.add(tables.log_adaptive.take(cells), individual, alpha=(1 - self.c) / self.tau)
+        normaliser.add_adaptive(batch.samples, _fill_uncounted(log_adaptive, entries, -math.inf))
+        share = (log_adaptive - normaliser.log_total).exp()
+        weights = torch.addcmul(tables.fixed.take(cells), share, normaliser.mass, value=self.budget * entries.width)
         return weights.clamp(max=self.max_weight)
 
 
@@ -361,13 +364,13 @@ class _Codes(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    places: Tensor  # each entry's pair of group and class
+    cells: Tensor  # each entry's index into a table of groups by classes
     counted: Tensor  # whether a sample has an entry that counts
-    samples: Tensor  # how many have, over all processes
+    samples: Tensor  # the number of counted samples, over all processes
 
 
 def _by_sample(values: Tensor, entries: Entries) -> Tensor:
-    """One value a sample, with the axes of the entries."""
+    """Reshape one value for each sample so that it broadcasts against the entries."""
     return values if entries.losses.ndim == 1 else values[:, None]
 
 
@@ -377,13 +380,13 @@ def _sample_means(entries: Entries) -> Tensor:
     return entries.finite_losses.sum(dim=1, keepdim=True) / entries.counted.sum(dim=1, keepdim=True).clamp(min=1)
 
 
-def _of_counted(values: Tensor, entries: Entries, nothing: float) -> Tensor:
-    """The tables leave out whole samples. This leaves out single labels of the others."""
-    return values if entries.width == 1 else values.where(entries.counted, nothing)
+def _fill_uncounted(values: Tensor, entries: Entries, fill: float) -> Tensor:
+    """Mask the missing labels of a multi-label sample. The lookup tables only mask whole samples."""
+    return values if entries.width == 1 else values.where(entries.counted, fill)
 
 
 def _weighted_mean(entries: Entries, weights: Tensor) -> Tensor:
-    """Over the labelled values of the combined batch, and zero if it has none."""
+    """The weighted mean over the labelled values of all processes' batches, or zero if there are none."""
     labelled = torch.ones_like(entries.counted) if entries.labelled is None else entries.labelled
     total = over_processes(labelled.sum(dtype=torch.float32)).clamp(min=1e-12)
     if several_processes():

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from fas_monai.fairness.losses.record import Means
 
-PATIENCE = 4000
-SHARE = 0.7
-SEPARATION = 0.75
-SLOPE = 0.5
-MIRROR = 0.5
+PATIENCE = 4000  # In samples.
+_MOST_OF_BUDGET = 0.7
+_USEFUL_SEPARATION = 0.75  # Between the classes, in standard deviations. That is an AUC of about 0.7.
+_USEFUL_SLOPE = 0.5  # The calibration slope below which logits have a higher loss than a constant.
+_REVERSED_SHARE = 0.5  # Of the other groups' separation.
 
 
 def at_chance(means: Means) -> Tensor:
@@ -22,15 +22,15 @@ def at_chance(means: Means) -> Tensor:
     cross-entropy is above a constant's. Scores that still rank well, with an AUC of about 0.7, are only overconfident.
     """
     distance, variance = means.separation
-    return (distance < SLOPE * variance) & (distance < SEPARATION * variance.sqrt())
+    return (distance < _USEFUL_SLOPE * variance) & (distance < _USEFUL_SEPARATION * variance.sqrt())
 
 
-def at_limit(raised: Tensor, shares: Tensor, at_bound: Tensor) -> Tensor:
-    """Which of the `raised` groups can get little more: they hold most of the budget together, or are at the bound."""
-    return raised & (at_bound | ((shares * raised).sum() > SHARE))
+def at_limit(upweighted: Tensor, shares: Tensor, at_bound: Tensor) -> Tensor:
+    """Which `upweighted` groups can get little more weight: they hold most of the budget, or are at the bound."""
+    return upweighted & (at_bound | ((shares * upweighted).sum() > _MOST_OF_BUDGET))
 
 
-def backwards(means: Means, others: Tensor, num_samples: int | None) -> Tensor:
+def ranked_backwards(means: Means, others: Tensor, num_samples: int | None) -> Tensor:
     """Which groups are ranked the wrong way, at least half as well as the `others` are ranked the right way.
 
     Swapped labels look so. They must be caught before they get more weight, under which a model learns them by heart.
@@ -39,29 +39,32 @@ def backwards(means: Means, others: Tensor, num_samples: int | None) -> Tensor:
     separation, sizes = distance / variance.sqrt(), means.sizes * others
     weighted = (separation * sizes).nan_to_num(0, 0, 0)
     rest = (weighted.sum() - weighted) / (sizes.sum() - sizes)
-    return (rest > 0) & (separation < -torch.maximum(MIRROR * rest, 2 * means.separation_error(num_samples)))
+    return (rest > 0) & (separation < -torch.maximum(_REVERSED_SHARE * rest, 2 * means.separation_error(num_samples)))
 
 
 class GivingUp(nn.Module):
-    """Gives up on a group, for good, once it has been failing for `patience` samples more than it has not."""
+    """Gives up on a group, for good, when its count of `failing_samples` reaches `patience`.
 
-    in_vain: Tensor
+    The count rises with every training sample while the group is failing, and falls toward zero while it is not.
+    """
+
+    failing_samples: Tensor
     groups: Tensor
 
     def __init__(self, num_groups: int, patience: int) -> None:
         super().__init__()
         self.patience = patience
-        self.register_buffer("in_vain", torch.zeros(num_groups))
+        self.register_buffer("failing_samples", torch.zeros(num_groups))
         self.register_buffer("groups", torch.zeros(num_groups, dtype=torch.bool))
         self._on_host: Tensor | None = None
         self._announced: set[int] = set()
 
     def update(self, failing: Tensor, samples: Tensor) -> Tensor:
         """Count `samples` against the `failing` groups. Returns whether it has just given up on one."""
-        self.in_vain.add_(torch.where(failing, samples, -samples)).clamp_(min=0)
-        new = self.in_vain >= self.patience
+        self.failing_samples.add_(torch.where(failing, samples, -samples)).clamp_(min=0)
+        new = self.failing_samples >= self.patience
         self.groups.logical_or_(new)
-        self.in_vain.masked_fill_(new, 0)
+        self.failing_samples.masked_fill_(new, 0)
         return new.any()
 
     def announce(self, names: Sequence[str]) -> None:

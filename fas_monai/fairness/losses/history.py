@@ -7,14 +7,14 @@ from fas_monai.fairness.losses.collectives import over_processes, several_proces
 
 
 def without_repeats(index: Tensor) -> bool:
-    """Whether no sample is in the batch twice, as far as the host can tell without waiting."""
+    """Whether the batch is known to hold no sample twice. It is false if finding out needs a device sync."""
     return index.device.type == "cpu" and not several_processes() and len(set(index.tolist())) == len(index)
 
 
-def exchange(
+def swap_past_losses(
     past_loss: Tensor, visited: Tensor, index: Tensor, losses: Tensor, counted: Tensor, *, distinct: bool
 ) -> Tensor:
-    """Store the `losses` that are `counted`, and return those of the last visit. A first visit returns its own.
+    """Store the `counted` losses, and return each sample's previous loss, or its current one at a first visit.
 
     A sample that the batch holds more than once stores its mean.
     """
@@ -35,6 +35,6 @@ def exchange(
 
 
 def _store_means(past_loss: Tensor, index: Tensor, losses: Tensor) -> None:
-    # The samples' own places count the repeats. scatter_reduce would fill a tensor as long as the history.
+    # The history's slots serve as counters of the repeats. scatter_reduce would fill a tensor as long as the history.
     repeats = past_loss.index_fill_(0, index, 0).index_add_(0, index, torch.ones_like(losses))[index]
     past_loss.index_fill_(0, index, 0).index_add_(0, index, losses / repeats)

@@ -1,4 +1,4 @@
-"""The checks on what a loss is given. None of them waits for the device."""
+"""Validation of a loss's inputs, without a device sync."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def require(condition: Tensor, rule: str) -> None:
-    """An error at once on the host, and a failed assertion on a device."""
+    """Raise at once for a CPU tensor. On a device, assert asynchronously."""
     if condition.device.type != "cpu":
         torch._assert_async(condition.all(), rule)
     elif not condition.all():

@@ -1,4 +1,4 @@
-"""The running record of each group's losses and scores, class by class."""
+"""Running statistics of each group's losses and scores, by class."""
 
 import math
 from functools import cached_property
@@ -15,15 +15,15 @@ BINS = 256
 TOP_LOSS = 1000.0
 _PRIOR_SAMPLES = 10
 # The columns of the totals. A histogram of the losses may follow them.
-COUNT, LOSS, MARGIN, MARGIN_SQUARED, STRAYS, HISTOGRAM = range(6)
+COUNT, LOSS, MARGIN, MARGIN_SQUARED, NOT_A_CLASS, HISTOGRAM = range(6)
 
 
 class GroupRecord(nn.Module):
-    """Counts and sums for each group and class. The last group is the unknown one.
+    """Exponentially decaying counts and sums for each group and class. The last group is the unknown one.
 
-    A step joins a queue, and `fold` sums the queue into `pending`. `settle` moves that into `totals`, which fade over
-    about `WINDOW` samples, and into `counts`, which fade over `span` samples. The number of classes is taken from the
-    first batch.
+    `add` queues a batch, and `flush` sums the queue into `pending`. `merge_pending` moves that into `totals`, which
+    decay over about `WINDOW` samples, and into `counts`, which decay over `span` samples. The number of classes is
+    taken from the first batch.
     """
 
     totals: Tensor
@@ -37,7 +37,7 @@ class GroupRecord(nn.Module):
             self.register_buffer(name, torch.zeros(num_groups + 1, 0, HISTOGRAM + BINS * histograms))
         self.register_buffer("counts", torch.zeros(num_groups + 1, 0))
         self._queue: list[tuple[Tensor, ...]] = []
-        self._form: tuple[torch.Size, bool, bool] = torch.Size(), False, False
+        self._layout: tuple[torch.Size, bool, bool] = torch.Size(), False, False
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if (stored := state_dict.get(f"{prefix}totals")) is not None:
@@ -50,37 +50,39 @@ class GroupRecord(nn.Module):
             self.totals = self.totals.new_zeros(len(self.totals), classes, self.totals.shape[2])
             self.pending, self.counts = torch.zeros_like(self.totals), torch.zeros_like(self.totals[..., COUNT])
 
-    def add(self, entries: Entries, places: Tensor) -> None:
-        """`places` are the entries' pairs of group and class, numbered through. The unknown group's are negative."""
-        if (form := (places.shape[1:], entries.strays is None, entries.by_label)) != self._form:
-            self.fold()
-            self._form = form
-        strays = () if entries.strays is None else (entries.strays,)
-        self._queue.append((places, entries.counted, entries.finite_losses, entries.scores, *strays))
+    def add(self, entries: Entries, cells: Tensor) -> None:
+        """Queue a batch. `cells` is ``group * classes + class`` for each entry, so negative for the unknown group."""
+        if (layout := (cells.shape[1:], entries.not_a_class is None, entries.by_label)) != self._layout:
+            self.flush()
+            self._layout = layout
+        not_a_class = () if entries.not_a_class is None else (entries.not_a_class,)
+        self._queue.append((cells, entries.counted, entries.finite_losses, entries.scores, *not_a_class))
 
-    def fold(self) -> None:
-        """Sum the queue into `pending`. If it holds anything, every process must do so."""
+    def flush(self) -> None:
+        """Sum the queue into `pending`. Unless the queue is empty, every process must call this together."""
         if not self._queue:
             return
-        places, counted, losses, scores, *marks = (_joined(parts) for parts in zip(*self._queue, strict=True))
+        cells, counted, losses, scores, *marks = (_joined(parts) for parts in zip(*self._queue, strict=True))
         self._queue.clear()
-        places = places.remainder(self.counts.numel())
-        count, margins, (*_, by_label) = counted.float(), scores.nan_to_num(0, 0, 0), self._form
+        cells = cells.remainder(self.counts.numel())
+        count, margins, (*_, by_label) = counted.float(), scores.nan_to_num(0, 0, 0), self._layout
         if by_label:
-            margins = margins.where(places.remainder(2).bool(), -margins)
-        strays = marks[0].float() if marks else torch.zeros_like(count)
-        rows = torch.stack([count, losses, margins, margins * margins, strays], dim=-1)
+            margins = margins.where(cells.remainder(2).bool(), -margins)
+        not_a_class = marks[0].float() if marks else torch.zeros_like(count)
+        rows = torch.stack([count, losses, margins, margins * margins, not_a_class], dim=-1)
         if self.totals.shape[2] > HISTOGRAM:
-            place = losses.clamp(0, TOP_LOSS).log1p()[..., None] * ((BINS - 1) / math.log1p(TOP_LOSS))
-            rows = torch.cat([rows, (1 - (place - torch.arange(BINS, device=place.device)).abs()).clamp(min=0)], dim=-1)
+            position = losses.clamp(0, TOP_LOSS).log1p()[..., None] * ((BINS - 1) / math.log1p(TOP_LOSS))
+            rows = torch.cat(
+                [rows, (1 - (position - torch.arange(BINS, device=position.device)).abs()).clamp(min=0)], dim=-1
+            )
         batch = torch.zeros_like(self.pending) if several_processes() else self.pending
         width = batch.shape[2]
-        batch.view(-1, width).index_add_(0, places.flatten(), (rows * count[..., None]).view(-1, width))
+        batch.view(-1, width).index_add_(0, cells.flatten(), (rows * count[..., None]).view(-1, width))
         if several_processes():
             self.pending.add_(over_processes(batch))
 
-    def settle(self, samples: Tensor, due: Tensor | bool) -> Tensor:
-        """Take in what is pending, if that is `due`. Returns which groups were in it."""
+    def merge_pending(self, samples: Tensor, due: Tensor | bool) -> Tensor:
+        """Move `pending` into the running totals where `due` is true. Returns which groups had pending samples."""
         batch = self.pending * due
         self.pending.sub_(batch)
         torch.addcmul(batch, self.totals, torch.exp(samples / -WINDOW), out=self.totals)
@@ -91,7 +93,7 @@ class GroupRecord(nn.Module):
     def has_classes(self) -> Tensor:
         if self.totals.shape[1] == 1:
             return self.totals.new_zeros((), dtype=torch.bool)
-        return self.totals[..., STRAYS].sum() == 0
+        return self.totals[..., NOT_A_CLASS].sum() == 0
 
     def balance(self, entries: int, has_classes: Tensor) -> Tensor:
         """P(class) / P(class | group) for each group and class, scaled so that every group keeps its total weight."""
@@ -113,7 +115,7 @@ def _joined(parts: tuple[Tensor, ...]) -> Tensor:
 class Means:
     """Each group's and everyone's mean of every column, in each class.
 
-    A group starts with a tenth of a sample like everyone's, so a class that it lacks counts as average.
+    A group's means are shrunk toward everyone's with a pseudo-count of 0.1, so a class that it lacks counts as average.
     """
 
     def __init__(self, totals: Tensor) -> None:
@@ -152,7 +154,7 @@ class Means:
         return 2 * self._over_classes(margin), variance.clamp(min=0)
 
     def separation_error(self, num_samples: int | None) -> Tensor:
-        """The standard error of that distance, in standard deviations of the scores."""
-        # A fading count stands for twice as many samples, unless the data set is too small to hold that many.
+        """The standard error of the distance in `separation`, in standard deviations of the scores."""
+        # The effective sample size of an exponential window is twice its count, unless the data set is smaller.
         distinct = min(2, (num_samples or math.inf) / WINDOW)
         return 2 * self._over_classes(self._class_shares / (distinct * self.counts + 0.1)).sqrt()

@@ -1,4 +1,4 @@
-"""When the slow state of FAS moves. It costs more than the rest of a step, and one step hardly changes it."""
+"""When FAS updates `beta` and the base weights. An update costs more than the rest of a step, so it is periodic."""
 
 from typing import Any
 

@@ -95,8 +95,8 @@ def _checked_mask(mask: Any, y_pred: Tensor, y: Tensor) -> Tensor:
     return _padded(mask, y.ndim)
 
 
-def _spread(labelled: Tensor, values: Tensor, y: Tensor, loss: LossFunction) -> Tensor:
-    """`labelled`, which has the axes of `y`, in the shape of `values`."""
+def _broadcast_mask(labelled: Tensor, values: Tensor, y: Tensor, loss: LossFunction) -> Tensor:
+    """Bring `labelled` from the axes of `y` to the shape of `values`."""
     if labelled.shape == values.shape:
         return labelled
     shape = values.shape
@@ -116,7 +116,7 @@ def _holds_indices(y_pred: Tensor, y: Tensor) -> bool:
     return y_pred.ndim > 1 and y.shape == y_pred.shape[:1] + y_pred.shape[2:] and not y.is_floating_point()
 
 
-def _of_one_output(loss: LossFunction, outputs: Any, y: Tensor, mask: Any, one_by_one: bool = False) -> Values:
+def _evaluate_output(loss: LossFunction, outputs: Any, y: Tensor, mask: Any, one_by_one: bool = False) -> Values:
     y_pred = outputs if isinstance(outputs, Tensor) else outputs[0]
     if y.shape == y_pred.shape and not y.is_floating_point():
         y = y.to(y_pred.dtype)
@@ -131,7 +131,7 @@ def _of_one_output(loss: LossFunction, outputs: Any, y: Tensor, mask: Any, one_b
         y = y.nan_to_num(0, math.inf, -math.inf)
     values = unreduced_losses(loss, outputs, y, one_by_one=one_by_one)
     if labelled is not None:
-        labelled = _spread(labelled, values, y, loss)
+        labelled = _broadcast_mask(labelled, values, y, loss)
     if _holds_indices(y_pred, y) and values.shape == y.shape:
         # A function does not tell its `ignore_index`, but gives no loss for a label that is no class.
         kept = ((y >= 0) & (y < y_pred.shape[1])) | (values != 0)
@@ -141,7 +141,7 @@ def _of_one_output(loss: LossFunction, outputs: Any, y: Tensor, mask: Any, one_b
     return Values(_flat_rows(values), None if labelled is None else _flat_rows(labelled), y_pred, y)
 
 
-def _of_levels(loss: DeepSupervisionLoss, levels: list[Tensor], y: Tensor, mask: Any) -> Values:
+def _evaluate_levels(loss: DeepSupervisionLoss, levels: list[Tensor], y: Tensor, mask: Any) -> Values:
     """MONAI adds the levels' losses into one number. Here they are added for each sample."""
     one_by_one, parts = getattr(loss.loss, "reduction", "none") != "none", []
     mask = None if mask is None else _checked_mask(mask, levels[0], y)
@@ -153,7 +153,7 @@ def _of_levels(loss: DeepSupervisionLoss, levels: list[Tensor], y: Tensor, mask:
 
     for level in levels:
         size = level.shape[2:]
-        parts.append(_of_one_output(loss.loss, level, resized(y, size), resized(mask, size), one_by_one))
+        parts.append(_evaluate_output(loss.loss, level, resized(y, size), resized(mask, size), one_by_one))
     weights = loss.get_weights(len(levels))
     total = torch.stack([weight * row_means(part) for weight, part in zip(weights, parts, strict=True)]).sum(dim=0)
     labelled = None if parts[0].labelled is None else as_rows(parts[0].labelled).any(dim=1, keepdim=True)
@@ -163,8 +163,8 @@ def _of_levels(loss: DeepSupervisionLoss, levels: list[Tensor], y: Tensor, mask:
 def evaluate(loss: LossFunction, y_pred: Tensor | Sequence[Tensor], y: Tensor, mask: Any) -> Values:
     outputs = plain(y_pred) if isinstance(y_pred, Tensor) else [plain(output) for output in y_pred]
     if isinstance(loss, DeepSupervisionLoss):
-        return _of_levels(loss, outputs if isinstance(outputs, list) else [outputs], plain(y), mask)
-    return _of_one_output(loss, outputs, plain(y), mask)
+        return _evaluate_levels(loss, outputs if isinstance(outputs, list) else [outputs], plain(y), mask)
+    return _evaluate_output(loss, outputs, plain(y), mask)
 
 
 def row_means(values: Values) -> Tensor:

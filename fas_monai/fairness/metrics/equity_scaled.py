@@ -86,6 +86,6 @@ class EquityScaledMetric(Metric):
         """
         (values,), groups = self._batches.gathered()
         details = summarise_means(values, groups, self.higher_is_better)
-        if empty := [name for name, own in details["groups"].items() if np.isnan(own["mean"])]:
+        if empty := [name for name, figures in details["groups"].items() if np.isnan(figures["mean"])]:
             warnings.warn(f"These groups have no value and are left out of the equity scaling: {empty}.", stacklevel=2)
         return details | {"values": values}
