@@ -41,12 +41,12 @@ from fas_monai.workflows.adapt.options import AdaptOptions
 from fas_monai.workflows.adapt.site import Site
 
 BEFORE_AFTER = "before_after"
-# What the old record says of its own folder, rows and files.
+# Fields of the old record that describe its folder, rows and files, and so are not copied.
 _DROPPED = {"format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc"}
 
 
 class Adaptation:
-    """Making it reads the images and fits the model, and writes nothing."""
+    """The constructor reads the images and fits the model. Only `write` writes files."""
 
     def __init__(self, trained: TrainedModel, options: AdaptOptions) -> None:
         trained.require_finished()
@@ -56,8 +56,8 @@ class Adaptation:
             raise InputError("A model of --task classes cannot be adapted. One of binary, grades or findings can.")
         self.trained, self.options, self.site = trained, options, Site(options, trained)
         self.manifest, self.task = self.site.manifest, self.site.manifest.task
-        self.leading, self.learns = self.task.main_view.output, ~self.site.is_test
-        if not self.learns.any():
+        self.main_output, self.is_fit_row = self.task.main_view.output, ~self.site.is_test
+        if not self.is_fit_row.any():
             raise InputError(f"Every row of {options.manifest} is in the test split. --split all learns from them.")
         if self.task.refer != trained.task.refer:
             raise InputError(
@@ -70,24 +70,24 @@ class Adaptation:
                 "Leave the cells of a finding empty where it is not labelled."
             )
         self.unit, self.units = self.manifest.layout.unit, self.manifest.units()
-        check_test_rows(self.units.take(~self.learns), self.task.labels(self.manifest.targets[~self.learns]))
+        check_test_rows(self.units.take(~self.is_fit_row), self.task.labels(self.manifest.targets[~self.is_fit_row]))
         predictor = trained.predictor(
             chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
         )
         self.before, self.cautions = self.site.score(predictor)
-        self.layer = Layer(predictor.network, self.before, self.leading)
+        self.layer = Layer(predictor.network, self.before, self.main_output)
         self._fit()
 
     def _fit(self) -> None:
         layer, groups = self.layer, self.manifest.groups
         # An image without a result needs a retake, and so counts toward the floor.
-        rows = self.learns & self.units.without(np.array([old.verdict.reason in EXCLUDING for old in self.before]))
+        rows = self.is_fit_row & self.units.without(np.array([old.verdict.reason in EXCLUDING for old in self.before]))
         self.local = local = Local(
             layer.logits[rows], layer.features[rows], self.manifest.targets[rows], self.units.take(rows)
         )
         reasons = Counter(str(result.verdict) for result in self.before if result.verdict.reason)
         withheld = listing((f"{amount:,} {reason}" for reason, amount in reasons.most_common()), most=3)
-        check_enough(local, self.leading, f"Images without a result: {withheld}." if reasons else "")
+        check_enough(local, self.main_output, f"Images without a result: {withheld}." if reasons else "")
         self.fit = fit = fit_outputs(local, self.task, layer.to_old, self.options.seed)
         self.unseparated = [
             view.name
@@ -96,11 +96,11 @@ class Adaptation:
         ]
         logits = fit(layer.logits, layer.features)
         logits[rows] = fit.cross_fitted
-        layer.take(fit)
-        logits = layer.as_given(logits)
+        layer.apply(fit)
+        logits = layer.with_ordered_grades(logits)
         self.after = [
-            result if result.logits is None else result._replace(logits=own)
-            for result, own in zip(self.before, logits, strict=True)
+            result if result.logits is None else result._replace(logits=new_logits)
+            for result, new_logits in zip(self.before, logits, strict=True)
         ]
         self._choose_rule(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names))
 
@@ -113,7 +113,7 @@ class Adaptation:
             given = {"specificity": options.specificity, "sensitivity_floor": options.sensitivity}
             self.target = dict.fromkeys(self.target) | given
         if floor := self.target["sensitivity_floor"]:
-            check_floor(local, self.leading, floor, inherited=self.inherits)
+            check_floor(local, self.main_output, floor, inherited=self.inherits)
         targets = self.target["specificity"], self.target["sensitivity"], floor
         chooser = RuleChooser(self.task, local.targets, local.units, groups, *targets, source="the local sample")
         carried = carried_rule(self.trained.rule(), local, self.fit, self.layer.to_old)
@@ -121,7 +121,7 @@ class Adaptation:
         self.rule, cautions = chooser.choose(probabilities, carried, too_rare)
         for output in sorted({view.output for view in self.task.views}):
             self.cautions += cautions[output]
-        self.unpromised_groups = len(cautions[self.leading])
+        self.unpromised_groups = len(cautions[self.main_output])
         threshold = self.layer.network.threshold
         threshold.copy_(torch.tensor(self.rule.thresholds, dtype=torch.float64).view_as(threshold))
 
@@ -131,17 +131,17 @@ class Adaptation:
         settings = trained.settings | {name: value for name, value in layout.items() if name in trained.settings}
         settings |= self.target | {"fold": None}
         settings |= options.model_dump(mode="json", include={"manifest", "dataset_dir", "encoding", "replicates"})
-        negative, positive = self.local.patients(self.leading)
+        negative, positive = self.local.patients(self.main_output)
         earlier = old.adaptation
         adaptation = AdaptationRecord(
             times=earlier.times + 1 if earlier else 1,
             weights_sha256=sha256(trained.folder.model),
             trained_with=earlier.trained_with if earlier else trained.settings["attribute"],
             history_unknown=bool(trained.seen_contents[1]),
-            patients=len(set(self.local.units.patient[self.local.known(self.leading)])),
+            patients=len(set(self.local.units.patient[self.local.known(self.main_output)])),
             positive_patients=positive,
             negative_patients=negative,
-            strength=self.fit.corrections[self.leading].strength,
+            strength=self.fit.corrections[self.main_output].strength,
             cross_fitted=not self.site.is_test.any(),
             unfitted=[name for i, name in enumerate(self.task.output_names) if not self.local.has_enough(i)],
             unseparated=self.unseparated,
@@ -160,18 +160,21 @@ class Adaptation:
             appearance=trained.admission.appearance,
             orientation=trained.admission.as_stored,
             calibration=dict(zip(("slope", "intercept"), self.layer.network.calibration.tolist(), strict=True)),
-            statuses={"val": Counter(statuses[self.learns].tolist()), "test": Counter(statuses[~self.learns].tolist())},
+            statuses={
+                "val": Counter(statuses[self.is_fit_row].tolist()),
+                "test": Counter(statuses[~self.is_fit_row].tolist()),
+            },
         )
         self.rule.store_in(record)
         return record
 
     def _remarks(self, record: RunRecord) -> tuple[list[str], list[str]]:
         """Notes on what was done, and cautions."""
-        done, cautions = record.adaptation, [*self.manifest.cautions, *self.cautions]
-        assert done
-        people = f"{count(done.patients, 'patient')}, {done.positive_patients:,} of them positive"
-        if done.strength:
-            notes = [f"The last layer was refitted on {people}, at strength {done.strength:g}."]
+        adaptation, cautions = record.adaptation, [*self.manifest.cautions, *self.cautions]
+        assert adaptation
+        people = f"{count(adaptation.patients, 'patient')}, {adaptation.positive_patients:,} of them positive"
+        if adaptation.strength:
+            notes = [f"The last layer was refitted on {people}, at strength {adaptation.strength:g}."]
         elif self.layer.features.shape[1]:
             notes = [f"Cross-validation on {people}, found no gain from a new last layer, so the old one stays."]
         else:
@@ -179,7 +182,7 @@ class Adaptation:
         floor, sensitivity, specificity = map(self.target.get, ("sensitivity_floor", "sensitivity", "specificity"))
         aim = f"a sensitivity of {sensitivity:g}" if sensitivity else f"a specificity of {specificity or 0.9:g}"
         aim = f"gives {aim} in these {self.unit}s, which is no promise for new ones. --sensitivity asks for one"
-        if floor and done.history_unknown:
+        if floor and adaptation.history_unknown:
             aim = (
                 f"aims at a sensitivity of {floor:g}. That is not promised, since it holds only if the old model "
                 "was trained on none of these patients, which could not be checked"
@@ -188,21 +191,23 @@ class Adaptation:
             aim = f"meets a sensitivity of {floor:g} in new {self.unit}s with 95% confidence"
         notes.append(f"The threshold, {record.threshold:.4f}, {aim}.")
         notes += ["That target is the old model's, since no flag named another."] * self.inherits
-        if done.unseparated:
+        if adaptation.unseparated:
             cautions.append(
-                f"The model is not shown to separate the classes of {listing(done.unseparated)} in the patients "
+                f"The model is not shown to separate the classes of {listing(adaptation.unseparated)} in the patients "
                 "that it was adapted on: the 95% interval of its AUC reaches 0.5. Its threshold may be of no use."
             )
-        if done.cross_fitted:
+        if adaptation.cross_fitted:
             cautions.append(
                 "These are the patients that the model was adapted on. Each score is cross-fitted, but they chose the "
                 "strength, the calibration and the threshold. Audit the model on other patients before any use."
             )
-        if not floor and min(done.positive_patients, done.negative_patients) < FEWEST_PATIENTS:
+        if not floor and min(adaptation.positive_patients, adaptation.negative_patients) < FEWEST_PATIENTS:
             cautions.append(f"With under {FEWEST_PATIENTS} patients in a class, the threshold is rough.")
-        if done.unfitted:
-            cautions.append(f"These have too few cases, and keep their old operating point: {listing(done.unfitted)}.")
-        local = Outcome.of(record.model_copy(update={"label": done.label})).rule
+        if adaptation.unfitted:
+            cautions.append(
+                f"These have too few cases, and keep their old operating point: {listing(adaptation.unfitted)}."
+            )
+        local = Outcome.of(record.model_copy(update={"label": adaptation.label})).rule
         if local != (rule := Outcome.of(record).rule):
             cautions.append(f"The local label, {local}, was taken to mean what {rule} meant in training.")
         return notes, cautions
@@ -213,8 +218,8 @@ class Adaptation:
             encoder = [name for name in weights if name.startswith(ENCODER_KEYS)]
             save_tensors({name: weights.pop(name) for name in encoder}, folder.backbone)
         save_tensors(weights, folder.model)
-        scored = self.learns & [result.logits is not None for result in self.before]
-        contents = {self.before[place].content for place in np.flatnonzero(self.learns)}
+        scored = self.is_fit_row & [result.logits is not None for result in self.before]
+        contents = {self.before[row].content for row in np.flatnonzero(self.is_fit_row)}
         self.trained.seen_contents[0].including(contents).write(folder.seen)
         if self.layer.features.shape[1]:
             with replacing(folder.validation_features) as scratch:
@@ -223,9 +228,9 @@ class Adaptation:
     def _write_predictions(
         self, results: list[Result], rule: DecisionRule, rows: np.ndarray, path: Path
     ) -> pd.DataFrame:
-        places = np.flatnonzero(rows)
+        indices = np.flatnonzero(rows)
         write_predictions(
-            self.manifest, rule, places, [results[i] for i in places], path, self.trained.record.synthetic
+            self.manifest, rule, indices, [results[i] for i in indices], path, self.trained.record.synthetic
         )
         return read_table(path, [self.task.views[0].score]).frame
 
@@ -233,16 +238,16 @@ class Adaptation:
         """Fill the folder that will have this name. Returns a summary."""
         manifest, table = self.manifest, self.manifest.table
         split_column = manifest.layout.split_column if manifest.split is not None else table.find("split") or "split"
-        rows = table.frame.assign(**{str(split_column): np.where(self.learns, "val", "test")})
+        rows = table.frame.assign(**{str(split_column): np.where(self.is_fit_row, "val", "test")})
         manifest.table = Table(rows, table.source, list(dict.fromkeys([*table.header, str(split_column)])))
         record = self._record(str(split_column))
         record.settings["output_dir"] = str(name)
         record.notes, record.cautions = notes, cautions = self._remarks(record)
         self._write_model(folder)
         write_csv(marked_synthetic(rows) if record.synthetic else rows, folder.split)
-        self._write_predictions(self.after, self.rule, self.learns, folder.validation)
-        reported = self.learns if self.learns.all() else ~self.learns
-        which = "cross-fitted on the local patients" if self.learns.all() else "on the local test split"
+        self._write_predictions(self.after, self.rule, self.is_fit_row, folder.validation)
+        reported = self.is_fit_row if self.is_fit_row.all() else ~self.is_fit_row
+        which = "cross-fitted on the local patients" if self.is_fit_row.all() else "on the local test split"
         after = self._write_predictions(self.after, self.rule, reported, folder.predictions)
         before = self._write_predictions(
             self.before, self.trained.rule(), reported, folder.path / BEFORE_AFTER / "before.csv"

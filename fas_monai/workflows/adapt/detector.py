@@ -11,9 +11,9 @@ from fas_monai.networks.outliers import OutlierDetector
 from fas_monai.runs.predictor import Result
 
 
-def fit_detector(network: Calibrated, results: Sequence[Result], learns: np.ndarray) -> list[str]:
-    """Replace the network's detector if it refuses too many of the rows in `learns`. Returns any cautions."""
-    early = np.array([result.early for result in compress(results, learns) if result.logits is not None])
+def fit_detector(network: Calibrated, results: Sequence[Result], is_fit_row: np.ndarray) -> list[str]:
+    """Replace the network's detector if it refuses too many of the rows in `is_fit_row`. Returns any cautions."""
+    early = np.array([result.early for result in compress(results, is_fit_row) if result.logits is not None])
     old = network.outliers
     if not old or not len(early) or old.suits(early) or not (new := OutlierDetector.fit(old.layer, early)):
         return []

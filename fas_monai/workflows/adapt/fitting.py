@@ -30,7 +30,7 @@ class Local:
         return ~np.isnan(self.targets[:, output] + self.logits[:, output])
 
     def patients(self, output: int) -> tuple[int, int]:
-        """Those with a gradable negative case, and with a positive one. A case is what the threshold counts."""
+        """The numbers of patients with a gradable negative case and with a positive one, in the threshold's unit."""
         labelled = ~np.isnan(self.targets[:, output])
         if not labelled.any():
             return 0, 0
@@ -39,7 +39,7 @@ class Local:
         return patients_by_class(units.labels(self.targets[labelled, output])[gradable], units.patients()[gradable])
 
     def auc(self, logits: np.ndarray, output: int) -> tuple[float, float, float]:
-        """That of these rows' images, and the ends of its 95% interval."""
+        """The AUC over images, and the ends of its 95% interval."""
         known, label = self.known(output), self.targets[:, output]
         negative, positive = patients_by_class(label[known], self.units.patient[known])
         auc = observed(logits[:, output], label, np.flatnonzero(known)).auc()[0]
@@ -60,12 +60,14 @@ class Fit:
 
     def __call__(self, logits: np.ndarray, features: np.ndarray) -> np.ndarray:
         """The new model's logits."""
-        corrected = np.transpose([own(old, features) for own, old in zip(self.corrections, logits.T, strict=True)])
+        corrected = np.transpose(
+            [correction(old, features) for correction, old in zip(self.corrections, logits.T, strict=True)]
+        )
         return corrected * self.calibration[0] + self.calibration[1]
 
 
 def check_enough(local: Local, output: int, withheld: str) -> None:
-    """`withheld` tells of the images without a result."""
+    """Refuse too few patients, or an AUC below chance. `withheld` is a sentence on the images without a result."""
     negative, positive = local.patients(output)
     if not local.has_enough(output):
         rule = " A patient with any positive image is positive." * (local.units.unit == "patient")
@@ -83,7 +85,7 @@ def check_enough(local: Local, output: int, withheld: str) -> None:
 
 
 def check_test_rows(units: Units, labels: np.ndarray) -> None:
-    """The rows that are kept back must give an AUC."""
+    """Refuse a test split that lacks a class, and so has no AUC."""
     labelled = ~np.isnan(labels)
     if len(labels) and (not labelled.any() or len(set(units.take(labelled).labels(labels[labelled]))) < 2):
         raise InputError(
@@ -92,20 +94,20 @@ def check_test_rows(units: Units, labels: np.ndarray) -> None:
         )
 
 
-def sources(leading: int, grades: int, outputs: int) -> list[int]:
+def sources(main_output: int, grades: int, outputs: int) -> list[int]:
     """For each output, the one whose correction it takes. The first outputs are `grades`."""
-    return [leading if output < grades else output for output in range(outputs)]
+    return [main_output if output < grades else output for output in range(outputs)]
 
 
 def fit_outputs(local: Local, task: Task, to_old: np.ndarray, seed: int) -> Fit:
-    """Grades all take the referral's correction, since the rarer ones have too few cases. A finding has its own.
+    """Grades all take the referral's correction, since the rarer ones have too few cases. A finding has its correction.
 
     `to_old` has the slope and the intercept that turn each of `local.logits` into the old calibrated logit. An output
     with too few cases keeps that calibration, and among grades moves as the referral does.
     """
-    scored, leading, outputs = ~np.isnan(local.logits[:, 0]), task.main_view.output, range(task.outputs)
+    scored, main_output, outputs = ~np.isnan(local.logits[:, 0]), task.main_view.output, range(task.outputs)
     logits, features, targets = local.logits[scored], local.features[scored], local.targets[scored].astype(float)
-    source = sources(leading, task.ordered_outputs, task.outputs)
+    source = sources(main_output, task.ordered_outputs, task.outputs)
     fitted = {
         output: refit(features, logits[:, output], targets[:, output], local.units.patient[scored], seed)
         if local.has_enough(output) and features.shape[1]
@@ -113,21 +115,24 @@ def fit_outputs(local: Local, task: Task, to_old: np.ndarray, seed: int) -> Fit:
         for output in set(source)
     }
     corrections, cross_fitted = [fitted[output] for output in source], local.logits.copy()
-    cross_fitted[scored] = np.transpose([own.cross_fitted(old) for own, old in zip(corrections, logits.T, strict=True)])
-    lines = {
+    cross_fitted[scored] = np.transpose(
+        [correction.cross_fitted(old) for correction, old in zip(corrections, logits.T, strict=True)]
+    )
+    platt = {
         output: fit_platt(cross_fitted[local.known(output), output], local.targets[local.known(output), output])
         for output in filter(local.has_enough, outputs)
     }
-    moved = np.transpose([lines.get(output, (1.0, 0.0)) for output in source])
-    kept = moved * to_old[0] + to_old * [[0], [1]]
-    calibration = np.transpose([lines.get(output, kept[:, output]) for output in outputs])
+    source_platt = np.transpose([platt.get(output, (1.0, 0.0)) for output in source])
+    fallback = source_platt * to_old[0] + to_old * [[0], [1]]
+    calibration = np.transpose([platt.get(output, fallback[:, output]) for output in outputs])
     return Fit(corrections, calibration, cross_fitted * calibration[0] + calibration[1])
 
 
 def carried_rule(rule: DecisionRule, local: Local, fit: Fit, to_old: np.ndarray) -> DecisionRule:
-    """The new probabilities of an image that lay on the old thresholds, and has the mean of the local features.
+    """The old thresholds on the new model's scale, so that an output with too few cases keeps its operating point.
 
-    The fit moves the probabilities of every grade, so a threshold that kept its number would decide otherwise.
+    The fit changes every grade's probabilities. So each new threshold is the new probability of an image that lay
+    exactly on the old threshold and has the mean local features.
     """
     grades = len(rule.cut_points)
     logits = (logit([rule.thresholds, rule.cut_points + rule.thresholds[grades:]]) - to_old[1]) / to_old[0]

@@ -1,4 +1,4 @@
-"""The old network's last layer: its input and logits, and putting a fit into it."""
+"""The old network's last layer: reading its features and logits, and writing a fit back into it."""
 
 from collections.abc import Sequence
 
@@ -13,39 +13,52 @@ from fas_monai.workflows.adapt.fitting import Fit, sources
 class Layer:
     """`logits` are linear in `features`, and NaN for an image without a result.
 
-    `features` has no columns unless the network ends in one linear layer, which a user's own may not. Grades all have
-    the calibration of the output `leading` here, so that one correction keeps them in order. `to_old` undoes that.
+    `features` has no columns unless the network ends in one linear layer, which a user's network may not.
+
+    `scaling` has the slope and intercept that give `logits` from the layer's raw output. Every grade takes those of
+    `main_output`, so that one correction keeps the grades in order. `to_old` has the slope and intercept that turn
+    `logits` back into the old calibrated logits.
     """
 
-    def __init__(self, network: Calibrated, results: Sequence[Result], leading: int) -> None:
+    def __init__(self, network: Calibrated, results: Sequence[Result], main_output: int) -> None:
         self.network, self.outputs = network.cpu().requires_grad_(False), network.design.outputs
         self.logits, self.features = logits_of(results, self.outputs), np.zeros((len(results), 0))
-        self.head, self.line = getattr(network, "head", None), self._calibration
-        features = {place: result.features for place, result in enumerate(results) if result.features is not None}
+        self.head, self.scaling = getattr(network, "head", None), self._calibration
+        features = {row: result.features for row, result in enumerate(results) if result.features is not None}
         if self.head is not None and features:
             self.features = np.zeros((len(results), self.head.in_features), np.float32)
             self.features[list(features)] = list(features.values())
             raw = self.head(torch.from_numpy(self.features)).double().numpy()
             raw = raw if raw.shape[1] == self.outputs else raw[:, 1:] - raw[:, :1]
-            raw, self.line = self.as_given(raw), self.line[:, sources(leading, network.grades, self.outputs)]
-            self.logits = np.where(np.isnan(self.logits), np.nan, raw * self.line[0] + self.line[1])
-        slope = self._calibration[0] / self.line[0]
-        self.to_old = np.array([slope, self._calibration[1] - slope * self.line[1]])
+            raw, self.scaling = (
+                self.with_ordered_grades(raw),
+                self.scaling[:, sources(main_output, network.grades, self.outputs)],
+            )
+            self.logits = np.where(np.isnan(self.logits), np.nan, raw * self.scaling[0] + self.scaling[1])
+        slope = self._calibration[0] / self.scaling[0]
+        self.to_old = np.array([slope, self._calibration[1] - slope * self.scaling[1]])
 
     @property
     def _calibration(self) -> np.ndarray:
         return self.network.calibration.view(2, -1).double().numpy()
 
-    def as_given(self, logits: np.ndarray) -> np.ndarray:
-        """These logits as the network would give them, which keeps grades in order."""
+    def with_ordered_grades(self, logits: np.ndarray) -> np.ndarray:
+        """Make the logits of the grades non-increasing, as the network does."""
         grades, findings = np.hsplit(logits, [self.network.grades])
         return np.hstack([np.minimum.accumulate(grades, axis=1), findings])
 
-    def take(self, fit: Fit) -> None:
+    def apply(self, fit: Fit) -> None:
         """Change the network to give the fit's logits. The slope and the bias go into its calibration."""
-        slope, bias = (np.array([getattr(own, name) for own in fit.corrections]) for name in ("slope", "bias"))
+        slope, bias = (
+            np.array([getattr(correction, name) for correction in fit.corrections]) for name in ("slope", "bias")
+        )
         if self.head is not None:
-            change = np.array([own.weight for own in fit.corrections]) / (slope * self.line[0])[:, None]
+            change = (
+                np.array([correction.weight for correction in fit.corrections]) / (slope * self.scaling[0])[:, None]
+            )
             self.head.weight[-self.outputs :] += torch.from_numpy(change).float()
-        new = fit.calibration[0] * [slope * self.line[0], slope * self.line[1] + bias] + fit.calibration * [[0], [1]]
+        new = fit.calibration[0] * [slope * self.scaling[0], slope * self.scaling[1] + bias] + fit.calibration * [
+            [0],
+            [1],
+        ]
         self.network.calibration.copy_(torch.from_numpy(new).view_as(self.network.calibration))

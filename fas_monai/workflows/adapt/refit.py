@@ -1,4 +1,4 @@
-"""A correction to one logit, linear in the last layer's input, and so a new last layer shrunk toward the old one."""
+"""Refits a last layer by ridge logistic regression, shrunk toward the old layer."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ FOLDS = 10
 FEWEST_PATIENTS = 5  # Of each class.
 # How far the features may move a logit, as a prior's standard deviation. A larger one gained no more, and could lose.
 STRENGTHS = np.array([0, 0.5, 1, 2])
-_PENALTIES = 0.25 * STRENGTHS**2  # The log-likelihood that each must earn. The harm of a needless move grows alike.
+_PENALTIES = 0.25 * STRENGTHS**2  # The held-out log-likelihood that each strength must gain to be chosen.
 _INTERCEPT_PRIOR, _SLOPE_PRIOR = 5.0, 0.3
 
 
@@ -41,7 +41,7 @@ class Correction:
 def refit(features: np.ndarray, logits: np.ndarray, labels: np.ndarray, patient: np.ndarray, seed: int) -> Correction:
     """Cross-validation by patient chooses the strength. A row whose label is NaN is scored, and not learned from."""
     patient, labelled, labels = np.unique(patient, return_inverse=True)[1], ~np.isnan(labels), np.nan_to_num(labels)
-    # A patient's images are alike, so four of them count as two.
+    # A patient's images are correlated, so n of them together weigh sqrt(n).
     weights = labelled / np.sqrt(np.maximum(np.bincount(patient, labelled), 1))[patient]
     components, centre = Components.of(features), logits.mean()
     design = np.c_[np.ones(len(logits)), logits - centre, components.values]
@@ -55,6 +55,6 @@ def refit(features: np.ndarray, logits: np.ndarray, labels: np.ndarray, patient:
     best = int(np.argmin(cross_entropy(held_out, labels) @ weights + _PENALTIES))
     if STRENGTHS[best] == 0:
         return Correction.none(*features.shape)
-    (intercept, tilt), weight = fits[best, -1, :2], components.axes @ fits[best, -1, 2:]
-    bias, slopes = intercept - tilt * centre - components.centre @ weight, 1 + fits[best, fold, 1]
-    return Correction(float(STRENGTHS[best]), 1 + tilt, weight, bias, (slopes, held_out[best] - slopes * logits))
+    (intercept, extra_slope), weight = fits[best, -1, :2], components.axes @ fits[best, -1, 2:]
+    bias, slopes = intercept - extra_slope * centre - components.centre @ weight, 1 + fits[best, fold, 1]
+    return Correction(float(STRENGTHS[best]), 1 + extra_slope, weight, bias, (slopes, held_out[best] - slopes * logits))

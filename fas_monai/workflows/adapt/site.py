@@ -17,17 +17,17 @@ _COPY = Verdict("refused", COPY)
 
 
 class Site:
-    """It writes nothing. `is_test` marks the rows that are kept back for the report."""
+    """The site's manifest and images. `is_test` marks the rows that are held out for the report."""
 
     def __init__(self, options: AdaptOptions, trained: TrainedModel) -> None:
         self.options, self.trained = options, trained
         self.manifest = read_labelled(trained, options, needs_attributes=False, trains=True)
-        self.places = np.arange(len(self.manifest.rows))
-        check_images(self.manifest, self.places)
+        self.rows = np.arange(len(self.manifest.rows))
+        check_images(self.manifest, self.rows)
 
     @cached_property
     def is_test(self) -> np.ndarray:
-        return np.full(len(self.places), self.options.split != "all") & (self.manifest.split == "test")
+        return np.full(len(self.rows), self.options.split != "all") & (self.manifest.split == "test")
 
     def score(self, predictor: Predictor) -> tuple[list[Result], list[str]]:
         """The old model's results, without those of images that it was trained or tuned on, and any cautions.
@@ -36,12 +36,12 @@ class Site:
         """
         predictor.outliers = None
         results = predictor.predict(self.manifest.paths, features=True)
-        results, cautions = without_seen(self.trained, self.manifest, self.places, results)
+        results, cautions = without_seen(self.trained, self.manifest, self.rows, results)
         # A copy under another patient's id would be scored by a layer that had learned from it.
         owners, people = dict[str, Any](), self.manifest.people()
-        for place in np.argsort(self.is_test, kind="stable"):
-            if (content := results[place].content) and owners.setdefault(content, people[place]) != people[place]:
-                results[place] = Result(_COPY)
+        for row in np.argsort(self.is_test, kind="stable"):
+            if (content := results[row].content) and owners.setdefault(content, people[row]) != people[row]:
+                results[row] = Result(_COPY)
         if copies := sum(result.verdict == _COPY for result in results):
             cautions.append(f"Copies of another patient's image, which are left out: {copies:,}.")
         cautions += fit_detector(predictor.network, results, ~self.is_test)

@@ -16,7 +16,7 @@ from fas_monai.workflows.explain.remedies import Remedies
 def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Conclusion:
     question = diagnosis.question
     low, high = (
-        number(own.figures[question.metric].estimate.value) for own in (question.pair.lower, question.pair.higher)
+        number(group.figures[question.metric].estimate.value) for group in (question.pair.lower, question.pair.higher)
     )
     gap = f"The {in_a_sentence(question.metric)} is {low} for {question.worse} and {high} for {question.better}."
     if is_reversed(question.pair.lower):
@@ -24,8 +24,8 @@ def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Conclusion:
             f" The AUC of {question.worse} is surely below 0.5: first check whether its scores or labels are reversed."
         )
     if not diagnosis.causes:
-        lacking = {answer.cause for answer in diagnosis.answers if answer.result == "not tested"}
-        undecided = [answer.title for answer in diagnosis.answers if answer.result == "cannot tell"]
+        lacking = {test.cause for test in diagnosis.tests if test.result == "not tested"}
+        undecided = [test.title for test in diagnosis.tests if test.result == "cannot tell"]
         text = f"{gap} No cause that was tested fits."
         text += f" These are not ruled out: {', '.join(undecided)}." * bool(undecided)
         text += (
@@ -39,8 +39,8 @@ def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Conclusion:
         lead += ", and a gap remains" if first.left.value >= SMALLEST_SHARE * question.gap else ""
         text += f" It does not explain the other {with_interval(first.left)}."
     text += f" {remedies(first, question)}"
-    text += f" These fit too: {', '.join(answer.title for answer in others)}." * bool(others)
-    if all(answer.closed.value < question.gap / 2 for answer in diagnosis.causes):
+    text += f" These fit too: {', '.join(test.title for test in others)}." * bool(others)
+    if all(test.closed.value < question.gap / 2 for test in diagnosis.causes):
         text += " No one cause accounts for half of the gap, so much of it may be unexplained."
     return Conclusion("shown", f"{lead}.", text)
 
@@ -49,7 +49,7 @@ def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterato
     breakdown, threshold = gaps[0].breakdown, measured.model.threshold
     if len(breakdown.groups) < 2:
         yield Conclusion("fact", f"By {breakdown.name}: nothing to compare.", "It has fewer than two groups.")
-    elif len(whole := breakdown.having("auc")) < 2:
+    elif len(with_auc := breakdown.having("auc")) < 2:
         return
     elif threshold is not None and has_one_decision(measured):
         text = (
@@ -60,10 +60,10 @@ def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterato
         text = f"There is none larger than {rounded_up(max(gap.bound for gap in gaps))}."
         yield Conclusion("bounded", f"By {breakdown.name}: no gap to explain.", text)
     else:
-        smallest = min(whole, key=lambda group: group.positives)
+        smallest = min(with_auc, key=lambda group: group.positives)
         needed, which = (
             cases_needed(smallest, measured.everyone, margin),
-            "other " * (len(whole) < len(breakdown.groups)),
+            "other " * (len(with_auc) < len(breakdown.groups)),
         )
         text = (
             f"The audit cannot tell the differences between the {which}groups from noise, which is no evidence that "

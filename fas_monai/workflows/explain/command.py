@@ -26,7 +26,7 @@ from fas_monai.stats.roc import observed
 from fas_monai.tables.attributes import CROSS, Attribute, columns_of, compact
 from fas_monai.tables.reading import Table
 from fas_monai.workflows.explain.evidence import Evidence
-from fas_monai.workflows.explain.factors import follows_from_the_score, of_units
+from fas_monai.workflows.explain.factors import factor_by_unit, is_derived_from_score
 from fas_monai.workflows.explain.options import ExplainOptions
 from fas_monai.workflows.explain.report import EXPLANATION_FILES, Explanation
 
@@ -36,13 +36,13 @@ _SPECIFICITY = 0.9
 def _counted_factors(
     table: Table, factors: dict[str, Attribute], cases: Cases, options: ExplainOptions
 ) -> tuple[dict[str, Attribute], list[str]]:
-    """Of factors under their specs, those that could explain a gap, with a level for each counted case. Also notes."""
+    """The factors that are not derived from the score, by spec and with a level for each counted case, and notes."""
     rows, cases, kept, notes = cases.usable, cases.take(cases.usable), {}, list[str]()
     units = units_of(cases, options)
     for spec, factor in factors.items():
         notes += factor.remarks
         factor = compact(factor.codes[rows], factor.names, factor.name)
-        if follows_from_the_score(factor, cases.scores[0], cases.label):
+        if is_derived_from_score(factor, cases.scores[0], cases.label):
             notes.append(
                 f"--by {spec} was left out, since the scores all but give it. It is the model's own output or a "
                 "shortcut, and one mix of it would close any gap without explaining it."
@@ -50,7 +50,7 @@ def _counted_factors(
             continue
         if units:
             in_bands = table.find(spec) is None and CROSS not in factor.name
-            factor, more = of_units(factor, units, in_bands=in_bands)
+            factor, more = factor_by_unit(factor, units, in_bands=in_bands)
             notes += more
         kept[spec] = factor
     return kept, notes
@@ -75,7 +75,7 @@ def _with_a_threshold(cases: Cases) -> tuple[Cases, str]:
 
 
 def read_evidence(file: Predictions, options: ExplainOptions) -> tuple[Evidence, np.ndarray | None, list[str]]:
-    """Also each case's place in the table, unless cases are eyes or patients, and notes on how it was read."""
+    """The evidence, each case's row in the table (None if cases are eyes or patients), and notes on the reading."""
     table = open_table(file, "The table", options, options.score, *columns_of(options.by))
     table, notes = rows_of_split(table, options.score, options)
     problems = Problems(table.source)
@@ -85,17 +85,21 @@ def read_evidence(file: Predictions, options: ExplainOptions) -> tuple[Evidence,
     groups = zip(distinct_specs(table, options.groups), cases.attributes, strict=True)
     counted, counting = counted_cases(cases, options)
     by, remarks = _counted_factors(table, by, cases, options)
-    places, specs = np.flatnonzero(cases.usable), {own.name: spec for spec, own in (*by.items(), *groups)}
+    table_rows, specs = np.flatnonzero(cases.usable), {column.name: spec for spec, column in (*by.items(), *groups)}
     cases, notes = counted, [*notes, *cases.notes, *counting, *remarks]
     if cases.thresholds[0] is None:
         cases, note = _with_a_threshold(cases)
         notes.append(note)
     # The audit's order, so that any order of the file gives the same draws.
-    keys = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
+    keys = [cases.patient, *(value for value in cases.thresholds if isinstance(value, np.ndarray))]
     order = np.lexsort([*keys, *(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores])
     factors = [replace(factor, codes=factor.codes[order]) for factor in by.values()]
     evidence = Evidence(cases.take(order), factors, options.replicates, options.seed, specs=specs)
-    return evidence, None if options.worse_eye or options.unit != "image" else places[order], list(dict.fromkeys(notes))
+    return (
+        evidence,
+        None if options.worse_eye or options.unit != "image" else table_rows[order],
+        list(dict.fromkeys(notes)),
+    )
 
 
 def _refuse_an_export(out: Path) -> None:
@@ -109,7 +113,7 @@ def _refuse_an_export(out: Path) -> None:
 
 
 def explanation_of(source: Path, out: Path, flags: dict[str, Any]) -> Explanation:
-    """The folder `out` is checked, and not yet written."""
+    """Explain a table or a run. This checks that `out` can be written, but does not write it."""
     check_folder(out, EXPLANATION_FILES, [source])
     _refuse_an_export(out)
     if (run := read_run(source)) is None:
@@ -126,13 +130,13 @@ def explanation_of(source: Path, out: Path, flags: dict[str, Any]) -> Explanatio
     options = ExplainOptions(**{name: value for name, value in known.items() if name in ExplainOptions.model_fields})
     if not options.groups:
         raise InputError("The run was trained with no --attribute. Name the groups to compare with --groups.")
-    evidence, places, notes = read_evidence(run.predictions, options)
+    evidence, table_rows, notes = read_evidence(run.predictions, options)
     evidence = replace(evidence, cases=replace(evidence.cases, synthetic=run.synthetic))
     if run.options["unit"] != options.unit:
         notes.append(f"The run chose its threshold by {run.options['unit']}, and this page counts each {options.unit}.")
-    if places is None:
+    if table_rows is None:
         notes.append("The causes that need images are tested only with --unit image.")
         return Explanation.of(evidence, options, run, notes)
     from fas_monai.workflows.explain.runs import explain_run
 
-    return explain_run(run, evidence, places, options, notes)
+    return explain_run(run, evidence, table_rows, options, notes)

@@ -7,7 +7,7 @@ from fas_monai.audit.gaps import Gap, Pair
 from fas_monai.audit.wording import with_interval
 from fas_monai.stats.metrics import GRADABLE
 from fas_monai.workflows.explain.evidence import CauseTest, Evidence, Question
-from fas_monai.workflows.explain.factors import divides_the_classes
+from fas_monai.workflows.explain.factors import determines_label
 from fas_monai.workflows.explain.last_layer import LastLayer
 from fas_monai.workflows.explain.mixes import case_mix, image_quality
 from fas_monai.workflows.explain.shift import shifted_scores
@@ -19,18 +19,18 @@ _ORDER = ("fits", "cannot tell", "does not fit", "not tested")
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`answers` start with the likeliest cause."""
+    """The tests of one gap, with the likeliest cause first."""
 
     question: Question
-    answers: list[CauseTest]
+    tests: list[CauseTest]
 
     @property
     def causes(self) -> list[CauseTest]:
-        return [answer for answer in self.answers if answer.result == "fits"]
+        return [test for test in self.tests if test.result == "fits"]
 
 
-def _shown(gap: Gap) -> list[Pair]:
-    """For each group that is surely worse than another, its clearest pair."""
+def _significant_pairs(gap: Gap) -> list[Pair]:
+    """For each group that is significantly worse than another, the pair with the clearest gap."""
     clearest: dict[str, Pair] = {}
     for pair in gap.pairs if gap.kind == "shown" else []:
         if pair.difference.low > 0:
@@ -38,7 +38,9 @@ def _shown(gap: Gap) -> list[Pair]:
     return list(clearest.values())
 
 
-def _answers(evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool) -> Iterator[CauseTest]:
+def _cause_tests(
+    evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool
+) -> Iterator[CauseTest]:
     yield CauseTest("chance", "does not fit", f"The audit finds a gap of {with_interval(question.pair.difference)}.")
     if question.metric == GRADABLE:
         yield CauseTest(
@@ -57,14 +59,14 @@ def _answers(evidence: Evidence, question: Question, layer: LastLayer | None, au
     yield layer.wrong_labels(question)
 
 
-def _against_shortcuts(mix: CauseTest, answers: Sequence[CauseTest], evidence: Evidence) -> CauseTest:
-    """One mix of a shortcut's column closes the gap too, but there the model is at fault."""
-    results = {own.result for own in answers if own.cause == "shortcut" and own.factor in ("", mix.factor)}
+def _against_shortcuts(mix: CauseTest, tests: Sequence[CauseTest], evidence: Evidence) -> CauseTest:
+    """Revise a case-mix result by the shortcut tests, since adjusting for a shortcut's column closes a gap too."""
+    results = {test.result for test in tests if test.cause == "shortcut" and test.factor in ("", mix.factor)}
     if "fits" in results:
         text = f"{mix.text} The model uses that column as a shortcut, so this does not excuse it."
         return replace(mix, result="does not fit", text=text)
     factor = next(factor for factor in evidence.factors if factor.name == mix.factor)
-    if results <= {"does not fit"} or divides_the_classes(factor, evidence.cases.label):
+    if results <= {"does not fit"} or determines_label(factor, evidence.cases.label):
         return mix
     why = "The test for one cannot tell" if "cannot tell" in results else "Telling them apart needs the training images"
     text = f"{mix.text} A model that used {mix.factor} as a shortcut would look the same. {why}."
@@ -76,32 +78,38 @@ def _diagnose(evidence: Evidence, question: Question, layer: LastLayer | None, a
         score, label = evidence.score, evidence.cases.label
         worse, better = (metric_of(question.metric, score, label, rows, evidence.threshold) for rows in question.rows)
         question = replace(question, draws=evidence.resample(difference(better, worse)))
-    answers = list(_answers(evidence, question, layer, aucs_differ))
-    answers = [
-        _against_shortcuts(own, answers, evidence) if (own.cause, own.result) == ("case mix", "fits") else own
-        for own in answers
+    tests = list(_cause_tests(evidence, question, layer, aucs_differ))
+    tests = [
+        _against_shortcuts(test, tests, evidence) if (test.cause, test.result) == ("case mix", "fits") else test
+        for test in tests
     ]
-    answers.sort(key=lambda answer: (_ORDER.index(answer.result), -answer.weight * (answer.result == "fits")))
-    return Diagnosis(question, answers)
+    tests.sort(key=lambda test: (_ORDER.index(test.result), -test.weight * (test.result == "fits")))
+    return Diagnosis(question, tests)
 
 
 def diagnose(evidence: Evidence, gaps: Sequence[Gap], layer: LastLayer | None) -> list[Diagnosis]:
-    """Of one attribute's gaps. With none, the differences between its groups are within chance."""
+    """Diagnose one attribute's gaps. The result is empty if none of them is significant."""
     by_metric, attribute = {gap.metric: gap for gap in gaps}, gaps[0].breakdown.name
-    found = [
-        _diagnose(evidence, Question(attribute, "auc", pair), layer) for pair in _shown(by_metric["auc"])[:_MOST_GROUPS]
+    diagnoses = [
+        _diagnose(evidence, Question(attribute, "auc", pair), layer)
+        for pair in _significant_pairs(by_metric["auc"])[:_MOST_GROUPS]
     ]
-    unequal = [{p.lower.name, p.higher.name} for p in by_metric["auc"].pairs if found and p.difference.low > 0]
+    unequal = [{p.lower.name, p.higher.name} for p in by_metric["auc"].pairs if diagnoses and p.difference.low > 0]
     decisions = [
-        Question(attribute, name, pair) for name in ("sensitivity", "specificity") for pair in _shown(by_metric[name])
+        Question(attribute, name, pair)
+        for name in ("sensitivity", "specificity")
+        for pair in _significant_pairs(by_metric[name])
     ]
     if decisions:
-        question = max(decisions, key=lambda own: own.pair.difference.low)
+        question = max(decisions, key=lambda candidate: candidate.pair.difference.low)
         aucs_differ = {question.worse, question.better} in unequal
         diagnosis = _diagnose(evidence, question, layer, aucs_differ)
         # A lower AUC brings more errors with it, which need no explanation of their own unless the scores are shifted.
-        if not aucs_differ or any(answer.cause == "shifted scores" for answer in diagnosis.causes):
-            found.append(diagnosis)
+        if not aucs_differ or any(test.cause == "shifted scores" for test in diagnosis.causes):
+            diagnoses.append(diagnosis)
     if GRADABLE in by_metric:
-        found += [_diagnose(evidence, Question(attribute, GRADABLE, p), None) for p in _shown(by_metric[GRADABLE])[:1]]
-    return found
+        diagnoses += [
+            _diagnose(evidence, Question(attribute, GRADABLE, p), None)
+            for p in _significant_pairs(by_metric[GRADABLE])[:1]
+        ]
+    return diagnoses

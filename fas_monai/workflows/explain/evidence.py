@@ -1,4 +1,4 @@
-"""What the causes of a gap are tested on, and what a test says."""
+"""The data on which the causes of a gap are tested, and the result of a test."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ SMALLEST_SHARE = 0.15  # A cause that accounts for less of a gap is not named.
 class ManifestRows:
     """All the rows of a run's manifest.
 
-    `case` is each row's place among the audited cases, or -1. `features` are the last layer's input for the rows
+    `case` is each row's index among the audited cases, or -1. `features` are the last layer's input for the rows
     `encoded`. `columns` has the audited attributes, and the other columns that could be a shortcut.
     """
 
@@ -43,9 +43,10 @@ class ManifestRows:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`factors` and `quality`, a measure that is higher for a better image, have a value for each of the cases.
+    """The audited cases, and what else the tests of causes can use.
 
-    `specs` has each attribute as a flag would give it, such as age:40:60, under its name.
+    `factors` are the columns of `--by`, and `quality` is a measure that is higher for a better image. Both have a value
+    for each case. `specs` maps each attribute's name to its spelling in a flag, such as age:40:60.
     """
 
     cases: Cases
@@ -62,9 +63,9 @@ class Evidence:
 
     @property
     def threshold(self) -> np.ndarray:
-        """Each case's. In cross-validation it is that of the case's fold.
+        """Each case's decision threshold. In cross-validation it is that of the case's fold.
 
-        It is infinite where a retake or another output decides otherwise than the score would.
+        Where a retake or another output overrules the score, it is -inf or inf, so that it reproduces the decision.
         """
         threshold = np.broadcast_to(np.asarray(self.cases.thresholds[0], float), self.score.shape)
         is_referred = self.cases.decided[0] != 0
@@ -75,14 +76,14 @@ class Evidence:
         return logit(np.clip(score, 1e-9, 1 - 1e-9)) if is_probability else score
 
     def resample(self, statistic: Statistic, patient: np.ndarray | None = None) -> np.ndarray:
-        """Its observed value, and then its value in each replicate. Every call draws the same patients."""
+        """The statistic's observed value, followed by its bootstrap replicates. Every call draws the same patients."""
         patient = self.cases.patient if patient is None else np.unique(patient, return_inverse=True)[1]
         drawn = bootstrap_weights(patient, self.replicates, np.random.default_rng([self.seed, 0]))
         return np.concatenate([statistic(weights) for weights in chain([np.ones((1, len(patient)), np.int32)], drawn)])
 
 
 def estimate(draws: np.ndarray) -> Estimate:
-    """From the observed value and its replicates, of which a few may have drawn no case."""
+    """A percentile interval from the output of `Evidence.resample`. There is none if half the replicates are NaN."""
     replicates = draws[1:][np.isfinite(draws[1:])]
     if np.isnan(draws[0]) or len(replicates) < len(draws) / 2:
         return Estimate(float(draws[0]))
@@ -91,10 +92,10 @@ def estimate(draws: np.ndarray) -> Estimate:
 
 @dataclass(frozen=True)
 class CauseTest:
-    """One cause's test. `closed` is the part of the gap that goes with it, and `left` is the rest.
+    """The result of testing one cause. `closed` is the part of the gap that it accounts for, and `left` the rest.
 
-    `factor` is the column that it is about. Of the causes that fit, the one with the largest `weight` is named first.
-    That is the share of the gap that it accounts for, where there is one.
+    `factor` is the column that was tested. Of the causes that fit, the one with the largest `weight` is named first.
+    The weight is `closed` as a share of the gap, where the test measures that.
     """
 
     cause: Cause
@@ -116,7 +117,7 @@ class CauseTest:
 class Question:
     """Why is the `metric` lower for one group of an attribute than for another?
 
-    `draws` are those of the gap, from `Evidence.resample`.
+    `draws` holds the observed gap and its replicates, from `Evidence.resample`.
     """
 
     attribute: str
@@ -136,7 +137,7 @@ class Question:
     def rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The cases of the worse group and of the better one that the metric counts."""
         worse, better = (
-            own.ranked if self.metric == "auc" else own.rows for own in (self.pair.lower, self.pair.higher)
+            group.ranked if self.metric == "auc" else group.rows for group in (self.pair.lower, self.pair.higher)
         )
         return worse, better
 
@@ -144,8 +145,8 @@ class Question:
     def gap(self) -> float:
         return self.pair.difference.value
 
-    def answer(self, cause: Cause, text: str, draws: np.ndarray, factor: str = "", *, holds: bool = True) -> CauseTest:
-        """Judge a cause by the draws of the part of the gap that it closes. `holds` is for its other conditions."""
+    def judge(self, cause: Cause, text: str, draws: np.ndarray, factor: str = "", *, holds: bool = True) -> CauseTest:
+        """Judge a cause by the `draws` of the part of the gap that it closes. It never fits unless `holds` is true."""
         closed = estimate(draws)
         share = closed.value / self.gap
         result: Result = "does not fit" if not holds or closed.high < self.gap / 3 else "cannot tell"

@@ -1,4 +1,4 @@
-"""Where a network found signs of disease in an image, and how that is shown."""
+"""Saliency maps by integrated gradients, and their pictures for the page."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ _SIDE = 256
 
 
 def evidence_map(predictor: Predictor, reading: Reading, output: int = 0) -> np.ndarray:
-    """How much each place of the network's input raises a logit, by integrated gradients.
+    """How much each pixel of the network's input raises a logit, by integrated gradients.
 
     The path starts at a blurred copy, which has no lesions. Unlike Grad-CAM, this asks nothing of the architecture,
     and is finer than the network's stride.
@@ -33,7 +33,7 @@ def evidence_map(predictor: Predictor, reading: Reading, output: int = 0) -> np.
     return gaussian_filter((gradient * detail).sum(dim=0).numpy(), np.maximum(sides / 64, 1)).clip(0)
 
 
-def _address(colours: np.ndarray) -> str:
+def _data_url(colours: np.ndarray) -> str:
     panel, file = Image.fromarray((colours.clip(0, 1) * 255).astype(np.uint8)), io.BytesIO()
     panel.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC).save(file, "JPEG", quality=88)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -45,19 +45,19 @@ def _as_colours(image: np.ndarray) -> np.ndarray:
     return np.broadcast_to(np.moveaxis((image - low) / (high - low + 1e-12), 0, -1), (*image.shape[1:], 3))
 
 
-def _under(heat: np.ndarray, image: np.ndarray) -> str:
+def _overlay(heat: np.ndarray, image: np.ndarray) -> str:
     grey, opacity = 0.7 * _as_colours(image).mean(axis=-1, keepdims=True), 0.85 * heat[..., None]
-    return _address(grey * (1 - opacity) + colormaps["autumn"](heat)[..., :3] * opacity)
+    return _data_url(grey * (1 - opacity) + colormaps["autumn"](heat)[..., :3] * opacity)
 
 
 def views_of(image: np.ndarray, evidence: np.ndarray) -> dict[str, str]:
-    """Data addresses under their captions. A volume is shown by the B-scan at the map's peak, and from the front."""
+    """JPEG data URLs by caption. A volume is shown by the B-scan at the map's peak, and from the front."""
     heat = evidence / (evidence.max() or 1)
     if heat.ndim == 2:
-        return {"The image": _address(_as_colours(image)), "The map": _under(heat, image)}
+        return {"The image": _data_url(_as_colours(image)), "The map": _overlay(heat, image)}
     scan = int(heat.max(axis=(1, 2)).argmax())
     return {
-        f"B-scan {scan + 1} of {len(heat)}, as resized": _address(_as_colours(image[:, scan])),
-        "Its map": _under(heat[scan], image[:, scan]),
-        "The map over all B-scans": _under(heat.max(axis=1), image.mean(axis=2)),
+        f"B-scan {scan + 1} of {len(heat)}, as resized": _data_url(_as_colours(image[:, scan])),
+        "Its map": _overlay(heat[scan], image[:, scan]),
+        "The map over all B-scans": _overlay(heat.max(axis=1), image.mean(axis=2)),
     }

@@ -18,13 +18,13 @@ from fas_monai.workflows.explain.weighted import CLASSES, Mix, difference, metri
 COLUMNS = ["attribute", "group", "factor", "auc", "adjusted_auc", "ci_low", "ci_high", "note"]
 QUALITY = "measured quality"
 _BANDS = 5
-_LEAST_SHARED = 0.5  # Of each of two groups, the rows that the other has the like of.
-_LEAST_COVERED = 0.8  # Of everyone, the rows that a group has the like of.
-_APART = 0.85  # The chance that an image of one group is the poorer, from which the two hardly overlap.
+_LEAST_SHARED = 0.5  # The share of each group's rows that must lie in levels that both groups have.
+_LEAST_COVERED = 0.8  # The share of everyone's rows that must lie in levels that the group has.
+_NO_OVERLAP_AUC = 0.85  # If quality tells two groups apart with this AUC, they hardly overlap in it.
 
 
 def quality_bands(evidence: Evidence) -> Attribute:
-    """Ungradable images, and then the others: by fifths of the measure, if there is one."""
+    """Image quality as a factor: one level for ungradable images, and the quintiles of the measure if there is one."""
     gradable, codes = evidence.cases.ranked, np.zeros(len(evidence.score), int)
     if evidence.quality is None:
         return Attribute(codes + gradable, ["ungradable", "gradable"], "gradability")
@@ -47,7 +47,7 @@ def _at_one_mix(evidence: Evidence, question: Question, factor: Attribute, cause
     )
     closed = question.draws - evidence.resample(adjusted)
     among = "" if shared == 1 else ", over the levels that both have,"
-    return question.answer(cause, f"Giving both groups everyone's mix of {factor.name}{among}", closed, factor.name)
+    return question.judge(cause, f"Giving both groups everyone's mix of {factor.name}{among}", closed, factor.name)
 
 
 def case_mix(evidence: Evidence, question: Question) -> Iterator[CauseTest]:
@@ -60,11 +60,11 @@ def case_mix(evidence: Evidence, question: Question) -> Iterator[CauseTest]:
 
 
 def image_quality(evidence: Evidence, question: Question) -> CauseTest:
-    """The worse group must also have the poorer images. That is judged on negative ones, since lesions add detail."""
+    """Quality fits only if the worse group has the poorer images, judged on negatives since lesions add detail."""
     gradable, measure = evidence.cases.ranked, evidence.quality
     if measure is None and (question.metric == "auc" or gradable.all()):
         return CauseTest("image quality", "not tested", "It needs the images, and so a run's folder.")
-    answer = replace(_at_one_mix(evidence, question, quality_bands(evidence), "image quality"), factor="")
+    test = replace(_at_one_mix(evidence, question, quality_bands(evidence), "image quality"), factor="")
     rows, is_better = np.concatenate(question.rows), np.isin(np.arange(len(gradable)), question.rows[1])
     quality = np.where(gradable, 0 if measure is None else measure, -np.inf)
     poorer = float(observed(quality, is_better, rows[evidence.cases.label[rows] == 0]).auc()[0])
@@ -74,10 +74,10 @@ def image_quality(evidence: Evidence, question: Question) -> CauseTest:
         text = f"A negative image of {question.worse} is poorer than one of {question.better} in {poorer:.0%} of pairs."
     if poorer <= 0.5:
         return CauseTest("image quality", "does not fit", text)
-    if poorer >= _APART and answer.result == "cannot tell":
+    if poorer >= _NO_OVERLAP_AUC and test.result == "cannot tell":
         apart = "With so little overlap, quality cannot be told from anything else that differs between them."
         return CauseTest("image quality", "fits", f"{text} {apart}", weight=SMALLEST_SHARE)
-    return replace(answer, text=f"{text} {answer.text}")
+    return replace(test, text=f"{text} {test.text}")
 
 
 def adjusted_aucs(evidence: Evidence, measured: Measured) -> pd.DataFrame:

@@ -13,8 +13,8 @@ from fas_monai.workflows.explain.evidence import CauseTest, Question
 REGRADE = "regrade.csv"
 
 
-def _typed(values: Sequence[str]) -> str:
-    """For `monai.bundle run`, which reads a value as Python if it can, and one that starts with $, @ or % as code."""
+def _as_argument(values: Sequence[str]) -> str:
+    """Quote values for `monai.bundle run`, which reads one as Python if it can, and as code after $, @ or %."""
     if len(values) == 1 and re.fullmatch(r"(?!(None|True|False)$)[^\W\d][\w:+. -]*", values[0]):
         return shlex.quote(values[0])
     return shlex.quote(json.dumps([re.sub(r"^(?=[$@%])", " ", value) for value in values], ensure_ascii=False))
@@ -22,7 +22,7 @@ def _typed(values: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Remedies:
-    """`specs` has each attribute as a flag would give it, such as age:40:60, under its name."""
+    """The remedy for each cause. `specs` maps each attribute's name to its spelling in a flag, such as age:40:60."""
 
     run: StoredRun | None
     options: Options
@@ -31,7 +31,7 @@ class Remedies:
     def _train(self, method: str, attribute: str) -> str:
         flags = {"attribute": [self.specs.get(attribute, attribute)]}
         flags |= {"unknown": self.options.unknown, "known": self.options.known}
-        words = "".join(f" --{flag} {_typed(values)}" for flag, values in flags.items() if values)
+        words = "".join(f" --{flag} {_as_argument(values)}" for flag, values in flags.items() if values)
         if self.run is None:
             return f"train with `--method {method}{words}`"
         return (
@@ -48,24 +48,24 @@ class Remedies:
             f"`fas-monai adapt {model} --manifest site.csv --out adapted`. {balance}"
         )
 
-    def _case_mix(self, answer: CauseTest) -> str:
+    def _case_mix(self, test: CauseTest) -> str:
         report = "the AUCs at one mix, which are in explanation.csv, beside the plain ones."
-        if answer.may_be_a_shortcut:
+        if test.may_be_a_shortcut:
             return (
-                f"If {answer.factor} is no sign of the disease, as a camera is not, the model is at fault: "
-                f"{self._train('fas', answer.factor)}. Only if it is one, as severity is, report {report}"
+                f"If {test.factor} is no sign of the disease, as a camera is not, the model is at fault: "
+                f"{self._train('fas', test.factor)}. Only if it is one, as severity is, report {report}"
             )
         return (
-            f"If {answer.factor} describes the patients or their disease, the model needs no remedy for this part. "
+            f"If {test.factor} describes the patients or their disease, the model needs no remedy for this part. "
             f"Report {report}"
         )
 
-    def __call__(self, answer: CauseTest, question: Question) -> str:
+    def __call__(self, test: CauseTest, question: Question) -> str:
         return {
-            "case mix": self._case_mix(answer),
+            "case mix": self._case_mix(test),
             "image quality": f"Retake the poor images of {question.worse}, and check its camera and how it is used.",
             "shifted scores": self._shifted(question),
-            "shortcut": f"To make it useless, {self._train('fas', answer.factor)}.",
+            "shortcut": f"To make it useless, {self._train('fas', test.factor)}.",
             "too few examples": f"Add images of {question.worse} to the training split, and train again.",
             "wrong labels": f"Have the images in {REGRADE} graded again, mixed with others and without their scores.",
-        }[answer.cause]
+        }[test.cause]

@@ -40,7 +40,7 @@ EXPLANATION_FILES: Files = {
 
 @dataclass(frozen=True)
 class Example:
-    """One of a group's worst errors. `views` has data addresses under their captions."""
+    """One of a group's worst errors. `views` maps captions to JPEG data URLs."""
 
     kind: str
     name: str
@@ -69,14 +69,14 @@ class Explanation:
     ) -> "Explanation":
         (measured,) = measure(evidence.cases, options, int)
         layer = LastLayer(evidence, evidence.cohort) if evidence.cohort else None
-        remedies, backwards = Remedies(run, options, evidence.specs), on_reversed(measured)
-        table = [] if backwards else find_gaps(measured, options.margin)
+        remedies, reversal = Remedies(run, options, evidence.specs), on_reversed(measured)
+        table = [] if reversal else find_gaps(measured, options.margin)
         found = [(gaps, diagnose(evidence, gaps, layer)) for gaps in table]
-        doubts = [*[f"{SYNTHETIC}."] * evidence.cases.synthetic, *(run.cautions if run else [])]
-        doubts += [*cautions(measured, options.replicates), *worse_unknowns(measured, options.margin)]
-        lines = [backwards] if backwards else list(opening(found, measured, remedies))
-        account = Account(lines, doubts, [*notes, *about_the_rows(measured)], [])
-        diagnoses = [diagnosis for _, own in found for diagnosis in own]
+        all_cautions = [*[f"{SYNTHETIC}."] * evidence.cases.synthetic, *(run.cautions if run else [])]
+        all_cautions += [*cautions(measured, options.replicates), *worse_unknowns(measured, options.margin)]
+        lines = [reversal] if reversal else list(opening(found, measured, remedies))
+        account = Account(lines, all_cautions, [*notes, *about_the_rows(measured)], [])
+        diagnoses = [diagnosis for _, of_attribute in found for diagnosis in of_attribute]
         return cls(evidence, options, remedies, measured, layer, diagnoses, adjusted_aucs(evidence, measured), account)
 
     @property
@@ -84,11 +84,19 @@ class Explanation:
         rows = [
             (
                 *(question.attribute, question.worse, question.better, question.metric, question.gap),
-                *(own.cause, own.factor, own.result, own.closed.value, own.closed.low, own.closed.high, own.text),
+                *(
+                    test.cause,
+                    test.factor,
+                    test.result,
+                    test.closed.value,
+                    test.closed.low,
+                    test.closed.high,
+                    test.text,
+                ),
             )
             for diagnosis in self.diagnoses
             for question in [diagnosis.question]
-            for own in diagnosis.answers
+            for test in diagnosis.tests
         ]
         return pd.DataFrame(rows, columns=_CAUSE_COLUMNS)
 
@@ -103,14 +111,14 @@ class Explanation:
         lines = []
         for breakdown in self.measured.breakdowns:
             for group in breakdown.having("auc"):
-                own = self.adjusted[
+                adjusted = self.adjusted[
                     (self.adjusted["attribute"] == breakdown.name) & (self.adjusted["group"] == group.name)
                 ]
                 lines += [
                     plots.Line(f"{breakdown.name}: {group.name}"),
                     line("as it is", group.figures["auc"].estimate),
                 ]
-                for row in own.itertuples():
+                for row in adjusted.itertuples():
                     lines.append(line(row.factor, Estimate(row.adjusted_auc, low=row.ci_low, high=row.ci_high)))
         if not lines:
             return None

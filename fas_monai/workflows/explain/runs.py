@@ -37,10 +37,10 @@ _MEASURES = {2: "detail", 3: "signal"}  # Of those that admission takes, by the 
 
 
 def _other_columns(manifest: Manifest, options: ExplainOptions) -> Iterator[tuple[str, Attribute]]:
-    """Those that could be a shortcut, each after its spec. A number with many values is cut into thirds."""
+    """The spec and attribute of each column that could be a shortcut. A number with many values is cut into thirds."""
     layout, table = manifest.layout, manifest.table
-    own = [layout.image_column, layout.patient_ids, layout.split_column, *layout.label_column.split(",")]
-    for name in (name for name in table.header if name not in own):
+    reserved = [layout.image_column, layout.patient_ids, layout.split_column, *layout.label_column.split(",")]
+    for name in (name for name in table.header if name not in reserved):
         spec, numbers = name, pd.to_numeric(table.column(name), errors="coerce")
         if numbers.nunique() > _MOST_LEVELS:
             cuts = numbers.quantile([1 / 3, 2 / 3], "lower").astype(float)  # Without exponents: a + makes a cross.
@@ -53,20 +53,20 @@ def _other_columns(manifest: Manifest, options: ExplainOptions) -> Iterator[tupl
 
 
 def _sample(rows: np.ndarray, patient: np.ndarray, groups: Sequence[Attribute], most: int, seed: int) -> np.ndarray:
-    """Whole patients in random order, each while one of their groups has fewer than `most` images."""
+    """Sample whole patients at random until each group has about `most` images."""
     members, taken, counts = pd.Series(rows).groupby(patient[rows]).agg(list).tolist(), [], Counter[tuple[int, int]]()
-    for place in np.random.default_rng(seed).permutation(len(members)):
-        own = [(i, int(group.codes[row])) for i, group in enumerate(groups) for row in members[place]]
-        if any(counts[key] < most for key in own if key[1] >= 0):
-            counts.update(own)
-            taken += members[place]
+    for index in np.random.default_rng(seed).permutation(len(members)):
+        keys = [(i, int(group.codes[row])) for i, group in enumerate(groups) for row in members[index]]
+        if any(counts[key] < most for key in keys if key[1] >= 0):
+            counts.update(keys)
+            taken += members[index]
     return np.array(taken, int)
 
 
 class _Run:
-    """`rows` has the place in the run's manifest of each of the evidence's cases."""
+    """A run with its network and images. `rows` has each of the evidence's cases as a row of the run's manifest."""
 
-    def __init__(self, folder: Path, evidence: Evidence, places: np.ndarray, options: ExplainOptions) -> None:
+    def __init__(self, folder: Path, evidence: Evidence, table_rows: np.ndarray, options: ExplainOptions) -> None:
         self.trained, self.evidence, self.options = TrainedModel(folder), evidence, options
         self.manifest = manifest = self.trained.manifest()
         if options.dataset_dir:
@@ -75,9 +75,9 @@ class _Run:
         self.names = manifest.table.column(column).to_numpy()
         self.folder = RunFolder(folder)
         tested = read_table(self.folder.predictions, [column])
-        self.rows = pd.Index(self.names).get_indexer(tested.column(column).to_numpy()[places])
+        self.rows = pd.Index(self.names).get_indexer(tested.column(column).to_numpy()[table_rows])
         is_pooled = self.folder.has_folds
-        self.folds = tested.column("fold").to_numpy(int)[places] if is_pooled else np.zeros(len(places), int)
+        self.folds = tested.column("fold").to_numpy(int)[table_rows] if is_pooled else np.zeros(len(table_rows), int)
         if (self.rows < 0).any():
             raise InputError(f"predictions.csv and split.csv in {folder} name other images: one of them was changed.")
         if lost := [path for path in (manifest.paths[row] for row in self.rows) if not path.exists()]:
@@ -93,15 +93,15 @@ class _Run:
         """Each image's result with its features, and its quality, from one reading of it."""
         read, quality, measure = self.predictor.read, {}, _MEASURES[self.trained.spatial_dims]
 
-        def measured(place: int) -> Reading:
-            reading = read(self.images[place])
-            quality[place] = reading.examination.signs.measures.get(measure, 0.0) if reading.examination else 0.0
+        def measured(row: int) -> Reading:
+            reading = read(self.images[row])
+            quality[row] = reading.examination.signs.measures.get(measure, 0.0) if reading.examination else 0.0
             return reading
 
         self.predictor.read = measured
         results = self.predictor.predict(rows.tolist(), features=True, title="Reading images")
         self.predictor.read = read
-        return results, np.array([quality[place] for place in rows.tolist()])
+        return results, np.array([quality[row] for row in rows.tolist()])
 
     def enriched(self) -> tuple[Evidence, list[str]]:
         """The evidence with each case's quality and the cohort, and notes on them."""
@@ -143,7 +143,7 @@ class _Run:
         return replace(evidence, cohort=ManifestRows(labels, patient, trained, case, columns, encoded, features)), notes
 
     def _views(self, predictor: Predictor, image: ImageFiles) -> dict[str, str]:
-        """Empty if the image is withheld today."""
+        """The pictures of one image and its map, or none if admission now withholds the image."""
         reading = predictor.read(image)
         if reading.image is None or reading.examination is None or reading.examination.pixels is None:
             return {}
@@ -166,12 +166,12 @@ class _Run:
             yield from ((kind, case) for case in errors[: self.options.examples])
 
     def gallery(self, explanation: Explanation) -> dict[str, list[Example]]:
-        """Of many groups, those with a gap come first."""
-        worse = {(own.question.attribute, own.question.worse) for own in explanation.diagnoses}
+        """Each group's worst errors with their maps. Groups with a gap come first."""
+        worse = {(gap.question.attribute, gap.question.worse) for gap in explanation.diagnoses}
         groups = [
             (breakdown.name, group) for breakdown in explanation.measured.breakdowns for group in breakdown.groups
         ]
-        groups = sorted(groups, key=lambda own: (own[0], own[1].name) not in worse)[:_MOST_GROUPS_SHOWN]
+        groups = sorted(groups, key=lambda pair: (pair[0], pair[1].name) not in worse)[:_MOST_GROUPS_SHOWN]
         worst = {f"{attribute}: {group.name}": list(self._worst(group)) for attribute, group in groups}
         cases = {case for errors in worst.values() for _, case in errors}
         logger.info("Drawing the maps of %d images.", len(cases))
@@ -180,8 +180,8 @@ class _Run:
             model = TrainedModel(self.folder.fold(fold).path) if fold else None
             predictor = model.predictor(self.predictor.device) if model else self.predictor
             predictor.network.requires_grad_(False)
-            own = (case for case in cases if self.folds[case] == fold)
-            drawn |= {case: self._views(predictor, self.images[self.rows[case]]) for case in own}
+            in_fold = (case for case in cases if self.folds[case] == fold)
+            drawn |= {case: self._views(predictor, self.images[self.rows[case]]) for case in in_fold}
         return {
             heading: [
                 Example(kind, self.names[self.rows[case]], self.evidence.score[case], drawn[case])
@@ -196,25 +196,25 @@ class _Run:
         doubted = dict.fromkeys(
             (diagnosis.question.attribute, diagnosis.question.worse)
             for diagnosis in explanation.diagnoses
-            if any(answer.cause == "wrong labels" for answer in diagnosis.causes)
+            if any(test.cause == "wrong labels" for test in diagnosis.causes)
         )
         if layer is None or not doubted:
             return None
         people, encoded = manifest.people(), layer.cohort.encoded
         for attribute, group in doubted:
             depth = layer.confident_errors(attribute, group) * layer.members(attribute, group)[encoded]
-            for place in np.argsort(-depth)[: np.count_nonzero(depth > 0)]:
-                row, probability = encoded[place], expit(layer.logits[place])
+            for index in np.argsort(-depth)[: np.count_nonzero(depth > 0)]:
+                row, probability = encoded[index], expit(layer.logits[index])
                 split = manifest.split[row]  # type: ignore[index]
-                found.append((self.names[row], people[row], attribute, group, layer.label[place], split, probability))
+                found.append((self.names[row], people[row], attribute, group, layer.label[index], split, probability))
         return pd.DataFrame(found, columns=REGRADE_COLUMNS)
 
 
 def explain_run(
-    stored: StoredRun, evidence: Evidence, places: np.ndarray, options: ExplainOptions, notes: list[str]
+    stored: StoredRun, evidence: Evidence, table_rows: np.ndarray, options: ExplainOptions, notes: list[str]
 ) -> Explanation:
-    """`places` has each case's row in the run's predictions."""
-    run = _Run(stored.folder, evidence, places, options)
+    """Explain a run with its images. `table_rows` has each case's row in the run's predictions."""
+    run = _Run(stored.folder, evidence, table_rows, options)
     evidence, more = run.enriched()
     explanation = Explanation.of(evidence, options, stored, [*notes, *more])
     gallery = run.gallery(explanation) if options.examples else {}

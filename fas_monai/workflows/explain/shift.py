@@ -1,4 +1,4 @@
-"""Shifted scores: a group's ROC curve is as good as another's, and the threshold lies elsewhere on it."""
+"""Shifted scores: two groups have equally good ROC curves, but the threshold gives them different operating points."""
 
 from dataclasses import replace
 
@@ -25,18 +25,18 @@ def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool)
     target = float(metric_of(other, evidence.score, label, np.concatenate(question.rows), threshold)(everyone)[0])
     score = np.nan_to_num(evidence.score, nan=np.inf)
     # Specificity at a given sensitivity is the same sum with the classes exchanged.
-    turned = (score, label) if question.metric == "sensitivity" else (-score, 1 - label)
+    oriented = (score, label) if question.metric == "sensitivity" else (-score, 1 - label)
 
     def aligned(rows: np.ndarray) -> Statistic:
-        ranking = Ranking(turned[0], turned[1], rows)
+        ranking = Ranking(oriented[0], oriented[1], rows)
         return lambda weights: (curves := Curves(ranking, weights)).sensitivity(curves.threshold_at(max(target, 1e-3)))
 
-    left = difference(aligned(question.rows[1]), aligned(question.rows[0]))
-    closed = question.draws - evidence.resample(left)
+    remaining = difference(aligned(question.rows[1]), aligned(question.rows[0]))
+    closed = question.draws - evidence.resample(remaining)
     if np.isnan(estimate(closed).low):
         return CauseTest("shifted scores", "cannot tell", "One of the two groups has too few cases of a class.")
     text = f"Moving each group's threshold to a {other} of {target:.2f}"
-    answer = question.answer("shifted scores", text, closed)
-    if not aucs_differ and answer.weight >= _WEIGHT:
-        answer = replace(answer, result="fits", text=f"The audit finds no gap between their AUCs. {answer.text}")
-    return replace(answer, weight=min(answer.weight, _WEIGHT))
+    test = question.judge("shifted scores", text, closed)
+    if not aucs_differ and test.weight >= _WEIGHT:
+        test = replace(test, result="fits", text=f"The audit finds no gap between their AUCs. {test.text}")
+    return replace(test, weight=min(test.weight, _WEIGHT))

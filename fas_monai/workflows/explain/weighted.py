@@ -1,4 +1,4 @@
-"""A group's metrics under row weights, and the weights that give it everyone's mix of a factor."""
+"""Metrics under row weights, and direct standardisation of a group to everyone's mix of a factor."""
 
 import numpy as np
 
@@ -22,8 +22,8 @@ def metric_of(
     def auc(weights: np.ndarray) -> np.ndarray:
         positive, up_to = weights[:, ranking.positives], np.zeros((len(weights), len(ranking.negatives) + 1))
         np.cumsum(weights[:, ranking.negatives], axis=1, out=up_to[:, 1:])
-        twice_beaten = up_to[:, ranking.below] + up_to[:, ranking.not_above]
-        return ratio((positive * twice_beaten).sum(axis=1), 2 * positive.sum(axis=1) * up_to[:, -1])
+        twice_concordant = up_to[:, ranking.below] + up_to[:, ranking.not_above]
+        return ratio((positive * twice_concordant).sum(axis=1), 2 * positive.sum(axis=1) * up_to[:, -1])
 
     return auc
 
@@ -33,9 +33,9 @@ def difference(first: Statistic, second: Statistic) -> Statistic:
 
 
 class Mix:
-    """The cells of a factor, which are its levels within each class, among the rows `everyone`.
+    """The strata for standardising by a factor. A cell is one level of the factor within one class.
 
-    An unknown level is a level of its own.
+    `everyone` has the rows of the standard population. Unknown values form one more level.
     """
 
     def __init__(self, level: np.ndarray, label: np.ndarray, everyone: np.ndarray) -> None:
@@ -50,16 +50,16 @@ class Mix:
         return np.all([self.counts(rows) >= _FEWEST_ROWS for rows in groups], axis=0)
 
     def covered(self, cells: np.ndarray, rows: np.ndarray, classes: tuple[int, ...] = (0, 1)) -> float:
-        """The share of these rows that lie in the cells, in the class where it is least."""
+        """The share of `rows` that lie in `cells`, taken in each of the `classes`. Returns the lowest."""
         counts = self.counts(rows)
         return float(min((counts * cells)[kind::2].sum() / max(counts[kind::2].sum(), 1) for kind in classes))
 
     def standardised(self, statistic: Statistic, rows: np.ndarray, cells: np.ndarray) -> Statistic:
-        """A statistic of these rows, with each of the cells as large as it is for everyone in that replicate."""
+        """The statistic with `rows` reweighted so that each of the `cells` has everyone's size in each replicate."""
         member = np.eye(self.size)[self.cell] * cells
 
         def at_everyones_mix(weights: np.ndarray) -> np.ndarray:
-            wanted, own = (weights[:, some] @ member[some] for some in (self.everyone, rows))
-            return statistic(weights * np.nan_to_num(ratio(wanted, own))[:, self.cell])
+            target_counts, group_counts = (weights[:, subset] @ member[subset] for subset in (self.everyone, rows))
+            return statistic(weights * np.nan_to_num(ratio(target_counts, group_counts))[:, self.cell])
 
         return at_everyones_mix
