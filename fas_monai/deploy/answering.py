@@ -26,14 +26,14 @@ def _withdrawal(visit: Visit, model: DeployedModel) -> VisitAnswer:
 
 
 def _report_of(visit: Visit, model: DeployedModel, kind: Kind) -> Report:
-    """Each answer has a UID of its own, and all by one model are in one series."""
+    """The report's identifiers. Each answer has a new UID, and a visit's answers by one model share a series."""
     series = model.uid(kind, visit.study, visit.patient, visit.known_by)
     uid = derived_uid(series, visit.number, visit.basis)
     return Report(uid, visit.study, series, kind, visit.key, visit_lineage(visit.key, kind))
 
 
-def _make(ledger: Ledger, report: Report, number: int, answer: VisitAnswer, earlier: Sequence[Report]) -> str:
-    """Returns why it could not be made, if so. Where a value of the header is at fault, it goes without most."""
+def _add_report(ledger: Ledger, report: Report, number: int, answer: VisitAnswer, earlier: Sequence[Report]) -> str:
+    """Make and store a report, if need be with only the header's identifying values. Returns why it failed, if so."""
     for header in (answer.header, {name: value for name, value in answer.header.items() if name in _IDENTIFYING}):
         attempt, answer = Instance(""), answer._replace(header=header)
         with attempt.refusing(f"No {'PDF' if report.kind == 'pdf' else 'report'} can be made"):
@@ -50,7 +50,7 @@ def _make(ledger: Ledger, report: Report, number: int, answer: VisitAnswer, earl
 
 
 def answer_visit(ledger: Ledger, visit: Visit, models: Mapping[str, DeployedModel], folder: Path) -> str | None:
-    """Returns the referral if the answer is new."""
+    """Answer an open visit, and store its reports and its row. Returns the referral if the answer is new."""
     images = ledger.images_of(visit.key)
     if not (models[images[-1].model].has_referral if images else visit.number):
         ledger.close_visit(visit)
@@ -69,7 +69,7 @@ def answer_visit(ledger: Ledger, visit: Visit, models: Mapping[str, DeployedMode
         if not images:  # An archive that never got an answer for this patient is told nothing.
             report = report._replace(is_due=any(old.was_offered for old in earlier))
         if (images or earlier) and not ledger.has_file(report.uid, folder):
-            notes += filter(None, [_make(ledger, report, visit.number, answer, earlier)])
+            notes += filter(None, [_add_report(ledger, report, visit.number, answer, earlier)])
     number, old = next(iter(ledger.rows_about(REFERRALS, visit.key).items()), (None, {}))
     if (cells := cells_of(visit, answer._replace(date=answer.date if images else old["date"]), notes)) != old:
         ledger.put_row(REFERRALS, visit.key, cells, number)

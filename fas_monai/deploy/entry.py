@@ -16,14 +16,14 @@ from fas_monai.deploy.origin import on_one_line, text_of, visit_header
 from fas_monai.deploy.report import image_report, image_withdrawal
 from fas_monai.deploy.schema import DeployedModel, LedgerImage, Report, derived_uid
 
-_REUSED = "An earlier image with other pixels or of another visit has the same SOP Instance UID: check the camera."
-_LEFT = "An image of this visit has come again as that of another {}, and no longer counts here."
-_CAME = "An image of this visit first came as that of another {}."
+_UID_REUSED = "An earlier image with other pixels or of another visit has the same SOP Instance UID: check the camera."
+_MOVED_OUT = "An image of this visit has come again as that of another {}, and no longer counts here."
+_MOVED_IN = "An image of this visit first came as that of another {}."
 _COMPARED = ("study", "patient", "known_by", "series", "eye", "status", "decision", "basis", "model")
 
 
 def _images(instance: Instance, exported: ExportedModel) -> dict[str, LedgerImage]:
-    """As the ledger would hold it, by UID, before it has a report and a visit."""
+    """The ledger's entry for each SOP instance of the image, by UID, still without a report and a visit."""
     assert instance.header
     model = exported.description
     return {
@@ -75,19 +75,19 @@ def _earlier(
     ledger: Ledger,
     instance: Instance,
     new: LedgerImage,
-    namesakes: Sequence[LedgerImage],
+    same_uid: Sequence[LedgerImage],
     models: Mapping[str, DeployedModel],
 ) -> list[LedgerImage]:
-    """The entries of this same image. Those of other studies count only if it was judged by its pixels."""
-    others = {old.scan for old in namesakes if not _has_pixels_of(instance, old, models[old.model])}
-    same = [old for old in namesakes if old.scan not in others]
+    """The ledger's earlier entries of this image. Those of other studies count only if it was judged by its pixels."""
+    others = {old.scan for old in same_uid if not _has_pixels_of(instance, old, models[old.model])}
+    same = [old for old in same_uid if old.scan not in others]
     for scan, old in {old.scan: old for old in same if old.report}.items():
         if {part.uid for part in ledger.images_of(old.visit) if part.scan == scan} > set(instance.checksums):
             instance.withhold("it is a part of a volume that has its result")
     # Where either file's pixels could not be read, it is taken for a damaged copy of the other.
     return [
         old
-        for old in namesakes
+        for old in same_uid
         if (old in same and instance.identity)
         or (
             old.has_study_of(new) and (old in same or not instance.checksums or (old.pixels is None and not old.report))
@@ -95,8 +95,8 @@ def _earlier(
     ]
 
 
-def _free_uid(ledger: Ledger, image: LedgerImage) -> str:
-    """An archive drops a report whose UID it has, so a corrected one needs a new UID even if it says what one did."""
+def _unused_uid(ledger: Ledger, image: LedgerImage) -> str:
+    """A report UID that was never used. An archive ignores a UID that it has, even after a later correction."""
     uid = image.basis
     while ledger.reports([uid]):
         uid = derived_uid(uid, image.header)
@@ -104,7 +104,7 @@ def _free_uid(ledger: Ledger, image: LedgerImage) -> str:
 
 
 def _withdraw(ledger: Ledger, old: LedgerImage, new: LedgerImage, model: DeployedModel) -> None:
-    """The record that holds this image's report gets no other report of it, so it gets one that withdraws it."""
+    """Add a report that withdraws the old one, when no new report will replace it in that patient's study."""
     (report,) = ledger.reports([old.report])
     earlier = ledger.lineage(report.lineage)
     reason = "it is now refused" if old.has_study_of(new) else "the image was corrected to another patient or study"
@@ -115,7 +115,7 @@ def _withdraw(ledger: Ledger, old: LedgerImage, new: LedgerImage, model: Deploye
 
 
 def _replace(ledger: Ledger, earlier: Sequence[LedgerImage], images: Sequence[LedgerImage]) -> str:
-    """Put an image's instances in the place of its earlier entries. Returns the key of its visit."""
+    """Replace an image's earlier entries with its new ones. Returns the key of its visit."""
     visit = next((old.visit for old in earlier if old.has_study_of(images[0])), "")
     for old in earlier:
         ledger.remove_scan(old)
@@ -124,28 +124,28 @@ def _replace(ledger: Ledger, earlier: Sequence[LedgerImage], images: Sequence[Le
     for image in (*earlier, images[0]._replace(visit=visit)):
         regroup(ledger, image)
     for image in (*earlier, *images):
-        for twin in ledger.images_like(image):
-            if twin.decision is not None:
-                ledger.open_visit(twin.visit)
+        for duplicate in ledger.images_like(image):
+            if duplicate.decision is not None:
+                ledger.open_visit(duplicate.visit)
     return ledger.images_named(images[0].uid)[-1].visit
 
 
 def enter(ledger: Ledger, instance: Instance, exported: ExportedModel, folder: Path) -> None:
-    """Enter the image and its report. It gets its `news`, unless the ledger had it in this form."""
+    """Enter the image and its report. A new or corrected image gets a `ledger_note`."""
     models, images = ledger.models(), _images(instance, exported)
-    namesakes = [old for uid, new in images.items() for old in ledger.images_named(uid) if uid or old.scan == new.scan]
-    earlier = _earlier(ledger, instance, next(iter(images.values())), namesakes, models)
+    same_uid = [old for uid, new in images.items() for old in ledger.images_named(uid) if uid or old.scan == new.scan]
+    earlier = _earlier(ledger, instance, next(iter(images.values())), same_uid, models)
     if not instance.identity and any(old.basis for old in earlier):
         instance.notes.append("The image's earlier result stands.")
         return
-    images, rivals = _images(instance, exported), [old for old in namesakes if old not in earlier]
+    images, uid_clashes = _images(instance, exported), [old for old in same_uid if old not in earlier]
     first = next(iter(images.values()))
     is_repeat = len(earlier) == len(images) and all(_repeats(images[old.uid], old) for old in earlier)
     moved = [old for old in earlier if not old.has_study_of(first)]
-    news = [_REUSED] * any(old.uid for old in rivals)
-    news += ["It came before as the image of another patient or study."] * bool(moved)
+    remarks = [_UID_REUSED] * any(old.uid for old in uid_clashes)
+    remarks += ["It came before as the image of another patient or study."] * bool(moved)
     replaced = {} if is_repeat else {old.report: old for old in earlier if old.report}
-    uid = earlier[0].report if is_repeat else _free_uid(ledger, first) if instance.has_result else ""
+    uid = earlier[0].report if is_repeat else _unused_uid(ledger, first) if instance.has_result else ""
     succeeded = ledger.reports(name for name, old in replaced.items() if uid and old not in moved)
     if uid and not ledger.has_file(uid, folder):
         series = exported.description.uid(first.patient, first.study, first.series)
@@ -153,13 +153,13 @@ def enter(ledger: Ledger, instance: Instance, exported: ExportedModel, folder: P
         report = Report(uid, first.study, series, "image", first.uid, lineages[0] if lineages else uid)
         predecessors = [old for old in ledger.lineage(*lineages) if old.uid != uid]
         with instance.refusing("no report can be made from its header"):
-            content = image_report(report, instance, exported, predecessors, [*instance.notes, *news])
+            content = image_report(report, instance, exported, predecessors, [*instance.notes, *remarks])
         if instance.refusal:
             instance.withhold(instance.refusal)
             return enter(ledger, instance, exported, folder)
         ledger.add_report(report, content)
     images = {name: image._replace(report=uid, scan=uid or image.scan) for name, image in images.items()}
-    if is_repeat:  # It keeps its place, since the last image to change gives a visit its header.
+    if is_repeat:  # It keeps its position in the ledger, since the last image to change gives a visit its header.
         for old in earlier:
             ledger.update_image(old, images[old.uid]._replace(is_doubted=old.is_doubted, visit=old.visit))
         regroup(ledger, earlier[0])
@@ -168,14 +168,14 @@ def enter(ledger: Ledger, instance: Instance, exported: ExportedModel, folder: P
             if not uid or old in moved:
                 _withdraw(ledger, old, first, models[old.model])
         ledger.supersede(ledger.reports(replaced))
-        is_doubted = any(old.has_study_of(first) and old.basis and not old.is_doubted for old in rivals)
+        is_doubted = any(old.has_study_of(first) and old.basis and not old.is_doubted for old in uid_clashes)
         visit = _replace(ledger, earlier, [image._replace(is_doubted=is_doubted) for image in images.values()])
         for old in (old for old in moved if old.visit != visit):
             other = "study" if old.has_patient_of(first) else "patient"
-            ledger.note(old.visit, _LEFT.format(other))
-            ledger.note(visit, _CAME.format(other))
-        if _REUSED in news:
-            ledger.note(visit, _REUSED)
-        instance.news = " ".join([*news, *(f"This replaces the report {name}." for name in replaced)])
+            ledger.note(old.visit, _MOVED_OUT.format(other))
+            ledger.note(visit, _MOVED_IN.format(other))
+        if _UID_REUSED in remarks:
+            ledger.note(visit, _UID_REUSED)
+        instance.ledger_note = " ".join([*remarks, *(f"This replaces the report {name}." for name in replaced)])
     if instance.thumbnail and uid:
         ledger.add_thumbnail(uid, instance.thumbnail)

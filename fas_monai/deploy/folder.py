@@ -24,8 +24,8 @@ from fas_monai.deploy.tables import REFERRALS, RESULTS, write_table
 _VISITS_AT_ONCE = 16
 
 
-def _other_purpose(old: DeployedModel, new: DeployedModel) -> str:
-    """A new model replaces the results of the images that it scores again, so it must answer the same question."""
+def _incompatibility(old: DeployedModel, new: DeployedModel) -> str:
+    """Why the new model cannot replace the old one's results, or an empty string if it can."""
     if old.has_referral != new.has_referral:
         return "gives referrals" if old.has_referral else "gives no referrals"
     if old.spatial_dims not in (None, new.spatial_dims):
@@ -56,10 +56,10 @@ class Deployment:
             if not is_current(folder):
                 self._create_ledger(record)
             with self._changing() as ledger:
-                self.previous = self._take_over(ledger)
+                self.previous = self._register_model(ledger)
 
     def _create_ledger(self, record: dict) -> None:
-        """A folder of an earlier format stays as it is until its new ledger is whole."""
+        """Create the ledger. A folder of an earlier format is imported, and stays unchanged until that is done."""
         if not record and self.ledger.exists():
             raise InputError(f"{self.folder} has lost its {RECORD}. Restore the folder from a backup, or use another.")
         for path in (self.results, self.referrals):
@@ -72,10 +72,10 @@ class Deployment:
                 import_tables(self.folder, record, ledger)
         sync_folder(self.folder)
 
-    def _take_over(self, ledger: Ledger) -> DeployedModel | None:
+    def _register_model(self, ledger: Ledger) -> DeployedModel | None:
         new, models = self.model.description, ledger.models()
         for old in models.values():
-            if (purpose := _other_purpose(old, new)) and ledger.has_images():
+            if (purpose := _incompatibility(old, new)) and ledger.has_images():
                 raise InputError(f"{self.folder} holds results of a model that {purpose}: pass another --out.")
         if new.key in models and not new.reference:
             new = new._replace(reference=models[new.key].reference)
@@ -116,7 +116,7 @@ class Deployment:
                 if instance.is_of_visit:
                     enter(ledger, instance, self.model, self.folder)
                 for row in rows_of(instance, self.model):
-                    add_result(ledger, row, is_news=instance.news is not None)
+                    add_result(ledger, row, is_new=instance.ledger_note is not None)
                     rows.append(row)
         return rows
 

@@ -9,7 +9,7 @@ from fas_monai.deploy.schema import LedgerImage, Visit
 
 
 def _occasion(study: Sequence[LedgerImage]) -> Hashable:
-    """Studies with the same one are one visit. Several people may have been given one id, so the names must agree."""
+    """A key that the studies of one visit share. It has the name, since several people may have been given one id."""
     last = next((image for image in reversed(study) if not image.is_doubted), study[-1])
     if not (last.patient and last.date):
         return last.study
@@ -18,7 +18,7 @@ def _occasion(study: Sequence[LedgerImage]) -> Hashable:
 
 
 def visits_of(images: Sequence[LedgerImage]) -> Iterator[tuple[Visit, list[LedgerImage]]]:
-    """`images` have one patient id. One without an issuer takes that of the others, if they have just one.
+    """Group one patient id's images into visits. An id without an issuer takes the others', if they have just one.
 
     A visit keeps its key while it has an image of its first study, and when its id gains an issuer.
     """

@@ -33,7 +33,7 @@ _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether it, or what caused it, is that fault of the machine. On a CPU, PyTorch has no type for it."""
+    """Whether the error or its cause is a lack of memory. On a CPU, PyTorch raises a plain RuntimeError for that."""
     if error is None:
         return False
     is_torchs = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
@@ -44,13 +44,17 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 class Instance:
     """One image on its way through the operators. With a `refusal`, or if it is `ungradable`, it has no `probability`.
 
-    `identity` tells the image, and `variant` that its result is not that of its plain pixels.
-    `checksum` is that of all its pixels, and `checksums` has that of each of its instances by UID.
-    `content` is a longer digest of them, and `thumbnail` a small JPEG for its visit's PDF.
-    `news` is what the ledger says of an image that it did not have in this form.
-    `others` has the header of each further file of a volume, by the file's name.
     A model of classes or findings gives no `probability` either, but only its calibrated `logits`.
-    `is_of_visit` says that it was taken to screen an eye, so that its visit needs an answer even if it is refused.
+
+    Attributes:
+        identity: its patient, UIDs, eye and checksum as one string. It is empty unless it was judged by its pixels.
+        variant: marks an ungradable or reframed image, whose report then gets another UID.
+        others: the header of each further file of a volume, by the file's name.
+        is_of_visit: whether it was taken to screen an eye, so that its visit needs an answer even if it is refused.
+        checksum: the CRC-32 of all its pixels. `checksums` has that of each SOP instance, by UID.
+        ledger_note: the ledger's remark on a new or corrected image, which may be empty. It is None for a repeat.
+        content: a longer digest of the pixels.
+        thumbnail: a small JPEG for its visit's PDF.
     """
 
     file: str
@@ -71,7 +75,7 @@ class Instance:
     features: bytes | None = None
     checksum: int | None = None
     checksums: dict[str, int] = field(default_factory=dict)
-    news: str | None = None
+    ledger_note: str | None = None
     decision: int | None = None
     retinal_field: str = ""
     content: str = ""
@@ -79,9 +83,10 @@ class Instance:
 
     @property
     def headers(self) -> list[pydicom.Dataset]:
-        """One for each of its instances, of which a file may be a copy."""
+        """One header for each distinct SOP instance. Copies of a file count once."""
         assert self.header
-        return list({text_of(own, "SOPInstanceUID"): own for own in (*self.others.values(), self.header)}.values())
+        headers = (*self.others.values(), self.header)
+        return list({text_of(header, "SOPInstanceUID"): header for header in headers}.values())
 
     @property
     def has_result(self) -> bool:
@@ -98,7 +103,7 @@ class Instance:
         self.image = self.probability = self.decision = self.logits = self.features = None
 
     def withhold(self, reason: str) -> None:
-        """Refuse it for something other than its pixels, so that an earlier result of theirs stands."""
+        """Refuse the image for a reason other than its pixels. An earlier result for the same pixels stays valid."""
         self.refuse(reason)
         self.identity = ""
 
@@ -161,7 +166,7 @@ def _identity(header: pydicom.Dataset, checksum: int) -> str:
 
 
 class Reader:
-    """`images` has the files of each image. Only an OCT volume can have several."""
+    """Reads DICOM files as instances. `images` lists the files of each image, which are several only for a volume."""
 
     def __init__(self, paths: Sequence[Path], name: Callable[[Path], str], model: ExportedModel) -> None:
         self.paths, self._name, self.model = paths, name, model
@@ -184,7 +189,10 @@ class Reader:
         return cls(list_files(root), name, model)
 
     def _compare(self, uid: str, paths: list[Path]) -> None:
-        """Files with one UID clash, or are copies. Copies take the last header, or each would correct the other."""
+        """Sort files that share a UID into clashes and copies.
+
+        Copies all take the last one's header. Otherwise each would be entered as a correction of the others.
+        """
         identities = {}
         for path in paths:
             with Instance("").refusing(""):
@@ -204,12 +212,12 @@ class Reader:
             instance.sop_instance_uid, instance.eye = text_of(header, "SOPInstanceUID"), read_eye(header)
             instance.others = {self._name(path): _header(self._last_copy.get(path, path)) for path in paths[1:]}
             headers = header, *instance.others.values()
-            missing = [keyword for own in headers for keyword in _UIDS if not own.get(keyword)]
+            missing = [keyword for part in headers for keyword in _UIDS if not part.get(keyword)]
             # Where the retina cannot be seen, a photographer takes the front of the eye.
             has_study = bool(instance.origin.study)
             instance.is_of_visit = has_study and header.get("Modality") == _MODALITIES[self.model.spatial_dims]
-            for own in headers:
-                check_kind(own, self.model.spatial_dims)
+            for part in headers:
+                check_kind(part, self.model.spatial_dims)
             instance.is_of_visit = has_study
             if missing:
                 raise InputError(f"it has no {missing[0]}, so no report could refer to it")
@@ -220,7 +228,7 @@ class Reader:
     def _checksums(self, header: pydicom.Dataset, paths: Sequence[Path], whole: int) -> dict[str, int]:
         if self.model.spatial_dims == 2:
             return {text_of(header, "SOPInstanceUID"): whole}
-        # A part of a volume must be known again in other company.
+        # Each file has a checksum, so that it is recognised if it comes again with another subset of the volume.
         return {text_of(_header(path), "SOPInstanceUID"): _checksum(read_frames(path)) for path in paths}
 
     def read(self, paths: Sequence[Path]) -> Instance:
@@ -235,7 +243,7 @@ class Reader:
                 instance.checksum = whole = _checksum(pixels)
                 instance.checksums = self._checksums(instance.header, paths, whole)
                 instance.content, instance.thumbnail = signs.content, _thumbnail(pixels)
-            if any(own.SOPInstanceUID in self._clashes for own in instance.headers):
+            if any(part.SOPInstanceUID in self._clashes for part in instance.headers):
                 raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
             instance.identity = "" if pixels is None else _identity(instance.header, whole)
             if verdict.status == "refused" or pixels is None:

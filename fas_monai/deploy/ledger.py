@@ -21,7 +21,7 @@ LEDGER = "deploy.sqlite"
 _ONE_SCAN = "visit = ? AND study = ? AND scan = ?"
 
 
-def _marks(values: Sequence[Any]) -> str:
+def _placeholders(values: Sequence[Any]) -> str:
     return ", ".join("?" * len(values))
 
 
@@ -50,7 +50,7 @@ class Ledger:
             self._run(statement)
 
     def add_model(self, model: DeployedModel, is_only: bool = False) -> None:
-        """It becomes the last of `models`."""
+        """Add the model as the last of `models`. With `is_only`, remove the others."""
         self._run("DELETE FROM models WHERE ?", (is_only,))
         self._run("INSERT OR REPLACE INTO models VALUES (?, ?)", (model.key, json.dumps(model._asdict())))
 
@@ -63,7 +63,7 @@ class Ledger:
         return bool(self._run("SELECT 1 FROM images").fetchone())
 
     def images(self) -> list[LedgerImage]:
-        """These and all other images are in the order in which they came or were last corrected."""
+        """All images. Every query returns images in the order in which they arrived or were last corrected."""
         return self._select(LedgerImage, "images", "1")
 
     def images_named(self, uid: str) -> list[LedgerImage]:
@@ -73,12 +73,12 @@ class Ledger:
         return self._select(LedgerImage, "images", "visit = ?", visit)
 
     def images_like(self, image: LedgerImage) -> list[LedgerImage]:
-        """Those with the same pixels, and itself. Earlier formats have the checksum alone."""
+        """The images with the same pixels, including this one. Those of earlier formats match by checksum alone."""
         where = "pixels = ? AND (content IN (?, '') OR ? = '')"
         return self._select(LedgerImage, "images", where, image.pixels, image.content, image.content)
 
     def images_near(self, image: LedgerImage) -> list[LedgerImage]:
-        """Those of its visit, and of its patient's visits that share its study or its date."""
+        """The images of its visit, and of its patient's visits that share its study or its date."""
         visits = (
             "SELECT ? UNION SELECT visit FROM images WHERE study = ? AND patient = ? "
             "UNION SELECT visit FROM images WHERE patient = ? AND date = ?"
@@ -90,10 +90,10 @@ class Ledger:
         return self._select(LedgerImage, "images", "visit IN (SELECT key FROM visits WHERE changed IS NOT NULL)")
 
     def add_image(self, image: LedgerImage) -> None:
-        self._run(f"INSERT INTO images VALUES ({_marks(image)})", image)
+        self._run(f"INSERT INTO images VALUES ({_placeholders(image)})", image)
 
     def update_image(self, old: LedgerImage, new: LedgerImage) -> None:
-        change = f"({', '.join(LedgerImage._fields)}) = ({_marks(new)})"
+        change = f"({', '.join(LedgerImage._fields)}) = ({_placeholders(new)})"
         values = (*new, old.visit, old.study, old.scan, old.uid)
         self._run(f"UPDATE images SET {change} WHERE {_ONE_SCAN} AND uid = ?", values)
 
@@ -113,29 +113,29 @@ class Ledger:
         return self._select(Visit, "visits", "1")
 
     def add_visit(self, visit: Visit) -> None:
-        """One that is there already only takes the issuer of its patient's id."""
-        query = f"INSERT INTO visits VALUES ({_marks(visit)}, NULL) ON CONFLICT (key) DO UPDATE SET known_by = ?"
+        """Add the visit, or update only `known_by` if it exists."""
+        query = f"INSERT INTO visits VALUES ({_placeholders(visit)}, NULL) ON CONFLICT (key) DO UPDATE SET known_by = ?"
         self._run(query, (*visit, visit.known_by))
 
     def open_visit(self, key: str) -> None:
-        """A visit whose images change is open until it is answered. The time of day may jump, so it is not used."""
+        """Mark the visit as needing a new answer. The time is monotonic, since the wall clock may jump."""
         self._run("UPDATE visits SET changed = ? WHERE key = ?", (time.monotonic(), key))
 
     def is_open(self, key: str) -> bool:
         return bool(self._select(Visit, "visits", "key = ? AND changed IS NOT NULL", key))
 
     def open_visits(self, quiet: float = 0) -> Iterator[Visit]:
-        """Those that have not changed for so many seconds. A time after now is from before the machine's start."""
+        """The open visits that have not changed for `quiet` seconds. A time in the future is from before a reboot."""
         now, where = time.monotonic(), "changed IS NOT NULL AND (changed <= ? OR changed > ?) ORDER BY changed"
         query = f"SELECT {', '.join(Visit._fields)} FROM visits WHERE {where}"
         return self._stream(Visit, query, now - quiet, now)
 
     def close_visit(self, visit: Visit) -> None:
-        change = f"({', '.join(Visit._fields)}, changed) = ({_marks(visit)}, NULL)"
+        change = f"({', '.join(Visit._fields)}, changed) = ({_placeholders(visit)}, NULL)"
         self._run(f"UPDATE visits SET {change} WHERE key = ?", (*visit, visit.key))
 
     def note(self, visit: str, sentence: str) -> None:
-        """Every later answer for the visit has it, once."""
+        """Add a sentence to the visit's notes, unless it is there. Every later answer includes them."""
         query = "UPDATE visits SET notes = trim(notes || ' ' || ?) WHERE key = ? AND NOT instr(notes, ?)"
         self._run(query, (sentence, visit, sentence))
 
@@ -152,14 +152,14 @@ class Ledger:
         return any(is_unfiled or (folder / report.file).exists() for report in current)
 
     def add_report(self, report: Report, content: bytes | None) -> None:
-        """Without content, its file is there already. A report that is made again is not sent again."""
-        query = f"INSERT INTO reports VALUES ({_marks(report)}, 0) ON CONFLICT (uid) DO UPDATE SET is_filed = 0"
+        """Add a report, with no `content` if its file exists. A report that is made again is not sent again."""
+        query = f"INSERT INTO reports VALUES ({_placeholders(report)}, 0) ON CONFLICT (uid) DO UPDATE SET is_filed = 0"
         self._run(query, report)
         if content:
             self._run("INSERT OR REPLACE INTO contents VALUES (?, ?)", (report.uid, content))
 
     def supersede(self, reports: Iterable[Report]) -> None:
-        """A report that no longer holds is never sent."""
+        """Mark reports as superseded, so that they are never sent."""
         for report in reports:
             query = "UPDATE reports SET is_superseded = 1, is_due = 0, is_filed = 0 WHERE uid = ? AND NOT is_superseded"
             self._run(query, (report.uid,))
@@ -191,7 +191,7 @@ class Ledger:
         return next(iter(self._select(TableState, "tables", "name = ?", name)), TableState(name))
 
     def set_table(self, state: TableState) -> None:
-        self._run(f"INSERT OR REPLACE INTO tables VALUES ({_marks(state)})", state)
+        self._run(f"INSERT OR REPLACE INTO tables VALUES ({_placeholders(state)})", state)
 
     def rows_about(self, name: str, subject: str) -> dict[int, dict[str, Any]]:
         """A table's rows of one image's UID or one visit's key, by their number."""
@@ -206,7 +206,8 @@ class Ledger:
         if columns != known or (number is not None and number <= state.last_row):
             self.set_table(state._replace(columns=json.dumps(columns), is_stale=True))
         values = number, name, subject, len(columns), csv_line(map(cells.get, columns)), json.dumps(cells)
-        query = f"INSERT OR REPLACE INTO rows (rowid, name, subject, width, line, cells) VALUES ({_marks(values)})"
+        fields = "rowid, name, subject, width, line, cells"
+        query = f"INSERT OR REPLACE INTO rows ({fields}) VALUES ({_placeholders(values)})"
         self._run(query, values)
 
     def lines(self, name: str, after: int = 0) -> list[tuple[int, int, str]]:

@@ -1,4 +1,4 @@
-"""Folders of formats 1 and 2, whose tables were a part of their record.
+"""Imports deployment folders of formats 1 and 2, which kept some of their data only in the CSV files.
 
 Format 1 has no ledger, and its reports hold all that one needs, except devices and features.
 """
@@ -33,7 +33,7 @@ _OUTPUT = re.compile(r"(probability|decision)_.+|predicted_(grade|class)")
 
 
 def is_current(folder: Path) -> bool:
-    """The ledger tells, since a kill may have come between its migration and that of `deploy.json`."""
+    """Whether the folder has today's format. The ledger decides, since a kill may have left `deploy.json` behind."""
     if not (folder / LEDGER).exists():
         return False
     with connected(folder / LEDGER, writes=False) as connection:
@@ -49,7 +49,7 @@ def _model(record: Mapping[str, Any]) -> DeployedModel:
 
 
 def _decided(image: LedgerImage, model: DeployedModel) -> LedgerImage:
-    """These formats decided by the one threshold."""
+    """The image with its decision, which formats 1 and 2 took from a single threshold."""
     decision = int(image.probability >= model.threshold) if image.probability is not None else None
     return image._replace(model=model.key, decision=decision if model.has_referral else None)
 
@@ -97,7 +97,7 @@ def _from_reports(folder: Path, model: DeployedModel, ledger: Ledger) -> None:
 
 
 def _last_header(folder: Path, visit: Visit, report: str) -> dict[str, str]:
-    """Of a visit that has no image left."""
+    """The patient's and study's attributes for a visit that has no image left."""
     path = folder / SUPERSEDED / f"{report}.dcm"
     return (
         visit_header(dcmread(path)) if path.is_file() else {"PatientID": visit.patient, "StudyInstanceUID": visit.study}
@@ -151,7 +151,7 @@ def _number(cell: str) -> float | None:
 
 
 def _table_rows(path: Path) -> list[Row]:
-    """With our columns alone, and without the user's remarks between the rows. None, if it is no longer a table."""
+    """The rows of an old `results.csv`, without columns or rows that the user added. Empty if it cannot be read."""
     with suppress(InputError):
         table = read_table(path, _RESULT_COLUMNS)
         names = {found: name for name in _RESULT_COLUMNS if (found := table.find(name))}
@@ -169,7 +169,7 @@ def _row_of(image: LedgerImage, model: DeployedModel) -> Row:
 
 
 def _adopt(ledger: Ledger, path: Path, rows: list[Row]) -> None:
-    """A table that holds just these rows may be replaced. Any other is set aside when the new one is written."""
+    """Record the checksum of these rows, so that a file with just them is replaced, and an edited one is set aside."""
     content = "".join(f"{csv_line(cells)}\n" for cells in (*rows[:1], *(row.values() for row in rows))).encode()
     ledger.set_table(ledger.table(path.name)._replace(size=len(content), checksum=zlib.crc32(content)))
 
@@ -197,8 +197,8 @@ def import_tables(folder: Path, record: Mapping[str, Any], ledger: Ledger) -> No
             answers = old.execute("SELECT answer FROM visits WHERE answer IS NOT NULL ORDER BY rowid")
             referrals = [dict(zip(_REFERRAL_COLUMNS, json.loads(text), strict=True)) for (text,) in answers]
         _adopt(ledger, folder / REFERRALS, referrals)
-    for image in (image for namesakes in images.values() for image in namesakes if image.uid):
-        add_result(ledger, blank | _row_of(image, model), is_news=False)
+    for image in (image for same_uid in images.values() for image in same_uid if image.uid):
+        add_result(ledger, blank | _row_of(image, model), is_new=False)
     _adopt(ledger, folder / RESULTS, rows)
 
 

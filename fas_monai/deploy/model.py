@@ -45,7 +45,7 @@ class ExportedModel:
 
     @property
     def description(self) -> DeployedModel:
-        """What the ledger keeps of it."""
+        """What the ledger stores about the model."""
         rule, outcome = self.rule, self.outcome
         return DeployedModel(
             name=self.name,
@@ -66,5 +66,5 @@ class ExportedModel:
         )
 
     def probability(self, logits: np.ndarray) -> float:
-        """One image's for a referral, or else for the first class or finding."""
+        """One image's probability of a referral, or else of the first class or finding."""
         return float(self.task.columns(logits[None])[self.task.views[0].score][0])

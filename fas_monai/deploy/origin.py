@@ -1,4 +1,4 @@
-"""Whose an image is, and when and on what it was taken."""
+"""An image's patient, study, date and device, read from its header."""
 
 import datetime
 import unicodedata
@@ -18,7 +18,7 @@ _OF_THE_VISIT = (
 
 
 def masked(value: str) -> str:
-    """As it stands in the name of a file from the network. No value of a header becomes a path."""
+    """A short digest of a header's value, for a file's name. The value itself never becomes part of a path."""
     return digest(value)[:16]
 
 
@@ -28,12 +28,12 @@ def received_name(uid: str) -> str:
 
 
 def on_one_line(text: str) -> str:
-    """Only control characters go. Some scripts need spaces and joiners that Python does not call printable."""
+    """Replace control characters and line breaks with spaces. Joiners stay, since some scripts need them."""
     return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") else letter for letter in text)
 
 
 def text_of(header: Dataset, keyword: str) -> str:
-    """On one line, and empty if the value is damaged."""
+    """An attribute's value as one line of text, or an empty string if it is missing or damaged."""
     with suppress(Exception):  # pydicom raises one of many types, and only when a value is used.
         value = header.get(keyword) or ""
         return on_one_line("\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value)).strip()

@@ -54,7 +54,7 @@ class _Page(FPDF):
         return text
 
     def paragraph(self, text: str, size: float, lines: int, bold: bool = False, width: float = _WIDTH) -> None:
-        """At the present position. Text of more than so many lines is made smaller, and then cut."""
+        """Write text at the current position. If it needs more than `lines` lines, it is made smaller, and then cut."""
         text, height = self._font_for(on_one_line(text), size, bold), 0.45 * size
         room = lines * height
 
@@ -123,7 +123,7 @@ def _caption(image: LedgerImage, eye: Eye) -> str:
 
 
 def _eye(page: _Page, eye: Eye, answer: VisitAnswer, thumbnails: Mapping[str, bytes], left: float, top: float) -> float:
-    """Its result and its images, the worst first. Returns where they end."""
+    """Draw one eye's result and its images, the worst first. Returns the y position below them."""
     page.set_xy(left, top)
     state = "no image" if eye.state == "missing" else eye.state
     page.paragraph(

@@ -13,7 +13,7 @@ RECORD = "deploy.json"
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """It is empty if the folder has none."""
+    """The content of `deploy.json`, or an empty dict if the folder has none."""
     if not (path := folder / RECORD).exists():
         return {}
     try:

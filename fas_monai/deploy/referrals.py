@@ -50,17 +50,17 @@ class VisitAnswer(NamedTuple):
     header: Mapping[str, str] = {}
 
 
-def _conflict(image: LedgerImage, twins: Sequence[LedgerImage]) -> str:
-    """Why an image cannot be trusted to show its eye, given those with the same pixels, or else nothing."""
-    if not all(map(image.has_patient_of, twins)):
+def _conflict(image: LedgerImage, duplicates: Sequence[LedgerImage]) -> str:
+    """Why an image cannot be trusted to show its eye, or an empty string. `duplicates` have the same pixels."""
+    if not all(map(image.has_patient_of, duplicates)):
         return "has the same pixels as one of another patient"
-    if image.eye in SIDES and {twin.eye for twin in twins} >= set(SIDES):
+    if image.eye in SIDES and {duplicate.eye for duplicate in duplicates} >= set(SIDES):
         return "has the same pixels as one of the other eye"
     return ""
 
 
 def scans_of(images: Sequence[LedgerImage]) -> list[LedgerImage]:
-    """A volume counts once, however many files hold it."""
+    """One entry for each photograph or volume, however many files hold it."""
     return list({(image.study, image.scan): image for image in images}.values())
 
 
@@ -96,18 +96,21 @@ def _why_undecided(
 
 
 def _by_one_model(images: Sequence[LedgerImage], model: DeployedModel, conflicts: Mapping[str, str]) -> VisitAnswer:
-    """An image that is in doubt can refer, and clears no eye. One that another model has scored does neither."""
+    """The visit's answer from one model's results.
+
+    An image in doubt can cause a referral, but cannot make an eye negative. Other models' images are ignored.
+    """
     scans = scans_of(images)
-    foreign = {scan.scan for scan in scans if scan.decision is not None and scan.model != model.key}
+    by_other_model = {scan.scan for scan in scans if scan.decision is not None and scan.model != model.key}
     doubts = {scan.scan: _UNTRUSTED for scan in scans if scan.is_doubted} | dict(conflicts)
-    left_out = doubts | dict.fromkeys(foreign, "was scored by another model")
-    loose = [s for s in scans if (s.scan in doubts or s.eye not in SIDES) and s.scan not in foreign]
+    left_out = doubts | dict.fromkeys(by_other_model, "was scored by another model")
+    unassigned = [s for s in scans if (s.scan in doubts or s.eye not in SIDES) and s.scan not in by_other_model]
     counted = {side: _distinct([s for s in scans if s.eye == side and s.scan not in left_out]) for side in SIDES}
-    judged = [("", scan.decision) for scan in loose]
+    judged = [("", scan.decision) for scan in unassigned]
     for side, (gradable, failed) in counted.items():
         lacks_field = any(scan.field for scan in failed)
         judged += [(side, scan.decision) for scan in (*gradable, *failed) if scan.decision or not lacks_field]
-    sides, decisions = zip(("", None), *judged, strict=True)  # The first entry keeps a visit without any.
+    sides, decisions = zip(("", None), *judged, strict=True)  # The placeholder lets a visit have no images.
     found = judge(np.zeros(len(sides), int), np.array(sides), np.array(decisions, float), model.fields)
 
     eyes = []
@@ -123,22 +126,22 @@ def _by_one_model(images: Sequence[LedgerImage], model: DeployedModel, conflicts
             eyes.append(Eye(side, "positive" if decision else "negative", highest, used))
     others = [
         Eye(s.eye, "positive" if s.decision else "negative", s.probability, [i for i in images if i.scan == s.scan])
-        for s in loose
+        for s in unassigned
         if s.decision is not None
     ]
 
     referral = answer_of(found.patient[0])
     advice = [f"Take the {eye.side} eye again: {eye.reason}." for eye in eyes if eye.reason]
-    if referral == "no referral" and (unread := [s for s in loose if s.is_doubted and s.decision is None]):
+    if referral == "no referral" and (unread := [s for s in unassigned if s.is_doubted and s.decision is None]):
         which = f"the {unread[0].eye} eye" if {s.eye for s in unread} in ({"left"}, {"right"}) else "both eyes"
         referral, advice = "retake", [f"Take {which} again: an image {_UNTRUSTED}, and has no result."]
     notes = [f"The {eye.side} eye has no result: {eye.reason}." for eye in eyes if eye.reason and referral == "refer"]
-    kinds = [(doubts.get(s.scan, "is not of one known eye"), s.decision) for s in loose if s.decision is not None]
+    kinds = [(doubts.get(s.scan, "is not of one known eye"), s.decision) for s in unassigned if s.decision is not None]
     for kind in dict(kinds):
         of_kind = [decision for name, decision in kinds if name == kind]
         plural = kind.replace("has ", "have ").replace("is ", "are ")
         notes.append(f"Images that {plural}: {len(of_kind)}, of which positive: {sum(of_kind)}.")
-    notes += [f"Images that another model scored, which do not count: {len(foreign)}."] * bool(foreign)
+    notes += [f"Images that another model scored, which do not count: {len(by_other_model)}."] * bool(by_other_model)
     advice = [*advice, _IF_RETAKE_FAILS] if referral == "retake" else []
     return VisitAnswer(referral, model, eyes[0], eyes[1], others, images, advice, notes)
 

@@ -36,7 +36,7 @@ def _output_groups(uid: str, instance: Instance, exported: ExportedModel, images
     if instance.logits is None:
         return
     task, columns = exported.task, exported.rule.columns(instance.logits[None])
-    # With --refer, the main finding's own view follows the referral's, and so holds for their output.
+    # With --refer, two views share the main output. The finding's comes later, so its decision is the one kept.
     decisions = {view.output: columns[name][0] for view in task.views if (name := decision_column(view)) in columns}
     for output, probability in enumerate(task.probabilities(instance.logits)):
         if task.has_referral and not task.refer and output == task.main_view.output:

@@ -39,7 +39,7 @@ def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
     files = {instance.file: instance.sop_instance_uid}
     files |= {name: text_of(header, "SOPInstanceUID") for name, header in instance.others.items()}
     shared = [f"{len(files)} files from {instance.file} on hold this one volume."] * (len(files) > 1)
-    remarks = " ".join(filter(None, [*instance.notes, instance.news, *shared, *described.notes]))
+    remarks = " ".join(filter(None, [*instance.notes, instance.ledger_note, *shared, *described.notes]))
     result = dict.fromkeys(COLUMNS) | _outputs(instance, model)
     result |= {"eye": instance.eye, "probability": instance.probability, "decision": instance.decision}
     result |= {"status": status, "note": on_one_line(". ".join(filter(None, [reason, remarks])))}
@@ -56,13 +56,13 @@ def _repeats(row: Row, old: Row) -> bool:
     )
 
 
-def add_result(ledger: Ledger, row: Row, is_news: bool) -> None:
+def add_result(ledger: Ledger, row: Row, is_new: bool) -> None:
     """Add a row if the ledger took its image as new or corrected, or if it differs from the last one of its file.
 
     An image from the network has no file of its own, so it shares its row with a file that holds it.
     """
     subject = row["sop_instance_uid"] or row["file"]
-    known, received = {} if is_news else ledger.rows_about(RESULTS, subject), received_name(row["sop_instance_uid"])
+    known, received = {} if is_new else ledger.rows_about(RESULTS, subject), received_name(row["sop_instance_uid"])
     same = [number for number, old in known.items() if _repeats(row, old)]
     of_file = [number for number, old in known.items() if old["file"] == row["file"]]
     if same and (row["file"] == received or (of_file and of_file[-1] in same)):

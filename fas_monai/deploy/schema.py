@@ -166,7 +166,7 @@ class Visit(NamedTuple):
 
     @classmethod
     def of(cls, study: str, patient: str, known_by: str) -> "Visit":
-        """No spreadsheet takes its key for a number or a date."""
+        """A new visit. The key starts with a letter, so that no spreadsheet reads it as a number or a date."""
         return cls(f"v{digest((study, patient, known_by))[:16]}", study, patient, known_by)
 
 

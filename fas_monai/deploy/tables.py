@@ -29,7 +29,10 @@ def _is_untouched(path: Path, state: TableState) -> bool:
 
 
 def _is_ours(path: Path, state: TableState, new: bytes) -> bool:
-    """A copy of the folder has other times, and a kill may have come between a write and its entry in the ledger."""
+    """Whether the file holds what we last wrote or are about to write.
+
+    Its time cannot tell, since the folder may be a copy, or a kill may have come before the ledger noted a write.
+    """
     if not path.is_file():
         return False
     content = path.read_bytes()

@@ -42,11 +42,12 @@ def _matched(visits: pd.DataFrame, options: MonitorOptions) -> tuple[pd.DataFram
     labels = classes.read(table.column(options.label), problems)
     attributes = [read_attribute(table, spec, [], problems) for spec in options.groups]
     problems.raise_any()
-    groups = {own.name: np.array([*own.names, ""])[own.codes] for own in attributes}
+    groups = {column.name: np.array([*column.names, ""])[column.codes] for column in attributes}
     candidates, how = match(table, visits, options)
-    rows = pd.DataFrame({"@label": labels, **groups}, index=[own[0] if len(own) == 1 else -1 for own in candidates])
+    visit_of_row = [matches[0] if len(matches) == 1 else -1 for matches in candidates]
+    rows = pd.DataFrame({"@label": labels, **groups}, index=visit_of_row)
     rows = rows[(rows.index >= 0) & (labels >= 0)].sort_values("@label", kind="stable")
-    counts = Counter(min(len(own), 2) for own in candidates)
+    counts = Counter(min(len(matches), 2) for matches in candidates)
     left_out = {
         "have no diagnosis": total - np.count_nonzero(labels >= 0),
         "match no visit": counts[0],
@@ -63,7 +64,8 @@ def _matched(visits: pd.DataFrame, options: MonitorOptions) -> tuple[pd.DataFram
     return rows, list(groups), [*filter(None, notes), describe_labels(table.column(options.label), labels)]
 
 
-def _selection(visits: pd.DataFrame, diagnosed: pd.Index) -> list[str]:
+def _verification_bias(visits: pd.DataFrame, diagnosed: pd.Index) -> list[str]:
+    """A caution if referred and other visits were diagnosed at clearly different rates."""
     shares = pd.Series(visits.index.isin(diagnosed), visits.index).groupby(visits["referral"] != "no referral").mean()
     if len(shares) < 2 or shares.min() >= 0.8 * shares.max():
         return []
@@ -82,18 +84,19 @@ def _period(dates: pd.Series, step: str) -> pd.Series:
 def follow_up(visits: pd.DataFrame, models: Mapping[str, DeployedModel], options: MonitorOptions) -> Followup:
     """Each visit counts once, with its answer and its highest probability. A retake counts as referred."""
     rows, groups, notes = _matched(visits, options)
-    own = visits.loc[rows.index]
+    diagnosed = visits.loc[rows.index]
     # The user's columns keep their names, so ours have names that no table has.
-    person = (own["patient"].str.casefold() + " " + own["known_by"]).where(own["patient"] != "", own["key"])
-    rows["@score"], rows["@patient"] = own["probability"], person.factorize(sort=True)[0]
-    rows["image_status"] = np.where(own["referral"] == "retake", "ungradable", "ok")
-    rows["@decision"] = own["referral"].map({"refer": "1", "no referral": "0"})
-    if "model" not in groups and own["model"].nunique() > 1:
+    person = diagnosed["patient"].str.casefold() + " " + diagnosed["known_by"]
+    person = person.where(diagnosed["patient"] != "", diagnosed["key"])
+    rows["@score"], rows["@patient"] = diagnosed["probability"], person.factorize(sort=True)[0]
+    rows["image_status"] = np.where(diagnosed["referral"] == "retake", "ungradable", "ok")
+    rows["@decision"] = diagnosed["referral"].map({"refer": "1", "no referral": "0"})
+    if "model" not in groups and diagnosed["model"].nunique() > 1:
         names = {key: f"{model.label} at {model.threshold:.4g}" for key, model in models.items()}
-        rows["model"], groups = own["model"].map(names), [*groups, "model"]
+        rows["model"], groups = diagnosed["model"].map(names), [*groups, "model"]
     if "device" not in groups:
-        busiest = own["devices"].value_counts().index[:MAX_GROUPS]
-        rows["device"], groups = own["devices"].where(own["devices"].isin(busiest), ""), [*groups, "device"]
+        busiest = diagnosed["devices"].value_counts().index[:MAX_GROUPS]
+        rows["device"], groups = diagnosed["devices"].where(diagnosed["devices"].isin(busiest), ""), [*groups, "device"]
 
     def audit(part: pd.DataFrame) -> Audit:
         columns = {"score": "@score", "label": "@label", "patient": "@patient", "groups": groups, "split": "all"}
@@ -107,7 +110,7 @@ def follow_up(visits: pd.DataFrame, models: Mapping[str, DeployedModel], options
         raise InputError(
             f"An audit needs gradable visits with a positive and with a negative diagnosis. {' '.join(notes)}"
         )
-    periods = dict(iter(rows.groupby(_period(own["date"], options.period))))
+    periods = dict(iter(rows.groupby(_period(diagnosed["date"], options.period))))
     audits = {ALL_TIME: audit(rows)} | {name: audit(part) for name, part in periods.items() if has_both_classes(part)}
     if lacking := [name for name in periods if name not in audits]:
         notes.append(
@@ -115,4 +118,4 @@ def follow_up(visits: pd.DataFrame, models: Mapping[str, DeployedModel], options
         )
     table = pd.concat([found.metrics.assign(period=name) for name, found in audits.items()], ignore_index=True)
     table = table.loc[table["metric"].isin(METRICS), list(AUDIT_COLUMNS)]
-    return Followup(table, audits[ALL_TIME], notes, _selection(visits, rows.index))
+    return Followup(table, audits[ALL_TIME], notes, _verification_bias(visits, rows.index))

@@ -21,9 +21,9 @@ _COLUMNS = {"scores": ["score"], "features": FEATURES}
 
 
 class DriftTest(NamedTuple):
-    """Of one device, or of all if it is empty, in the months from `first` to `last`. A share has its two `values`.
+    """A test of one device, or of all if `device` is empty, over the months from `first` to `last`.
 
-    `model` tells apart the tests of different models.
+    For a share, `values` has the baseline's and the period's. `model` tells apart the tests of different models.
     """
 
     device: str
@@ -51,7 +51,7 @@ class Alert:
 
 
 def _periods(visits: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Its months. One with too few visits for a test joins the next."""
+    """The visits of each month. A month with too few for a test is merged with the next."""
     months, count = list[pd.DataFrame](), 0
     for _, month in visits.groupby("month"):
         months, count = [*months, month], count + month["score"].notna().sum()
@@ -63,29 +63,32 @@ def _periods(visits: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 def _moments(visits: pd.DataFrame) -> dict[str, Moments]:
     found = {measure: Moments.of(visits[columns].to_numpy()) for measure, columns in _COLUMNS.items()}
-    return {measure: own for measure, own in found.items() if own}
+    return {measure: moments for measure, moments in found.items() if moments}
 
 
 def _shares(start: pd.DataFrame, period: pd.DataFrame) -> Iterator[tuple[str, Shift, tuple[float, ...]]]:
     for measure, counted in (("ungradable", "ungradable > 0"), ("referral", "referral == 'refer'")):
         marks = [visits.eval(counted) for visits in (start, period)]
-        before, after = (float(own.mean()) for own in marks)
-        p = fisher_exact([[own.sum(), (~own).sum()] for own in marks]).pvalue
+        before, after = (float(flags.mean()) for flags in marks)
+        p = fisher_exact([[flags.sum(), (~flags).sum()] for flags in marks]).pvalue
         yield measure, Shift(after - before, p), (before, after)
 
 
 def compare(visits: pd.DataFrame, reference: Mapping[str, Moments]) -> list[DriftTest]:
-    """No result depends on a later month. A device that the first visits lack is compared with all of them."""
+    """Test each period of each device for drift. No result depends on a later month.
+
+    A device with too few of the deployment's first visits is compared with the first visits of all devices.
+    """
     everyone, found = visits[visits["device"] == ""], []
     arrivals = visits[visits["device"] != ""].groupby("device")["month"].min().sort_values()
-    for device, own in visits.groupby("device"):
-        for period in _periods(own):
+    for device, device_visits in visits.groupby("device"):
+        for period in _periods(device_visits):
             first, last = period["month"].iloc[[0, -1]]
             if device and (arrivals <= last).sum() < 2:
                 continue  # The only device is all devices.
             start = everyone[everyone["month"] < first].head(FIRST_VISITS)
-            own_start = own[own["key"].isin(start["key"])]
-            start, now = own_start if len(own_start) >= FEWEST else start, _moments(period)
+            device_start = device_visits[device_visits["key"].isin(start["key"])]
+            start, now = device_start if len(device_start) >= FEWEST else start, _moments(period)
             for against, moments in ((REFERENCE, reference), (START, _moments(start))):
                 for measure in filter(now.__contains__, moments):
                     found.append(
@@ -98,13 +101,13 @@ def compare(visits: pd.DataFrame, reference: Mapping[str, Moments]) -> list[Drif
 
 def untested(visits: pd.DataFrame, comparisons: list[DriftTest]) -> dict[str, tuple[str, int]]:
     """For each device with visits after its last test of drift: that test's month, if it had one, and their number."""
-    tests, found = [own for own in comparisons if own.measure in _COLUMNS], {}
+    tests, found = [test for test in comparisons if test.measure in _COLUMNS], {}
     arrivals = visits[visits["device"] != ""].groupby("device")["month"].min()
-    for device, own in visits[visits["device"] != ""].groupby("device"):
+    for device, device_visits in visits[visits["device"] != ""].groupby("device"):
         # While it was the only device, the tests of all devices were its own.
         alone = [test.last for test in tests if not test.device and (arrivals.drop(device) > test.last).all()]
         last = max([*alone, *(test.last for test in tests if test.device == device)], default="")
-        if count := int((own["month"] > last).sum()):
+        if count := int((device_visits["month"] > last).sum()):
             found[device] = last, count
     return found
 
@@ -114,22 +117,23 @@ def _by_series(comparisons: list[DriftTest]) -> list[DriftTest]:
 
 
 def differing(comparisons: list[DriftTest]) -> set[DriftTest]:
-    """A difference begins under Bonferroni's correction, over twelve months and over the comparisons of each.
+    """The tests that raise or continue an alert.
 
-    It goes on without the correction, or a lasting one would seem to begin again and again.
+    A new alert needs significance after a Bonferroni correction for twelve months and for the tests of its month. It
+    continues without the correction, or a lasting drift would seem to start again and again.
     """
-    count, shown = Counter(own.last for own in comparisons), set[DriftTest]()
+    count, significant = Counter(test.last for test in comparisons), set[DriftTest]()
     ordered = _by_series(comparisons)
-    for before, own in pairwise([*ordered[:1], *ordered]):
-        goes_on = before in shown and before.series == own.series and before.size * own.size > 0
-        level = FALSE_ALERTS_A_YEAR / (1 if goes_on else 12 * count[own.last])
-        if own.p < level and abs(own.size) >= SMALLEST[own.measure]:
-            shown.add(own)
-    return shown
+    for before, test in pairwise([*ordered[:1], *ordered]):
+        continues = before in significant and before.series == test.series and before.size * test.size > 0
+        level = FALSE_ALERTS_A_YEAR / (1 if continues else 12 * count[test.last])
+        if test.p < level and abs(test.size) >= SMALLEST[test.measure]:
+            significant.add(test)
+    return significant
 
 
 def _recent_since(visits: pd.DataFrame) -> str:
-    """The first of the last three months. The present is where the latest visits are, so a wrong date moves nothing."""
+    """The first of the last three months, counted back from the 30th latest visit, so a wrong date has no effect."""
     present = visits.loc[visits["device"] == "", "month"].sort_values().iloc[-FEWEST:].iloc[0]
     year, month = divmod(12 * int(present[:4]) + int(present[5:]) - 3, 12)
     return f"{year:04d}-{month + 1:02d}"

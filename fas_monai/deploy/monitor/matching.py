@@ -20,7 +20,7 @@ Candidates = dict[int, list[int]]
 
 
 def _date_column(table: Table, used: list[str], options: MonitorOptions) -> str | None:
-    """The one that is named or called `date`, or else the only other that holds dates, apart from those of birth."""
+    """The column that `--date` names, or else `date`, or else the only column of dates that are not birth dates."""
     if options.date:
         return None if options.date.casefold() == NONE else str(table.column(options.date).name)
     if name := table.find("date"):

@@ -29,7 +29,7 @@ def compare_by_model(table: pd.DataFrame, models: Mapping[str, DeployedModel]) -
 
 
 def model_table(visits: pd.DataFrame, models: Mapping[str, DeployedModel]) -> pd.DataFrame:
-    """The last is the current one."""
+    """The rows of `models.csv`. The last is the current model."""
     rows = []
     for key, model in models.items():
         dates, threshold = visits.loc[visits["model"] == key, "date"], model.threshold if model.has_referral else None

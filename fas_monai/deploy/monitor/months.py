@@ -17,17 +17,18 @@ ALERT_COLUMNS = ("device", "measure", "against", "since", "until", "is_current",
 def month_range(visits: pd.DataFrame) -> list[str]:
     """The months with a visit, and those between. A gap of more than a year, as after a wrong date, is left out."""
     present = [pd.Period(year=int(month[:4]), month=int(month[5:]), freq="M") for month in visits["month"].unique()]
-    between = [own for a, b in pairwise(present) if (b - a).n <= 12 for own in pd.period_range(a, b)]
+    between = [month for a, b in pairwise(present) if (b - a).n <= 12 for month in pd.period_range(a, b)]
     return sorted({f"{month.year:04d}-{month.month:02d}" for month in (*present, *between)})
 
 
 def month_table(visits: pd.DataFrame, comparisons: Sequence[DriftTest], shown: set[DriftTest]) -> pd.DataFrame:
     """A device has a row for each month from its first to its last. A drift stands in its period's last month."""
     rows, months = {}, month_range(visits)
-    for device, own in visits.groupby("device"):
-        for month in months[months.index(own["month"].min()) : months.index(own["month"].max()) + 1]:
+    for device, device_visits in visits.groupby("device"):
+        first, last = device_visits["month"].min(), device_visits["month"].max()
+        for month in months[months.index(first) : months.index(last) + 1]:
             rows[device, month] = {"month": month, "device": device or ALL_DEVICES, "visits": 0, "images": 0}
-        for month, part in own.groupby("month"):
+        for month, part in device_visits.groupby("month"):
             rows[device, month] |= {
                 "visits": len(part),
                 "images": part["images"].sum(),
@@ -49,12 +50,12 @@ def alert_table(alerts: Sequence[Alert]) -> pd.DataFrame:
             test.device or ALL_DEVICES,
             test.measure,
             test.against,
-            own.since,
+            alert.since,
             test.last,
-            own.is_current,
+            alert.is_current,
             test.size,
             test.p,
         )
-        for own, test in ((alert, alert.latest) for alert in alerts)
+        for alert, test in ((alert, alert.latest) for alert in alerts)
     ]
     return pd.DataFrame(rows, columns=ALERT_COLUMNS)

@@ -25,24 +25,25 @@ def _short(name: str) -> str:
 
 
 def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes: Sequence[str]) -> str | None:
-    """A panel for each column that has values, by its title and its name among the alerts. An alert has a ring.
+    """Plot each column that has values. `panels` maps a column to its title and its alert's name. Alerts are ringed.
 
     A dashed line marks each month of `changes`.
     """
-    panels = {column: own for column, own in panels.items() if table[column].notna().any()}
+    panels = {column: labels for column, labels in panels.items() if table[column].notna().any()}
     if not panels:
         return None
     months = table.loc[table["device"] == ALL_DEVICES, "month"].tolist()
     devices = table.groupby("device", sort=False)["visits"].sum().nlargest(MOST_LINES).index
     devices = devices[:1] if len(devices) == 2 else devices
     figure = new_figure(8.5, 0.9 + 2.1 * (rows := (len(panels) + 1) // 2))
-    for place, (column, (title, alert)) in enumerate(panels.items(), 1):
-        axes, lines = figure.add_subplot(rows, 2, place, title=title), []
+    for position, (column, (title, alert)) in enumerate(panels.items(), 1):
+        axes, lines = figure.add_subplot(rows, 2, position, title=title), []
         for number, device in enumerate(devices):
-            own = table[table["device"] == device].dropna(subset=column)
-            x, marked = own["month"].map(months.index), own["alerts"].map(lambda names, a=alert: a in names.split())
-            lines += axes.plot(x, own[column], marker=".", **line_style(number))
-            axes.plot(x[marked], own[column][marked], "o", color="black", fillstyle="none", markersize=8)
+            series = table[table["device"] == device].dropna(subset=column)
+            x = series["month"].map(months.index)
+            marked = series["alerts"].map(lambda names, a=alert: a in names.split())
+            lines += axes.plot(x, series[column], marker=".", **line_style(number))
+            axes.plot(x[marked], series[column][marked], "o", color="black", fillstyle="none", markersize=8)
         for month in changes:
             axes.axvline(months.index(month) - 0.5, color="grey", linestyle="--", linewidth=1)
         axes.update_datalim([(0, 0)])
@@ -67,10 +68,10 @@ def audit_over_time(table: pd.DataFrame) -> str | None:
         for metric, axes in zip(METRICS, row, strict=True):
             lines = []
             for number, group in enumerate(groups):
-                own = part[(part["group"] == group) & (part["metric"] == metric)]
-                x, style = own["period"].map(periods.index) + 0.06 * (number - len(groups) / 2), line_style(number)
-                lines += axes.plot(x, own["value"], marker=".", **style)
-                axes.vlines(x, own["ci_low"], own["ci_high"], color=style["color"], alpha=0.4)
+                series = part[(part["group"] == group) & (part["metric"] == metric)]
+                x, style = series["period"].map(periods.index) + 0.06 * (number - len(groups) / 2), line_style(number)
+                lines += axes.plot(x, series["value"], marker=".", **style)
+                axes.vlines(x, series["ci_low"], series["ci_high"], color=style["color"], alpha=0.4)
             axes.set(title=f"{_TITLES[metric]}, {_short(name)}", ylim=(0, 1.03))
             _time_axis(axes, periods, 6)
         if len(groups) > 1:

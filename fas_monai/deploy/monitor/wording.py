@@ -1,4 +1,4 @@
-"""What the monitor says."""
+"""The sentences of the monitor's report."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ def _change(test: DriftTest) -> str:
 def alert_lines(alerts: Sequence[Alert], source: str) -> list[Conclusion]:
     """A line for what began together on one device. Changes since the start come first, and the newest first."""
     together = defaultdict(list)
-    for alert in sorted(alerts, key=lambda own: (own.latest.against == START, own.since), reverse=True):
+    for alert in sorted(alerts, key=lambda alert: (alert.latest.against == START, alert.since), reverse=True):
         test = alert.latest
         together[test.device, test.against, alert.since, "" if alert.is_current else test.last].append(test)
     lines = []

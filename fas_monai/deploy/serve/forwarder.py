@@ -65,7 +65,7 @@ class Forwarder:
             return False
         if report.kind == "image":
             return not pending.has(report.subject)
-        return not ledger.is_open(report.subject) and pending.spares(ledger.images_of(report.subject))
+        return not ledger.is_open(report.subject) and pending.cannot_affect(ledger.images_of(report.subject))
 
     def _ready(self) -> list[Report]:
         self._paused_until = {name: end for name, end in self._paused_until.items() if self._is_paused(name)}

@@ -41,7 +41,7 @@ class Arrival:
 
     @property
     def name(self) -> str:
-        """For `results.csv`. An image that is sent again has the same."""
+        """The file name in `results.csv`. It stays the same when the image is sent again."""
         return f"{self.instance}.dcm"
 
     @property
@@ -92,7 +92,7 @@ class Inbox:
         return Pending({name for arrival in self._arrivals() for name in (arrival.patient, arrival.instance)})
 
     def _ready(self) -> Iterator[Arrival]:
-        """One that is postponed holds up its patient's later images and its own corrections, and no others."""
+        """The arrivals that may be scored now. A postponed one blocks later ones of its patient or instance."""
         now, held = time.monotonic(), set[str]()
         for arrival in self._arrivals():
             if arrival.not_before > now or held & {arrival.patient, arrival.instance}:
@@ -101,7 +101,7 @@ class Inbox:
                 yield arrival
 
     def oldest(self, count: int) -> list[Arrival]:
-        """Different instances, in their order. One that was there at a fault goes alone."""
+        """The next batch, of distinct instances in their order. One that was in a failed batch is scored alone."""
         chosen: list[Arrival] = []
         for arrival in self._ready():
             is_again = arrival.instance in {earlier.instance for earlier in chosen}
@@ -122,7 +122,7 @@ class Inbox:
         arrival.crashes, arrival.state = crashes, state
 
     @contextmanager
-    def risking(self, arrivals: Sequence[Arrival]) -> Iterator[None]:
+    def counting_crashes(self, arrivals: Sequence[Arrival]) -> Iterator[None]:
         """If the process dies in this block, as when a decoder crashes, the files' names will say so."""
         for arrival in arrivals:
             self._rename(arrival, arrival.crashes + 1, WAITING)
@@ -133,7 +133,7 @@ class Inbox:
                 self._rename(arrival, arrival.crashes - 1, WAITING)
 
     def finish(self, arrival: Arrival, state: str = SCORED) -> None:
-        """It has its row. One that has `FAILED` is kept for the user."""
+        """Take an image off the queue once its result is stored. A `FAILED` file is kept for the user."""
         self.release_one(arrival.instance)
         if self.path(arrival).exists():
             self._rename(arrival, arrival.crashes, state)
@@ -151,7 +151,7 @@ class Inbox:
             self.release_one(instance)
 
     def score_again(self, uids: Collection[str]) -> None:
-        """They take their first places in the queue."""
+        """Queue these scored images again, in their order of arrival."""
         for instance in self._scored.keys() & set(map(masked, uids)):
             self._rename(arrival := self._scored.pop(instance), 0, WAITING)
             with self._lock:
@@ -167,8 +167,8 @@ class Pending:
     def has(self, uid: str) -> bool:
         return bool(self.names) and masked(uid) in self.names
 
-    def spares(self, images: Sequence[LedgerImage]) -> bool:
-        """Whether none of them could add to these images or correct one."""
+    def cannot_affect(self, images: Sequence[LedgerImage]) -> bool:
+        """Whether no pending file could add to these images or correct one of them."""
         return not any(
             self.has(value) for image in images for value in (image.patient, image.study, image.uid) if value
         )

@@ -237,9 +237,10 @@ def listening(
     entity.add_supported_context(Verification)
     for kind in classes:
         entity.add_supported_context(kind, [syntax for syntax in _SYNTAXES if get_decoder(syntax).is_available])
-    address, own = (options.host, options.port), {"options": options, "tls": tls, "request_handler": _Connection}
+    address = options.host, options.port
+    server_options = {"options": options, "tls": tls, "request_handler": _Connection}
     try:
-        server: Any = entity.make_server(address, server_class=_Server, **own)  # type: ignore[arg-type]
+        server: Any = entity.make_server(address, server_class=_Server, **server_options)  # type: ignore[arg-type]
     except OSError as error:
         raise InputError(f"It cannot listen on {options.host}, port {options.port}: {error.strerror}.") from error
     server.bind(evt.EVT_CONN_OPEN, lambda event: _Call(event, classes, inbox, limit))

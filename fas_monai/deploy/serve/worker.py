@@ -38,7 +38,7 @@ class Worker:
     def _given_up(self, arrival: Arrival) -> Instance:
         instance, path = Instance(arrival.name), self.inbox.path
         if arrival.crashes <= MOST_CRASHES:  # Even its header may be what crashes, so a last attempt does not open it.
-            with self.inbox.risking([arrival]):
+            with self.inbox.counting_crashes([arrival]):
                 instance = Reader([path(arrival)], lambda _: arrival.name, self.deployment.model).identify(
                     [path(arrival)]
                 )
@@ -47,9 +47,9 @@ class Worker:
         return instance
 
     def _results(self, arrivals: Sequence[Arrival]) -> list[Instance]:
-        """Only decoding depends on what a file holds, so no later fault counts against one."""
+        """Decode and score the files. Only a crash in decoding counts against a file."""
         model = self.deployment.model
-        with self.inbox.risking(arrivals):
+        with self.inbox.counting_crashes(arrivals):
             names = {self.inbox.path(arrival): arrival.name for arrival in arrivals}
             reader = Reader(list(names), names.__getitem__, model)
             instances = [reader.read(paths) for paths in reader.images]
@@ -90,7 +90,7 @@ class Worker:
         if time.monotonic() < self._started + self.wait:
             return  # A sender that a stop has cut off gets the same time to go on.
         quiet = self.wait * (self.deployment.model.spatial_dims == 2)  # Volumes have had their wait in the inbox.
-        if referrals := Counter(self.deployment.answer_visits(quiet, self.inbox.pending().spares)):
+        if referrals := Counter(self.deployment.answer_visits(quiet, self.inbox.pending().cannot_affect)):
             logger.info("Visits: %s.", _counts(referrals))
 
     def write_tables(self) -> None:
