@@ -68,10 +68,8 @@ def shift(before: Moments, after: Moments) -> Shift:
         (np.trace(share @ share) + np.trace(share) ** 2) / (sample.n - 1)
         for share, sample in zip(shares, (before, after), strict=True)
     )
-    degrees_of_freedom = (rank + rank**2) / spread
-    p = special.fdtrc(
-        rank, degrees_of_freedom - rank + 1, gap @ gap * (degrees_of_freedom - rank + 1) / (degrees_of_freedom * rank)
-    )
+    df = (rank + rank**2) / spread
+    p = special.fdtrc(rank, df - rank + 1, gap @ gap * (df - rank + 1) / (df * rank))
     pooled = sum((sample.n - 1) * sample.n * share for share, sample in zip(shares, (before, after), strict=True))
     inverse = np.linalg.inv(pooled / (before.n + after.n - 2))
     if len(difference) == 1:

@@ -68,10 +68,6 @@ class Curves:
         index = np.searchsorted(self.ranking.positive_scores, threshold)
         return self.positives - self.positives_up_to[np.arange(len(self.positives)), index]
 
-    def true_negatives(self, threshold: np.ndarray | float) -> np.ndarray:
-        index = np.searchsorted(self.ranking.negative_scores, threshold)
-        return self.negatives_up_to[np.arange(len(self.negatives)), index]
-
     def sensitivity(self, threshold: np.ndarray | float) -> np.ndarray:
         return np.where(np.isnan(threshold), np.nan, ratio(self.true_positives(threshold), self.positives))
 
@@ -87,6 +83,5 @@ def roc_points(score: np.ndarray, label: np.ndarray, most: int = 400) -> tuple[n
     thinned = [scores[:: max(2 * len(scores) // most, 1)] for scores in (negatives, positives)]
     thresholds = np.unique(np.concatenate([*thinned, [np.inf]]))
     thresholds = np.unique(np.r_[thresholds, np.nextafter(thresholds, np.inf)])
-    return 1 - np.searchsorted(negatives, thresholds) / len(negatives), 1 - np.searchsorted(
-        positives, thresholds
-    ) / len(positives)
+    fpr, tpr = (1 - np.searchsorted(scores, thresholds) / len(scores) for scores in (negatives, positives))
+    return fpr, tpr

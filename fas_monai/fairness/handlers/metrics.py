@@ -84,9 +84,8 @@ class _GroupMetric(Metric):
         for stale in [key for key in metrics if key.startswith(f"{name}/")]:
             del metrics[stale]
         metrics[f"{name}/{plain_name}"] = self._details[plain_name]
-        metrics.update(
-            {f"{name}/{plain_name}_{group}": values[plain_name] for group, values in self._details["groups"].items()}
-        )
+        for group, values in self._details["groups"].items():
+            metrics[f"{name}/{plain_name}_{group}"] = values[plain_name]
 
 
 class ESAUC(_GroupMetric):

@@ -30,10 +30,8 @@ class Layer:
             self.features[list(features)] = list(features.values())
             raw = self.head(torch.from_numpy(self.features)).double().numpy()
             raw = raw if raw.shape[1] == self.outputs else raw[:, 1:] - raw[:, :1]
-            raw, self.scaling = (
-                self.with_ordered_grades(raw),
-                self.scaling[:, sources(main_output, network.grades, self.outputs)],
-            )
+            raw = self.with_ordered_grades(raw)
+            self.scaling = self.scaling[:, sources(main_output, network.grades, self.outputs)]
             self.logits = np.where(np.isnan(self.logits), np.nan, raw * self.scaling[0] + self.scaling[1])
         slope = self._calibration[0] / self.scaling[0]
         self.to_old = np.array([slope, self._calibration[1] - slope * self.scaling[1]])
@@ -49,16 +47,11 @@ class Layer:
 
     def apply(self, fit: Fit) -> None:
         """Change the network to give the fit's logits. The slope and the bias go into its calibration."""
-        slope, bias = (
-            np.array([getattr(correction, name) for correction in fit.corrections]) for name in ("slope", "bias")
-        )
+        slope = np.array([correction.slope for correction in fit.corrections])
+        bias = np.array([correction.bias for correction in fit.corrections])
+        slope, bias = slope * self.scaling[0], slope * self.scaling[1] + bias
         if self.head is not None:
-            change = (
-                np.array([correction.weight for correction in fit.corrections]) / (slope * self.scaling[0])[:, None]
-            )
+            change = np.array([correction.weight for correction in fit.corrections]) / slope[:, None]
             self.head.weight[-self.outputs :] += torch.from_numpy(change).float()
-        new = fit.calibration[0] * [slope * self.scaling[0], slope * self.scaling[1] + bias] + fit.calibration * [
-            [0],
-            [1],
-        ]
+        new = fit.calibration[0] * [slope, bias] + fit.calibration * [[0], [1]]
         self.network.calibration.copy_(torch.from_numpy(new).view_as(self.network.calibration))

@@ -95,11 +95,8 @@ def read_evidence(file: Predictions, options: ExplainOptions) -> tuple[Evidence,
     order = np.lexsort([*keys, *(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores])
     factors = [replace(factor, codes=factor.codes[order]) for factor in by.values()]
     evidence = Evidence(cases.take(order), factors, options.replicates, options.seed, specs=specs)
-    return (
-        evidence,
-        None if options.worse_eye or options.unit != "image" else table_rows[order],
-        list(dict.fromkeys(notes)),
-    )
+    is_by_image = options.unit == "image" and not options.worse_eye
+    return evidence, table_rows[order] if is_by_image else None, list(dict.fromkeys(notes))
 
 
 def _refuse_an_export(out: Path) -> None:

@@ -106,9 +106,8 @@ class LastLayer:
         if not label_auc >= _PREDICTS_LABEL or min(spread) < _FEWEST_ROWS / 2:
             return None
         logits, threshold = evidence.on_logit_scale(evidence.score), evidence.on_logit_scale(evidence.threshold)
-        effect = sum((case_high_risk[rows] - case_high_risk[rows].mean()) @ logits[rows] for rows in cells) / sum(
-            spread
-        )
+        covariation = sum((case_high_risk[rows] - case_high_risk[rows].mean()) @ logits[rows] for rows in cells)
+        effect = covariation / sum(spread)
         high_risk = high_risk[cohort.encoded]
         probe_logits = self._cross_fitted(high_risk, np.ones((1, len(high_risk)), bool), _PRIORS[1:2])[0]
         probe_auc = float(np.nanmean([_auc(probe_logits, high_risk, self.label == kind) for kind in (0, 1)]))
@@ -199,9 +198,8 @@ class LastLayer:
             )
             half_distance = (mean[:, 1] - mean[:, 0]) / 2
             rate, within = rate.mean(axis=1), (square - mean**2).mean(axis=1)
-            return np.c_[
-                rate[0], rate[1], within[0] - within[1], half_distance[1] ** 2 - half_distance[0] ** 2, half_distance[0]
-            ]
+            between = half_distance**2
+            return np.c_[rate[0], rate[1], within[0] - within[1], between[1] - between[0], half_distance[0]]
 
         rate, others_rate, gained, lost, half_distance = self.evidence.resample(figures, self.patient).T
         excess, gain = estimate(rate - others_rate), estimate(gained)

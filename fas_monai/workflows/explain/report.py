@@ -84,15 +84,8 @@ class Explanation:
         rows = [
             (
                 *(question.attribute, question.worse, question.better, question.metric, question.gap),
-                *(
-                    test.cause,
-                    test.factor,
-                    test.result,
-                    test.closed.value,
-                    test.closed.low,
-                    test.closed.high,
-                    test.text,
-                ),
+                *(test.cause, test.factor, test.result),
+                *(test.closed.value, test.closed.low, test.closed.high, test.text),
             )
             for diagnosis in self.diagnoses
             for question in [diagnosis.question]

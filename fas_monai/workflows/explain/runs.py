@@ -149,7 +149,7 @@ class _Run:
             return {}
         evidence = evidence_map(predictor, reading, self.output)
         shown, found = reading.image, reading.examination
-        # Its own colours are easier to read than its contrast, and have the same frame.
+        # The colour image is easier to read than the contrast-enhanced input, and has the same crop.
         if shown.ndim == 3 and has_standard_preprocessing(self.trained.record):
             in_colour = PrepareRetinad("image", shown.shape[1:], "colour")
             shown = in_colour({"image": found.pixels, "retina": found.retina})["image"]
