@@ -1,7 +1,6 @@
 """The `fas-monai` command. Each command imports what it needs, so that an audit never loads torch."""
 
 import logging
-import os
 import shlex
 import shutil
 import sys
@@ -37,51 +36,22 @@ def load_command(name: str) -> Command:
     return resolve_name(options).as_keywords(function) if options else function
 
 
-@command()
-def manifest(
-    dataset: str,
-    folder: str,
-    *,
-    out: str,
-    modality: str | None = None,
-    overwrite: bool = False,
-    encoding: str | None = None,
-) -> None:
+def _resolved(path: str) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+@command("fas_monai.workflows.manifest:ManifestOptions")
+def manifest(dataset: str, folder: str, *, out: str, **flags: Any) -> None:
     """Write the manifest of a public data set.
 
     Args:
         dataset: odir or fairvision.
-        folder: the data set, as it is distributed.
-        out: the CSV file to write. The images' paths are relative to it.
-        modality: slo (the default) or oct, for FairVision.
-        overwrite: replace a manifest that this command wrote.
-        encoding: of the data set's table, if it was saved again in another than UTF-8, UTF-16 or Windows-1252.
+        folder: The data set, as it is distributed.
+        out: The CSV file to write. The images' paths are relative to it.
     """
-    from fas_monai.tables import public_datasets as public
-    from fas_monai.tables.writing import has_header, write_csv
+    from fas_monai.workflows.manifest import ManifestOptions, write_manifest
 
-    root, path = Path(folder).expanduser().resolve(), Path(out).expanduser().resolve()
-    if path.suffix.lower() != ".csv":
-        raise InputError(f"--out must name a .csv file, got {out}.")
-    if path.exists() and str(overwrite).lower() != "true":
-        raise InputError(f"{path} is already there. Pass another --out, or --overwrite to replace it.")
-    if dataset.lower() == "fairvision":
-        rows = public.fairvision(root, (modality or "slo").lower(), encoding)
-    elif dataset.lower() != "odir":
-        raise InputError(f"The data set must be odir or fairvision, got {dataset!r}.")
-    elif modality:
-        raise InputError("--modality is for fairvision: ODIR-5K has colour photographs only.")
-    else:
-        rows = public.odir(root, encoding)
-    # FairVision's ages are in a file of their own, which may have been absent.
-    absent = (), ("age",), public.TASK_COLUMNS, ("age", *public.TASK_COLUMNS)
-    forms = [[name for name in rows if name not in names] for names in absent]
-    if path.exists() and not any(has_header(path, columns) for columns in forms):
-        raise InputError(f"{path} is not a manifest that this command wrote, so it stays. Pass another --out.")
-    write_csv(
-        rows.assign(image=[Path(os.path.relpath(image, path.parent)).as_posix() for image in rows["image"]]), path
-    )
-    print(f"Wrote {len(rows):,} rows, {rows['label'].sum():,} of them positive, to {path}")
+    write_manifest(dataset, _resolved(folder), _resolved(out), ManifestOptions(**flags))
 
 
 def _show(result: Any, out: str) -> None:
@@ -98,7 +68,8 @@ def audit(file: str, *, out: str, **flags: Any) -> None:
         out: The folder for report.html, metrics.csv and the plots.
     """
     from fas_monai.audit.folder import check_folder
-    from fas_monai.audit.single import AUDIT_FILES, audit_predictions
+    from fas_monai.audit.single import audit_predictions
+    from fas_monai.core.report_files import AUDIT_FILES
 
     check_folder(Path(out).expanduser(), AUDIT_FILES, [file])
     _show(audit_predictions(file, **flags), out)

@@ -8,6 +8,7 @@ import pytest
 
 from fas_monai import audit_predictions
 from fas_monai.core.plots import SIGNATURE
+from fas_monai.core.written import WrittenFiles
 
 OPTIONS = {"score": "score", "label": "label", "groups": "race", "replicates": 20}
 FLAGS = [word for name, value in OPTIONS.items() for word in (f"--{name}", value)]
@@ -37,6 +38,7 @@ def test_a_report_with_unsigned_plots_is_ours(predictions, tmp_path):
     audit_predictions(predictions, **OPTIONS | {"groups": "race,sex"}).save(tmp_path)
     for name, data in content(tmp_path).items():
         (tmp_path / name).write_bytes(data.replace(SIGNATURE.encode(), b""))
+    WrittenFiles(tmp_path, "report").record.unlink()  # The first release kept none.
     audit_predictions(predictions, **OPTIONS).save(tmp_path)
     assert "crossed_auc.svg" not in content(tmp_path) and SIGNATURE.encode() in content(tmp_path)["roc.svg"]
 

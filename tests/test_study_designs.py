@@ -15,6 +15,7 @@ from benchmarks.fold_simulations import simulate
 from fas_monai import audit_predictions
 from fas_monai.cli import main
 from fas_monai.core.errors import InputError
+from fas_monai.core.written import WrittenFiles
 from fas_monai.stats.strata import stratified_aucs
 
 
@@ -90,6 +91,7 @@ def test_a_lost_fold_alone_runs_again_and_only_our_plots_are_replaced(folds, cap
         pdf.rename(pdf.with_stem("mine")),
         shutil.copy(pdf.with_suffix(".svg"), pdf.with_name("9_x_methods.svg")),
     )
+    WrittenFiles(folds, "report").seal([f"plots/{stale.name}"])  # As if an earlier report had drawn it.
     study(folds.parent)
     assert "4 runs, and 1 are still to do" in capsys.readouterr().out
     assert (folds / "results.csv").read_text() == before

@@ -9,9 +9,9 @@ from scipy.special import expit
 from sklearn.metrics import accuracy_score, cohen_kappa_score, confusion_matrix, roc_auc_score
 
 from fas_monai import InputError, audit_predictions
-from fas_monai.audit.folder import own_files
-from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.audit.views import ClassColumns, View, audit_views
+from fas_monai.core.report_files import AUDIT_FILES
+from fas_monai.core.written import WrittenFiles
 
 SHARED = {"groups": "race", "replicates": 200}
 GRADES = ClassColumns("grade", "predicted", list("01234"), ordered=True)
@@ -50,7 +50,7 @@ def test_each_view_has_its_own_audit_and_the_page_holds_them_all(graded, tmp_pat
     assert report.verdict[1].startswith("Gaps found, allowing for 2 views: Referable <b>DR</b> (AUC and")
     assert report.metrics.note.str.contains("SYNTHETIC").all() and "Caution: A caution." in str(report)
     visit = browser(report.save(tmp_path), "--dump-dom")
-    assert {path.name for path in own_files(tmp_path, AUDIT_FILES)} == {"report.html", "metrics.csv"}
+    assert {name for name in AUDIT_FILES if name in WrittenFiles(tmp_path, "report")} == {"report.html", "metrics.csv"}
     assert (tmp_path / "metrics.csv").read_text().startswith("view,attribute,group,metric,value,")
     assert re.findall("<h1>(.*)</h1>", visit.stdout)[1:] == ["Referable &lt;b&gt;DR&lt;/b&gt;", VIEWS[1].title]
     assert visit.stdout.count("<h2>Methods</h2>") == visit.stdout.count('id="verdict"') == 1

@@ -13,7 +13,7 @@ from fas_monai.audit.cases import Predictions, open_table, rows_of_split
 from fas_monai.audit.counting import counted_cases
 from fas_monai.audit.differences import COLUMNS, comparison_findings, comparison_verdict, difference_table
 from fas_monai.audit.findings import about_the_rows, cautions
-from fas_monai.audit.folder import REPORT, Files, check_folder
+from fas_monai.audit.folder import check_folder
 from fas_monai.audit.options import CompareOptions
 from fas_monai.audit.page import write_report
 from fas_monai.audit.pairing import pair
@@ -23,10 +23,11 @@ from fas_monai.audit.subsets import Measured, measure
 from fas_monai.audit.wording import LEVEL, NAMES, ends, number, positive_decision
 from fas_monai.core.errors import InputError
 from fas_monai.core.plots import plot_style
+from fas_monai.core.report_files import REPORT
 from fas_monai.stats.intervals import Estimate
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
-COMPARISON_FILES: Files = {REPORT: (), "comparison.csv": COLUMNS, "differences.svg": ()}
+COMPARISON_FILES = (REPORT, "comparison.csv", "differences.svg")
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from fas_monai.audit.cases import (
     rows_of_split,
 )
 from fas_monai.audit.counting import counted_cases
-from fas_monai.audit.figures import COLUMNS, chance_of, metrics_table
+from fas_monai.audit.figures import chance_of, metrics_table
 from fas_monai.audit.findings import about_the_rows, audit_findings, cautions, worse_unknowns
-from fas_monai.audit.folder import REPORT, Files, check_folder
+from fas_monai.audit.folder import check_folder
 from fas_monai.audit.gaps import Gap, find_gaps
 from fas_monai.audit.operating import OperatingPoints, operating_points
 from fas_monai.audit.options import AuditOptions
@@ -35,12 +35,10 @@ from fas_monai.audit.verdict import verdict
 from fas_monai.audit.wording import NAMES, ends, number, p_is, positive_decision
 from fas_monai.core.errors import Problems
 from fas_monai.core.plots import plot_style
+from fas_monai.core.report_files import AUDIT_FILES, AUDIT_PLOTS
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.metrics import METRICS
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
-
-PLOTS = ("group_auc.svg", "crossed_auc.svg", "es_auc.svg", "roc.svg", "calibration.svg")
-AUDIT_FILES: Files = {REPORT: (), "metrics.csv": COLUMNS} | dict.fromkeys(PLOTS, ())
 
 
 def _group_tables(measured: Measured) -> dict[str, list[str]]:
@@ -136,7 +134,7 @@ class Audit:
                 plots.calibration_curves(*curves) if measured.model.probabilities else None,
             ]
         return {
-            "plots": dict(zip(PLOTS, drawn, strict=True)),
+            "plots": dict(zip(AUDIT_PLOTS, drawn, strict=True)),
             "account": self.account,
             "gaps": self.gaps,
             "by_patient": self.by_patient,

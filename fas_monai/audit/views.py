@@ -14,10 +14,11 @@ from fas_monai.audit.folder import check_folder
 from fas_monai.audit.gaps import Gap, find_gaps
 from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.page import write_report
-from fas_monai.audit.single import AUDIT_FILES, PLOTS, Audit, audit_cases, source_of, title_of
+from fas_monai.audit.single import Audit, audit_cases, source_of, title_of
 from fas_monai.audit.verdict import about_retakes, by_metric
 from fas_monai.audit.wording import Conclusion, count, number, with_interval
 from fas_monai.core.errors import InputError, Problems, listing
+from fas_monai.core.report_files import AUDIT_FILES, AUDIT_PLOTS
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
 __all__ = ["ClassColumns", "View", "ViewsAudit", "audit_views"]
@@ -142,7 +143,7 @@ class ViewsAudit:
             folder,
             "audit/views.html",
             {"metrics.csv": self.metrics},
-            dict.fromkeys(PLOTS),
+            dict.fromkeys(AUDIT_PLOTS),
             account=self._account,
             parts=self._parts,
             sections=[part.audit.section(f"view{place}-") for place, part in enumerate(self._parts, 1)],

@@ -47,6 +47,10 @@ class About:
     default: str = ""
 
 
+# The flags that several commands share.
+Encoding = Annotated[str | None, About("The encoding of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")]
+
+
 class Flags(BaseModel):
     """Refuses all the bad flags in one `InputError`."""
 

@@ -27,8 +27,6 @@ _SUBTYPES = {
 }
 _VISION_THREATENING = 3
 _FINDINGS = ("N", "D", "G", "C", "A", "H", "M", "O")
-# The columns that a manifest of the first release lacks.
-TASK_COLUMNS = ("grade", *_FINDINGS)
 _KEYWORDS = {"left": "Left-Diagnostic Keywords", "right": "Right-Diagnostic Keywords"}
 _GRADES = {4: r"(?<!non)proliferative", 3: "severenonprolif", 2: "moderatenonprolif", 1: "mildnonprolif"}
 _NO_GRADE = "^$|diabeticretinopathy|nonprolif|lowimagequality|nofundusimage|anteriorsegmentimage"

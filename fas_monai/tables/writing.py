@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +24,6 @@ def csv_line(cells: Iterable[object]) -> str:
     """One row as `write_csv` writes it, without the line's end."""
     csv.writer(line := io.StringIO(), lineterminator="\n").writerow(map(_guarded, cells))
     return line.getvalue().removesuffix("\n")
-
-
-def has_header(path: Path, columns: Sequence[str]) -> bool:
-    """Whether the file starts as `write_csv` starts one with these columns."""
-    header = f"{','.join(columns)}\n".encode()
-    with path.open("rb") as file:
-        return file.read(len(header)) == header
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:

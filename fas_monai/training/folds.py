@@ -55,7 +55,7 @@ def _claim(folder: RunFolder, record: RunRecord, fingerprint: str) -> None:
         idist.barrier()
         if processes.leads():
             folder.clear()
-            record.write(folder.record)
+            folder.begin(record)
     elif record.rows_fingerprint != fingerprint:
         raise InputError(
             f"{folder.path} holds folds that were trained on other images, labels, groups or patients. "

@@ -111,7 +111,8 @@ class Training:
         if not settings.manifest:
             logger.warning("No --manifest: training on SYNTHETIC phantoms. The results say nothing about patients.")
             if processes.leads():
-                write_phantoms(phantoms, settings.spatial_dims)
+                with self.folder.writing_phantoms():
+                    write_phantoms(phantoms, settings.spatial_dims)
             idist.barrier()
         path, layout = settings.manifest or phantoms / "manifest.csv", settings.layout()
         table = layout.read(path, settings.encoding if settings.manifest else None)
@@ -236,7 +237,7 @@ class Training:
         )
         if not cohort.format_3_run:
             record.orientation = cohort.as_stored
-        record.write(folder.record)
+        folder.begin(record)
         save_tensors(cohort.content, folder.rows)
         rows = manifest.table.frame
         rows = rows if manifest.split is not None else rows.assign(split=cohort.split)

@@ -6,28 +6,24 @@ from types import SimpleNamespace
 import pandas as pd
 
 from fas_monai.audit.account import Account
-from fas_monai.audit.folder import REPORT, Files, check_folder
+from fas_monai.audit.folder import check_folder
 from fas_monai.audit.page import write_report
 from fas_monai.core.errors import InputError
 from fas_monai.core.plots import plot_style
+from fas_monai.core.report_files import REPORT
 from fas_monai.deploy.migration import reading
 from fas_monai.deploy.monitor import drift, plots, wording
-from fas_monai.deploy.monitor.diagnoses import AUDIT_COLUMNS, follow_up
-from fas_monai.deploy.monitor.models import MODEL_COLUMNS, changes, compare_by_model, model_table, reference_of
-from fas_monai.deploy.monitor.months import ALERT_COLUMNS, MONTH_COLUMNS, alert_table, month_table
+from fas_monai.deploy.monitor.diagnoses import follow_up
+from fas_monai.deploy.monitor.models import changes, compare_by_model, model_table, reference_of
+from fas_monai.deploy.monitor.months import alert_table, month_table
 from fas_monai.deploy.monitor.options import MonitorOptions
 from fas_monai.deploy.monitor.visits import screenings, visit_table
 from fas_monai.stats.drift import FEWEST
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
-_TABLES = {
-    "months.csv": MONTH_COLUMNS,
-    "alerts.csv": ALERT_COLUMNS,
-    "audit_over_time.csv": AUDIT_COLUMNS,
-    "models.csv": MODEL_COLUMNS,
-}
+_TABLES = ("months.csv", "alerts.csv", "audit_over_time.csv", "models.csv")
 _PLOTS = ("activity.svg", "drift.svg", "audit_over_time.svg")
-MONITOR_FILES: Files = {REPORT: (), **_TABLES, **dict.fromkeys(_PLOTS, ())}
+MONITOR_FILES = (REPORT, *_TABLES, *_PLOTS)
 _ACTIVITY = {
     "images": ("Images", ""),
     "ungradable_share": ("Ungradable images", "ungradable_from_start"),

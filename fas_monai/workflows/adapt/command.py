@@ -265,6 +265,7 @@ class Adaptation:
         )
         comparison.save(folder.path / BEFORE_AFTER)
         record.write(folder.record)
+        folder.seal(record)
         parts = [" ".join(notes), f"Before and after, {which}:\n{_before_and_after(comparison.table)}"]
         return "\n\n".join([*parts, *(f"Caution: {caution}" for caution in cautions)])
 

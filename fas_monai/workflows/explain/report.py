@@ -9,7 +9,6 @@ import pandas as pd
 from fas_monai.audit import plots
 from fas_monai.audit.account import Account
 from fas_monai.audit.findings import about_the_rows, cautions, worse_unknowns
-from fas_monai.audit.folder import REPORT, Files
 from fas_monai.audit.gaps import find_gaps
 from fas_monai.audit.options import Options
 from fas_monai.audit.page import write_report
@@ -17,25 +16,20 @@ from fas_monai.audit.runs import StoredRun
 from fas_monai.audit.subsets import Measured, measure
 from fas_monai.audit.wording import ends, number
 from fas_monai.core.plots import plot_style
+from fas_monai.core.report_files import REPORT
 from fas_monai.stats.intervals import Estimate
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 from fas_monai.workflows.explain.advice import on_reversed, opening
 from fas_monai.workflows.explain.diagnosis import Diagnosis, diagnose
 from fas_monai.workflows.explain.evidence import SMALLEST_SHARE, Evidence
 from fas_monai.workflows.explain.last_layer import LastLayer
-from fas_monai.workflows.explain.mixes import COLUMNS, adjusted_aucs
+from fas_monai.workflows.explain.mixes import adjusted_aucs
 from fas_monai.workflows.explain.remedies import REGRADE, Remedies
 
 _CAUSE_COLUMNS = ["attribute", "group", "reference", "metric", "gap", "cause", "factor", "result"]
 _CAUSE_COLUMNS += ["closed", "ci_low", "ci_high", "evidence"]
 REGRADE_COLUMNS = ["image", "patient", "attribute", "group", "label", "split", "cross_fitted_probability"]
-EXPLANATION_FILES: Files = {
-    REPORT: (),
-    "explanation.csv": COLUMNS,
-    "causes.csv": _CAUSE_COLUMNS,
-    REGRADE: REGRADE_COLUMNS,
-    "adjusted_auc.svg": (),
-}
+EXPLANATION_FILES = (REPORT, "explanation.csv", "causes.csv", REGRADE, "adjusted_auc.svg")
 
 
 @dataclass(frozen=True)

@@ -4,23 +4,20 @@ import logging
 
 import numpy as np
 
-from fas_monai.audit.folder import REPORT, check_folder, own_files
+from fas_monai.audit.folder import check_folder
 from fas_monai.audit.run_report import report
-from fas_monai.audit.single import AUDIT_FILES
 from fas_monai.core.errors import InputError, listing
-from fas_monai.core.files import sha256, write_text
+from fas_monai.core.report_files import AUDIT_FILES, REPORT
+from fas_monai.core.written import WrittenFiles
 from fas_monai.images.admission import SEEN
 from fas_monai.runs.predictions import seen_caution, write_predictions
 from fas_monai.runs.predictor import ImageFiles, Result
 from fas_monai.runs.trained import TrainedModel
-from fas_monai.tables.reading import read_table
 from fas_monai.tables.splits import default_split
 from fas_monai.training.settings import EvaluateSettings
 from fas_monai.workflows.scoring.labelled import check_images, read_labelled, without_seen
 
 logger = logging.getLogger(__name__)
-
-_DIGEST = ".predictions.sha256"
 
 
 class Evaluation:
@@ -32,6 +29,7 @@ class Evaluation:
         if not trained.finished:
             return  # `run` refuses.
         self.predictions = (settings.eval_dir or trained.beside("_eval")) / "predictions.csv"
+        self.written = WrittenFiles(self.predictions.parent, "evaluation")
         trained.check_free(self.predictions, "eval_dir", settings.manifest)
         self._check_folder()
         self.manifest = manifest = read_labelled(trained, settings)
@@ -45,15 +43,8 @@ class Evaluation:
         self.images = [images[place] for place in self.places]
 
     def _check_folder(self) -> None:
-        """Our predictions are known by the digest beside them, or without one by our report and their last column."""
-        folder = self.predictions.parent
-        check_folder(folder, AUDIT_FILES, [self.settings.manifest], flag="eval_dir")
-        is_ours = not self.predictions.exists()
-        if not is_ours and (folder / _DIGEST).exists():
-            is_ours = (folder / _DIGEST).read_text(encoding="ascii") == sha256(self.predictions)
-        elif not is_ours and folder / REPORT in own_files(folder, AUDIT_FILES):
-            is_ours = read_table(self.predictions, ["probability"]).header[-1] == "probability"
-        if not is_ours:
+        check_folder(self.predictions.parent, AUDIT_FILES, [self.settings.manifest], flag="eval_dir")
+        if self.written.foreign([self.predictions.name]):
             raise InputError(
                 f"{self.predictions} is there, and fas_monai did not write it as it is: pass another --eval_dir."
             )
@@ -70,9 +61,13 @@ class Evaluation:
             advice = f" To see how it fits those, {step}." if any(r.verdict == SEEN for r in results) else ""
             raise InputError(f"No image could be scored ({reasons}).{advice}")
         stored, synthetic = self.trained.settings, self.trained.record.synthetic
-        (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
-        write_predictions(self.manifest, rule, self.places, results, self.predictions, synthetic)
-        write_text(self.predictions.with_name(_DIGEST), sha256(self.predictions))
+        self._check_folder()
+        name = self.predictions.name
+        with self.written.replacing([name]) as scratch:
+            write_predictions(self.manifest, rule, self.places, results, scratch[name], synthetic)
+            if self.predictions.exists():
+                self.written.seal([name])  # Without a record, the report is what shows that they are ours.
+            (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
         data = "trained on SYNTHETIC phantoms" if synthetic else self.trained.outcome.title
         title = f"{stored['bundle']} ({stored['method']}), {data}: "
         title += "all rows" if self.split == "all" else f"{self.split} split"

@@ -1,13 +1,12 @@
 """A trained model's probability and decision for images without labels."""
 
 import logging
-import re
 from collections import Counter
-from pathlib import Path
 
 import pandas as pd
 
 from fas_monai.core.errors import InputError
+from fas_monai.core.written import WrittenFiles
 from fas_monai.images.admission import Verdict
 from fas_monai.images.discovery import find_images
 from fas_monai.runs.predictor import ImageFiles, Result, logits_of
@@ -21,13 +20,6 @@ from fas_monai.training.settings import InferenceSettings
 
 logger = logging.getLogger(__name__)
 
-_HEADER = re.compile(rb'image,((probability|decision|predicted)[^,\n]*,|"[^\n]*?",){2,}status(,note)?\n')
-
-
-def _is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_HEADER.fullmatch(file.readline(2**16)))
-
 
 class Inference:
     """Finds the images when it is made. `run` takes the results of its `images`."""
@@ -38,8 +30,9 @@ class Inference:
         if path.is_dir():
             raise InputError(f"--predictions is the folder {path}: name a CSV file.")
         trained.check_free(path, "predictions", settings.manifest)
-        if path.exists() and path.stat().st_size and not _is_ours(path):
-            raise InputError(f"{path} is there, and inference did not write it: pass another --predictions.")
+        self.written = WrittenFiles.of_file(path, "inference")
+        if self.written.foreign([path.name]):
+            raise InputError(f"{path} is there, and inference did not write it as it is: pass another --predictions.")
         self.images: list[ImageFiles] = []  # `run` refuses if there is no model or no source of images.
         if trained.finished and settings.manifest:
             name = settings.image_column or trained.settings["image_column"] or "image"
@@ -65,7 +58,8 @@ class Inference:
         rows = pd.DataFrame({"image": [name.encode(errors="backslashreplace").decode() for name in self.names]})
         rows = rows.assign(**rule.columns(logits_of(results, rule.task.outputs)))
         rows["status"] = [str(result.verdict) for result in results]
-        write_csv(marked_synthetic(rows) if self.trained.record.synthetic else rows, self.predictions)
+        with self.written.replacing([self.predictions.name]) as scratch:
+            write_csv(marked_synthetic(rows) if self.trained.record.synthetic else rows, scratch[self.predictions.name])
         count = Counter(result.verdict.status for result in results)
         if count["refused"] == len(results):
             raise InputError(f"No image could be scored. The reasons are in {self.predictions}.")

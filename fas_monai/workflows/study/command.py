@@ -6,15 +6,16 @@ from typing import Annotated
 import pandas as pd
 from pydantic import Field
 
-from fas_monai.audit.folder import REPORT, check_folder
+from fas_monai.audit.folder import check_folder
 from fas_monai.core.errors import InputError, require_extra
 from fas_monai.core.files import locked
 from fas_monai.core.flags import Flags, ResolvedPath
+from fas_monai.core.report_files import REPORT
 from fas_monai.runs import RunFolder
 from fas_monai.workflows.study.gallery import Gallery
 from fas_monai.workflows.study.grid import Grid
 from fas_monai.workflows.study.launch import devices_for, launch
-from fas_monai.workflows.study.report import study_files, write_study
+from fas_monai.workflows.study.report import STUDY_FILES, write_study
 from fas_monai.workflows.study.results import Results
 from fas_monai.workflows.study.spec import read_study
 
@@ -44,7 +45,7 @@ def run_study(options: Options) -> None:
     if study.umap:
         require_extra("study", "The UMAP plot, unless the study says 'umap: false',", "umap")
     grid = Grid(study, options.data or options.file.parent, out)
-    check_folder(out, study_files(out), [options.file, *(run.settings.manifest for run in grid.runs.values())])
+    check_folder(out, STUDY_FILES, [options.file, *(run.settings.manifest for run in grid.runs.values())])
     if RunFolder(out).record.exists():
         raise InputError(f"{out} holds a training run: pass another --out.")
     Gallery(out)  # It refuses a user's file now, and not after the training.

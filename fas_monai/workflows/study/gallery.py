@@ -5,9 +5,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from fas_monai.audit.folder import own_files
 from fas_monai.core.errors import InputError
 from fas_monai.core.plots import to_pdf, to_svg
+from fas_monai.core.written import WrittenFiles
 
 FOLDER = "plots"
 _KINDS = "methods|backbones|trade_off|sample_size|outside|umap_[0-9]+"
@@ -25,12 +25,10 @@ class Gallery:
         folder = out / FOLDER
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is in the way of the study's folder of plots. Move it.")
-        earlier = {path.name: () for path in folder.glob("*") if _NAME.fullmatch(path.name.lower())}
-        if foreign := set(earlier) - {path.name for path in own_files(folder, earlier)}:
-            raise InputError(
-                f"The report could replace {folder / min(foreign)}, which fas_monai did not write. Move it."
-            )
-        self.files: dict[str, str | bytes | None] = dict.fromkeys(f"{FOLDER}/{name}" for name in earlier)
+        earlier = [f"{FOLDER}/{path.name}" for path in folder.glob("*") if _NAME.fullmatch(path.name.lower())]
+        if foreign := WrittenFiles(out, "report").foreign(earlier):
+            raise InputError(f"The report could replace {out / foreign[0]}, which fas_monai did not write. Move it.")
+        self.files: dict[str, str | bytes | None] = dict.fromkeys(earlier)
 
     def add(self, section: int, title: str, kind: str, figure: Figure) -> str:
         """Returns the SVG for the page. The section's number keeps apart the titles that a file's name cannot."""

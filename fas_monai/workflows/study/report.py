@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 
 from fas_monai.audit.account import Account
-from fas_monai.audit.folder import REPORT, Files, write_files
+from fas_monai.audit.folder import write_files
 from fas_monai.audit.page import render
 from fas_monai.audit.wording import NAMES, ends, number
 from fas_monai.core.plots import plot_style
+from fas_monai.core.report_files import REPORT
 from fas_monai.tables.status import marked_synthetic
-from fas_monai.tables.writing import has_header
 from fas_monai.workflows.study import outside, plots
 from fas_monai.workflows.study.contrasts import Contrasts
 from fas_monai.workflows.study.embedding import Embeddings
@@ -30,26 +30,17 @@ from fas_monai.workflows.study.spec import Study
 _CELL = ["backbone", "attribute", "fraction", "method"]
 _TESTS = ["group", "metric", "difference", "ci_low", "ci_high", "p_bootstrap", "p_seeds", "seeds", "p_holm", "verdict"]
 _COSTS = ["parameters", "trained_parameters", "training_seconds", "seconds_per_image"]
-# Each table's columns in the first release, by which we know a table that it wrote, and those that followed.
+_COUNTS = ["unit", "n", "positives", "patients"]
+_FIGURES = ["split", "group", "metric", "mean", "sd", "seeds", "settings", "view", "ci_low", "ci_high"]
 _TABLES = {
-    "results.csv": (
-        [*_CELL, "split", "group", "metric", "mean", "sd", "seeds", "settings"],
-        ["view", "ci_low", "ci_high", "unit", "n", "positives", "patients"],
-    ),
-    "comparisons.csv": (["backbone", "attribute", "method", *_TESTS], ["view"]),
-    "sample_size.csv": ([*_CELL, *_TESTS], ["view"]),
-    "costs.csv": (["backbone", "method", *_COSTS], []),
-    "runs.csv": ([*_CELL, "settings", "seed", "run", "status", "chosen", *(f"val_{m}" for m in OVERALL)], ["left_out"]),
-    "outside.csv": (outside.COLUMNS, []),
+    "results.csv": [*_CELL, *_FIGURES, *_COUNTS],
+    "comparisons.csv": ["backbone", "attribute", "method", *_TESTS, "view"],
+    "sample_size.csv": [*_CELL, *_TESTS, "view"],
+    "costs.csv": ["backbone", "method", *_COSTS],
+    "runs.csv": [*_CELL, "settings", "seed", "run", "status", "chosen", *(f"val_{m}" for m in OVERALL), "left_out"],
+    "outside.csv": outside.COLUMNS,
 }
-
-
-def study_files(out: Path) -> Files:
-    def columns(path: Path, first: list[str], later: list[str]) -> list[str]:
-        is_first = path.is_file() and any(has_header(path, form) for form in (first, [*first, "note"]))
-        return first if is_first else first + later
-
-    return {REPORT: (), **{name: columns(out / name, *own) for name, own in _TABLES.items()}}
+STUDY_FILES = (REPORT, *_TABLES)
 
 
 def wide(figures: pd.DataFrame) -> pd.DataFrame:
@@ -147,7 +138,7 @@ def write_study(results: Results, out: Path) -> str:
     )
     made = zip(_TABLES.items(), (figures, comparisons, more_data, costs, runs, sites), strict=True)
     mark = marked_synthetic if results.synthetic else pd.DataFrame
-    tables = {name: None if rows is None else mark(rows[first + later]) for (name, (first, later)), rows in made}
+    tables = {name: None if rows is None else mark(rows[columns]) for (name, columns), rows in made}
     write_files(out, page, tables | gallery.files)
     shown = [f"\n{_tested_on(study)}, by {s['name']}\n{s['test'].to_string(index=False)}" for s in sections.made]
     return "\n".join([study.title, *account.opening, *shown, "", *map(str, findings)])
