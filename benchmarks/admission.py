@@ -14,8 +14,8 @@ from PIL import Image
 from benchmarks.harness import seconds
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
 from fas_monai.images.admission import OTHER_KIND, Verdict
-from fas_monai.images.admission.examination import examine_pixels
 from fas_monai.images.decode import decode
+from fas_monai.images.kinds import kind_named
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.predictor import Reading
 
@@ -28,7 +28,7 @@ def _sample(data, count):
 
 
 def _examined(pixels):
-    return examine_pixels(np.ascontiguousarray(np.moveaxis(pixels, -1, 0)).astype(np.float32) / 255)
+    return kind_named("fundus").examine(np.ascontiguousarray(np.moveaxis(pixels, -1, 0)).astype(np.float32) / 255)
 
 
 def _result(predictor, pixels):
@@ -138,7 +138,7 @@ def speed(run, data, count=60):
         image = decode(Path(data, "odir5k", name), 2)
         with torch.no_grad():
             steps = (
-                lambda x=image: admission.judge(examine_pixels(x).signs),
+                lambda x=image: admission.judge(kind_named("fundus").examine(x).measurements),
                 lambda x=image: network(torch.tensor(x)[None]),
             )
             times.append([seconds(step) for step in steps])

@@ -10,6 +10,7 @@ from PIL import Image
 
 from benchmarks.harness import BUNDLE_RUN, measure
 from fas_monai.core.shipped import shipped_bundle
+from fas_monai.images.kinds import kind_named
 from fas_monai.images.phantoms import write_phantoms
 from tests.dicom_files import ophthalmic, save
 
@@ -18,7 +19,7 @@ def main(images=1000):
     """The model is a ResNet18 at 320 pixels with one view. The pictures are in colour, of 512 pixels."""
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        rows = pd.read_csv(write_phantoms(root, 2))
+        rows = pd.read_csv(write_phantoms(root, kind_named("fundus")))
         rows.groupby(["split", "label"]).head(4).to_csv(root / "few.csv", index=False)
         flags = ["--manifest", root / "few.csv", "--method", "plain", "--pretrained", "false", "--epochs", 1]
         train = shipped_bundle("fundus_resnet_fas") / "configs" / "train.json"

@@ -17,7 +17,7 @@ ON_LESION = 0.25  # Of the deepest lesion's contrast.
 def peaks(run):
     trained = TrainedModel(run)
     predictor = trained.predictor()
-    for phantom, path in zip(phantoms(trained.spatial_dims), trained.manifest().paths, strict=True):
+    for phantom, path in zip(phantoms(trained.kind), trained.manifest().paths, strict=True):
         if phantom.split != "test" or not phantom.label:
             continue
         (result,) = predictor.score([reading := predictor.read(path)])

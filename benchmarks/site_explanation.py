@@ -10,6 +10,7 @@ from benchmarks.fundus_features import features
 from benchmarks.new_sites import linear_head
 from fas_monai.audit.cases import Cases
 from fas_monai.images.admission.examination import examine
+from fas_monai.images.kinds import kind_named
 from fas_monai.stats.groups import encode_groups
 from fas_monai.tables.attributes import Attribute
 from fas_monai.workflows.explain.evidence import Evidence, ManifestRows
@@ -34,7 +35,10 @@ def main(data, cache, out):
     site, grade = (Attribute(columns[name].codes[test], columns[name].names, name) for name in ("site", "grade"))
     threshold = float(np.quantile(score[val & (label == 0)], 0.9))
     cases = Cases([score[test]], label[test], pd.Categorical(rows["patient"][test]), [site], thresholds=[threshold])
-    detail = [examine([Path(data, name)], 2).signs.measures.get("detail", 0) for name in rows["image"][test]]
+    detail = [
+        examine([Path(data, name)], kind_named("fundus")).measurements.measures.get("detail", 0)
+        for name in rows["image"][test]
+    ]
     case = np.where(test, np.cumsum(test) - 1, -1)
     cohort = ManifestRows(label, pd.factorize(rows["patient"])[0], train, case, columns, np.arange(len(x)), x)
     options = ExplainOptions(score="probability", label="grade", groups="site", title="Three fundus sets")

@@ -14,6 +14,7 @@ from scipy.special import expit
 
 from fas_monai.cli import main
 from fas_monai.core.errors import refusal_in
+from fas_monai.images.kinds import kind_named
 from fas_monai.images.phantoms import write_phantoms
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -112,7 +113,7 @@ def bundle_command(verb, *arguments, cwd=None):
 def pictures(tmp_path_factory):
     """The manifest of 120 synthetic fundus pictures of 60 patients, in a folder with spaces and accents."""
     folder = tmp_path_factory.mktemp("données de l'œil")
-    rows = pd.read_csv(write_phantoms(folder, 2)).sample(frac=1, random_state=0)
+    rows = pd.read_csv(write_phantoms(folder, kind_named("fundus"))).sample(frac=1, random_state=0)
     rows = rows.groupby(["group", "label"]).head(30).sort_values(["group", "label"]).reset_index(drop=True)
     rows["patient"] = [f"{i // 2:03d}" for i in rows.index]
     rows["split"] = [("train", "train", "train", "val", "test")[i // 2 % 5] for i in rows.index]
@@ -158,7 +159,7 @@ def exported(trained, tmp_path_factory):
 def volumes(tmp_path_factory):
     """The manifest of 24 synthetic OCT volumes."""
     folder = tmp_path_factory.mktemp("volumes")
-    rows = pd.read_csv(write_phantoms(folder, 3)).groupby(["split", "group", "label"]).head(2)
+    rows = pd.read_csv(write_phantoms(folder, kind_named("oct_volume"))).groupby(["split", "group", "label"]).head(2)
     rows.to_csv(folder / "few.csv", index=False)
     return folder / "few.csv"
 

@@ -13,6 +13,7 @@ from sklearn.datasets import load_sample_images
 
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
 from fas_monai.images.admission import Admission, describe, examine
+from fas_monai.images.kinds import kind_named
 
 DISC = retina().any(axis=-1, keepdims=True)
 # What a model of an earlier release knows of its training images.
@@ -25,25 +26,25 @@ STORED = {
 
 
 @pytest.fixture(scope="module")
-def signs_of(tmp_path_factory):
+def measure(tmp_path_factory):
     path = tmp_path_factory.mktemp("admission") / "image.npy"
 
-    def signs(pixels, spatial_dims=2):
+    def measure_pixels(pixels, kind="fundus"):
         np.save(path, pixels)
-        return examine([path], spatial_dims).signs
+        return examine([path], kind_named(kind)).measurements
 
-    return signs
+    return measure_pixels
 
 
-def trained_on(signs, size=(224, 224), has_detector=True):
-    return Admission(size, json.loads(json.dumps(describe(signs, has_detector))))
+def trained_on(measurements, size=(224, 224), has_detector=True):
+    return Admission(size, json.loads(json.dumps(describe(measurements, has_detector))))
 
 
 @pytest.fixture(scope="module")
-def models(signs_of):
-    signs = [signs_of(retina(seed)) for seed in range(8)]
-    stored = {"format 4": trained_on(signs, has_detector=False), "format 3": Admission((224, 224), STORED)}
-    return {"new": trained_on(signs), **stored}
+def models(measure):
+    measurements = [measure(retina(seed)) for seed in range(8)]
+    stored = {"format 4": trained_on(measurements, has_detector=False), "format 3": Admission((224, 224), STORED)}
+    return {"new": trained_on(measurements), **stored}
 
 
 @pytest.fixture(params=["new", "format 4", "format 3"])
@@ -51,14 +52,14 @@ def model(request, models):
     return models[request.param]
 
 
-def test_a_retina_passes_with_disease_in_a_surround_and_in_12_bits(model, signs_of):
+def test_a_retina_passes_with_disease_in_a_surround_and_in_12_bits(model, measure):
     images = [
         retina(20),
         retina(21, lesions=True),
         SURROUNDS["grey page"](retina(22)),
         retina(23).astype(np.uint16) * 16,
     ]
-    assert [str(model.judge(signs_of(pixels))) for pixels in images] == ["ok"] * 4
+    assert [str(model.judge(measure(pixels))) for pixels in images] == ["ok"] * 4
 
 
 @pytest.mark.parametrize(
@@ -71,8 +72,8 @@ def test_a_retina_passes_with_disease_in_a_surround_and_in_12_bits(model, signs_
         ("covered", "covered"),
     ],
 )
-def test_a_spoiled_retina_is_ungradable_for_its_reason(fault, reason, model, signs_of):
-    status, found = model.judge(signs_of(FAULTS[fault](retina(30))))
+def test_a_spoiled_retina_is_ungradable_for_its_reason(fault, reason, model, measure):
+    status, found = model.judge(measure(FAULTS[fault](retina(30))))
     assert status == "ungradable" and reason in found
 
 
@@ -92,8 +93,8 @@ def noisy(pixels, level=1.5):
     ],
     ids=["haze", "blur", "dark", "shadow", "eyelid", "movement"],
 )
-def test_a_sensors_noise_is_not_taken_for_detail(spoil, model, signs_of):
-    assert model.judge(signs_of(spoil(retina(30)))).status == "ungradable"
+def test_a_sensors_noise_is_not_taken_for_detail(spoil, model, measure):
+    assert model.judge(measure(spoil(retina(30)))).status == "ungradable"
 
 
 def letter():
@@ -114,7 +115,7 @@ def skin(hairs):
     return np.asarray(image) * DISC
 
 
-def test_what_is_not_the_models_kind_of_image_is_refused(model, signs_of):
+def test_what_is_not_the_models_kind_of_image_is_refused(model, measure):
     images = {
         "portrait": portrait(),
         "letter": letter(),
@@ -127,13 +128,13 @@ def test_what_is_not_the_models_kind_of_image_is_refused(model, signs_of):
             np.hstack([retina(1), np.zeros((256, 9, 3), np.uint8), retina(2)]), ((9, 9), (9, 9), (0, 0))
         ),
     }
-    assert {name: model.judge(signs_of(pixels)).status for name, pixels in images.items()} == dict.fromkeys(
+    assert {name: model.judge(measure(pixels)).status for name, pixels in images.items()} == dict.fromkeys(
         images, "refused"
     )
 
 
 @pytest.mark.parametrize("name", ["format 4", "format 3"])
-def test_a_stored_model_still_withholds_a_reddish_round_image_of_something_else(name, models, signs_of):
+def test_a_stored_model_still_withholds_a_reddish_round_image_of_something_else(name, models, measure):
     model = models[name]
     scenes = [
         np.asarray(Image.fromarray(pixels).resize((256, 256))) for pixels in (portrait(), *load_sample_images().images)
@@ -141,7 +142,7 @@ def test_a_stored_model_still_withholds_a_reddish_round_image_of_something_else(
     tinted = [
         ((0.5 + scene.mean(axis=-1, keepdims=True) / 400) * [190, 95, 45] * DISC).astype(np.uint8) for scene in scenes
     ]
-    assert "ok" not in [model.judge(signs_of(pixels)).status for pixels in (*tinted, skin(0), skin(8))]
+    assert "ok" not in [model.judge(measure(pixels)).status for pixels in (*tinted, skin(0), skin(8))]
 
 
 @pytest.mark.parametrize(
@@ -152,11 +153,11 @@ def test_a_stored_model_still_withholds_a_reddish_round_image_of_something_else(
     ],
     ids=["SLO", "wide-field"],
 )
-def test_each_kind_passes_for_a_model_trained_on_it(kind, signs_of):
-    model = trained_on([signs_of(kind(seed)) for seed in range(8)])
-    assert [str(model.judge(signs_of(kind(seed)))) for seed in (20, 21)] == ["ok"] * 2
-    assert model.judge(signs_of(gaussian_filter(kind(20), 6, axes=(0, 1)))).status == "ungradable"
-    assert model.judge(signs_of(FAULTS["blurred"](retina()))).status != "ok"
+def test_each_kind_passes_for_a_model_trained_on_it(kind, measure):
+    model = trained_on([measure(kind(seed)) for seed in range(8)])
+    assert [str(model.judge(measure(kind(seed)))) for seed in (20, 21)] == ["ok"] * 2
+    assert model.judge(measure(gaussian_filter(kind(20), 6, axes=(0, 1)))).status == "ungradable"
+    assert model.judge(measure(FAULTS["blurred"](retina()))).status != "ok"
 
 
 def scarred(seed):
@@ -173,40 +174,43 @@ def banded(seed):
     return np.asarray(image)
 
 
-def test_disease_and_sharpness_withhold_no_result(models, signs_of):
+def test_disease_and_sharpness_withhold_no_result(models, measure):
     fine = 1 + 0.25 * np.random.default_rng(0).normal(size=(256, 256, 1))
     images = [scarred(40), banded(41), (retina(42) * fine).clip(0, 255).astype(np.uint8)]
-    assert [str(models["new"].judge(signs_of(pixels))) for pixels in images] == ["ok"] * 3
-    assert "ok" not in [models["format 4"].judge(signs_of(pixels)).status for pixels in images]
+    assert [str(models["new"].judge(measure(pixels))) for pixels in images] == ["ok"] * 3
+    assert "ok" not in [models["format 4"].judge(measure(pixels)).status for pixels in images]
 
 
-def test_a_dim_field_with_reflections_and_no_retina_is_ungradable(models, signs_of):
+def test_a_dim_field_with_reflections_and_no_retina_is_ungradable(models, measure):
     rng, (rows, columns) = np.random.default_rng(0), np.mgrid[:256, :256]
     glow = 1 + np.exp(-((rows - 100) ** 2 + (columns - 150) ** 2) / 2000)[..., None]
     mottle = 1 + 0.2 * gaussian_filter(rng.normal(size=(256, 256)), 1.3)[..., None] * [0.4, 1, 1]
     image = Image.fromarray((glow * mottle * [28, 16, 9] * DISC).round().astype(np.uint8))
     ImageDraw.Draw(image).arc((60, 60, 200, 200), 0, 20, fill=(60, 60, 50), width=3)
-    assert str(models["new"].judge(signs := signs_of(np.asarray(image)))) == "ungradable: it shows no retinal vessels"
-    assert models["format 4"].judge(signs).status == "ok"
+    assert (
+        str(models["new"].judge(measurements := measure(np.asarray(image))))
+        == "ungradable: it shows no retinal vessels"
+    )
+    assert models["format 4"].judge(measurements).status == "ok"
 
 
-def test_a_glow_behind_a_cataract_is_ungradable_however_noisy_the_sensor(models, signs_of):
+def test_a_glow_behind_a_cataract_is_ungradable_however_noisy_the_sensor(models, measure):
     rows, columns = np.mgrid[:256, :256]
     glow = 1 + np.exp(-((rows - 128) ** 2 + (columns - 190) ** 2) / 300)[..., None]
     shading = 1 + 1.5 * gaussian_filter(np.random.default_rng(1).normal(size=(256, 256)), 3)[..., None]
-    verdict = models["new"].judge(signs_of(noisy(glow * shading * [90, 35, 10], 8)))
+    verdict = models["new"].judge(measure(noisy(glow * shading * [90, 35, 10], 8)))
     assert str(verdict) == "ungradable: it shows no retinal vessels"
 
 
-def test_a_handheld_cameras_flare_is_ungradable(models, signs_of):
+def test_a_handheld_cameras_flare_is_ungradable(models, measure):
     rows, columns = np.mgrid[:256, :256]
     flare = np.clip((np.hypot(rows - 60, columns - 128) - 105) / 15, 0, 1)[..., None] * (rows > 110)[..., None]
     pixels = ((retina(43, colours=(130, 60, 5)) * (1 - flare) + flare * [140, 150, 195]) * DISC).astype(np.uint8)
-    assert str(models["new"].judge(signs_of(pixels))) == "ungradable: a flare or a reflection covers much of it"
+    assert str(models["new"].judge(measure(pixels))) == "ungradable: a flare or a reflection covers much of it"
 
 
-def test_one_stray_training_image_widens_nothing_and_a_small_site_does(signs_of):
-    colour, grey = signs_of(retina()), signs_of(retina()[..., 1])
+def test_one_stray_training_image_widens_nothing_and_a_small_site_does(measure):
+    colour, grey = measure(retina()), measure(retina()[..., 1])
     assert [trained_on([colour] * 2000 + [grey] * count).judge(grey).status for count in (1, 20)] == ["refused", "ok"]
 
 
@@ -241,24 +245,24 @@ def test_the_header_can_refuse_good_pixels(changes, expected, models, tmp_path):
         ({"ProtocolName": "FAST macula", "SeriesDescription": "Infrared", "StudyDescription": "IR + FA"}, "ok"),
     ],
 )
-def test_a_grey_image_is_an_angiogram_if_its_series_says_so(changes, status, signs_of, tmp_path):
+def test_a_grey_image_is_an_angiogram_if_its_series_says_so(changes, status, measure, tmp_path):
     grey = retina(whole_frame=True)[..., 1]
-    signs = examine([save(ophthalmic(grey, **changes), tmp_path / "a")], 2).signs
-    assert trained_on([signs_of(grey)]).judge(signs).status == status
-    assert trained_on([signs]).judge(signs).status == "ok"
+    measurements = examine([save(ophthalmic(grey, **changes), tmp_path / "a")], kind_named("fundus")).measurements
+    assert trained_on([measure(grey)]).judge(measurements).status == status
+    assert trained_on([measurements]).judge(measurements).status == "ok"
 
 
 def test_a_model_of_wide_fields_takes_those_alone_and_a_stored_one_takes_both(models, tmp_path):
     paths = [save(ophthalmic(retina(), HorizontalFieldOfView=angle), tmp_path / str(angle)) for angle in (200.0, 45.0)]
-    signs = [examine([path], 2).signs for path in paths]
-    assert [trained_on(signs[:1]).judge(image).status for image in signs] == ["ok", "refused"]
-    assert [models["format 4"].judge(image).status for image in signs] == ["ok", "ok"]
+    measurements = [examine([path], kind_named("fundus")).measurements for path in paths]
+    assert [trained_on(measurements[:1]).judge(image).status for image in measurements] == ["ok", "refused"]
+    assert [models["format 4"].judge(image).status for image in measurements] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_a_volume_needs_signal_and_the_geometry_of_training(is_stored, signs_of):
+def test_a_volume_needs_signal_and_the_geometry_of_training(is_stored, measure):
     shape = (22, 64, 64)
-    model = trained_on([signs_of(volume(seed, shape), 3) for seed in range(4)], (32, 32, 32))
+    model = trained_on([measure(volume(seed, shape), "oct_volume") for seed in range(4)], (32, 32, 32))
     if is_stored:
         del model.appearance["quartiles"]
     scan, noise = volume(9, shape), np.random.default_rng(0).integers(0, 40, shape, np.uint8)
@@ -274,36 +278,41 @@ def test_a_volume_needs_signal_and_the_geometry_of_training(is_stored, signs_of)
         (gaussian_filter(noise * 1.0, 1), "refused: it shows no retinal layers"),
         *([] if is_stored else [(scan.transpose(0, 2, 1), "refused: its axes")]),
     ]
-    assert [str(model.judge(signs_of(pixels, 3)))[: len(text)] for pixels, text in cases] == [text for _, text in cases]
+    assert [str(model.judge(measure(pixels, "oct_volume")))[: len(text)] for pixels, text in cases] == [
+        text for _, text in cases
+    ]
 
 
-def test_real_images_pass_and_their_spoiled_copies_do_not(real_data, signs_of):
+def test_real_images_pass_and_their_spoiled_copies_do_not(real_data, measure):
     rows = pd.read_csv(real_data / "sites.csv").query("split == 'val'").groupby("site").sample(30, random_state=0)
-    signs = [examine([real_data / name], 2).signs for name in rows["image"]]
-    model = trained_on(signs)
-    assert np.mean([model.judge(own).status == "ok" for own in signs]) >= 0.93
+    measurements = [examine([real_data / name], kind_named("fundus")).measurements for name in rows["image"]]
+    model = trained_on(measurements)
+    assert np.mean([model.judge(own).status == "ok" for own in measurements]) >= 0.93
     photographs = [np.asarray(Image.open(real_data / name)) for name in rows["image"][::9]]
     for spoil in FAULTS.values():
-        assert np.mean([model.judge(signs_of(spoil(pixels))).status == "ungradable" for pixels in photographs]) >= 0.9
-    slo = [examine([path], 2).signs for path in (real_data / "dicom").iterdir()]
+        assert np.mean([model.judge(measure(spoil(pixels))).status == "ungradable" for pixels in photographs]) >= 0.9
+    slo = [examine([path], kind_named("fundus")).measurements for path in (real_data / "dicom").iterdir()]
     for own in (trained_on(slo), Admission((224, 224), STORED | {"has_grey": True, "colours": None})):
         assert [str(own.judge(image)) for image in slo] == ["ok"] * 2
-    scans = [examine([path], 3).signs for path in sorted((real_data / "oct_onh" / "volumes").iterdir())[::8]]
+    scans = [
+        examine([path], kind_named("oct_volume")).measurements
+        for path in sorted((real_data / "oct_onh" / "volumes").iterdir())[::8]
+    ]
     assert {trained_on(scans[::2], (32, 64, 64)).judge(scan).status for scan in scans} == {"ok"}
 
 
 def test_proliferative_disease_is_not_taken_for_poor_quality(models, real_data):
     rows = pd.read_csv(real_data / "sites.csv").query("grade == 4")
-    signs = [examine([real_data / name], 2).signs for name in rows["image"]]
-    for model in (trained_on(signs[::10]), models["format 3"]):
-        assert np.mean([model.judge(image).status == "ok" for image in signs]) >= 0.97
+    measurements = [examine([real_data / name], kind_named("fundus")).measurements for name in rows["image"]]
+    for model in (trained_on(measurements[::10]), models["format 3"]):
+        assert np.mean([model.judge(image).status == "ok" for image in measurements]) >= 0.97
 
 
 def test_real_photographs_that_were_once_misjudged(real_data):
     if not (cases := real_data.with_name("cases")).is_dir():
         pytest.skip("The real cases are absent: they belong beside the real data.")
     rows = pd.read_csv(real_data / "sites.csv").query("split == 'train'").sample(20, random_state=0)
-    model = trained_on([examine([real_data / name], 2).signs for name in rows["image"]])
+    model = trained_on([examine([real_data / name], kind_named("fundus")).measurements for name in rows["image"]])
     found = {path.stem: model.read([path])[0].status for path in (cases / "photos").iterdir()}
     ungradable = {"handheld_flare", "no_retina_visible_1", "no_retina_visible_2"}
     assert found == {name: "ungradable" if name in ungradable else "ok" for name in {*found, *ungradable}}

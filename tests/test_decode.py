@@ -13,6 +13,7 @@ from pydicom.encaps import encapsulate
 from fas_monai import InputError
 from fas_monai.images.decode import decode
 from fas_monai.images.discovery import find_images
+from fas_monai.images.kinds import kind_named
 from fas_monai.images.transforms.fundus import prepare_fundus
 
 
@@ -58,7 +59,7 @@ def test_a_picture_is_the_same_tensor_in_every_format(picture, tmp_path):
         bare = dicom(picture, "RGB")
         del bare.file_meta
         bare.save_as(tmp_path / name, implicit_vr=implicit)
-    paths = [source.name for source in find_images(tmp_path, 2)]
+    paths = [source.name for source in find_images(tmp_path, kind_named("fundus"))]
     assert len(paths) == 15
     for path in paths:
         np.testing.assert_allclose(decode(path, 2), as_tensor(picture), atol=1e-6, err_msg=path.name)
@@ -76,7 +77,7 @@ def test_a_volume_is_the_same_tensor_in_every_format(tmp_path):
     (tmp_path / "scans").mkdir()
     for number, scan in enumerate(scans, 1):
         scan.save(tmp_path / "scans" / f"{number}.png")
-    paths = [source.name for source in find_images(tmp_path, 3)]
+    paths = [source.name for source in find_images(tmp_path, kind_named("oct_volume"))]
     assert len(paths) == 7
     for path in paths:
         np.testing.assert_allclose(decode(path, 3), volume[None] / 255, atol=1e-6, err_msg=path.name)

@@ -16,6 +16,7 @@ from scipy.stats import chi2_contingency, ks_2samp
 
 from benchmarks.cuda_checks import check_gradients, gradient, shaken
 from fas_monai import InputError
+from fas_monai.images.kinds import base, kind_named
 from fas_monai.images.transforms import LoadImageFiled, Preparation, PrepareRetinad
 from fas_monai.images.transforms.batches import batched
 from fas_monai.training import BatchAugmentation, TrainingInferer
@@ -26,21 +27,22 @@ def test_the_cache_decodes_once_and_notices_a_change(pictures, tmp_path, monkeyp
     image, decoded = shutil.copy(pictures.with_name("synthetic_0000.npy"), tmp_path), []
     item = {"image": image}
 
-    decode = cache.decode
-    monkeypatch.setattr(cache, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    decode = base.decode
+    monkeypatch.setattr(base, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
 
     def read(size=(32, 32)):
         preparation = Preparation(
             {"_target_": "fas_monai.images.transforms.PrepareRetinad", "keys": "image", "size": size}
         )
-        return cache.PreparedImages(preparation, 2, tmp_path / "cache")(item)["image"]
+        return cache.PreparedImages(preparation, kind_named("fundus"), tmp_path / "cache")(item)["image"]
 
     first = read()
     assert torch.equal(read(), first) and len(decoded) == 1
     assert torch.equal(first, T.Compose([LoadImageFiled("image", 2), PrepareRetinad("image", (32, 32))])(item)["image"])
     (entry,) = (tmp_path / "cache").iterdir()
     os.truncate(entry, 500)
-    assert torch.equal(read(), first) and len(decoded) == 2
+    decoded.clear()
+    assert torch.equal(read(), first) and len(decoded) == 1
     assert read((48, 48)).shape == (3, 48, 48)
     shutil.copy(pictures.with_name("synthetic_0001.npy"), image)
     assert not torch.equal(read(), first)
@@ -98,7 +100,9 @@ def test_a_batched_transform_draws_as_monais_does(transform, shape, device):
 def test_a_transform_with_no_batched_form_keeps_its_place(monkeypatch):
     steps = [T.RandFlipd("image", 1, 0), T.ShiftIntensityd("image", 1), T.RandScaleIntensityd("image", (1, 1), 1)]
     monkeypatch.setattr(cache.PreparedImages, "__call__", lambda _, item: item)
-    augmentation = BatchAugmentation(cache.PreparedImages(Preparation([]), 2, None), steps, PrepareBatchDefault())
+    augmentation = BatchAugmentation(
+        cache.PreparedImages(Preparation([]), kind_named("fundus"), None), steps, PrepareBatchDefault()
+    )
     item = {"image": torch.tensor([[[1.0], [2.0]]]), "label": 0}
     assert augmentation(list_data_collate([augmentation.per_sample(item)]))[0].flatten().tolist() == [6, 4]
     assert augmentation(list_data_collate([item]))[0].flatten().tolist() == [1, 2]

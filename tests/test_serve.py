@@ -35,7 +35,7 @@ from fas_monai.deploy.serve.inbox import Inbox
 from fas_monai.deploy.serve.listener import listening
 from fas_monai.deploy.serve.options import ServeOptions
 from fas_monai.deploy.serve.tls import toward_callers
-from fas_monai.images.headers import sop_classes
+from fas_monai.images.kinds import kind_named
 from tests.clinic import Archive, calling, photograph
 
 WORKLIST = "1.2.840.10008.5.1.4.31"
@@ -50,7 +50,9 @@ def pixels(pictures):
 def listener(folder, **flags):
     """The server alone, so that what it takes stays in its inbox."""
     options = ServeOptions(port=0, **flags)
-    with listening(options, toward_callers(options), sop_classes(2), Inbox(folder, options.max_backlog)) as port:
+    with listening(
+        options, toward_callers(options), kind_named("fundus").sop_classes, Inbox(folder, options.max_backlog)
+    ) as port:
         yield port
 
 

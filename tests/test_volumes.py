@@ -16,6 +16,7 @@ from retinas import retina, volume
 from fas_monai import InputError
 from fas_monai.images.decode import decode
 from fas_monai.images.discovery import find_images
+from fas_monai.images.kinds import kind_named
 
 SERIES = {"SeriesInstanceUID": "1.2.3", "StudyInstanceUID": "1.2.4"}
 
@@ -86,7 +87,7 @@ def test_each_eye_and_series_of_a_folder_is_a_volume(other, tmp_path):
         for number, scan in enumerate(volume(seed), 1):
             data = ophthalmic(scan, volume=True, InstanceNumber=number, **SERIES | changes)
             save(data, tmp_path / f"{seed}_{(5 * number) % 13}")
-    first, second = find_images(tmp_path, 3)
+    first, second = find_images(tmp_path, kind_named("oct_volume"))
     assert_is(first.paths, volume(0))
     assert_is(second.paths, volume(1))
     with pytest.raises(InputError, match="2 series or eyes"):
@@ -99,7 +100,7 @@ def test_a_volume_in_three_instances_is_one(numbered, tmp_path):
         data = ophthalmic(volume()[4 * part : 4 * part + 4], volume=True, InstanceNumber=part + 1, **SERIES)
         save(in_stack(data, 4 * part + np.arange(1, 5)) if numbered else data, tmp_path / name)
     shutil.copy(tmp_path / "a", tmp_path / "sent twice")
-    (source,) = find_images(tmp_path, 3, b_scans=12)
+    (source,) = find_images(tmp_path, kind_named("oct_volume"), b_scans=12)
     assert_is(source.paths, volume())
     assert_is(tmp_path, volume())
     if numbered:
@@ -112,7 +113,7 @@ def test_repeated_scans_of_one_series_stay_apart(numbered, tmp_path):
     for seed in range(2):
         data = ophthalmic(volume(seed), volume=True, InstanceNumber=seed + 1, **SERIES)
         save(in_stack(data, range(1, 13)) if numbered else data, tmp_path / str(seed))
-    assert [len(source.paths) for source in find_images(tmp_path, 3, b_scans=12)] == [1, 1]
+    assert [len(source.paths) for source in find_images(tmp_path, kind_named("oct_volume"), b_scans=12)] == [1, 1]
 
 
 @pytest.mark.skipif(not shutil.which("dcm2niix"), reason="dcm2niix is not on the PATH.")

@@ -6,6 +6,8 @@ from pydicom.sr.coding import Code
 
 from fas_monai.deploy.origin import on_one_line
 from fas_monai.deploy.schema import DeployedModel
+from fas_monai.images.headers import RETINA
+from fas_monai.images.kinds import kind_named
 
 LOCAL_SCHEME = "99FASMONAI"
 PROBABILITY = Code("122157", "DCM", "Probability")
@@ -19,7 +21,6 @@ DEVICE = Code("121007", "DCM", "Device")
 THRESHOLD = Code("122411", "DCM", "Threshold Value")
 COMMENT = Code("121106", "DCM", "Comment")
 NO_UNITS = Code("1", "UCUM", "no units")
-RETINA = Code("5665001", "SCT", "Retina")
 UNKNOWN_LATERALITY = Code("272741003", "SCT", "Laterality"), Code("261665006", "SCT", "Unknown")
 DECISIONS = {
     0: Code("272519000", "SCT", "Absent"),
@@ -44,6 +45,11 @@ def long_string(text: str) -> str:
 
 def local_code(name: str) -> Code:
     return Code(hashlib.sha256(name.casefold().encode()).hexdigest()[:12].upper(), LOCAL_SCHEME, long_string(name))
+
+
+def anatomy(model: DeployedModel) -> Code:
+    """An early ledger does not say what kind of image its model took, and all of them showed a retina."""
+    return kind_named(model.image_kind).anatomy if model.image_kind else RETINA
 
 
 def finding(model: DeployedModel) -> Code:

@@ -93,7 +93,7 @@ def eye_group(
     """A group about one retina, with these questions and their answers."""
     answers = [*answers[:1], *[codes.UNKNOWN_LATERALITY] * (eye not in codes.EYES), *answers[1:]]
     evaluations = [hd.sr.QualitativeEvaluation(*answer) for answer in answers] or None
-    sites = [hd.sr.FindingSite(codes.RETINA, codes.EYES.get(eye))]
+    sites = [hd.sr.FindingSite(codes.anatomy(model), codes.EYES.get(eye))]
     return group(
         model, tracking, title, images, notes, finding_sites=sites, qualitative_evaluations=evaluations, **items
     )

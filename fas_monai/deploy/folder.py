@@ -28,7 +28,7 @@ def _incompatibility(old: DeployedModel, new: DeployedModel) -> str:
     """Why the new model cannot replace the old one's results, or an empty string if it can."""
     if old.has_referral != new.has_referral:
         return "gives referrals" if old.has_referral else "gives no referrals"
-    if old.spatial_dims not in (None, new.spatial_dims):
+    if old.image_kind not in (None, new.image_kind):
         return "takes another kind of image"
     if old.finding and new.finding and len({old.finding["code"], new.finding["code"]} - {None, ""}) > 1:
         return f"detects {old.finding['name']}"

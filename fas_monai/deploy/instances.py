@@ -21,13 +21,12 @@ from fas_monai.deploy.schema import LONGEST_UID
 from fas_monai.images.admission import Verdict
 from fas_monai.images.dicom import is_dicom, read_frames, read_header
 from fas_monai.images.discovery import group_volumes, walk
-from fas_monai.images.headers import check_kind, read_eye
+from fas_monai.images.headers import read_eye
 from fas_monai.images.series import natural_order
 from fas_monai.runs.predictor import Reading
 from fas_monai.stats.drift import sketch
 
 BATCH_SIZES = {2: 8, 3: 2}
-_MODALITIES = {2: "OP", 3: "OPT"}
 _THUMBNAIL_SIDE = 256
 _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
 
@@ -170,7 +169,9 @@ class Reader:
 
     def __init__(self, paths: Sequence[Path], name: Callable[[Path], str], model: ExportedModel) -> None:
         self.paths, self._name, self.model = paths, name, model
-        volumes = group_volumes(self.paths, model.admission.b_scans) if model.spatial_dims == 3 else None
+        volumes = (
+            group_volumes(self.paths, model.kind, model.admission.b_scans) if model.kind.spatial_dims == 3 else None
+        )
         self.images = sorted(volumes or zip(self.paths), key=lambda paths: natural_order(paths[0]))
         holders: dict[str, list[Path]] = defaultdict(list)
         for path in self.paths:
@@ -215,9 +216,9 @@ class Reader:
             missing = [keyword for part in headers for keyword in _UIDS if not part.get(keyword)]
             # Where the retina cannot be seen, a photographer takes the front of the eye.
             has_study = bool(instance.origin.study)
-            instance.is_of_visit = has_study and header.get("Modality") == _MODALITIES[self.model.spatial_dims]
+            instance.is_of_visit = has_study and header.get("Modality") == self.model.kind.modalities[0]
             for part in headers:
-                check_kind(part, self.model.spatial_dims)
+                self.model.kind.check_header(part)
             instance.is_of_visit = has_study
             if missing:
                 raise InputError(f"it has no {missing[0]}, so no report could refer to it")
@@ -226,7 +227,7 @@ class Reader:
         return instance
 
     def _checksums(self, header: pydicom.Dataset, paths: Sequence[Path], whole: int) -> dict[str, int]:
-        if self.model.spatial_dims == 2:
+        if self.model.kind.spatial_dims == 2:
             return {text_of(header, "SOPInstanceUID"): whole}
         # Each file has a checksum, so that it is recognised if it comes again with another subset of the volume.
         return {text_of(_header(path), "SOPInstanceUID"): _checksum(read_frames(path)) for path in paths}
@@ -238,18 +239,18 @@ class Reader:
         with instance.refusing("it cannot be read"):
             reading = self.model.predictor.read(paths)
             assert reading.examination
-            verdict, (signs, pixels, _) = reading.verdict, reading.examination
+            verdict, (measurements, pixels, _) = reading.verdict, reading.examination
             if pixels is not None:
                 instance.checksum = whole = _checksum(pixels)
                 instance.checksums = self._checksums(instance.header, paths, whole)
-                instance.content, instance.thumbnail = signs.content, _thumbnail(pixels)
+                instance.content, instance.thumbnail = measurements.content, _thumbnail(pixels)
             if any(part.SOPInstanceUID in self._clashes for part in instance.headers):
                 raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
             instance.identity = "" if pixels is None else _identity(instance.header, whole)
             if verdict.status == "refused" or pixels is None:
                 raise InputError(verdict.reason)
             instance.ungradable = verdict.reason
-            instance.variant = " ungradable" if verdict.reason else " reframed" * signs.reframed
+            instance.variant = " ungradable" if verdict.reason else " reframed" * measurements.reframed
             instance.image = reading.image
         return instance
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from fas_monai.core.errors import InputError
 from fas_monai.deploy.schema import SCHEMA, DeployedModel, Kind, LedgerImage, Report, TableState, Visit
+from fas_monai.runs.migrations.records import with_image_kind
 from fas_monai.tables.writing import csv_line
 
 LEDGER = "deploy.sqlite"
@@ -56,7 +57,8 @@ class Ledger:
 
     def models(self) -> dict[str, DeployedModel]:
         return {
-            key: DeployedModel(**json.loads(text)) for key, text in self._run("SELECT * FROM models ORDER BY rowid")
+            key: DeployedModel(**with_image_kind(json.loads(text)))
+            for key, text in self._run("SELECT * FROM models ORDER BY rowid")
         }
 
     def has_images(self) -> bool:

@@ -24,6 +24,7 @@ from fas_monai.deploy.record import read_record
 from fas_monai.deploy.results import COLUMNS, Row, add_result
 from fas_monai.deploy.schema import FORMAT_VERSION, SUPERSEDED, DeployedModel, LedgerImage, Report, Visit, visit_lineage
 from fas_monai.deploy.tables import REFERRALS, RESULTS
+from fas_monai.runs.migrations.records import with_image_kind
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.writing import csv_line
 
@@ -44,6 +45,7 @@ def is_current(folder: Path) -> bool:
 
 
 def _model(record: Mapping[str, Any]) -> DeployedModel:
+    record = with_image_kind(dict(record))
     model = DeployedModel(**{name: record[name] for name in DeployedModel._fields if name in record})
     return model._replace(threshold=float(model.threshold))
 

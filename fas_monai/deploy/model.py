@@ -35,7 +35,7 @@ class ExportedModel:
             raise InputError(f"--fields is for a model with a referral, and this one predicts {self.task.name}.")
         self.predictor = trained.predictor(chosen_device(device and str(device)))
         self.name, self.version = stored.name, f"{stored.version}+{stored.weights_sha256[:12]}"
-        self.outcome, self.spatial_dims = trained.outcome, trained.settings["spatial_dims"]
+        self.outcome, self.kind = trained.outcome, trained.kind
         self.admission, self.synthetic = trained.admission, bool(trained.record.synthetic)
         self.reference = trained.record.reference
 
@@ -56,7 +56,8 @@ class ExportedModel:
             has_referral=rule.has_referral,
             score=self.task.main_view.name,
             fields=rule.fields,
-            spatial_dims=self.spatial_dims,
+            spatial_dims=self.kind.spatial_dims,
+            image_kind=self.kind.name,
             finding=None if outcome.several else outcome.finding,
             rules_out_finding=outcome.rules_out_finding and not outcome.several,
             joins_findings=bool(self.task.refer),

@@ -17,7 +17,7 @@ class OphthalmicReaderOperator(Operator):
 
     def __init__(self, fragment: Any, *args: Any, folder: str | Path, model: ExportedModel, **kwargs: Any) -> None:
         self.reader, self._done = Reader.of_folder(Path(folder), model), 0
-        self.file_count, self._batch_size = len(self.reader.paths), BATCH_SIZES[model.spatial_dims]
+        self.file_count, self._batch_size = len(self.reader.paths), BATCH_SIZES[model.kind.spatial_dims]
         batches = CountCondition(fragment, math.ceil(len(self.reader.images) / self._batch_size))
         super().__init__(fragment, batches, *args, **kwargs)
 

@@ -75,6 +75,7 @@ class DeployedModel(NamedTuple):
     title: str = "the finding that the model detects"
     label_rule: str = ""
     sentence: str = ""
+    image_kind: str | None = None
 
     @property
     def key(self) -> str:

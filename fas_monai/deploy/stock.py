@@ -14,7 +14,6 @@ from monai.transforms import Compose, Identityd, MapTransform
 
 from fas_monai.core.errors import InputError
 from fas_monai.images.admission import OTHER_KIND, Admission, Verdict
-from fas_monai.images.admission.examination import examine_pixels
 from fas_monai.images.pixels import check_size, unit_range
 from fas_monai.images.transforms import Preparation
 
@@ -54,12 +53,12 @@ class ArrayPreprocessing(Compose):
 
     def _read(self, image: MetaTensor) -> tuple[Verdict, torch.Tensor | None]:
         try:
-            values = _decoded(image, len(self.admission.image_size))
+            values = _decoded(image, self.admission.kind.spatial_dims)
             if as_stored := self.admission.as_stored:
                 values = np.flip(values, tuple(np.flatnonzero(as_stored["flips"]) + 1))
             values = np.ascontiguousarray(values)
-            signs, _, retina = examine_pixels(unit_range(values))
-            if (verdict := self.admission.judge(signs)).reason:
+            measurements, _, retina = self.admission.kind.examine(unit_range(values))
+            if (verdict := self.admission.judge(measurements)).reason:
                 return verdict, None
             return verdict, self.preparation(unit_range(values, self.admission.fixed_scale), retina)
         except InputError as error:

@@ -11,7 +11,7 @@ from PIL import Image
 from fas_monai.core.errors import InputError
 from fas_monai.images.decode import PICTURES, b_scan_files, decoding, has_suffix, is_dicom_file, pages
 from fas_monai.images.dicom import read_header
-from fas_monai.images.headers import check_kind
+from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.series import Part, natural_order, volumes_of
 
 
@@ -36,16 +36,16 @@ def walk(root: Path, *, hidden: bool) -> Iterator[tuple[Path, list[Path]]]:
     yield from ((Path(error.filename), [Path(error.filename)]) for error in errors)
 
 
-def group_volumes(files: Sequence[Path], b_scans: int) -> list[tuple[Path, ...]]:
-    """The DICOM files of each OCT volume together, and every other file alone."""
+def group_volumes(files: Sequence[Path], kind: ImageKind, b_scans: int) -> list[tuple[Path, ...]]:
+    """The DICOM files of each volume together, and every other file alone."""
     parts = []
     for file in files:
         with suppress(InputError), decoding():  # A file that fails here is refused on its own later.
             if is_dicom_file(file):
-                check_kind(header := read_header(file), 3)
+                kind.check_header(header := read_header(file))
                 parts.append(Part.of(file, header))
     grouped = {part.path for part in parts}
-    volumes = [tuple(part.path for part in own) for own in volumes_of(parts, b_scans)]
+    volumes = [tuple(part.path for part in volume) for volume in volumes_of(parts, b_scans)]
     return volumes + [(file,) for file in files if file not in grouped]
 
 
@@ -57,18 +57,18 @@ def _is_one_picture(path: Path) -> bool:
     return has_suffix(path, PICTURES)
 
 
-def find_images(root: Path, spatial_dims: int, b_scans: int = 0) -> list[Source]:
+def find_images(root: Path, kind: ImageKind, b_scans: int = 0) -> list[Source]:
     """Every file that is not hidden. For a 3D model, a folder of single images is one volume, as is a DICOM series."""
     folders = dict(walk(root, hidden=False))
     found, loose = [], []
     for folder, files in folders.items():
-        pictures = set(filter(_is_one_picture, files)) if spatial_dims == 3 else set()
+        pictures = set(filter(_is_one_picture, files)) if kind.spatial_dims == 3 else set()
         if len(pictures) > 1 and pictures == set(b_scan_files(folder)):
             found.append(Source(folder, (folder,)))
             files = [file for file in files if file not in pictures]
         loose += files
     loose.sort(key=natural_order)
-    for paths in group_volumes(loose, b_scans) if spatial_dims == 3 else ((file,) for file in loose):
+    for paths in group_volumes(loose, kind, b_scans) if kind.spatial_dims == 3 else ((file,) for file in loose):
         fills_folder = len(paths) > 1 and set(paths) == set(b_scan_files(paths[0].parent))
         found.append(Source(paths[0].parent if fills_folder else paths[0], paths))
     if not found:

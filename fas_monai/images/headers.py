@@ -12,23 +12,20 @@ _WIDE_FIELD = (
     uid.WideFieldOphthalmicPhotographyStereographicProjectionImageStorage,
     uid.WideFieldOphthalmicPhotography3DCoordinatesImageStorage,
 )
-_PHOTOGRAPHS = (uid.OphthalmicPhotography8BitImageStorage, uid.OphthalmicPhotography16BitImageStorage, *_WIDE_FIELD)
-_OPHTHALMIC = (*_PHOTOGRAPHS, uid.OphthalmicTomographyImageStorage)
+OPHTHALMIC_PHOTOGRAPHS = (
+    uid.OphthalmicPhotography8BitImageStorage,
+    uid.OphthalmicPhotography16BitImageStorage,
+    *_WIDE_FIELD,
+)
+_OPHTHALMIC = (*OPHTHALMIC_PHOTOGRAPHS, uid.OphthalmicTomographyImageStorage)
 # These may show anything, so their pixels decide.
-_CAPTURES = (
+SECONDARY_CAPTURES = (
     uid.SecondaryCaptureImageStorage,
     uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
     uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
     uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
 )
-_TAKES = {
-    2: (
-        "ophthalmic photographs",
-        (*_PHOTOGRAPHS, *_CAPTURES, uid.VLPhotographicImageStorage),
-        ("OP", "XC", "OT", "SC"),
-    ),
-    3: ("ophthalmic tomography", (uid.OphthalmicTomographyImageStorage, *_CAPTURES), ("OPT", "OCT", "OT", "SC")),
-}
+RETINA = Code("5665001", "SCT", "Retina")
 # SNOMED CT codes of DICOM's context groups 4202, 4209 and 4211.
 _FRONT_DEVICES = {
     "409903006": "external camera",
@@ -63,7 +60,7 @@ _EYES = {"L": "left", "R": "right", "B": "both"}
 
 
 def _anatomy(header: Dataset) -> Iterator[Dataset]:
-    """The header, and each place where a multi-frame image can repeat its anatomy."""
+    """The header, and each Frame Anatomy item of a multi-frame image."""
     yield header
     for keyword in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
         for frame in header.get(keyword) or ():
@@ -77,34 +74,29 @@ def _named(items: list[Dataset], names: dict[str, str]) -> list[str]:
     return [name for value, name in names.items() if name in meanings or Code(value, "SCT", "") in codes]
 
 
-def sop_classes(spatial_dims: int) -> tuple[uid.UID, ...]:
-    """Those that a model may take."""
-    return _TAKES[spatial_dims][1]
+def sop_class_of(header: Dataset) -> uid.UID:
+    """Empty if the header states none."""
+    return uid.UID(str(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or ""))
 
 
-def check_kind(header: Dataset, spatial_dims: int) -> None:
-    takes, classes, modalities = _TAKES[spatial_dims]
-    kind = uid.UID(str(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or ""))
-    if kind and kind not in classes:
-        raise InputError(f"wrong modality: it is {kind.name}, and the model takes {takes}")
-    if (header.get("Modality") or "OT") not in modalities:
-        raise InputError(f"wrong modality: it is {header.Modality}, and the model takes {takes}")
+def check_shows_retina(header: Dataset) -> None:
+    """Raise an `InputError` if the header names the front of the eye or another part of the body."""
     devices = list(header.get("AcquisitionDeviceTypeCodeSequence") or ())
     keywords = ("AnatomicRegionSequence", "PrimaryAnatomicStructureSequence")
-    parts = [item for place in _anatomy(header) for keyword in keywords for item in place.get(keyword) or ()]
+    parts = [item for level in _anatomy(header) for keyword in keywords for item in level.get(keyword) or ()]
     examined = "".join(str(header.get("BodyPartExamined") or "").casefold().split())
     front = _named(devices, _FRONT_DEVICES) + _named(parts, _FRONT_PARTS)
     front += [name for name in _FRONT_PARTS.values() if name.replace(" ", "") in examined and name not in front]
     if front := front + ([] if _named(parts, _BACK_PARTS) else _named(devices, _EITHER_DEVICES)):
         raise InputError(f"it shows the front of the eye ({', '.join(front)}), not the retina")
-    if examined and kind not in _OPHTHALMIC and not any(word in examined for word in _EYE_WORDS):
+    if examined and sop_class_of(header) not in _OPHTHALMIC and not any(word in examined for word in _EYE_WORDS):
         raise InputError(f"its Body Part Examined is {header.BodyPartExamined}, not the retina")
 
 
 def read_eye(header: Dataset) -> str:
     """Left, right or both. It is unknown if the header does not say, or says two things."""
     keywords = ("ImageLaterality", "FrameLaterality", "Laterality")
-    stated = {str(place.get(keyword) or "").strip().upper() for place in _anatomy(header) for keyword in keywords}
+    stated = {str(level.get(keyword) or "").strip().upper() for level in _anatomy(header) for keyword in keywords}
     eyes = {_EYES.get(letter, "unknown") for letter in stated - {""}}
     return eyes.pop() if len(eyes) == 1 else "unknown"
 

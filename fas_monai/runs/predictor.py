@@ -17,7 +17,6 @@ from fas_monai.core import processes
 from fas_monai.core.backends import full_precision
 from fas_monai.core.errors import InputError
 from fas_monai.images.admission import OTHER_KIND, Admission, Examination, Verdict
-from fas_monai.images.decode import decode
 from fas_monai.images.transforms import Preparation
 from fas_monai.images.transforms.preparation import check_shape
 from fas_monai.networks import Calibrated, Classifier, OwnClassifier
@@ -87,7 +86,7 @@ class ImageReader:
         try:
             pixels = found.pixels
             if self.admission.fixed_scale:  # Admission measures an image on its own scale.
-                pixels = decode(files, pixels.ndim - 1, self.admission.as_stored, fixed_scale=True)
+                pixels = self.admission.kind.decode(files, self.admission.as_stored, fixed_scale=True)
             check_shape(prepared := self.preparation(pixels, found.retina), self.shape)
         except InputError as error:
             return Reading(Verdict("refused", str(error)), None, found)
@@ -102,7 +101,7 @@ class _Readings(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> Reading:
         reading = self.read(self.images[index])
         # The decoded pixels would be copied from the worker for nothing.
-        return reading._replace(examination=reading.examination and Examination(reading.examination.signs))
+        return reading._replace(examination=reading.examination and Examination(reading.examination.measurements))
 
 
 class Predictor:
@@ -179,7 +178,9 @@ class Predictor:
         scored, results = iter(self._forward(admitted, features) if admitted else ()), []
         for reading in readings:
             result = Result(reading.verdict) if reading.image is None else next(scored)
-            results.append(result._replace(content=reading.examination.signs.content if reading.examination else ""))
+            results.append(
+                result._replace(content=reading.examination.measurements.content if reading.examination else "")
+            )
         return results
 
     def predict(self, images: Sequence[Any], features: bool = False, title: str = "Scoring") -> list[Result]:

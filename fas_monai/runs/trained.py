@@ -16,6 +16,8 @@ from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.core.tensors import load_tensors
 from fas_monai.images.admission import Admission, ImageMeasurements, describe, examine
 from fas_monai.images.decode import AsStored
+from fas_monai.images.kinds import kind_of
+from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.transforms import Preparation
 from fas_monai.methods import METHODS, Method
 from fas_monai.networks import Calibrated, Classifier, Design, OwnClassifier
@@ -40,8 +42,9 @@ _SAMPLE = 200
 
 def has_standard_preprocessing(record: RunRecord) -> bool:
     """Whether it is what `--image_size` and `--preprocess` say."""
-    flags = record.settings["image_size"], record.design.get("preprocess", "contrast")
-    return record.preprocessing is not None and Preparation(record.preprocessing).key == flags
+    flags = record.settings["image_size"], record.design.get("preprocess", "contrast"), record.settings["image_kind"]
+    step = None if record.preprocessing is None else Preparation(record.preprocessing).standard_step
+    return step is not None and (list(step.size), step.preprocess, step.kind.name) == flags
 
 
 class TrainedModel:
@@ -50,7 +53,7 @@ class TrainedModel:
     The model of a cross-validation is that of its first fold, which is fixed in advance and not picked by a result.
     """
 
-    def __init__(self, output_dir: Any, spatial_dims: int | None = None) -> None:
+    def __init__(self, output_dir: Any, spatial_dims: int | None = None, image_kind: str | None = None) -> None:
         self._named = self.folder = RunFolder(Path(str(output_dir)).expanduser().resolve())
         if (record := self.folder.read_record()) and record.has_folds and record.finished:
             self.folder = self.folder.fold(1)
@@ -59,7 +62,8 @@ class TrainedModel:
         self.settings, self.finished = self.record.settings, self.record.finished
         self.design, self.preprocessing = Design(**self.record.design), self.record.preprocessing
         self.spatial_dims: int = self.settings.get("spatial_dims", spatial_dims or 0)
-        if spatial_dims not in (None, self.spatial_dims):
+        self._image_kind = self.settings.get("image_kind", image_kind)
+        if spatial_dims not in (None, self.spatial_dims) or image_kind not in (None, self._image_kind):
             raise InputError(f"{self.folder.path} holds a model of {self.settings['bundle']}: use that bundle.")
 
     def require_finished(self) -> None:
@@ -67,6 +71,10 @@ class TrainedModel:
             raise InputError(f"There is no trained model in {self.folder.path}: pass the run's --output_dir.")
         if not self.finished:
             raise InputError(f"The run in {self.folder.path} has not finished: repeat its command to continue it.")
+
+    @property
+    def kind(self) -> ImageKind:
+        return kind_of(self._image_kind, self.spatial_dims)
 
     @property
     def task(self) -> Task:
@@ -98,7 +106,7 @@ class TrainedModel:
             with suppress(InputError):
                 sample = np.random.default_rng(0).permutation(np.array(self._paths_of("train"), object))[:_SAMPLE]
                 appearance = describe(self._examine(sample, as_stored))
-        return Admission(self.settings["image_size"], appearance, as_stored)
+        return Admission(self.settings["image_size"], appearance, as_stored, self.kind.name)
 
     def reader(self, preprocessing: Description | list[Description] | None) -> ImageReader | None:
         if not self.finished:
@@ -194,7 +202,7 @@ class TrainedModel:
         return [manifest.paths[place] for place in np.flatnonzero(np.isin(manifest.split, splits))]  # type: ignore[arg-type]
 
     def _examine(self, paths: Iterable[Path], as_stored: AsStored | None) -> list[ImageMeasurements]:
-        return [examine([path], self.settings["spatial_dims"], as_stored).signs for path in paths]
+        return [examine([path], self.kind, as_stored).measurements for path in paths]
 
     @cached_property
     def seen_contents(self) -> tuple[SeenImages, str]:
@@ -208,11 +216,11 @@ class TrainedModel:
         if self.record.export:
             return SeenImages(), f"This export holds no digests of its training images, {unchecked}"
         try:
-            signs = self._examine(self._paths_of("train", "val"), self.admission.as_stored)
+            measurements = self._examine(self._paths_of("train", "val"), self.admission.as_stored)
         except InputError:
             return SeenImages(), f"The run lacks its table of training images, {unchecked}"
-        caution = f"The run's images have moved, {unchecked}" * any(image.unreadable for image in signs)
-        return SeenImages().including(image.content for image in signs), caution
+        caution = f"The run's images have moved, {unchecked}" * any(image.unreadable for image in measurements)
+        return SeenImages().including(image.content for image in measurements), caution
 
     def beside(self, suffix: str) -> Path:
         return self._named.path.with_name(self._named.path.name + suffix)

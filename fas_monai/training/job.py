@@ -93,7 +93,7 @@ class Training:
             self.design = replace(self.design, findings=len(self.task.refer))
         self.feature_width, self.workers = None, settings.num_workers
         cache = None if settings.frozen else settings.image_cache(self.folder.cache)
-        self.images: PreparedImages | FrozenFeatures = PreparedImages(preparation, settings.spatial_dims, cache)
+        self.images: PreparedImages | FrozenFeatures = PreparedImages(preparation, settings.kind, cache)
         if settings.frozen:
             source = settings.backbone, bool(settings.pretrained), settings.weights, self.design
             self.images = FrozenFeatures(self.images, *source, settings.cache_dir or self.folder.cache.parent, device)
@@ -112,7 +112,7 @@ class Training:
             logger.warning("No --manifest: training on SYNTHETIC phantoms. The results say nothing about patients.")
             if processes.leads():
                 with self.folder.writing_phantoms():
-                    write_phantoms(phantoms, settings.spatial_dims)
+                    write_phantoms(phantoms, settings.kind)
             idist.barrier()
         path, layout = settings.manifest or phantoms / "manifest.csv", settings.layout()
         table = layout.read(path, settings.encoding if settings.manifest else None)
@@ -140,7 +140,7 @@ class Training:
         with self.folder.locked(), torch.random.fork_rng(devices=[]):
             earlier = as_stored, self._format_3_run, self._has_scene_tests
             cohort = Cohort(manifest, self.images, settings.image_size, selection, settings.num_workers, *earlier)
-        if not (manifest.problems.found and any(signs.unreadable for signs in cohort.signs)):
+        if not (manifest.problems.found and any(measurements.unreadable for measurements in cohort.measurements)):
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
         manifest.problems.raise_any()
         chooser, rows = chooser_of(cohort, settings)

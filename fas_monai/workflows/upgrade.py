@@ -17,7 +17,7 @@ from fas_monai.runs.migrations.configs import (
     upgraded,
     with_todays_keys,
 )
-from fas_monai.workflows.export.configs import exported_config, template_name
+from fas_monai.workflows.export.configs import exported_config
 
 _NAMES = ("train", "evaluate", "inference", "multi_gpu_train")
 
@@ -35,7 +35,7 @@ def _export_origins(name: str, trained: TrainedModel) -> Iterator[tuple[Config, 
     written |= {"name": trained.record.export.name, "output_dir": "@bundle_root"}
     written["bundle_root"] = "$fas_monai.runs.bundle_root()"
     for bundle, config in released_configs(name):
-        if bundle == template_name(trained.spatial_dims):
+        if bundle == trained.kind.template_bundle:
             yield config | written, exported_config(name, trained)
 
 

@@ -19,6 +19,7 @@ import torch
 from monai.bundle import run
 
 from fas_monai.cli import main
+from fas_monai.images.kinds import kind_named
 from fas_monai.images.phantoms import write_phantoms
 from fas_monai.runs.migrations.records import FORMAT_VERSION
 
@@ -39,7 +40,7 @@ def thin_weights(path):
 
 
 def write_release(root):
-    rows = pd.read_csv(write_phantoms(root / "all", 2)).groupby(["split", "group", "label"]).head(10)
+    rows = pd.read_csv(write_phantoms(root / "all", kind_named("fundus"))).groupby(["split", "group", "label"]).head(10)
     for row in rows.itertuples():
         pixels = np.load(root / "all" / row.image)
         pixels[::4] >>= 3 * row.label  # So thin a network needs a plain sign: stripes.

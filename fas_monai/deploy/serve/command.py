@@ -35,7 +35,6 @@ def serve_folder(bundle: Path, out: Path, options: ServeOptions, stop: threading
     from fas_monai.deploy.serve.inbox import Inbox
     from fas_monai.deploy.serve.listener import listening
     from fas_monai.deploy.serve.worker import Worker
-    from fas_monai.images.headers import sop_classes
 
     model = ExportedModel(bundle, options.threshold, options.device, options.fields)
     deployment = Deployment(out, model)
@@ -47,7 +46,7 @@ def serve_folder(bundle: Path, out: Path, options: ServeOptions, stop: threading
     with locked(out / INBOX, f"Another fas-monai serve is writing into {out}."), ThreadPoolExecutor(2) as threads:
         inbox = Inbox(out / INBOX, options.max_backlog)
         worker = Worker(deployment, inbox, options.wait)
-        with listening(options, server_tls, sop_classes(model.spatial_dims), inbox) as port:
+        with listening(options, server_tls, model.kind.sop_classes, inbox) as port:
             logger.info(
                 "%s is listening on %s, port %d%s. It answers a visit %g s after its last image. Images waiting: %d.",
                 *(options.ae_title, options.host, port, ", with TLS" * bool(server_tls), options.wait, len(inbox)),

@@ -53,7 +53,7 @@ class Worker:
             names = {self.inbox.path(arrival): arrival.name for arrival in arrivals}
             reader = Reader(list(names), names.__getitem__, model)
             instances = [reader.read(paths) for paths in reader.images]
-        size = BATCH_SIZES[model.spatial_dims] if not arrivals[0].is_suspect else 1
+        size = BATCH_SIZES[model.kind.spatial_dims] if not arrivals[0].is_suspect else 1
         for start in range(0, len(instances), size):
             score(instances[start : start + size], model)
         return instances
@@ -76,7 +76,7 @@ class Worker:
         logger.info("Images: %s. Waiting: %d.", _counts(Counter(row["status"] for row in rows)), len(self.inbox))
 
     def _score_next(self) -> bool:
-        dims = self.deployment.model.spatial_dims
+        dims = self.deployment.model.kind.spatial_dims
         arrivals = self.inbox.oldest(BATCH_SIZES[dims]) if dims == 2 else self.inbox.quiet_patient(self.wait)
         if lost := [arrival for arrival in arrivals if not self.inbox.path(arrival).exists()]:
             logger.warning("Files that were taken out of %s before they were scored: %d.", self.inbox.folder, len(lost))
@@ -89,7 +89,7 @@ class Worker:
     def _answer_visits(self) -> None:
         if time.monotonic() < self._started + self.wait:
             return  # A sender that a stop has cut off gets the same time to go on.
-        quiet = self.wait * (self.deployment.model.spatial_dims == 2)  # Volumes have had their wait in the inbox.
+        quiet = self.wait * (self.deployment.model.kind.spatial_dims == 2)  # Volumes have had their wait in the inbox.
         if referrals := Counter(self.deployment.answer_visits(quiet, self.inbox.pending().cannot_affect)):
             logger.info("Visits: %s.", _counts(referrals))
 

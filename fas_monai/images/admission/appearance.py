@@ -19,8 +19,8 @@ def _is_common(count: int, total: int) -> bool:
 
 
 def _quartiles(family: Sequence[ImageMeasurements]) -> dict[str, list[float]]:
-    names = sorted({name for signs in family for name in signs.measures})
-    columns = {name: [signs.measures[name] for signs in family if name in signs.measures] for name in names}
+    names = sorted({name for image in family for name in image.measures})
+    columns = {name: [image.measures[name] for image in family if name in image.measures] for name in names}
     return {name: np.quantile(column, [0.25, 0.75]).round(5).tolist() for name, column in columns.items()}
 
 
@@ -33,24 +33,24 @@ def describe(images: Sequence[ImageMeasurements], has_detector: bool = False) ->
 
     `has_detector` is for a model that gets an outlier detector. Any other has the tests of `admission.scene`.
     """
-    images = [signs for signs in images if not signs.problem]
+    images = [image for image in images if not image.problem]
     if not images:
         return {}
-    families = {name: [signs for signs in images if signs.family == name] for name in ("colour", "grey")}
-    families = {name: own for name, own in families.items() if _is_common(len(own), len(images))}
-    shares = [[signs.measures[name] for name in COLOURS] for signs in families.get("colour", ())]
-    smallest, largest = np.quantile([signs.shape for signs in images], [0.01, 0.99], axis=0, method="nearest").tolist()
+    families = {name: [image for image in images if image.family == name] for name in ("colour", "grey")}
+    families = {name: members for name, members in families.items() if _is_common(len(members), len(images))}
+    shares = [[image.measures[name] for name in COLOURS] for image in families.get("colour", ())]
+    smallest, largest = np.quantile([image.shape for image in images], [0.01, 0.99], axis=0, method="nearest").tolist()
     fields = {
-        "round_field": _common_values([bool(signs.measures.get("round")) for signs in images]),
-        "wide_field": _common_values([bool(signs.wide_field) for signs in images]),
+        "round_field": _common_values([bool(image.measures.get("round")) for image in images]),
+        "wide_field": _common_values([bool(image.wide_field) for image in images]),
     }
     return (fields if has_detector else {}) | {
         "smallest": smallest,
         "largest": largest,
         "has_grey": "grey" in families,
-        "has_angiograms": _is_common(sum(signs.angiogram for signs in images), len(images)),
+        "has_angiograms": _is_common(sum(image.angiogram for image in images), len(images)),
         "colours": np.quantile(shares, [0.005, 0.995], axis=0).round(2).tolist() if shares else None,
-        "quartiles": {name: _quartiles(own) for name, own in families.items()},
+        "quartiles": {name: _quartiles(members) for name, members in families.items()},
     }
 
 

@@ -23,7 +23,7 @@ from fas_monai.images.transforms.dictionary import LoadImageFiled, PrepareRetina
 
 
 class Preparation:
-    """Built from the description of a config's `preprocessing`, which a run stores and its caches are known by.
+    """Built from the description of a config's `preprocessing`, which a run stores and which keys its caches.
 
     Values are rounded to half precision, so that a cache of half the size gives exactly the same input.
 
@@ -56,7 +56,8 @@ class Preparation:
     def key(self) -> Any:
         """All that the result depends on, for a cache. That includes the code of a user's transforms."""
         if step := self.standard_step:
-            return list(step.size), step.preprocess
+            flags = list(step.size), step.preprocess
+            return flags if step.kind.is_implied else (*flags, step.kind.name)
         files = (Path(inspect.getfile(type(step))) for step in self._steps)
         key = self.description, [sha256(file) for file in files if file.is_file()]
         return (*key, "fixed scale") if self.fixed_scale else key

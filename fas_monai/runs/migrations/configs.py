@@ -12,6 +12,7 @@ from typing import Any
 
 from fas_monai.core.shipped import shipped_config
 from fas_monai.runs.migrations.paths import with_todays_paths
+from fas_monai.runs.migrations.records import with_image_kind
 
 Config = dict[str, Any]
 Key = tuple[Any, ...]
@@ -151,7 +152,7 @@ def with_todays_keys(name: str, config: Config) -> Config:
         return config
     config, released = with_todays_paths(config), with_todays_paths(released_bundles(4))
     pairs = [(configs[name], shipped_config(bundle, name)) for bundle, configs in released.items() if name in configs]
-    return dict(_merged(config, *min(pairs, key=lambda pair: len(list(edits(pair[0], config))))))
+    return dict(_merged(with_image_kind(config), *min(pairs, key=lambda pair: len(list(edits(pair[0], config))))))
 
 
 def upgrade_advice(configs: Mapping[str, Config], folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fas_monai.images.kinds import IMPLIED_KINDS
 from fas_monai.runs.migrations.paths import with_todays_paths
 
 FORMAT_VERSION = 5
@@ -39,10 +40,17 @@ def _preprocessing(size: list[int], preprocess: str, config: dict[str, Any]) -> 
     return {"_target_": "monai.transforms.Compose", "transforms": [load, prepare]}
 
 
+def with_image_kind(stored: dict[str, Any]) -> dict[str, Any]:
+    """Settings, a config or a ledger's model. Up to format 4 they had no `image_kind`: `spatial_dims` implied it."""
+    implied = [name for dims, name in IMPLIED_KINDS.items() if dims == stored.get("spatial_dims")]
+    return {"image_kind": implied[0]} | stored if implied else stored
+
+
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """A copy that says all that the run did. Its `format_version` stays that of its writer."""
     # An export has null for what its run lacked.
     record = {key: value for key, value in record.items() if value is not None or key in _MAY_BE_NULL}
+    record["settings"] = with_image_kind(record["settings"])
     if "preprocessing" in record:
         return record | {key: with_todays_paths(record[key]) for key in ("preprocessing", "network") if key in record}
     if record["settings"].get("folds"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fas_monai.core.files import digest
+from fas_monai.images.kinds import IMPLIED_KINDS
 
 _OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
 _NO_EFFECT = {"manifest", "dataset_dir", "weights", "cache_dir", "output_dir", "num_workers", "report", "replicates"}
@@ -61,6 +62,8 @@ def names_of_format_3(recipes: Mapping[str, Any], runs: Path, configs: Sequence[
 def _name_in_format_4(recipe: Any, config: dict[str, Any]) -> str:
     unset = {key for key, value in recipe.settings.items() if value in (None, []) and key not in config}
     left_out = {*_NO_EFFECT, "encoding", "plugin", "compile", "repeatable", *unset, *recipe.other_methods_flags}
+    if recipe.settings["image_kind"] == IMPLIED_KINDS[recipe.settings["spatial_dims"]]:
+        left_out.add("image_kind")
     values = (config | recipe.flags | recipe.settings | recipe.changes).items()
     identity = sorted((key, value) for key, value in values if key not in left_out)
     return f"{recipe.settings['method']}_{digest((identity, recipe.data_stamp, recipe.weights))[:12]}"

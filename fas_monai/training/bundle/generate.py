@@ -31,16 +31,25 @@ def _train(name: str, entry: dict[str, Any]) -> dict[str, Any]:
         "backbone": "@backbone",
         "frozen": "@frozen",
     }
-    own = {"name": name, **entry["flags"], **{key: f"$@defaults.{key}" for key in entry["defaults"]["always"]}}
-    own["defaults"] = recipe | {"cases": entry["defaults"]}
-    flags = own | _defaults(SETTINGS["train"], *METHODS.values()) | own
+    stated = {
+        "name": name,
+        "image_kind": entry["image_kind"],
+        **entry["flags"],
+        **{key: f"$@defaults.{key}" for key in entry["defaults"]["always"]},
+    }
+    stated["defaults"] = recipe | {"cases": entry["defaults"]}
+    flags = stated | _defaults(SETTINGS["train"], *METHODS.values()) | stated
     return flags | _source("common.json") | _source("train.json") | {"augment": entry["augment"]}
 
 
-def _scoring(kind: str, name: str, entry: dict[str, Any]) -> dict[str, Any]:
-    own = {"name": name, **{key: entry["flags"][key] for key in ("spatial_dims", "backbone", "batch_size")}}
-    config = own | _defaults(SETTINGS[kind]) | _source("common.json") | _source("scoring.json")
-    config["settings"]["kind"], config["job"]["_target_"] = kind, _JOBS[kind]
+def _scoring(command: str, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+    stated = {
+        "name": name,
+        "image_kind": entry["image_kind"],
+        **{key: entry["flags"][key] for key in ("spatial_dims", "backbone", "batch_size")},
+    }
+    config = stated | _defaults(SETTINGS[command]) | _source("common.json") | _source("scoring.json")
+    config["settings"]["kind"], config["job"]["_target_"] = command, _JOBS[command]
     return config
 
 
@@ -54,7 +63,7 @@ def _metadata(name: str, entry: dict[str, Any]) -> dict[str, Any]:
 
 def bundle_files(name: str, entry: dict[str, Any], licence: str) -> dict[str, str]:
     """The text of each file of a bundle, from its entry in `bundles.yaml`."""
-    configs = {"train": _train(name, entry), **{kind: _scoring(kind, name, entry) for kind in _JOBS}}
+    configs = {"train": _train(name, entry), **{command: _scoring(command, name, entry) for command in _JOBS}}
     configs |= {
         "multi_gpu_train": _source("multi_gpu_train.json"),
         "gpu": entry["gpu"],
@@ -63,7 +72,7 @@ def bundle_files(name: str, entry: dict[str, Any], licence: str) -> dict[str, st
     sizes = [entry["input"]["num_channels"], *entry["defaults"]["always"]["image_size"]], entry["gpu"]["image_size"]
     shape, gpu_size = (" x ".join(map(str, size)) for size in sizes)
     readme = (SOURCE / "README.md").read_text(encoding="utf-8")
-    return {f"configs/{kind}.json": json_text(config) for kind, config in configs.items()} | {
+    return {f"configs/{command}.json": json_text(config) for command, config in configs.items()} | {
         "configs/logging.conf": (SOURCE / "logging.conf").read_text(encoding="utf-8"),
         "docs/README.md": readme.format(name=name, shape=shape, gpu_size=gpu_size, **entry),
         "LICENSE": licence,

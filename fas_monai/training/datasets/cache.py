@@ -14,7 +14,8 @@ from monai.transforms import Transform
 
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import digest, replacing, stamp
-from fas_monai.images.decode import AsStored, decode
+from fas_monai.images.decode import AsStored
+from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.transforms import Preparation
 
 logger = logging.getLogger(__name__)
@@ -43,15 +44,16 @@ class PreparedImages(Transform):
         folder: the cache, or None to use none.
     """
 
-    def __init__(self, preparation: Preparation, spatial_dims: int, folder: Path | None) -> None:
-        self.preparation, self.spatial_dims, self.folder = preparation, spatial_dims, folder
-        self._key = repr(preparation.key)
+    def __init__(self, preparation: Preparation, kind: ImageKind, folder: Path | None) -> None:
+        self.preparation, self.kind, self.folder = preparation, kind, folder
+        self.key = preparation.key if kind.is_implied else (preparation.key, kind.name)
+        self._key = repr(self.key)
 
     def _entry(self, item: Mapping[Any, Any]) -> Path | None:
         return self.folder and self.folder / f"{digest((self._key, image_key(item)))}.npy"
 
     def _prepare(self, item: Mapping[Any, Any]) -> torch.Tensor:
-        pixels = decode(item["image"], self.spatial_dims, item.get("as_stored"), self.preparation.fixed_scale)
+        pixels = self.kind.decode(item["image"], item.get("as_stored"), self.preparation.fixed_scale)
         return self.preparation(pixels)
 
     def shape(self, items: Sequence[Mapping[str, Any]]) -> tuple[int, ...]:

@@ -70,21 +70,23 @@ class Cohort:
         prepared = images.images if isinstance(images, FrozenFeatures) else images
         self.shape = prepared.shape(items)
         many = isinstance(images, PreparedImages) and images.make_room(items, self.shape) > WORTH_WORKERS
-        self.signs = signs_of(items, len(image_size), images.folder, workers)
+        self.measurements = signs_of(items, prepared.kind, images.folder, workers)
         self.split = self._split(selection)
         self._used = self._thinned(selection)
-        training = [self.signs[place] for place in np.flatnonzero(self.split == "train")]
+        training = [self.measurements[place] for place in np.flatnonzero(self.split == "train")]
         self.appearance = describe(training, has_detector=not scene_tests)
         if prepared.preparation.fixed_scale:
             self.appearance["fixed_scale"] = True
-        self.verdicts = self._admit(Admission(image_size, self.appearance))
+        self.verdicts = self._admit(Admission(image_size, self.appearance, image_kind=prepared.kind.name))
         if isinstance(images, FrozenFeatures):
             images.fill(items, num_workers)
             digests = self._prepare(Attempts(items, images, (images.width,)), 0)
         else:
             digests = self._prepare(Attempts(items, images, self.shape), workers if many else num_workers)
         self._check_classes()
-        digests = format_3_run.digests(digests, [own.reframed for own in self.signs]) if format_3_run else digests
+        digests = (
+            format_3_run.digests(digests, [own.reframed for own in self.measurements]) if format_3_run else digests
+        )
         labels = manifest.labels if manifest.task.outputs == 1 else np.nan_to_num(manifest.targets, nan=-2)
         facts = {"split": self.split, "label": labels, "group": manifest.groups.codes}
         self.content = {"image": digests} | {name: column.tolist() for name, column in facts.items()}
@@ -98,7 +100,7 @@ class Cohort:
     def _split(self, selection: Selection) -> np.ndarray:
         manifest, split = self.manifest, self.manifest.split
         if split is None:
-            copies = None if self.format_3_run else [own.content for own in self.signs]
+            copies = None if self.format_3_run else [own.content for own in self.measurements]
             rows = manifest.people(), manifest.strata, manifest.groups.codes, selection.split_seed, copies
             folds, fold = selection.folds, selection.fold
             split = fold_splits(*rows, folds)[fold - 1] if folds and fold else split_by_patient(*rows)
@@ -116,17 +118,17 @@ class Cohort:
         return used
 
     def contents(self, *splits: str) -> set[str]:
-        return {self.signs[place].content for place in np.flatnonzero(np.isin(self.split, splits))} - {""}
+        return {self.measurements[place].content for place in np.flatnonzero(np.isin(self.split, splits))} - {""}
 
     def _admit(self, admission: Admission) -> list[Verdict]:
         """A damaged file stops the run while it can still be mended. In a given test split it has a row like others."""
         manifest, verdicts = self.manifest, []
         seen = {"val": self.contents("train"), "test": self.contents("train", "val")}
-        for place, (signs, split) in enumerate(zip(self.signs, self.split, strict=True)):
+        for place, (measurements, split) in enumerate(zip(self.measurements, self.split, strict=True)):
             is_tested = manifest.split is not None and split == "test" and manifest.has_image(place)
-            if signs.unreadable and not is_tested:
-                manifest.add_image_problem(place, signs.problem)
-            verdicts.append(SEEN if signs.content in seen.get(split, ()) else admission.judge(signs))
+            if measurements.unreadable and not is_tested:
+                manifest.add_image_problem(place, measurements.problem)
+            verdicts.append(SEEN if measurements.content in seen.get(split, ()) else admission.judge(measurements))
         return verdicts
 
     def _prepare(self, attempts: Attempts, num_workers: int) -> list[str]:
@@ -161,7 +163,9 @@ class Cohort:
                     rows = np.flatnonzero((self.split == name) & (labels == label))
                     if not len(rows):
                         problems.add(-1, f"the {name} split has no {kind} rows{of_view}")
-                    elif label not in labels[self.places(name)] and not all(self.signs[i].unreadable for i in rows):
+                    elif label not in labels[self.places(name)] and not all(
+                        self.measurements[i].unreadable for i in rows
+                    ):
                         reasons = listing(dict.fromkeys(str(self.verdicts[place]) for place in rows), most=3)
                         problems.add(-1, f"no {kind} image of the {name} split can be used{of_view} ({reasons})")
             if 0 < len(self.places(name)) < idist.get_world_size():

@@ -60,8 +60,8 @@ class FrozenFeatures(Transform):
         device: torch.device | str,
     ) -> None:
         self.images, self.device = images, torch.device(device)
-        self._classifier = partial(Classifier, backbone, images.spatial_dims)
-        source, key_of_input = weights or Path(backbone), images.preparation.key
+        self._classifier = partial(Classifier, backbone, images.kind.spatial_dims)
+        source, key_of_input = weights or Path(backbone), images.key
         key = (FORMAT_VERSION, backbone, pretrained, stamp(source) if source.exists() else None)
         if key_of_input != (design.image_size, design.preprocess):
             key_of_input = key_of_input, design.image_size, design.preprocess
@@ -125,7 +125,7 @@ class FrozenFeatures(Transform):
     def _encode(self, images: dict[str, torch.Tensor]) -> None:
         """The keys are the digests of the images' pixels."""
         network, batch = self._network, torch.stack(list(images.values())).to(self.device)
-        if self.images.spatial_dims == 2 and self.early_layer is None:
+        if self.images.kind.spatial_dims == 2 and self.early_layer is None:
             with full_precision():
                 self.early_layer = early_layer(network, batch[:1])
         layer = self.early_layer
@@ -140,7 +140,7 @@ class FrozenFeatures(Transform):
     def _compute(self, stamps: dict[str, str], loader: DataLoader, bar: tqdm) -> None:
         """Add a shard for the loader's paths. A copy of a known image costs no forward pass."""
         rows, seconds, timed = [], 0.0, 0
-        known = self._early_of_pixels if self.images.spatial_dims == 2 else self._of_pixels
+        known = self._early_of_pixels if self.images.kind.spatial_dims == 2 else self._of_pixels
         for batch in loader:
             self._problems |= {path: problem for path, problem, _ in batch if problem}
             found = [(path, _short(image.numpy().tobytes()), image) for path, problem, image in batch if not problem]
@@ -192,7 +192,7 @@ class FrozenFeatures(Transform):
 
     def early(self, items: Sequence[dict[str, Any]]) -> list[torch.Tensor | None]:
         """Each item's early features, which are those of the input of `early_layer`."""
-        if self.images.spatial_dims == 2:
+        if self.images.kind.spatial_dims == 2:
             self.fill(items, 0, early=True)
         return [self._early_of_stamp.get(image_key(item)) for item in items]
 

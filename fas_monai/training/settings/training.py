@@ -9,9 +9,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from fas_monai.core.errors import InputError, listing
 from fas_monai.core.flags import About, Count, ResolvedPath, Seed, Values
 from fas_monai.core.text import split_option
+from fas_monai.images.kinds import kind_named
+from fas_monai.images.kinds.base import ImageKind
 from fas_monai.methods import METHODS, Method, method_flags
 from fas_monai.networks.classifier import Design
 from fas_monai.networks.names import resolve
+from fas_monai.runs.migrations.records import with_image_kind
 from fas_monai.tables.tasks import REFERRING_TASKS, TASKS
 from fas_monai.tables.units import Unit
 from fas_monai.training.settings.common import OF_THE_MACHINE, LabelledSettings, load_plugin_flag
@@ -46,6 +49,7 @@ class TrainSettings(LabelledSettings):
     model_config = ConfigDict(extra="allow")
 
     bundle: str
+    image_kind: str
     spatial_dims: Literal[2, 3]
     task: Annotated[
         Literal[*TASKS],  # type: ignore[valid-type]
@@ -175,6 +179,7 @@ class TrainSettings(LabelledSettings):
     ] = False
 
     def __init__(self, **flags: Any) -> None:
+        flags = with_image_kind(flags)
         load_plugin_flag(flags.get("plugin"))
         if (name := str(flags.get("method", "fas"))) not in METHODS:
             raise InputError(f"--method is {name!r}: not one of {listing(METHODS, most=30)}. --plugin adds your own.")
@@ -187,17 +192,34 @@ class TrainSettings(LabelledSettings):
         super().__init__(**{key: flags[key] for key in flags if key not in method_flags()}, **dict(methods[name]))
 
     @property
+    def kind(self) -> ImageKind:
+        return kind_named(self.image_kind)
+
+    @property
     def training_method(self) -> Method:
         return METHODS[self.method](**self.model_extra or {})
 
     def design(self) -> Design:
         return Design(self.image_size, self.preprocess or "contrast", self.frozen, self.hidden, views=self.views)
 
-    def image_cache(self, own: Path) -> Path | None:
+    def image_cache(self, default: Path) -> Path | None:
         """Phantoms are written anew for each run, so no other run could use theirs."""
         if not self.cache:
             return None
-        return self.cache_dir / own.name if self.cache_dir and self.manifest else own
+        return self.cache_dir / default.name if self.cache_dir and self.manifest else default
+
+    @model_validator(mode="after")
+    def _fit_the_kind(self) -> Self:
+        kind = self.kind
+        if self.spatial_dims != kind.spatial_dims:
+            raise ValueError(f"This bundle is for {kind.plural}, whose 'spatial_dims' is {kind.spatial_dims}.")
+        if self.preprocess not in (None, *kind.preprocess_options):
+            raise ValueError(f"--preprocess {self.preprocess} is not for {kind.plural}.")
+        if self.views > 1 and not kind.can_rotate:
+            raise ValueError(f"--views is not for {kind.plural}, which cannot be rotated.")
+        if not kind.has_eyes and (self.unit == "eye" or self.eye_column):
+            raise ValueError(f"--unit eye and --eye_column are not for {kind.plural}, which show no eye.")
+        return self
 
     @model_validator(mode="after")
     def _fit_the_backbone(self) -> Self:
@@ -210,12 +232,11 @@ class TrainSettings(LabelledSettings):
             self.pretrained = not volume_network and bool(self.manifest or self.weights)
         if self.spatial_dims == 3 and self.frozen and not volume_network:
             raise ValueError("A 2D backbone learns its own view of a volume, so it cannot be --frozen.")
-        if self.spatial_dims == 3 and self.preprocess == "colour":
-            raise ValueError("--preprocess colour is for fundus photographs.")
-        if self.views > 1 and (self.spatial_dims == 3 or self.frozen):
-            raise ValueError("--views is for fundus photographs, and not for a --frozen backbone.")
-        natural = self.spatial_dims == 2 and self.frozen and self.pretrained
-        self.preprocess = self.preprocess or ("colour" if natural else "contrast")
+        if self.views > 1 and self.frozen:
+            raise ValueError("--views is not for a --frozen backbone.")
+        options = self.kind.preprocess_options
+        keeps_colours = "colour" in options and self.frozen and self.pretrained
+        self.preprocess = self.preprocess or ("colour" if keeps_colours else options[0])
         return self
 
     @model_validator(mode="after")
@@ -223,7 +244,7 @@ class TrainSettings(LabelledSettings):
         if len(self.image_size) == 1:
             self.image_size *= self.spatial_dims
         if len(self.image_size) != self.spatial_dims or (self.spatial_dims == 2 and len(set(self.image_size)) > 1):
-            raise ValueError("--image_size takes one number for a fundus photograph, and one or three for a volume.")
+            raise ValueError("--image_size takes one number for a 2D image, and one or three for a volume.")
         if math.prod(self.image_size) > MAX_INPUT_VOXELS:
             raise ValueError(f"--image_size {self.image_size} is over the limit of {MAX_INPUT_VOXELS:,} voxels.")
         if self.frozen and not self.cache:

@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 
 _MOST_LEVELS = 12
 _MOST_GROUPS_SHOWN = 12
-_MEASURES = {2: "detail", 3: "signal"}  # Of those that admission takes, by the number of an image's axes.
 
 
 def _other_columns(manifest: Manifest, options: ExplainOptions) -> Iterator[tuple[str, Attribute]]:
@@ -91,11 +90,11 @@ class _Run:
 
     def _encode(self, rows: np.ndarray) -> tuple[list[Result], np.ndarray]:
         """Each image's result with its features, and its quality, from one reading of it."""
-        read, quality, measure = self.predictor.read, {}, _MEASURES[self.trained.spatial_dims]
+        read, quality, measure = self.predictor.read, {}, self.trained.kind.quality_measure
 
         def measured(row: int) -> Reading:
             reading = read(self.images[row])
-            quality[row] = reading.examination.signs.measures.get(measure, 0.0) if reading.examination else 0.0
+            quality[row] = reading.examination.measurements.measures.get(measure, 0.0) if reading.examination else 0.0
             return reading
 
         self.predictor.read = measured
@@ -124,7 +123,7 @@ class _Run:
         rows = np.r_[self.rows, _sample(others, patient, groups, options.training_images, options.seed)]
         results, quality = self._encode(rows)
         evidence = replace(self.evidence, quality=quality[: len(self.rows)], specs=specs)
-        notes = [f"Quality is the measure '{_MEASURES[self.trained.spatial_dims]}' of the admission test."]
+        notes = [f"Quality is the measure '{self.trained.kind.quality_measure}' of the admission test."]
         # An older run scored images that are withheld today, and they are left out here.
         kept = {
             row: result.features
@@ -150,8 +149,8 @@ class _Run:
         evidence = evidence_map(predictor, reading, self.output)
         shown, found = reading.image, reading.examination
         # The colour image is easier to read than the contrast-enhanced input, and has the same crop.
-        if shown.ndim == 3 and has_standard_preprocessing(self.trained.record):
-            in_colour = PrepareRetinad("image", shown.shape[1:], "colour")
+        if "colour" in self.trained.kind.preprocess_options and has_standard_preprocessing(self.trained.record):
+            in_colour = PrepareRetinad("image", shown.shape[1:], "colour", self.trained.kind.name)
             shown = in_colour({"image": found.pixels, "retina": found.retina})["image"]
         return views_of(shown.float().numpy(), evidence)
 

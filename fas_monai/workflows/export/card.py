@@ -114,6 +114,7 @@ def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[st
     return pages.get_template("card.md").render(
         record=record,
         settings=record.settings,
+        kind=trained.kind,
         model=record.export,
         adapted=record.adaptation,
         network=record.network_name,

@@ -22,7 +22,7 @@ from fas_monai.runs.trained import has_standard_preprocessing
 from fas_monai.training.settings import Finding, StatedFinding, TrainSettings
 from fas_monai.workflows.export.app import write_app
 from fas_monai.workflows.export.card import model_card
-from fas_monai.workflows.export.configs import exported_config, operator_config, template_name
+from fas_monai.workflows.export.configs import exported_config, operator_config
 from fas_monai.workflows.export.formats import write_onnx, write_torchscript
 from fas_monai.workflows.export.reference import reference_of
 
@@ -148,7 +148,7 @@ def export_run(options: Options) -> None:
             name=name, version=options.version, weights_sha256=sha256(bundle.model), history_unknown=bool(unknown)
         )
         record.write(bundle.record)
-        template = shipped_bundle(template_name(settings["spatial_dims"]))
+        template = shipped_bundle(trained.kind.template_bundle)
         metadata, exported = _metadata(template, record), TrainedModel(folder)
         _write_configs(template, folder / "configs", metadata, exported)
         shutil.copy(template / "LICENSE", folder)

@@ -7,10 +7,6 @@ from fas_monai.core.shipped import shipped_config
 from fas_monai.runs import TrainedModel
 
 
-def template_name(spatial_dims: int) -> str:
-    return "fundus_resnet_fas" if spatial_dims == 2 else "oct_resnet_fas"
-
-
 def operator_config(trained: TrainedModel) -> dict[str, Any]:
     """The keys that MONAI Deploy's own operator reads. It gives no `bundle_root`, so they refer to no file."""
     chain: Any = trained.preprocessing
@@ -35,8 +31,9 @@ def operator_config(trained: TrainedModel) -> dict[str, Any]:
 def exported_config(name: str, trained: TrainedModel) -> dict[str, Any]:
     """`evaluate` or `inference`, for this export."""
     assert trained.record.export
-    config: dict[str, Any] = shipped_config(template_name(trained.spatial_dims), name) | {
+    config: dict[str, Any] = shipped_config(trained.kind.template_bundle, name) | {
         "name": trained.record.export.name,
+        "image_kind": trained.kind.name,
         "backbone": trained.settings["backbone"],
         "bundle_root": "$fas_monai.training.bundle.bundle_root()",
         "output_dir": "@bundle_root",

@@ -43,7 +43,7 @@ class Inference:
             self.names, paths = column.tolist(), image_paths(column, settings.dataset_dir or settings.manifest.parent)
             self.images = trained.images([[path] for path in paths], table)
         elif trained.finished and settings.dataset_dir:
-            found = find_images(settings.dataset_dir, trained.settings["spatial_dims"], trained.admission.b_scans)
+            found = find_images(settings.dataset_dir, trained.kind, trained.admission.b_scans)
             found = [source for source in found if source.name != path]
             self.names = [source.name.relative_to(settings.dataset_dir).as_posix() for source in found]
             self.images = trained.images([source.paths for source in found], None)

@@ -1,8 +1,10 @@
 # The shipped bundles. After a change here or to a flag, run: python -m fas_monai.training.bundle.generate
+# `image_kind` names a class of fas_monai/images/kinds.
 # `flags` go to the top of train.json. `defaults` has those that depend on other flags, as `Recipe` reads them.
 
 fundus_resnet_fas: &fundus
   network: 2D ResNet18
+  image_kind: fundus
   images: fundus photographs
   start: "It starts from ImageNet weights: the hub's, or `--weights FILE`. `--pretrained false` uses none."
   flags: {spatial_dims: 2, backbone: resnet18, batch_size: 16, learning_rate: 0.001}
@@ -37,6 +39,7 @@ fundus_densenet_fas:
 
 oct_resnet_fas: &oct
   network: 3D ResNet18
+  image_kind: oct_volume
   images: OCT volumes
   start: It starts from random weights.
   flags: &oct_flags {spatial_dims: 3, backbone: resnet18, batch_size: 8, learning_rate: 0.0003, views: 1, freeze_early: true}
