@@ -1,8 +1,6 @@
 """The `fas-monai` command. Each command imports what it needs, so that an audit never loads torch."""
 
 import logging
-import shlex
-import shutil
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from typing import Any, TypeAlias
 
 from fas_monai.core.arguments import parse
 from fas_monai.core.errors import InputError, print_any_text
+from fas_monai.core.flags import resolved_path
 
 Command: TypeAlias = Callable[..., None]
 COMMANDS: dict[str, tuple[Command, str | None]] = {}
@@ -36,10 +35,6 @@ def load_command(name: str) -> Command:
     return resolve_name(options).as_keywords(function) if options else function
 
 
-def _resolved(path: str) -> Path:
-    return Path(path).expanduser().resolve()
-
-
 @command("fas_monai.workflows.manifest:ManifestOptions")
 def manifest(dataset: str, folder: str, *, out: str, **flags: Any) -> None:
     """Write the manifest of a public data set.
@@ -51,12 +46,7 @@ def manifest(dataset: str, folder: str, *, out: str, **flags: Any) -> None:
     """
     from fas_monai.workflows.manifest import ManifestOptions, write_manifest
 
-    write_manifest(dataset, _resolved(folder), _resolved(out), ManifestOptions(**flags))
-
-
-def _show(result: Any, out: str) -> None:
-    report = result.save(out)
-    print(f"{result}\n\nThe report is {report}")
+    write_manifest(dataset, resolved_path(folder), resolved_path(out), ManifestOptions(**flags))
 
 
 @command("fas_monai.audit.options:AuditOptions")
@@ -67,12 +57,9 @@ def audit(file: str, *, out: str, **flags: Any) -> None:
         file: A CSV or .xlsx file with a row for each prediction, or a run's folder, which needs no flag but --out.
         out: The folder for report.html, metrics.csv and the plots.
     """
-    from fas_monai.audit.folder import check_folder
-    from fas_monai.audit.single import audit_predictions
-    from fas_monai.core.report_files import AUDIT_FILES
+    from fas_monai.audit.command import run_audit
 
-    check_folder(Path(out).expanduser(), AUDIT_FILES, [file])
-    _show(audit_predictions(file, **flags), out)
+    run_audit(file, out, flags)
 
 
 @command("fas_monai.audit.options:CompareOptions")
@@ -84,11 +71,9 @@ def compare(file_a: str, file_b: str, *, out: str, **flags: Any) -> None:
         file_b: The second model's predictions, in any order, or its run's folder.
         out: The folder for report.html, comparison.csv and the plot.
     """
-    from fas_monai.audit.comparison import COMPARISON_FILES, compare_predictions
-    from fas_monai.audit.folder import check_folder
+    from fas_monai.audit.command import run_comparison
 
-    check_folder(Path(out).expanduser(), COMPARISON_FILES, [file_a, file_b])
-    _show(compare_predictions(file_a, file_b, **flags), out)
+    run_comparison(file_a, file_b, out, flags)
 
 
 @command("fas_monai.workflows.explain.options:ExplainOptions")
@@ -99,9 +84,10 @@ def explain(source: str, *, out: str, **flags: Any) -> None:
         source: A run's folder, or a table of predictions with the flags of audit.
         out: The folder for report.html, explanation.csv and causes.csv. A run's report shows patient images.
     """
+    from fas_monai.audit.command import save_and_print
     from fas_monai.workflows.explain.command import explanation_of
 
-    _show(explanation_of(Path(source).expanduser(), Path(out).expanduser(), flags), out)
+    save_and_print(explanation_of(Path(source).expanduser(), Path(out).expanduser(), flags), out)
 
 
 @command("fas_monai.workflows.adapt.options:AdaptOptions")
@@ -115,24 +101,21 @@ def adapt(model: str, *, out: str, **flags: Any) -> None:
     from fas_monai.workflows.adapt.command import adapt_model
     from fas_monai.workflows.adapt.options import AdaptOptions
 
-    adapt_model(Path(model).expanduser().resolve(), Path(out).expanduser().resolve(), AdaptOptions(**flags))
+    adapt_model(resolved_path(model), resolved_path(out), AdaptOptions(**flags))
 
 
-@command()
-def study(file: str, *, out: str, data: str | None = None, workers: int | None = None, dry_run: bool = False) -> None:
+@command("fas_monai.workflows.study.options:StudyOptions")
+def study(file: str, *, out: str, **flags: Any) -> None:
     """Train a grid of models from one YAML file, and report on them. Repeat the command to continue.
 
     Args:
-        file: a YAML file with settings (such as the manifest), methods, attributes and seeds.
-        out: the folder for report.html, the tables and the runs.
-        data: where the study's relative paths start. By default that is the file's folder.
-        workers: runs side by side. By default one for each GPU, or for each core if every backbone is frozen.
-        dry_run: check the grid and list its runs, and train nothing.
+        file: A YAML file with settings (such as the manifest), methods, attributes and seeds.
+        out: The folder for report.html, the tables and the runs.
     """
-    flags = dict(locals())
-    from fas_monai.workflows.study.command import Options, run_study
+    from fas_monai.workflows.study.command import run_study
+    from fas_monai.workflows.study.options import StudyOptions
 
-    run_study(Options(**flags))
+    run_study(resolved_path(file), resolved_path(out), StudyOptions(**flags))
 
 
 @command()
@@ -140,11 +123,11 @@ def upgrade(folder: str) -> None:
     """Rewrite the configs that an earlier release wrote. Your changes are kept, and so are the old files.
 
     Args:
-        folder: an export, or a copy of a bundle.
+        folder: An export, or a copy of a bundle.
     """
     from fas_monai.workflows.upgrade import upgrade_configs
 
-    upgrade_configs(Path(folder).expanduser().resolve())
+    upgrade_configs(resolved_path(folder))
 
 
 @command()
@@ -152,70 +135,40 @@ def bundle(name: str, *, out: str) -> None:
     """Copy a bundle out of the installed package.
 
     Args:
-        name: a shipped bundle, such as fundus_resnet_fas or oct_densenet_fas.
-        out: the new or empty folder that becomes the bundle.
+        name: A shipped bundle, such as fundus_resnet_fas or oct_densenet_fas.
+        out: The new or empty folder that becomes the bundle.
     """
-    from fas_monai.core.files import new_folder
-    from fas_monai.core.shipped import shipped_bundle
+    from fas_monai.workflows.bundle import copy_bundle
 
-    source, folder = shipped_bundle(name), Path(out).expanduser().resolve()
-    with new_folder(folder) as scratch:
-        shutil.copytree(source, scratch, dirs_exist_ok=True)
-    print(f"Train it with: python -m monai.bundle run --config_file {shlex.quote(str(folder / 'configs/train.json'))}")
+    copy_bundle(name, resolved_path(out))
 
 
-@command()
-def export(
-    run: str,
-    *,
-    out: str,
-    finding: str | None = None,
-    onnx: bool = False,
-    groups: str | None = None,
-    name: str | None = None,
-    version: str = "1.0.0",
-) -> None:
+@command("fas_monai.workflows.export.options:ExportOptions")
+def export(run: str, *, out: str, **flags: Any) -> None:
     """Turn a finished run into a MONAI Bundle that needs neither the training data nor a network.
 
     Args:
-        run: the run's folder, which was its --output_dir.
-        out: the new or empty folder that becomes the bundle.
-        finding: what the positive label means, as NAME, NAME,CODE or NAME,CODE,SCHEME. By default the run's.
-        onnx: write an ONNX model too.
-        groups: the attributes for the model card, as in audit. By default the run's.
-        name: the model's, for its card and its reports. By default that of the bundle that trained it.
-        version: the model's, as three numbers.
+        run: The run's folder, which was its --output_dir.
+        out: The new or empty folder that becomes the bundle.
     """
-    flags = dict(locals())
-    from fas_monai.workflows.export.command import Options, export_run
+    from fas_monai.workflows.export.command import export_run
+    from fas_monai.workflows.export.options import ExportOptions
 
-    export_run(Options(**flags))
+    export_run(resolved_path(run), resolved_path(out), ExportOptions(**flags))
 
 
-@command()
-def deploy(
-    bundle: str,
-    *,
-    input: str,
-    out: str,
-    threshold: float | None = None,
-    fields: int | None = None,
-    device: str | None = None,
-) -> None:
+@command("fas_monai.deploy.options:DeployOptions")
+def deploy(bundle: str, *, out: str, **flags: Any) -> None:
     """Score a folder of ophthalmic DICOM with MONAI Deploy.
 
     Args:
-        bundle: the folder that export wrote.
-        input: the folder of DICOM files, at any depth and with any names. It is never changed.
-        out: the folder for the reports, results.csv and referrals.csv.
-        threshold: a probability at or above it is a positive decision. By default the model's own.
-        fields: how many gradable images clear an eye. By default the model's number.
-        device: where the network runs, such as cpu. By default CUDA, if there is one.
+        bundle: The folder that export wrote.
+        out: The folder for the reports, results.csv and referrals.csv.
     """
-    flags = dict(locals())
-    from fas_monai.deploy.command import Options, start
+    from fas_monai.deploy.command import start
+    from fas_monai.deploy.options import DeployOptions
 
-    start(Options(**flags))
+    start(resolved_path(bundle), resolved_path(out), DeployOptions(**flags))
 
 
 @command("fas_monai.deploy.serve.options:ServeOptions")

@@ -12,7 +12,7 @@ from sklearn import metrics as sklearn
 from sklearn.calibration import calibration_curve
 
 from benchmarks.simulations import simulate
-from fas_monai import InputError, audit_predictions, compute_es_auc
+from fas_monai import audit_predictions, compute_es_auc
 from fas_monai.stats.power import positives_needed
 from fas_monai.stats.resampling import bootstrap_weights, permuted_groups
 from fas_monai.stats.roc import Curves, Ranking
@@ -186,10 +186,8 @@ def test_the_worse_eye(predictions):
     people = predictions.groupby("patient").max()
     row = figures(predictions, patient="patient", worse_eye=True).loc["", "", "auc"]
     assert (row.value, row.n) == (pytest.approx(sklearn.roc_auc_score(people.label, people.score)), 600)
-    with pytest.raises(InputError, match="needs one 'eye' for each patient"):
-        audit(predictions, groups="eye", patient="patient", worse_eye=True)
-    with pytest.raises(InputError, match="needs --patient"):
-        audit(predictions, patient="none", worse_eye=True)
+    spelt_out = figures(predictions, patient="patient", unit="patient", eye="none")
+    pd.testing.assert_frame_equal(figures(predictions, patient="patient", worse_eye=True), spelt_out)
 
 
 def test_logits_get_no_calibration_and_suspect_scores_a_caution(predictions):

@@ -45,7 +45,7 @@ def test_a_value_stays_as_it_was_typed(value):
 )
 def test_a_switch_works_with_or_without_a_value(line, expected):
     flags = {name: value for name, value in parsed(line).items() if name not in ("file", "out")}
-    assert AuditOptions(**flags).worse_eye is expected
+    assert AuditOptions(**flags).unit == ("patient" if expected else "image")
 
 
 def test_a_flag_without_its_value_is_refused(capsys):
@@ -109,3 +109,13 @@ def test_a_switch_before_the_file_leaves_the_file(switch, command, tmp_path, cap
     (tmp_path / "s.yaml").write_text("methods: [plain]\nattributes: [group]\n")
     command("study", *switch, tmp_path / "s.yaml", "--out", tmp_path / "out")
     assert "still to do" in capsys.readouterr().out and not list(tmp_path.rglob("run.json"))
+
+
+def test_help_needs_no_torch():
+    script = """
+import sys
+from fas_monai import cli
+for name in cli.COMMANDS.keys() - {"adapt"}:
+    cli.load_command(name)
+assert "torch" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -24,7 +24,7 @@ from fas_monai.tables.patients import checked_patients, describe_patients, may_n
 from fas_monai.tables.reading import Table, column_key, may_name_files, read_table
 from fas_monai.tables.splits import default_split, find_split, names_a_split, read_split
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
-from fas_monai.tables.units import Units, by_worse_eye, read_units
+from fas_monai.tables.units import Units, read_units
 
 Predictions: TypeAlias = pd.DataFrame | str | Path
 EXCLUDED = "that the model was trained or tuned on, or that are copies", "of the same eye or patient as those"
@@ -255,8 +255,7 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems) -
         else read_units(table, options.unit, patient, options.eye, fields=options.fields)
     )
     if status is not None:
-        merged = by_worse_eye(people) if options.worse_eye and people is not None else units
-        left_out |= _exclusions(status == "excluded", merged)
+        left_out |= _exclusions(status == "excluded", units)
     notes = [describe_patients(patient, options.patient_pattern), describe_labels(labels, label)]
     notes += [f"The score is the sum of {listing(repr(column.name) for column in columns)}."] * (len(columns) > 1)
     if in_folds := table.find("fold") is not None and table.column("fold").nunique() > 1:

@@ -81,7 +81,7 @@ class Comparison:
             decisions=[positive_decision(model.threshold, model.decision) for model in self._options.of_each],
             options=self._options,
             sources=self._sources,
-            by_patient=everyone.patients < everyone.n or everyone.noun != "row" or self._options.worse_eye,
+            by_patient=everyone.patients < everyone.n or everyone.noun != "row",
             rows=list(self.table.itertuples()),
         )
 
@@ -104,7 +104,7 @@ def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Compari
     )
     cases, sources = pair((first, second), options), [first.source, second.source]
     del first, second
-    cases, counting = counted_cases(cases, options)
+    cases, counting = counted_cases(cases)
     with tqdm(total=options.replicates, desc="Resampling", mininterval=0.5) as bar:
         measured = measure(cases, options, bar.update)
     table = difference_table(*measured)

@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.audit.cases import Cases, OneClassError
-from fas_monai.audit.options import Options
 from fas_monai.audit.wording import count
 from fas_monai.core.errors import InputError
 from fas_monai.runs.decisions.visits import judge_units, needs_retake
 from fas_monai.stats.bootstrap import Threshold
 from fas_monai.stats.groups import UNKNOWN
 from fas_monai.tables.attributes import compact
-from fas_monai.tables.units import Units, by_worse_eye, refuse_nameless
+from fas_monai.tables.units import Units
 
 
 def _mixed(units: Units, codes: np.ndarray) -> np.ndarray:
@@ -51,34 +50,19 @@ def _merged(cases: Cases, units: Units) -> Cases:
     )
 
 
-def units_of(cases: Cases, options: Options) -> Units | None:
+def units_of(cases: Cases) -> Units | None:
     """How these usable cases are merged, if they are."""
-    if not len(cases.label):
+    if not len(cases.label) or cases.units is None or cases.patients is None:
         return None
-    if not options.worse_eye:
-        return None if cases.units is None or cases.patients is None else replace(cases.units, patient=cases.patient)
-    if cases.patients is None:
-        raise InputError("--worse_eye needs --patient, the column that says which rows are one patient's.")
-    refuse_nameless(cases.patients, "--worse_eye")
-    return by_worse_eye(cases.patients)
-
-
-def _merged_by_worse_eye(cases: Cases, units: Units) -> Cases:
-    for attribute in cases.attributes:
-        if len(mixed := _mixed(units, attribute.codes)):
-            raise InputError(
-                f"--worse_eye needs one '{attribute.name}' for each patient, "
-                f"and these have several: {cases.name_patients(mixed)}."
-            )
-    return _merged(cases, units)
+    return replace(cases.units, patient=cases.patient)
 
 
 def _about_the_units(cases: Cases, units: Units) -> Iterator[str]:
     yield f"The metrics count {count(units.codes.max() + 1, units.unit)}, from {count(len(units.codes), 'row')}."
     if units.eye_column is None and units.unit == "eye":
-        yield "No column names eyes, so each row counted as an eye of its own."
+        yield "No column of eyes was used, so each row counted as an eye of its own."
     elif units.eye_column is None:
-        yield "No column names eyes, so a patient could be cleared without images of both, unlike in deployment."
+        yield "No column of eyes was used, so a patient could be cleared without images of both, unlike in deployment."
     else:
         yield f"The column '{units.eye_column}' said which eye each row shows."
         if unknown := int((units.side == "").sum()):
@@ -93,7 +77,7 @@ def _about_the_units(cases: Cases, units: Units) -> Iterator[str]:
             yield f"'{attribute.name}' varies within {count(len(mixed), units.unit)}, whose group counted as unknown."
 
 
-def counted_cases(cases: Cases, options: Options) -> tuple[Cases, list[str]]:
+def counted_cases(cases: Cases) -> tuple[Cases, list[str]]:
     """The cases that the metrics count, and sentences on the rows that were left out or merged."""
     phrases, gone = [], np.zeros(len(cases.label), bool)
     for reason, rows in cases.left_out.items():
@@ -101,10 +85,7 @@ def counted_cases(cases: Cases, options: Options) -> tuple[Cases, list[str]]:
         gone |= rows
     notes = [f"Left out of every metric: {'; '.join(phrases)}."] if phrases else []
     total, cases = len(cases.label), replace(cases.take(cases.usable), left_out={})
-    units = units_of(cases, options)
-    if units and options.worse_eye:
-        cases = _merged_by_worse_eye(cases, units)
-    elif units:
+    if units := units_of(cases):
         notes += _about_the_units(cases, units)
         cases = replace(_merged(cases, units), noun=units.unit)
     for label, kind in enumerate(("negative", "positive")):

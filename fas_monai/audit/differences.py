@@ -65,19 +65,20 @@ def difference_table(a: Measured, b: Measured) -> pd.DataFrame:
 
 def _verdict(what: str, row: Any, judged: bool, margin: float) -> Conclusion:
     if np.isnan(row.difference):
-        return Conclusion("open", f"{what}: too few cases to tell.", "It needs both classes.")
+        return Conclusion("open", f"{what}: too few cases to tell.", "It needs both classes.", what)
     text = (
         f"It is {number(row.a)} for A and {number(row.b)} for B, a difference of {number(row.difference, '+')} "
         f"(95% CI {ends(row.ci_low, row.ci_high, '+')}; {p_is(row.p)}, Holm-adjusted {p_is(row.p_holm)})."
     )
     side = "higher" if row.difference > 0 else "lower"
     if row.p_holm < LEVEL:
-        return Conclusion("shown", f"{what}: B is {side}.", text)
+        return Conclusion("shown", f"{what}: B is {side}.", text, f"{what}: B is {side}")
     if row.p < LEVEL:
-        return Conclusion("open", f"{what}: B may be {side}, but among this many tests that could be chance.", text)
+        lead = f"{what}: B may be {side}, but among this many tests that could be chance."
+        return Conclusion("open", lead, text, what)
     if not judged or (bound := max(-row.ci_low, row.ci_high)) > margin:
-        return Conclusion("open", f"{what}: too few cases to tell.", text)
-    return Conclusion("bounded", f"{what}: no difference larger than {rounded_up(bound)}.", text)
+        return Conclusion("open", f"{what}: too few cases to tell.", text, what)
+    return Conclusion("bounded", f"{what}: no difference larger than {rounded_up(bound)}.", text, what)
 
 
 def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterator[Conclusion]:
@@ -91,11 +92,13 @@ def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterat
     against, along = -sign * best.difference, sign * worst.difference
     if against > 0 and (along <= 0 or (along < against / 4 and worst.p >= LEVEL)):
         moves = ("rose", "fell") if sign > 0 else ("fell", "rose")
+        subject = f"ES-AUC by {breakdown.name} {moves[0]} only because the best group {moves[1]}"
         yield Conclusion(
             "caution",
-            f"ES-AUC by {breakdown.name} {moves[0]} only because the best group {moves[1]}.",
+            f"{subject}.",
             f"The AUC of {best.group} went from {number(best.a)} to {number(best.b)}, and the worst group's from "
             f"{number(worst.a)} to {number(worst.b)}. That is no {'gain' if sign > 0 else 'loss'} for patients.",
+            subject,
         )
 
 
@@ -127,8 +130,7 @@ def comparison_verdict(findings: list[Conclusion]) -> Iterator[Conclusion]:
     yield findings[1]
     leads = {"shown": "Differences:", "caution": "Mind:", "bounded": "No difference that matters:"}
     for kind, lead in (leads | {"open": "Could not be judged:"}).items():
-        own = [finding for finding in findings[2:] if finding.kind == kind and not finding.lead.endswith(":")]
-        names = [f.lead.removesuffix(".") if kind in ("shown", "caution") else f.lead.rpartition(": ")[0] for f in own]
-        if names:
+        listed = [finding for finding in findings[2:] if finding.kind == kind and finding.subject]
+        if names := [finding.subject for finding in listed]:
             more = f"; and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-            yield Conclusion(own[0].kind, lead, f"{'; '.join(names[:_MOST_NAMED])}{more}.")
+            yield Conclusion(listed[0].kind, lead, f"{'; '.join(names[:_MOST_NAMED])}{more}.")

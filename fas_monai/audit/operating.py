@@ -70,8 +70,12 @@ class OperatingPoints:
         return {title: own for rule, title in RULES.items() if (own := self._of(rule))}
 
     @property
+    def title(self) -> str:
+        return f"Sensitivity {self.sensitivity:g}"
+
+    @property
     def verdict(self) -> Conclusion:
-        lead = f"Sensitivity {self.sensitivity:g}:"
+        lead = f"{self.title}:"
         if not self.points:
             return Conclusion("open", lead, f"no threshold can promise it, with {_shortfall(self.pooled)}.")
         overall, *groups = self._of("floor")

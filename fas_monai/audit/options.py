@@ -7,8 +7,23 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fas_monai.audit.wording import MARGIN
-from fas_monai.core.flags import About, Count, Flags, Replicates, Seed, Values
+from fas_monai.core.flags import (
+    About,
+    Count,
+    Encoding,
+    Flags,
+    KnownValues,
+    NegativeLabels,
+    PatientColumn,
+    PositiveLabels,
+    Replicates,
+    ResamplingSeed,
+    UngradableLabels,
+    UnknownValues,
+    Values,
+)
 from fas_monai.tables.patient_patterns import PatientPattern
+from fas_monai.tables.reading import NONE
 from fas_monai.tables.units import Unit
 
 NumberOrColumn = Annotated[float | str | None, Field(union_mode="left_to_right")]
@@ -25,9 +40,7 @@ class Options(Flags):
     groups: Annotated[
         Values, About("The attributes: columns (sex), columns cut into bands (age:40:60) or crosses (race+sex).")
     ]
-    patient: Annotated[
-        str | None, About("The column of patient ids, if its name does not say so. With none, each row is a patient.")
-    ] = None
+    patient: PatientColumn = None
     patient_pattern: Annotated[
         PatientPattern | None,
         About("A regular expression whose first group, in the image's file name, is the patient."),
@@ -38,11 +51,11 @@ class Options(Flags):
     decision: Annotated[
         str | None, About("In place of --threshold, a column of the model's own decisions, such as 1 and 0.")
     ] = None
-    positive: Annotated[Values, About("The labels that count as positive, if the labels are not 0 and 1.")] = []
-    negative: Annotated[Values, About("The labels that count as negative, if the positive ones leave several.")] = []
-    ungradable: Annotated[Values, About("More labels that mean ungradable. Their rows are left out and counted.")] = []
-    unknown: Annotated[Values, About("More values that mean an unknown group, beside an empty cell, NA and -1.")] = []
-    known: Annotated[Values, About("Values that are groups though they look unknown, such as NA.")] = []
+    positive: PositiveLabels = []
+    negative: NegativeLabels = []
+    ungradable: UngradableLabels = []
+    unknown: UnknownValues = []
+    known: KnownValues = []
     split: Annotated[
         Literal["train", "val", "test", "all"] | None,
         About("The rows to use: train, val, test or all. By default they are the test rows, if there is a split."),
@@ -59,16 +72,14 @@ class Options(Flags):
         Count | None,
         About("For --unit, how many gradable images clear an eye. By default one, or two beside a failed one."),
     ] = None
-    worse_eye: Annotated[bool, About("Score each patient once, by their highest score and label.")] = False
+    worse_eye: Annotated[bool, About("The same as --unit patient --eye none: the highest score and label.")] = False
     margin: Annotated[
         float, Field(gt=0, lt=1), About("The smallest gap that matters. An all-clear needs an interval within it.")
     ] = MARGIN
-    replicates: Annotated[Replicates, About("The number of random draws, from 20 to 100,000.")] = 2000
-    seed: Annotated[Seed, About("The seed of the random draws.")] = 0
+    replicates: Replicates = 2000
+    seed: ResamplingSeed = 0
     title: Annotated[str | None, About("The title of the report.")] = None
-    encoding: Annotated[str | None, About("The encoding of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")] = (
-        None
-    )
+    encoding: Encoding = None
 
     @model_validator(mode="after")
     def _one_way_to_count(self) -> Self:
@@ -78,6 +89,8 @@ class Options(Flags):
             raise ValueError("--decision and --threshold each say what is positive. Pass one of them.")
         if self.eye and self.worse_eye:
             raise ValueError("--worse_eye takes each row for an eye. To use --eye, pass --unit patient instead.")
+        if self.worse_eye:
+            self.unit, self.eye = "patient", NONE
         return self
 
 

@@ -78,8 +78,8 @@ def _options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any])
         own |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
     if given.get("patient") or given.get("patient_pattern"):  # These replace both of the runs' flags for patients.
         own |= {"patient": own.get("id") if given.get("patient_pattern") else None, "patient_pattern": None}
-    if given.get("worse_eye") and not given.get("unit"):
-        own |= {"unit": "image", "eye": None}
+    if given.get("worse_eye"):  # It says how to count, so the runs' flags for that give way.
+        own |= {"unit": "image", "eye": None, "fields": None}
     return given | {name: value for name, value in own.items() if given.get(name) is None}
 
 

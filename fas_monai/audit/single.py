@@ -87,6 +87,10 @@ class Audit:
         return replace(self, account=self.account.extended(notes, cautions))
 
     @property
+    def synthetic(self) -> bool:
+        return self._cases.synthetic
+
+    @property
     def by_patient(self) -> bool:
         return self._cases.patients is not None
 
@@ -186,7 +190,7 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
 
 def audit_cases(cases: Cases, options: AuditOptions, notes: Sequence[str], source: Path | None) -> Audit:
     """The audit of a table that has been read, with `notes` on how its rows were chosen."""
-    cases, counting = counted_cases(cases, options)
+    cases, counting = counted_cases(cases)
     # One order for any order of the file, so that the same seed gives the same draws.
     columns = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
     columns += [decided for decided in cases.decisions if decided is not None]

@@ -19,7 +19,7 @@ from fas_monai.audit.verdict import about_retakes, by_metric
 from fas_monai.audit.wording import Conclusion, count, number, with_interval
 from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.core.report_files import AUDIT_FILES, AUDIT_PLOTS
-from fas_monai.tables.status import SYNTHETIC, marked_synthetic
+from fas_monai.tables.status import marked_synthetic
 
 __all__ = ["ClassColumns", "View", "ViewsAudit", "audit_views"]
 
@@ -97,7 +97,7 @@ def _verdict(
     if unjudged:
         yield Conclusion("open", "Could not be judged:", f"{'; and '.join(unjudged)}.")
     if floor := parts[0].audit.floor:
-        yield replace(floor.verdict, lead=f"{floor.verdict.lead.removesuffix(':')} for {parts[0].view.title}:")
+        yield replace(floor.verdict, lead=f"{floor.title} for {parts[0].view.title}:")
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ def audit_views(
     notes += [f"The report has {count(len(parts), 'view')}. Each says which labels it counted."]
     tables = [(key, own.metrics) for key, own in audits.items()]
     if agreement:
-        rows = marked_synthetic(agreement.metrics) if f"{SYNTHETIC}." in cautions else agreement.metrics
+        rows = marked_synthetic(agreement.metrics) if parts[0].audit.synthetic else agreement.metrics
         tables.append((agreement.columns.key, rows))
     metrics = pd.concat([rows.assign(view=key)[["view", *rows]] for key, rows in tables], ignore_index=True)
     account = Account(list(_verdict(parts, lacking, agreement, first.margin)), cautions, notes, [])

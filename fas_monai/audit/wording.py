@@ -33,11 +33,15 @@ NAMES = {
 
 @dataclass(frozen=True)
 class Conclusion:
-    """`shown` is a gap or a difference, `bounded` one that is no larger than a stated size."""
+    """`shown` is a gap or a difference, `bounded` one that is no larger than a stated size.
+
+    `subject` stands for the conclusion in a verdict that lists several.
+    """
 
     kind: Literal["fact", "shown", "bounded", "open", "caution"]
     lead: str
     text: str
+    subject: str = ""
 
     def __str__(self) -> str:
         return f"{self.lead} {self.text}".strip()

@@ -23,7 +23,6 @@ def _path(value: Any) -> Path:
 
 ResolvedPath = Annotated[Path, BeforeValidator(_path)]
 Values = Annotated[list[str], BeforeValidator(split_option)]
-Replicates = Annotated[int, Field(ge=20, le=100_000)]
 Count = Annotated[int, Field(strict=True, ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -36,7 +35,7 @@ class About:
         help: whole sentences, for the tables of the docs.
         affects_model: whether another value trains another model, so that a run cannot continue with it.
         after_training: whether it acts only once the epochs are over, so that a run can continue with another value.
-        private: whether its value may name a place on this machine, so that an export leaves it out.
+        private: whether its value may hold a path of this machine, so that an export leaves it out.
         default: the default in words, where it is no single value.
     """
 
@@ -48,7 +47,35 @@ class About:
 
 
 # The flags that several commands share.
-Encoding = Annotated[str | None, About("The encoding of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")]
+Encoding = Annotated[
+    str | None, About("The encoding of a CSV file that is not UTF-8, UTF-16 or Windows-1252.", affects_model=False)
+]
+Device = Annotated[str | None, About("Where the network runs, such as cpu. By default CUDA, if there is one.")]
+PatientColumn = Annotated[
+    str | None,
+    About(
+        "The column of patient ids, if its name does not say so. With none, each row is a patient.",
+        default="Found by its name",
+    ),
+]
+PositiveLabels = Annotated[Values, About("The labels that count as positive, such as 2,3,4, if they are not 0 and 1.")]
+NegativeLabels = Annotated[Values, About("The labels that count as negative, if the positive ones leave several.")]
+UngradableLabels = Annotated[Values, About("More labels that mean ungradable. Their rows are left out and counted.")]
+UnknownValues = Annotated[Values, About("More values that mean an unknown group, beside an empty cell, NA and -1.")]
+KnownValues = Annotated[Values, About("Values that are groups though they look unknown, such as NA.")]
+Replicates = Annotated[
+    int,
+    Field(ge=20, le=100_000),
+    About("The number of bootstrap replicates and of permutations, from 20 to 100,000.", affects_model=False),
+]
+ResamplingSeed = Annotated[Seed, About("The seed of the bootstrap and of the permutations.")]
+
+
+def resolved_path(text: str) -> Path:
+    """For a command's arguments that are not in its options."""
+    if not text:
+        raise InputError("A path is needed, and an empty one was given.")
+    return _path(text)
 
 
 class Flags(BaseModel):
@@ -81,16 +108,18 @@ class Flags(BaseModel):
     @classmethod
     def as_keywords(cls, function: Callable[..., Result]) -> Callable[..., Result]:
         """Decorate a function so that its `**keywords` are these flags, in its signature and under its `Args:`."""
-        own = inspect.signature(function)
-        parameters = [parameter for parameter in own.parameters.values() if parameter.kind is not parameter.VAR_KEYWORD]
+        declared = inspect.signature(function)
+        parameters = [
+            parameter for parameter in declared.parameters.values() if parameter.kind is not parameter.VAR_KEYWORD
+        ]
         lines = [inspect.getdoc(function) or ""]
         for name, about in cls.about().items():
-            if name not in own.parameters:
+            if name not in declared.parameters:
                 field, absent = cls.model_fields[name], None if name in cls.found_elsewhere else inspect.Parameter.empty
                 default = absent if field.is_required() else field.get_default(call_default_factory=True)
                 parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
                 lines.append(f"    {name}: {about.help}")
-        signature = own.replace(parameters=parameters)
+        signature = declared.replace(parameters=parameters)
 
         @functools.wraps(function)
         def checked(*arguments: Any, **keywords: Any) -> Result:

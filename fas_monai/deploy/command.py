@@ -7,25 +7,13 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field
 
 from fas_monai.core.errors import InputError, require_extra
-from fas_monai.core.flags import Flags, ResolvedPath
+from fas_monai.deploy.options import DeployOptions
 from fas_monai.deploy.schema import SUPERSEDED
 
 _STACK = 32 * 2**20
 _PR_SET_PDEATHSIG = 1
-
-
-class Options(Flags):
-    bundle: ResolvedPath
-    input: ResolvedPath
-    out: ResolvedPath
-    threshold: Annotated[float, Field(ge=0, le=1)] | None
-    fields: Annotated[int, Field(ge=1)] | None
-    device: str | None
 
 
 def _raise_stack_limit() -> None:
@@ -36,21 +24,21 @@ def _raise_stack_limit() -> None:
         resource.setrlimit(resource.RLIMIT_STACK, (_STACK if hard < 0 else min(_STACK, hard), hard))
 
 
-def start(options: Options) -> None:
+def start(bundle: Path, out: Path, options: DeployOptions) -> None:
     require_extra("deploy", "fas-monai deploy, which runs on Linux,", "holoscan", "highdicom", "fpdf", "uharfbuzz")
     _raise_stack_limit()
     # The child must run this copy of the package, and nothing from the working directory.
     code = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); from {__name__} import _main; _main()"
-    child = [sys.executable, "-P", "-c", code, options.model_dump_json(), str(os.getpid())]
+    child = [sys.executable, "-P", "-c", code, options.model_dump_json(), str(os.getpid()), str(bundle), str(out)]
     if status := subprocess.run(child, env={"HOLOSCAN_LOG_LEVEL": "OFF", **os.environ}).returncode:
         sys.exit(status if status > 0 else f"Error: the application was stopped by signal {-status}.")
 
 
-def _run(options: Options) -> None:
+def _run(bundle: Path, out: Path, options: DeployOptions) -> None:
     from fas_monai.deploy import ExportedModel, ScreeningApplication
 
-    model = ExportedModel(options.bundle, options.threshold, options.device, options.fields)
-    application = ScreeningApplication(model, options.input, options.out)
+    model = ExportedModel(bundle, options.threshold, options.device, options.fields)
+    application = ScreeningApplication(model, options.input, out)
     application.run()
     rows = application.writer.rows
     if len(rows) < application.writer.file_count:
@@ -67,9 +55,7 @@ def _run(options: Options) -> None:
     else:
         print(f"A model of {task.name} has no rule for a referral, so the visits get no answer.")
     if deployment.superseded:
-        print(
-            f"Earlier reports that no longer hold: {deployment.superseded:,}. They are in {options.out / SUPERSEDED}."
-        )
+        print(f"Earlier reports that no longer hold: {deployment.superseded:,}. They are in {out / SUPERSEDED}.")
         print("If you sent them to an archive, send it the new reports too, which replace or withdraw them.")
     print(
         f"The results are in {' and '.join(map(str, filter(Path.exists, (deployment.results, deployment.referrals))))}"
@@ -86,7 +72,7 @@ def _end_with(parent: int) -> None:
 def _main() -> None:
     _end_with(int(sys.argv[2]))
     try:
-        _run(Options.model_validate_json(sys.argv[1]))
+        _run(Path(sys.argv[3]), Path(sys.argv[4]), DeployOptions.model_validate_json(sys.argv[1]))
     except (InputError, OSError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:

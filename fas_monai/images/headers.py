@@ -7,6 +7,7 @@ from pydicom import Dataset, uid
 from pydicom.sr.coding import Code
 
 from fas_monai.core.errors import InputError
+from fas_monai.core.eye_words import eye_of_laterality
 
 _WIDE_FIELD = (
     uid.WideFieldOphthalmicPhotographyStereographicProjectionImageStorage,
@@ -56,7 +57,6 @@ _EYE_WORDS = ("eye", "orbit", "head", "fund", "macul", "optic", "ocul", "retin",
 _BACK_PARTS = {"5665001": "retina", "68703001": "choroid", "67046006": "fovea", "81016008": "optic nerve head"}
 _ANGIOGRAPHY = re.compile(r"(?<![a-z])((F|IV)?FA|ICGA?)(?![a-z])|angio|fluorescein|indocyanin", re.IGNORECASE)
 _WIDEST_STANDARD_FIELD = 60  # degrees
-_EYES = {"L": "left", "R": "right", "B": "both"}
 
 
 def _anatomy(header: Dataset) -> Iterator[Dataset]:
@@ -97,7 +97,7 @@ def read_eye(header: Dataset) -> str:
     """Left, right or both. It is unknown if the header does not say, or says two things."""
     keywords = ("ImageLaterality", "FrameLaterality", "Laterality")
     stated = {str(level.get(keyword) or "").strip().upper() for level in _anatomy(header) for keyword in keywords}
-    eyes = {_EYES.get(letter, "unknown") for letter in stated - {""}}
+    eyes = {eye_of_laterality(letter) for letter in stated - {""}}
     return eyes.pop() if len(eyes) == 1 else "unknown"
 
 

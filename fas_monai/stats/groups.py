@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fas_monai.core.eye_words import PLAIN_SPELLINGS
 from fas_monai.core.text import as_text
 
 UNKNOWN = -1
@@ -20,8 +21,7 @@ MISSING = frozenset(
 _SPELLINGS = {
     "female": ("f", "woman", "women"),
     "male": ("m", "man", "men"),
-    "left": ("l", "os"),
-    "right": ("r", "od"),
+    **PLAIN_SPELLINGS,
     "yes": ("y",),
     "no": ("n",),
 }

@@ -6,19 +6,13 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.core.errors import InputError, Problems, listing
+from fas_monai.core.eye_words import NOT_ONE_EYE, SIDE_OF_WORD, SIDES
 from fas_monai.stats.groups import MISSING
 from fas_monai.tables.cells import folded, report_cells
 from fas_monai.tables.reading import NONE, Table, column_key, may_name_files
 
 _COLUMN = re.compile(r"(exam|image|which)?(eye|laterality|side)(side|laterality)?|odos|osod")
-# OS is Latin, OI Spanish, OE Portuguese and OG French. The right eye is OD in all four.
-_SPELLINGS = {
-    "left": ("left", "l", "le", "lt", "os", "oi", "oe", "og"),
-    "right": ("right", "r", "re", "rt", "od"),
-}
-_SIDES = {spelling: side for side, spellings in _SPELLINGS.items() for spelling in spellings}
-_NOT_ONE_EYE = MISSING | {"b", "both", "botheyes", "ou", "ao", "u"}
-_EYE_WORD = rf"(?<![a-z])({'|'.join(_SIDES)})(?:eye)?\d?(?![a-z])"
+_EYE_WORD = rf"(?<![a-z])({'|'.join(SIDE_OF_WORD)})(?:eye)?\d?(?![a-z])"
 
 
 def may_name_eyes(name: str) -> bool:
@@ -32,7 +26,7 @@ def side_of_column(name: str) -> str | None:
     ['left', 'right', 'left', None]
     """
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).casefold()
-    sides = {_SIDES[word] for word in re.findall(_EYE_WORD, words)} or {side for side in _SPELLINGS if side in words}
+    sides = {SIDE_OF_WORD[word] for word in re.findall(_EYE_WORD, words)} or {side for side in SIDES if side in words}
     return sides.pop() if len(sides) == 1 else None
 
 
@@ -42,7 +36,7 @@ def _keys(column: pd.Series) -> pd.Series:
 
 def sides_of_cells(column: pd.Series) -> pd.Series:
     """Each cell's `left` or `right`, or NaN if it is no word for an eye."""
-    return _keys(column).map(_SIDES)
+    return _keys(column).map(SIDE_OF_WORD)
 
 
 def _split_names(names: pd.Series) -> pd.DataFrame:
@@ -51,7 +45,7 @@ def _split_names(names: pd.Series) -> pd.DataFrame:
     parts = names.str.extract(f"^(.*){_EYE_WORD}(.*)$").set_axis(["before", "word", "after"], axis=1).fillna("")
     starts_with_id = parts["before"].str.contains(r"\d[^/]*$") & ~parts["after"].str.contains("/")
     rest = parts["before"].where(starts_with_id, parts["before"] + parts["after"])
-    return pd.DataFrame({"rest": rest, "side": parts["word"].map(_SIDES).fillna("")})
+    return pd.DataFrame({"rest": rest, "side": parts["word"].map(SIDE_OF_WORD).fillna("")})
 
 
 def fellow_eyes(names: pd.Series) -> list[str]:
@@ -72,8 +66,8 @@ def sides_in_names(names: pd.Series) -> np.ndarray | None:
 
 def _read_column(column: pd.Series, problems: Problems, flag: str) -> np.ndarray:
     keys = _keys(column)
-    known = ~(folded(column).isin(MISSING) | keys.isin(_NOT_ONE_EYE))
-    sides = keys.map(_SIDES)
+    known = ~(folded(column).isin(MISSING) | keys.isin(MISSING | NOT_ONE_EYE))
+    sides = keys.map(SIDE_OF_WORD)
     if sides.isna().all() and keys[known].nunique() == 2:  # Codes such as 1 and 2 tell the eyes apart too.
         return keys.where(known, "").to_numpy(str)
     if sides.isna().all() and (named := sides_in_names(column)) is not None:

@@ -122,7 +122,9 @@ class Layout:
                 table, layout.patient_column, "patient_column", layout._used, images, trains=trains
             )
         if stored and not (patient or self.patient_column) and (sign := sign_of_patients(table, layout._used, images)):
-            cautions.append(f"The run took each image for a patient, but {sign[0]}, which flatters the model.")
+            # A model card shows the cautions, and a file name may hold a patient's id.
+            evidence = "some file names look like two eyes of one patient" if sign[1] else sign[0]
+            cautions.append(f"The run took each image for a patient, but {evidence}, which flatters the model.")
         named = layout.split_column
         if stored and (named is None or named.casefold() == NONE):
             split = table.find("split") or find_split(table, None)

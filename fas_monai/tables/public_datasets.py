@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.core.errors import InputError, Problems, listing
+from fas_monai.core.eye_words import SIDES
 from fas_monai.core.text import as_text
 from fas_monai.stats.groups import fold
 from fas_monai.tables.columns import read_ids, read_labels, read_numbers
@@ -70,7 +71,7 @@ def odir(folder: Path, encoding: str | None = None) -> pd.DataFrame:
             "patient": read_ids(table.column("ID"), problems),
             "sex": table.column("Patient Sex"),
             "age": age.mask(age.index.isin(placeholder), ""),
-            "eye": names.str.lower().str.extract("(left|right)")[0],
+            "eye": names.str.lower().str.extract(f"({'|'.join(SIDES)})")[0],
             "eye_label": table.column("labels").str.contains("D").astype(int),
         }
     )

@@ -98,12 +98,7 @@ class Units:
         return np.where(self.varies(np.where(codes == UNKNOWN, np.nan, codes)), UNKNOWN, self.highest(codes))
 
 
-def by_worse_eye(patients: pd.Categorical) -> Units:
-    """`--worse_eye` is as `--unit patient`, with each row an eye."""
-    return Units("patient", patients.codes.astype(np.intp), np.full(len(patients), ""))
-
-
-def refuse_nameless(patients: pd.Categorical, flag: str) -> None:
+def _refuse_nameless(patients: pd.Categorical, flag: str) -> None:
     if nameless := [name for name in patients.categories if name and fold(name) in MISSING]:
         raise InputError(f"{flag} would take all the rows whose id is {nameless[0]!r} for one patient's. Fill it in.")
 
@@ -125,7 +120,7 @@ def read_units(
     side, column = read_sides(table, NONE if unit == "image" else eye, problems, images, eye_flag)
     problems.raise_any()
     if unit != "image":
-        refuse_nameless(patients, f"--unit {unit}")
+        _refuse_nameless(patients, f"--unit {unit}")
     if unit == "eye" and not eye and column is None and len(patients.categories) < rows:
         raise InputError(
             f"--unit eye needs to know which eye each row shows, and no column or file name of {table.source} says. "

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fas_monai.core.flags import About, Flags, Replicates, ResolvedPath, Seed, Values
+from fas_monai.core.flags import About, Encoding, Flags, Replicates, ResamplingSeed, ResolvedPath, Values
 
 
 class MonitorOptions(Flags):
@@ -27,11 +27,9 @@ class MonitorOptions(Flags):
     period: Annotated[
         Literal["month", "quarter", "year"], About("The step of the audit over time: month, quarter or year.")
     ] = "quarter"
-    encoding: Annotated[str | None, About("The encoding of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")] = (
-        None
-    )
-    replicates: Annotated[Replicates, About("The number of random draws in each audit.")] = 1000
-    seed: Annotated[Seed, About("The seed of the random draws.")] = 0
+    encoding: Encoding = None
+    replicates: Replicates = 1000
+    seed: ResamplingSeed = 0
 
     @model_validator(mode="after")
     def _has_its_table(self) -> Self:

@@ -6,8 +6,9 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
-from fas_monai.core.flags import About, Flags, ResolvedPath
+from fas_monai.core.flags import About, Device, Flags, ResolvedPath
 from fas_monai.core.text import split_option
+from fas_monai.deploy.options import FieldsPerEye, Threshold
 
 
 def _title(text: str) -> str:
@@ -71,17 +72,9 @@ class ServeOptions(Flags):
     forward: Annotated[
         Archive | None, PlainValidator(_archive), About("The archive that gets the reports, as AE@HOST:PORT.")
     ] = None
-    threshold: Annotated[
-        float | None,
-        Field(ge=0, le=1),
-        About("A probability at or above it is a positive decision. By default it is the model's own."),
-    ] = None
-    fields: Annotated[
-        int | None, Field(ge=1), About("How many gradable images clear an eye. By default it is the model's number.")
-    ] = None
-    device: Annotated[str | None, About("Where the network runs, such as cpu. By default CUDA, if there is one.")] = (
-        None
-    )
+    threshold: Threshold = None
+    fields: FieldsPerEye = None
+    device: Device = None
     wait: Annotated[
         float, Field(ge=0, le=86_400), About("The seconds without a new image after which a visit is answered.")
     ] = 30

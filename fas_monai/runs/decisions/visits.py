@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fas_monai.core.eye_words import SIDES
 from fas_monai.tables.units import Units
 
 ANSWERS = {1.0: "refer", 0.0: "no referral"}
@@ -47,9 +48,7 @@ def judge(patient: np.ndarray, side: np.ndarray, decision: np.ndarray, fields: i
     array([ 0., nan,  1.])
     """
     patients = int(patient.max(initial=-1)) + 1
-    left, right = (
-        judge_eyes(patient[side == name], decision[side == name], fields, patients) for name in ("left", "right")
-    )
+    left, right = (judge_eyes(patient[side == name], decision[side == name], fields, patients) for name in SIDES)
     is_referred = np.bincount(patient[decision == 1], minlength=patients) > 0
     return Judgement(np.where(is_referred, 1.0, np.maximum(left, right)), left, right)
 

@@ -2,7 +2,7 @@
 
 from fas_monai.training.settings.common import Settings, load_plugin_flag
 from fas_monai.training.settings.scoring import EvaluateSettings, InferenceSettings
-from fas_monai.training.settings.training import Finding, StatedFinding, TrainSettings
+from fas_monai.training.settings.training import TrainSettings
 
 SETTINGS: dict[str, type[Settings]] = {
     "train": TrainSettings,
@@ -13,9 +13,7 @@ SETTINGS: dict[str, type[Settings]] = {
 __all__ = [
     "SETTINGS",
     "EvaluateSettings",
-    "Finding",
     "InferenceSettings",
-    "StatedFinding",
     "TrainSettings",
     "load_plugin_flag",
 ]

@@ -5,7 +5,21 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fas_monai.core.flags import About, Count, Flags, Replicates, ResolvedPath, Values
+from fas_monai.core.flags import (
+    About,
+    Count,
+    Encoding,
+    Flags,
+    KnownValues,
+    NegativeLabels,
+    PatientColumn,
+    PositiveLabels,
+    Replicates,
+    ResolvedPath,
+    UngradableLabels,
+    UnknownValues,
+    Values,
+)
 from fas_monai.core.text import split_option
 from fas_monai.methods import load_plugins
 from fas_monai.tables.manifest import Layout
@@ -42,9 +56,7 @@ class Settings(Flags):
     dataset_dir: Annotated[
         ResolvedPath | None, About("Where the images' paths start.", default="The manifest's folder", **OF_THE_MACHINE)
     ] = None
-    encoding: Annotated[
-        str | None, About("The manifest's, if it is not UTF-8, UTF-16 or Windows-1252.", affects_model=False)
-    ] = None
+    encoding: Encoding = None
     image_column: Annotated[Columns, About("The column of paths, or one for each eye.", default="`image`")] = None
     batch_size: Annotated[Count, About("The images in a batch, for each process.")]
     num_workers: Annotated[
@@ -59,9 +71,7 @@ class LabelledSettings(Settings):
     label_column: Annotated[
         Columns, About("The column of labels, or one for each eye, or one for each finding.", default="`label`")
     ] = None
-    patient_column: Annotated[
-        str | None, About("The column of patient ids. With `none`, each row is a patient.", default="Found by its name")
-    ] = None
+    patient_column: PatientColumn = None
     patient_pattern: Annotated[
         Annotated[PatientPattern, BeforeValidator(_with_hashes)] | None,
         About("A [regular expression](data.md#patients) whose first group, in an image's file name, is the patient."),
@@ -71,11 +81,11 @@ class LabelledSettings(Settings):
         About("The column of train, val and test, or `none` for a new split.", default="Found by its values"),
     ] = None
     attribute: Annotated[Values, About("The groups, such as `sex`, `age:50:65` or `race+sex`.")] = Field([])
-    positive: Annotated[Values, About("The labels that count as positive, such as `2,3,4`.")] = Field([])
-    negative: Annotated[Values, About("The labels that count as negative, if `--positive` leaves several.")] = Field([])
-    ungradable: Annotated[Values, About("More labels that mean ungradable. Their rows are left out.")] = Field([])
-    unknown: Annotated[Values, About("More values that mean an unknown group.")] = Field([])
-    known: Annotated[Values, About("Values that are groups though they look unknown, such as `NA`.")] = Field([])
+    positive: PositiveLabels = Field([])
+    negative: NegativeLabels = Field([])
+    ungradable: UngradableLabels = Field([])
+    unknown: UnknownValues = Field([])
+    known: KnownValues = Field([])
     eye_column: Annotated[
         str | None,
         About(
@@ -84,7 +94,7 @@ class LabelledSettings(Settings):
             after_training=True,
         ),
     ] = None
-    replicates: Annotated[Replicates, About("The bootstrap replicates of the audit.", affects_model=False)] = 2000
+    replicates: Replicates = 2000
 
     def layout(self) -> Layout:
         return Layout.of(dict(self))

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from fas_monai.core.errors import InputError, listing
 from fas_monai.core.flags import About, Count, ResolvedPath, Seed, Values
@@ -14,6 +14,7 @@ from fas_monai.images.kinds.base import ImageKind
 from fas_monai.methods import METHODS, Method, method_flags
 from fas_monai.networks.classifier import Design
 from fas_monai.networks.names import resolve
+from fas_monai.runs.finding import Finding, StatedFinding
 from fas_monai.runs.migrations.records import with_image_kind
 from fas_monai.tables.tasks import REFERRING_TASKS, TASKS
 from fas_monai.tables.units import Unit
@@ -22,25 +23,7 @@ from fas_monai.training.settings.common import OF_THE_MACHINE, LabelledSettings,
 MAX_INPUT_VOXELS = 512**3
 
 
-def _finding(value: Any) -> Any:
-    if value is None or isinstance(value, dict):
-        return value
-    return dict(zip(("name", "code", "scheme"), split_option(value), strict=False))
-
-
 Share = Annotated[float, Field(gt=0, le=1)]
-
-
-class Finding(BaseModel):
-    """The disease that the positive label stands for."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True, extra="forbid")
-    name: str
-    code: str | None = None
-    scheme: str = "SCT"
-
-
-StatedFinding = Annotated[Finding | None, BeforeValidator(_finding)]
 
 
 class TrainSettings(LabelledSettings):

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fas_monai.core.flags import About, Count, ResolvedPath, Seed
+from fas_monai.core.flags import About, Count, Device, ResolvedPath, Seed
 from fas_monai.tables.units import Unit
 from fas_monai.training.settings.common import LabelledSettings
 
@@ -29,9 +29,7 @@ class AdaptOptions(LabelledSettings):
         Unit | None, About("What the threshold and the report count: image, eye or patient. By default the model's.")
     ] = None
     seed: Annotated[Seed, About("The seed of the folds.")] = 0
-    device: Annotated[str | None, About("Where the network runs, such as cpu. By default CUDA, if there is one.")] = (
-        None
-    )
+    device: Device = None
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:

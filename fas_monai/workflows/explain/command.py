@@ -38,7 +38,7 @@ def _counted_factors(
 ) -> tuple[dict[str, Attribute], list[str]]:
     """The factors that are not derived from the score, by spec and with a level for each counted case, and notes."""
     rows, cases, kept, notes = cases.usable, cases.take(cases.usable), {}, list[str]()
-    units = units_of(cases, options)
+    units = units_of(cases)
     for spec, factor in factors.items():
         notes += factor.remarks
         factor = compact(factor.codes[rows], factor.names, factor.name)
@@ -83,7 +83,7 @@ def read_evidence(file: Predictions, options: ExplainOptions) -> tuple[Evidence,
     cases = read_cases(table, options.score, options, problems)
     by = dict(zip(distinct_specs(table, options.by), factors, strict=True))
     groups = zip(distinct_specs(table, options.groups), cases.attributes, strict=True)
-    counted, counting = counted_cases(cases, options)
+    counted, counting = counted_cases(cases)
     by, remarks = _counted_factors(table, by, cases, options)
     table_rows, specs = np.flatnonzero(cases.usable), {column.name: spec for spec, column in (*by.items(), *groups)}
     cases, notes = counted, [*notes, *cases.notes, *counting, *remarks]
@@ -95,7 +95,7 @@ def read_evidence(file: Predictions, options: ExplainOptions) -> tuple[Evidence,
     order = np.lexsort([*keys, *(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores])
     factors = [replace(factor, codes=factor.codes[order]) for factor in by.values()]
     evidence = Evidence(cases.take(order), factors, options.replicates, options.seed, specs=specs)
-    is_by_image = options.unit == "image" and not options.worse_eye
+    is_by_image = options.unit == "image"
     return evidence, table_rows[order] if is_by_image else None, list(dict.fromkeys(notes))
 
 

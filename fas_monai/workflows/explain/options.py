@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fas_monai.audit.options import Options
-from fas_monai.core.flags import About, ResolvedPath, Values
+from fas_monai.core.flags import About, Device, ResolvedPath, Values
 
 
 class ExplainOptions(Options):
@@ -23,6 +23,4 @@ class ExplainOptions(Options):
     dataset_dir: Annotated[
         ResolvedPath | None, About("Where the run's image paths start, if the images have moved.")
     ] = None
-    device: Annotated[str | None, About("Where the network runs, such as cpu. By default CUDA, if there is one.")] = (
-        None
-    )
+    device: Device = None

@@ -130,7 +130,7 @@ def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[st
         equity={name: [_figure(metrics, name, "", metric) for metric in _OF_ATTRIBUTES] for name in attributes},
         brier=_figure(metrics, "", "", "brier") if shown[0, -1] else _HIDDEN,
         has_patients=manifest.patients is not None,
-        cautions=[re.sub(r", but .*,", ",", text) for text in manifest.cautions],  # Its example may be an id.
+        cautions=manifest.cautions,
         outcome=Outcome.of(record),
         tested=int(splits[-1].sum()),
         refused=0 if status is None else np.count_nonzero(status == "refused"),

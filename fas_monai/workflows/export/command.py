@@ -5,25 +5,24 @@ import shutil
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from fas_monai.core.components import is_local_file, targets, without
 from fas_monai.core.errors import InputError, require_extra
 from fas_monai.core.files import json_text, new_folder, sha256
-from fas_monai.core.flags import Flags, ResolvedPath, Values
 from fas_monai.core.shipped import shipped_bundle
 from fas_monai.core.tensors import save_tensors
 from fas_monai.runs import RunFolder, TrainedModel
+from fas_monai.runs.finding import Finding
 from fas_monai.runs.outcome import Outcome, label_of
 from fas_monai.runs.record import ExportRecord, RunRecord
 from fas_monai.runs.trained import has_standard_preprocessing
-from fas_monai.training.settings import Finding, StatedFinding, TrainSettings
+from fas_monai.training.settings import TrainSettings
 from fas_monai.workflows.export.app import write_app
 from fas_monai.workflows.export.card import model_card
 from fas_monai.workflows.export.configs import exported_config, operator_config
 from fas_monai.workflows.export.formats import write_onnx, write_torchscript
+from fas_monai.workflows.export.options import ExportOptions
 from fas_monai.workflows.export.reference import reference_of
 
 _PRIVATE = [name for name, about in TrainSettings.about().items() if about.private]
@@ -47,18 +46,8 @@ _KEPT = (
 )
 
 
-class Options(Flags):
-    run: ResolvedPath
-    out: ResolvedPath
-    onnx: bool
-    groups: Values
-    finding: StatedFinding = None
-    name: Annotated[str, Field(pattern=r"^[\w .+-]{1,64}$")] | None
-    version: Annotated[str, Field(pattern=r"^\d{1,6}\.\d{1,6}\.\d{1,6}$")]
-
-
 def _record(trained: TrainedModel, finding: Finding | None) -> RunRecord:
-    """The run's record, without all that could name a patient or a place on this machine."""
+    """The run's record, without all that could name a patient or a path of this machine."""
     settings: dict[str, Any] = trained.settings | dict.fromkeys(_PRIVATE)
     if Path(settings["backbone"]).is_absolute() or settings["backbone"].startswith((".", "~")):
         settings["backbone"] = f"local/{trained.design.config['model_type']}"  # type: ignore[index]
@@ -122,8 +111,8 @@ def _write_configs(template: Path, folder: Path, metadata: dict[str, Any], expor
         (folder / f"{name}.json").write_text(json_text(exported_config(name, exported)), encoding="utf-8")
 
 
-def export_run(options: Options) -> None:
-    trained = TrainedModel(options.run)
+def export_run(run: Path, out: Path, options: ExportOptions) -> None:
+    trained = TrainedModel(run)
     trained.require_finished()
     if trained.record.wraps_network:
         raise InputError(
@@ -133,10 +122,10 @@ def export_run(options: Options) -> None:
     if without(trained.preprocessing, lambda _, value: is_local_file(value)) != trained.preprocessing:
         raise InputError("The run's 'preprocessing' reads a file of this machine, which an export could not hold.")
     if trained.record.export:
-        raise InputError(f"{options.run} is an exported bundle already.")
+        raise InputError(f"{run} is an exported bundle already.")
     if options.onnx:
         require_extra("onnx", "--onnx", "onnx", "onnxscript", "onnxruntime")
-    with new_folder(options.out) as folder:
+    with new_folder(out) as folder:
         network, record, bundle = trained.predictor().network, _record(trained, options.finding), RunFolder(folder)
         settings, shape = record.settings, record.input_shape
         save_tensors({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, bundle.model)
@@ -162,6 +151,6 @@ def export_run(options: Options) -> None:
     for kind, error in errors.items():
         print(f"The {kind} model is within {error:.1e} of the trained one.")
     modules = {name.partition(".")[0] for name in targets([record.network, record.preprocessing])}
-    if own := sorted(modules - {"fas_monai", "monai", "timm", "torch", "torchvision"}):
-        print(f"Wherever the model is used, these modules of yours must be installed: {', '.join(own)}.")
-    print(f"The bundle is {options.out}. Complete its model card, docs/README.md, where it says 'not recorded'.")
+    if user_modules := sorted(modules - {"fas_monai", "monai", "timm", "torch", "torchvision"}):
+        print(f"Wherever the model is used, these modules of yours must be installed: {', '.join(user_modules)}.")
+    print(f"The bundle is {out}. Complete its model card, docs/README.md, where it says 'not recorded'.")

@@ -1,33 +1,24 @@
 """`fas-monai study`, from the file to the report."""
 
 import logging
-from typing import Annotated
+from pathlib import Path
 
 import pandas as pd
-from pydantic import Field
 
 from fas_monai.audit.folder import check_folder
 from fas_monai.core.errors import InputError, require_extra
 from fas_monai.core.files import locked
-from fas_monai.core.flags import Flags, ResolvedPath
 from fas_monai.core.report_files import REPORT
 from fas_monai.runs import RunFolder
 from fas_monai.workflows.study.gallery import Gallery
 from fas_monai.workflows.study.grid import Grid
 from fas_monai.workflows.study.launch import devices_for, launch
+from fas_monai.workflows.study.options import StudyOptions
 from fas_monai.workflows.study.report import STUDY_FILES, write_study
 from fas_monai.workflows.study.results import Results
 from fas_monai.workflows.study.spec import read_study
 
 logger = logging.getLogger(__name__)
-
-
-class Options(Flags):
-    file: ResolvedPath
-    out: ResolvedPath
-    data: ResolvedPath | None
-    workers: Annotated[int, Field(ge=1, le=256)] | None
-    dry_run: bool
 
 
 def _listing(grid: Grid) -> str:
@@ -40,12 +31,12 @@ def _listing(grid: Grid) -> str:
     return pd.DataFrame(rows).drop(columns="view").to_string(index=False)
 
 
-def run_study(options: Options) -> None:
-    study, out = read_study(options.file), options.out
+def run_study(file: Path, out: Path, options: StudyOptions) -> None:
+    study = read_study(file)
     if study.umap:
         require_extra("study", "The UMAP plot, unless the study says 'umap: false',", "umap")
-    grid = Grid(study, options.data or options.file.parent, out)
-    check_folder(out, STUDY_FILES, [options.file, *(run.settings.manifest for run in grid.runs.values())])
+    grid = Grid(study, options.data or file.parent, out)
+    check_folder(out, STUDY_FILES, [file, *(run.settings.manifest for run in grid.runs.values())])
     if RunFolder(out).record.exists():
         raise InputError(f"{out} holds a training run: pass another --out.")
     Gallery(out)  # It refuses a user's file now, and not after the training.

@@ -13,6 +13,7 @@ from fas_monai.tables.attributes import group_key
 from fas_monai.workflows.study.results import Results
 
 _GAINS = ("higher", "may be higher")
+_LOSSES = ("lower", "may be lower")
 
 
 def _change(row: Any) -> str:
@@ -95,7 +96,7 @@ def withheld_findings(results: Results) -> Iterator[Conclusion]:
 
 def method_findings(comparisons: pd.DataFrame) -> Iterator[Conclusion]:
     for (backbone, attribute), rows in comparisons.groupby(["backbone", "attribute"], sort=False):
-        shown = rows[rows["verdict"].str.endswith(("higher", "lower"))]
+        shown = rows[rows["verdict"].isin([*_GAINS, *_LOSSES])]
         for method, own in shown.groupby("method", sort=False):
             text = "; ".join(f"{_figure(row)} {_change(row)}" for row in own.itertuples())
             kind: Any = "shown" if own["verdict"].isin(["higher", "lower"]).any() else "open"

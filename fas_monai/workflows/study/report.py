@@ -122,7 +122,7 @@ def write_study(results: Results, out: Path) -> str:
             sections.add(attribute, view, own)
     page = render(
         "workflows/study/study.html",
-        options={"title": study.title, "replicates": study.replicates, "seed": 0, "worse_eye": False},
+        options={"title": study.title, "replicates": study.replicates, "seed": 0},
         by_patient=all(seeds[min(seeds)].cases.patients is not None for seeds in results.test.values()),
         study=study,
         tested_on=_tested_on(study),

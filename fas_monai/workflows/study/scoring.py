@@ -64,7 +64,7 @@ class Scored:
     @cached_property
     def units(self) -> Cases:
         """The images, eyes or patients as the audit counts them, with the ungradable ones."""
-        return counted_cases(self.table, self.options)[0]
+        return counted_cases(self.table)[0]
 
     @cached_property
     def cases(self) -> Cases:

@@ -1,0 +1,25 @@
+"""The flags of `fas-monai deploy`, and those that `serve` shares with it."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fas_monai.core.flags import About, Device, Flags, ResolvedPath
+
+Threshold = Annotated[
+    float | None,
+    Field(ge=0, le=1),
+    About("A probability at or above it is a positive decision. By default it is the model's own."),
+]
+FieldsPerEye = Annotated[
+    int | None, Field(ge=1), About("How many gradable images clear an eye. By default it is the model's number.")
+]
+
+
+class DeployOptions(Flags):
+    input: Annotated[
+        ResolvedPath, About("The folder of DICOM files, at any depth and with any names. It is never changed.")
+    ]
+    threshold: Threshold = None
+    fields: FieldsPerEye = None
+    device: Device = None
