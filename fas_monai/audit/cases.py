@@ -86,9 +86,13 @@ class Cases:
             scores=[score[rows] for score in self.scores],
             label=self.label[rows],
             patients=None if self.patients is None else self.patients[rows].remove_unused_categories(),
-            attributes=[compact(own.codes[rows], own.names, own.name, own.remarks) for own in self.attributes],
+            attributes=[
+                compact(column.codes[rows], column.names, column.name, column.remarks) for column in self.attributes
+            ],
             left_out={reason: marked[rows] for reason, marked in self.left_out.items()},
-            thresholds=[own[rows] if isinstance(own, np.ndarray) else own for own in self.thresholds],
+            thresholds=[
+                threshold[rows] if isinstance(threshold, np.ndarray) else threshold for threshold in self.thresholds
+            ],
             units=self.units and self.units.take(rows),
             decisions=[None if decided is None else decided[rows] for decided in self.decisions],
             incomplete=None if self.incomplete is None else self.incomplete[rows],
@@ -268,7 +272,7 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems) -
         left_out,
         has_status=status is not None,
         synthetic=is_synthetic(table),
-        notes=tuple(dict.fromkeys([*notes, *(remark for own in attributes for remark in own.remarks)])),
+        notes=tuple(dict.fromkeys([*notes, *(remark for attribute in attributes for remark in attribute.remarks)])),
         thresholds=[threshold],
         units=units,
         in_folds=in_folds,

@@ -51,23 +51,28 @@ class ClassReport:
         return self.groups["", ""]
 
     @staticmethod
-    def remark(own: Agreement) -> str:
-        if np.isnan(own.kappa.value):
+    def remark(measured: Agreement) -> str:
+        if np.isnan(measured.kappa.value):
             return "undefined: the true classes are all one"
-        if np.isnan(own.kappa.low):
+        if np.isnan(measured.kappa.low):
             return "no interval: every replicate gives the same kappa"
-        return "too small to judge" * (own.patients < FEWEST_PATIENTS)
+        return "too small to judge" * (measured.patients < FEWEST_PATIENTS)
 
     @property
     def metrics(self) -> pd.DataFrame:
         names, rows = self.columns.names, []
-        for key, own in self.groups.items():
+        for key, measured in self.groups.items():
             values = [
-                (self.columns.kappa.replace(" ", "_"), own.kappa, self.remark(own)),
-                ("accuracy", own.accuracy, "too small to judge" * (own.patients < FEWEST_PATIENTS)),
-                *((f"confusion:{names[i]}:{names[j]}", Estimate(n), "") for (i, j), n in np.ndenumerate(own.confusion)),
+                (self.columns.kappa.replace(" ", "_"), measured.kappa, self.remark(measured)),
+                ("accuracy", measured.accuracy, "too small to judge" * (measured.patients < FEWEST_PATIENTS)),
+                *(
+                    (f"confusion:{names[i]}:{names[j]}", Estimate(n), "")
+                    for (i, j), n in np.ndenumerate(measured.confusion)
+                ),
             ]
-            rows += [(*key, name, *astuple(value), own.confusion.sum(), None, note) for name, value, note in values]
+            rows += [
+                (*key, name, *astuple(value), measured.confusion.sum(), None, note) for name, value, note in values
+            ]
         return pd.DataFrame(rows, columns=COLUMNS).astype({"positives": "Int64"})
 
 
@@ -88,9 +93,9 @@ def report_classes(table: Table, columns: ClassColumns, options: Options) -> Cla
     # One order for any order of the file, so that the same seed gives the same draws.
     patient = np.unique(patient, return_inverse=True)[1] if name else np.lexsort([*codes, true, predicted]).argsort()
     subsets = {("", ""): np.arange(len(true))}
-    for attribute, own in zip(attributes, codes, strict=True):
+    for attribute, group_codes in zip(attributes, codes, strict=True):
         for code, group in (*enumerate(attribute.names), (UNKNOWN, "unknown")):
-            if len(rows := np.flatnonzero(own == code)):
+            if len(rows := np.flatnonzero(group_codes == code)):
                 subsets[attribute.name, group] = rows
     found = agreements(
         true,

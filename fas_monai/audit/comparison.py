@@ -99,8 +99,10 @@ def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Compari
     if len({model.threshold is None and not model.decision for model in options.of_each}) > 1:
         raise InputError("--threshold_b and --decision_b need --threshold or --decision, which is A's.")
     (first, notes), (second, _) = (
-        rows_of_split(open_table(run.predictions if run else data, name, own, own.id, own.score), own.score, own)
-        for run, data, name, own in zip(runs, (a, b), ("Table A", "Table B"), options.of_each, strict=True)
+        rows_of_split(
+            open_table(run.predictions if run else data, name, model, model.id, model.score), model.score, model
+        )
+        for run, data, name, model in zip(runs, (a, b), ("Table A", "Table B"), options.of_each, strict=True)
     )
     cases, sources = pair((first, second), options), [first.source, second.source]
     del first, second
@@ -110,8 +112,8 @@ def compare_predictions(a: Predictions, b: Predictions, **given: Any) -> Compari
     table = difference_table(*measured)
     synthetic = cases.synthetic or any(run.synthetic for run in runs if run)
     doubts = [*[f"{SYNTHETIC}."] * synthetic, *(caution for run in runs if run for caution in run.cautions)]
-    for own, whose in zip(measured, ("A's", "B's"), strict=True):
-        doubts += cautions(own, options.replicates, whose)
+    for of_model, whose in zip(measured, ("A's", "B's"), strict=True):
+        doubts += cautions(of_model, options.replicates, whose)
     if np.array_equal(cases.scores[0], cases.scores[1], equal_nan=True):
         doubts.append("A and B have the same scores.")
     notes += [*cases.notes, *counting, *about_the_rows(measured[0])]

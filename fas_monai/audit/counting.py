@@ -45,7 +45,10 @@ def _merged(cases: Cases, units: Units) -> Cases:
         incomplete=needs_retake(units, cases.scores[0]),
         label=label,
         patients=pd.Categorical.from_codes(units.patients(), cases.patients.categories),
-        attributes=[compact(units.groups(own.codes), own.names, own.name, own.remarks) for own in cases.attributes],
+        attributes=[
+            compact(units.groups(column.codes), column.names, column.name, column.remarks)
+            for column in cases.attributes
+        ],
         units=None,
     )
 

@@ -42,9 +42,14 @@ class Chance:
 
 
 def chance_of(
-    cases: Cases, place: int, breakdown: Breakdown, replicates: int, seed: int, progress: Callable[[int], object]
+    cases: Cases,
+    attribute_index: int,
+    breakdown: Breakdown,
+    replicates: int,
+    seed: int,
+    progress: Callable[[int], object],
 ) -> Chance:
-    codes, patient = cases.attributes[place].codes, cases.patient
+    codes, patient = cases.attributes[attribute_index].codes, cases.patient
     defined = [int(codes[group.rows[0]]) for group in breakdown.having("auc")]
     why_not = ""
     if len(mixed := varies_within(codes, patient)):

@@ -115,8 +115,8 @@ def audit_findings(
         text += f" and specificity is {figures['specificity']}."
     yield Conclusion("fact", "Overall:", text)
     adjusted = holm(np.array([chance.estimate.p for chance in chances]))
-    for breakdown, own, chance, p_holm in zip(measured.breakdowns, gaps, chances, adjusted, strict=True):
-        yield from map(Gap.finding, own)
+    for breakdown, attribute_gaps, chance, p_holm in zip(measured.breakdowns, gaps, chances, adjusted, strict=True):
+        yield from map(Gap.finding, attribute_gaps)
         yield from _against_chance(breakdown, everyone, chance, p_holm)
         yield from _too_small(breakdown, everyone, margin)
         for rows in breakdown.unknown:

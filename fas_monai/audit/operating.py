@@ -67,7 +67,7 @@ class OperatingPoints:
 
     @property
     def tables(self) -> dict[str, list[Point]]:
-        return {title: own for rule, title in RULES.items() if (own := self._of(rule))}
+        return {title: points for rule, title in RULES.items() if (points := self._of(rule))}
 
     @property
     def title(self) -> str:
@@ -106,8 +106,8 @@ class OperatingPoints:
     def metrics(self) -> pd.DataFrame:
         rows = []
         for point in self.points:
-            own = {} if point.threshold is None else {"threshold": Estimate(point.threshold)}
-            for name, estimate in (own | point.estimates).items():
+            threshold = {} if point.threshold is None else {"threshold": Estimate(point.threshold)}
+            for name, estimate in (threshold | point.estimates).items():
                 subset, lacking = point.subset, "positive" if name == "sensitivity" else "negative"
                 note = f"undefined: no {lacking} cases" if np.isnan(estimate.value) else point.note
                 key = point.attribute, subset.name, f"{point.rule}_{name}"
@@ -161,8 +161,8 @@ def operating_points(
     for breakdown, floor in pairs:
         thresholds = np.full(len(score), common)
         for group in breakdown.groups:
-            if (own := floor.groups[group.name].threshold) is not None:
-                thresholds[group.rows] = own
+            if (group_threshold := floor.groups[group.name].threshold) is not None:
+                thresholds[group.rows] = group_threshold
         plans += [("own", breakdown.name, s, thresholds) for s in (everyone, *breakdown.groups, *breakdown.unknown)]
     retakes = False if cases.incomplete is None else cases.incomplete
     shares = [

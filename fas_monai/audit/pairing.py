@@ -31,17 +31,21 @@ def _group_names(attribute: Attribute) -> np.ndarray:
 def pair(tables: tuple[Table, Table], options: CompareOptions) -> Cases:
     """The rows in the order of their ids. All but the scores and the thresholds must agree."""
     id_column = options.id
-    (ids, a), (ids_b, b) = (_sorted_by_id(t, id_column, own) for t, own in zip(tables, options.of_each, strict=True))
+    (ids, a), (ids_b, b) = (
+        _sorted_by_id(t, id_column, model) for t, model in zip(tables, options.of_each, strict=True)
+    )
     if not ids.equals(ids_b):
         alone = zip(tables, (ids.difference(ids_b), ids_b.difference(ids)), strict=True)
-        lines = [f"  only {table.source} has {listing(map(repr, own))}" for table, own in alone if len(own)]
+        lines = [
+            f"  only {table.source} has {listing(map(repr, unmatched))}" for table, unmatched in alone if len(unmatched)
+        ]
         advice = "Two models can be compared only on the same cases. Runs need one split: train B on A's split.csv."
         raise InputError("\n".join([f"The values of '{id_column}' do not match:", *lines, advice]))
     differs = {options.label: a.label != b.label}
     differs |= {x.name: _group_names(x) != _group_names(y) for x, y in zip(a.attributes, b.attributes, strict=True)}
     if a.patients is not None and b.patients is not None:
         differs[options.patient or "patient"] = np.asarray(a.patients) != np.asarray(b.patients)
-    eyes = [own.units for own in (a, b) if own.units and own.units.eye_column]
+    eyes = [model_cases.units for model_cases in (a, b) if model_cases.units and model_cases.units.eye_column]
     if len(eyes) == 2:
         differs[str(eyes[0].eye_column)] = eyes[0].side != eyes[1].side
     named = b if a.patients is None else a

@@ -67,8 +67,8 @@ def _panels(
     figure = new_figure(4 * columns, 3.8 * rows, fitted=False)
     margins = {"left": 0.15 / columns, "right": 0.98, "bottom": 0.13 / rows, "top": 1 - 0.08 / rows}
     grid = figure.add_gridspec(rows, columns, wspace=0.22, hspace=0.28, **margins)
-    for place, (name, groups) in enumerate(shown):
-        axes = figure.add_subplot(grid[place])
+    for index, (name, groups) in enumerate(shown):
+        axes = figure.add_subplot(grid[index])
         largest = {group.name for group in sorted(groups, key=lambda group: -group.n)[:MOST_CURVES]}
         groups = [group for group in groups if group.name in largest]
         for i, group in enumerate(groups):

@@ -60,27 +60,27 @@ def read_run(source: Any) -> StoredRun | None:
 def _options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, and the runs' own for the others."""
     runs = [run.options for run in (a, b) if run]
-    own = {name: value for options in reversed(runs) for name, value in options.items() if name not in RULE_FLAGS}
+    stored = {name: value for options in reversed(runs) for name, value in options.items() if name not in RULE_FLAGS}
     if a and b:
         meanings = {(fold(run["label"]), *sorted(map(fold, run["positive"]))) for run in runs}
         if len(meanings) > 1 and not given.get("label"):
             raise InputError("The two runs were trained on different labels. Name one with --label and --positive.")
         for name in ("groups", "negative", "ungradable"):
-            own[name] = list(dict.fromkeys(runs[0][name] + runs[1][name]))
+            stored[name] = list(dict.fromkeys(runs[0][name] + runs[1][name]))
     # The runs' rules belong to the runs' score.
     keeps_rule = all(given.get(name) is None for name in RULE_FLAGS)
-    if a and b and keeps_rule and fold(given.get("score") or own["score"]) == fold(own["score"]):
-        own |= {name: a.options[name] for name in RULE_FLAGS}
+    if a and b and keeps_rule and fold(given.get("score") or stored["score"]) == fold(stored["score"]):
+        stored |= {name: a.options[name] for name in RULE_FLAGS}
         if all(given.get(f"{name}_b") is None for name in RULE_FLAGS):
-            own |= {f"{name}_b": b.options[name] for name in RULE_FLAGS}
+            stored |= {f"{name}_b": b.options[name] for name in RULE_FLAGS}
     if given.get("label") or given.get("positive"):  # The runs' values belong to the runs' label.
-        is_same = not given.get("positive") and fold(given.get("label")) == fold(own.get("label"))
-        own |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
+        is_same = not given.get("positive") and fold(given.get("label")) == fold(stored.get("label"))
+        stored |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
     if given.get("patient") or given.get("patient_pattern"):  # These replace both of the runs' flags for patients.
-        own |= {"patient": own.get("id") if given.get("patient_pattern") else None, "patient_pattern": None}
+        stored |= {"patient": stored.get("id") if given.get("patient_pattern") else None, "patient_pattern": None}
     if given.get("worse_eye"):  # It says how to count, so the runs' flags for that give way.
-        own |= {"unit": "image", "eye": None, "fields": None}
-    return given | {name: value for name, value in own.items() if given.get(name) is None}
+        stored |= {"unit": "image", "eye": None, "fields": None}
+    return given | {name: value for name, value in stored.items() if given.get(name) is None}
 
 
 def _require(options: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -118,10 +118,10 @@ class Audit:
     def _chance_plot(self) -> str:
         scaled, chance = (self.metrics[self.metrics["metric"] == name] for name in ("es_auc", "es_auc_chance"))
         lines = []
-        for own, noise in zip(scaled.itertuples(), chance.itertuples(), strict=True):
-            text = f"{number(own.value)}, {'no chance range' if np.isnan(own.p) else p_is(own.p)}"
+        for row, noise in zip(scaled.itertuples(), chance.itertuples(), strict=True):
+            text = f"{number(row.value)}, {'no chance range' if np.isnan(row.p) else p_is(row.p)}"
             band = Estimate(low=noise.ci_low, high=noise.ci_high)
-            lines.append(Line(own.attribute, Estimate(own.value, low=own.ci_low, high=own.ci_high), text, band=band))
+            lines.append(Line(row.attribute, Estimate(row.value, low=row.ci_low, high=row.ci_high), text, band=band))
         return plots.forest(lines, "ES-AUC", self.measured.everyone.figures["auc"].estimate.value)
 
     def _content(self) -> dict[str, Any]:
@@ -192,7 +192,7 @@ def audit_cases(cases: Cases, options: AuditOptions, notes: Sequence[str], sourc
     """The audit of a table that has been read, with `notes` on how its rows were chosen."""
     cases, counting = counted_cases(cases)
     # One order for any order of the file, so that the same seed gives the same draws.
-    columns = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
+    columns = [cases.patient, *(threshold for threshold in cases.thresholds if isinstance(threshold, np.ndarray))]
     columns += [decided for decided in cases.decisions if decided is not None]
     columns += [*(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores]
     cases = cases.take(np.lexsort(columns))

@@ -46,9 +46,9 @@ class Subset:
 
     def counts(self, metric: str) -> tuple[int, int]:
         """How many rows the metric rests on, and how many of them are positive."""
-        own = metric.removeprefix("es_").removesuffix("_gap").removesuffix("_range")
+        base_metric = metric.removeprefix("es_").removesuffix("_gap").removesuffix("_range")
         of_decisions = ("demographic_parity", "equal_opportunity", "equalised_odds")
-        of_all = not METRICS[own].needs_a_score if own in METRICS else own in of_decisions
+        of_all = not METRICS[base_metric].needs_a_score if base_metric in METRICS else base_metric in of_decisions
         return (self.n, self.positives) if of_all else (len(self.ranked), self.ranked_positives)
 
     def judged(self, metric: str = "auc") -> bool:
@@ -96,9 +96,16 @@ def measure(cases: Cases, options: Options, progress: Callable[[int], object]) -
     patient = cases.patient
 
     def subset(name: str, rows: np.ndarray, figures: dict[str, Draws]) -> Subset:
-        own, people = rows[ranked[rows]], len(np.unique(patient[rows]))
+        ranked_rows, people = rows[ranked[rows]], len(np.unique(patient[rows]))
         return Subset(
-            name, rows, int(cases.label[rows].sum()), people, own, int(cases.label[own].sum()), figures, cases.noun
+            name,
+            rows,
+            int(cases.label[rows].sum()),
+            people,
+            ranked_rows,
+            int(cases.label[ranked_rows].sum()),
+            figures,
+            cases.noun,
         )
 
     results = []

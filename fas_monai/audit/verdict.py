@@ -45,10 +45,10 @@ def by_metric(gaps: list[Gap], attributes: int) -> str:
     names, metrics = defaultdict(list), defaultdict(list)
     for gap in gaps:
         names[gap.metric].append(gap.breakdown.name)
-    for metric, own in names.items():
-        where = "every attribute" if len(own) == attributes > 1 else listing(own, most=3)
+    for metric, attribute_names in names.items():
+        where = "every attribute" if len(attribute_names) == attributes > 1 else listing(attribute_names, most=3)
         metrics[where].append(in_a_sentence(metric))
-    return "; ".join(f"{' and '.join(own)} by {where}" for where, own in metrics.items())
+    return "; ".join(f"{' and '.join(metric_names)} by {where}" for where, metric_names in metrics.items())
 
 
 def _found(gaps: list[Gap], attributes: int) -> Conclusion:

@@ -146,7 +146,7 @@ class ViewsAudit:
             dict.fromkeys(AUDIT_PLOTS),
             account=self._account,
             parts=self._parts,
-            sections=[part.audit.section(f"view{place}-") for place, part in enumerate(self._parts, 1)],
+            sections=[part.audit.section(f"view{position}-") for position, part in enumerate(self._parts, 1)],
             classes=self._classes,
             options=self._options,
             measured=first.measured,
@@ -158,7 +158,7 @@ class ViewsAudit:
 
 def _in_all(texts: list[list[str]]) -> list[str]:
     """The sentences that every view has."""
-    return [text for text in texts[0] if all(text in own for own in texts)]
+    return [text for text in texts[0] if all(text in of_view for of_view in texts)]
 
 
 def audit_views(
@@ -182,16 +182,16 @@ def audit_views(
     table = open_table(data, "The table", first, *columns, *([classes.true, classes.predicted] if classes else []))
     table, notes = rows_of_split(table, first.score, first)
 
-    def audit(own: AuditOptions, notes: Sequence[str] = ()) -> Audit:
-        cases = read_cases(table, own.score, own, Problems(table.source))
-        return audit_cases(cases, own, notes, source)
+    def audit(view_options: AuditOptions, notes: Sequence[str] = ()) -> Audit:
+        cases = read_cases(table, view_options.score, view_options, Problems(table.source))
+        return audit_cases(cases, view_options, notes, source)
 
     if len(views) == 1 and not classes:
         return audit(first, notes)
     audits, errors = {}, {}
-    for view, own in zip(views, options, strict=True):
+    for view, view_options in zip(views, options, strict=True):
         try:
-            audits[view.key] = audit(own.model_copy(update={"title": view.title}))
+            audits[view.key] = audit(view_options.model_copy(update={"title": view.title}))
         except OneClassError as error:
             errors[view.key] = error
     if not audits:
@@ -207,7 +207,7 @@ def audit_views(
     notes += _in_all([part.audit.account.notes for part in parts])
     notes += [f"{view.title} has no audit. {errors[view.key]}" for view in lacking]
     notes += [f"The report has {count(len(parts), 'view')}. Each says which labels it counted."]
-    tables = [(key, own.metrics) for key, own in audits.items()]
+    tables = [(key, result.metrics) for key, result in audits.items()]
     if agreement:
         rows = marked_synthetic(agreement.metrics) if parts[0].audit.synthetic else agreement.metrics
         tables.append((agreement.columns.key, rows))

@@ -62,7 +62,9 @@ def _line(problems: list[_Problem]) -> str:
     text = f"  row {first.row}: {first.message}" if first.row >= 0 else f"  {first.message}"
     if not others:
         return text
-    rows = listing((f"{own.row} ({own.subject})" if own.subject else own.row for own in others), most=4)
+    rows = listing(
+        (f"{problem.row} ({problem.subject})" if problem.subject else problem.row for problem in others), most=4
+    )
     return f"{text}. Likewise {'row' if len(others) == 1 else 'rows'} {rows}: {len(problems):,} in all"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_names(package: str, sources: Mapping[str, str]) -> Callable[[str], Any]:
-    """The package's `__getattr__`. `sources` has each name's place, as "module:name" or as a module."""
+    """The package's `__getattr__`. `sources` has where each name is defined, as "module:name" or as a module."""
 
     def find(name: str) -> Any:
         if name not in sources:

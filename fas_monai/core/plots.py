@@ -32,8 +32,8 @@ def plot_style() -> AbstractContextManager[None]:
     )
 
 
-def line_style(place: int) -> dict[str, Any]:
-    return {"color": COLOURS[place % len(COLOURS)], "linestyle": _DASHES[place % len(_DASHES)]}
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index % len(_DASHES)]}
 
 
 def new_figure(width: float, height: float, *, fitted: bool = True) -> Figure:

@@ -16,7 +16,7 @@ from fas_monai.tables.writing import write_csv
 
 
 def write_predictions(
-    manifest: Manifest, rule: DecisionRule, places: np.ndarray, results: Sequence[Result], path: Path, synthetic: bool
+    manifest: Manifest, rule: DecisionRule, indices: np.ndarray, results: Sequence[Result], path: Path, synthetic: bool
 ) -> None:
     """The manifest's rows with the results of a model with this rule, in place of any earlier model's.
 
@@ -27,15 +27,15 @@ def write_predictions(
     columns = rule.columns(logits_of(results, task.outputs))
     columns = {name: column for name, column in columns.items() if name in kept or not name.startswith("decision")}
     if labelled.refer:
-        columns = {REFERRAL_LABEL: pd.array(labelled.labels(manifest.targets[places]), "Int8")} | columns
+        columns = {REFERRAL_LABEL: pd.array(labelled.labels(manifest.targets[indices]), "Int8")} | columns
     table, scores = manifest.table, manifest.table.find(task.views[0].score)
     status, note = (next(filter(None, map(table.find, names)), None) for names in (STATUS_COLUMNS, NOTE_COLUMNS))
     old = list(filter(None, map(table.find, columns)))
     old += [status] if scores and status and read_status(table, table.column(scores)) is not None else []
     old += [note] if note and (table.column(note) == SYNTHETIC).all() else []
-    rows: pd.DataFrame = table.frame.iloc[places].drop(columns=old)
-    if not scores and (theirs := table.find("decision")) in old:  # It is the user's, and no earlier model's.
-        rows["manifest_decision"] = table.column(str(theirs)).iloc[places]
+    rows: pd.DataFrame = table.frame.iloc[indices].drop(columns=old)
+    if not scores and (users_column := table.find("decision")) in old:  # It is the user's, and no earlier model's.
+        rows["manifest_decision"] = table.column(str(users_column)).iloc[indices]
 
     def free(names: Sequence[str]) -> str:
         return names[0] if table.find(names[1]) not in (None, *old) else names[1]

@@ -55,11 +55,11 @@ def cross(first: Attribute, second: Attribute) -> Attribute:
 def _remarks(column: pd.Series, codes: np.ndarray, *, merged: bool) -> tuple[str, ...]:
     """Which values were read as unknown, and which as one group."""
     cells = pd.DataFrame({"code": codes, "text": column.to_numpy()}).drop_duplicates()
-    spellings = {code: {fold(t): as_text(t) for t in own["text"]} for code, own in cells.groupby("code")}
+    spellings = {code: {fold(t): as_text(t) for t in group["text"]} for code, group in cells.groupby("code")}
     remarks = []
     if unknown := sorted(repr(text) for text in spellings.pop(UNKNOWN, {}).values() if text):
         remarks.append(f"In '{column.name}', {listing(unknown)} counted as unknown. --known keeps such a value.")
-    if merged and (same := [" = ".join(sorted(own.values())) for own in spellings.values() if len(own) > 1]):
+    if merged and (same := [" = ".join(sorted(forms.values())) for forms in spellings.values() if len(forms) > 1]):
         remarks.append(f"In '{column.name}', these counted as one group: {listing(same)}.")
     return tuple(remarks)
 

@@ -114,7 +114,7 @@ def is_unlabelled(column: pd.Series, named: Sequence[str]) -> np.ndarray:
 def read_classes(
     column: pd.Series, names: Sequence[str], ungradable: Sequence[str], problems: Problems, optional: bool = True
 ) -> np.ndarray:
-    """Each row's place in `names`, or a negative number. If labels are `optional`, a row may have none."""
+    """Each row's index into `names`, or a negative number. If labels are `optional`, a row may have none."""
     keys = label_keys(column).replace("-0", "0")  # Rounding a regression's -0.3 gives -0.0.
     codes = keys.map({fold(name): code for code, name in enumerate(names)})
     lacking = keys.str.fullmatch(_UNGRADABLE) | keys.isin([*map(fold, ungradable)]) | is_unlabelled(column, names)

@@ -227,15 +227,15 @@ class Manifest:
     def _read_paths(self) -> list[Path]:
         images = self.table.column(self.layout.image_column)
         matches, first = matching_files(images, self.root), dict[Path, int]()
-        for place, (cell, found) in enumerate(zip(images, matches, strict=True)):
+        for index, (cell, found) in enumerate(zip(images, matches, strict=True)):
             if len(found) > 1:
                 folders = list(dict.fromkeys(path.parent for path in found))
                 several = listing(folders if len(folders) > 1 else (path.suffix for path in found))
                 lacking = "folder" if len(folders) > 1 else "extension"
-                self.add_image_problem(place, f"several files have this name ({several}): add the {lacking}")
-            elif cell and first.setdefault(found[0], place) != place:
+                self.add_image_problem(index, f"several files have this name ({several}): add the {lacking}")
+            elif cell and first.setdefault(found[0], index) != index:
                 earlier = self.rows[first[found[0]]]
-                self.problems.add(self.rows[place], f"{cell} is also in row {earlier}", "named twice", cell)
+                self.problems.add(self.rows[index], f"{cell} is also in row {earlier}", "named twice", cell)
         return [one_of(found) for found in matches]
 
     def audit_options(self) -> dict[str, Any]:
@@ -256,15 +256,15 @@ class Manifest:
             raise InputError(f"There is no group {name!r}. The groups are {listing(self.groups.names) or 'not named'}.")
         return names.index(group_key(name))
 
-    def has_image(self, place: int) -> bool:
+    def has_image(self, index: int) -> bool:
         """A row that names no file is a slip in the manifest, and not an image without a result."""
-        return bool(self.table.column(self.layout.image_column).iloc[place]) and self.paths[place].exists()
+        return bool(self.table.column(self.layout.image_column).iloc[index]) and self.paths[index].exists()
 
-    def add_image_problem(self, place: int, problem: str) -> None:
-        cell = self.table.column(self.layout.image_column).iloc[place]
+    def add_image_problem(self, index: int, problem: str) -> None:
+        cell = self.table.column(self.layout.image_column).iloc[index]
         if not cell:
-            self.problems.add(self.rows[place], f"{self.layout.image_column} is empty")
+            self.problems.add(self.rows[index], f"{self.layout.image_column} is empty")
             return
         # A decoder's message may quote the path, which must not make a cause of each row.
         cause = problem.replace(str(self.root), "").replace(Path(cell.replace("\\", "/")).name, "")
-        self.problems.add(self.rows[place], f"{cell}: {problem}", cause, cell)
+        self.problems.add(self.rows[index], f"{cell}: {problem}", cause, cell)

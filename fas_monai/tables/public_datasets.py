@@ -135,9 +135,9 @@ def fairvision(folder: Path, modality: str, encoding: str | None = None) -> pd.D
     files = sorted(path for path in found if path.parent.name.lower() in _SPLITS)
     if not files:
         raise InputError(f"{root} has no Training, Validation or Test folder with files such as data_00001.npz.")
-    places = [*root.glob(f"**/{_SUMMARY}"), root.parent / _SUMMARY, root.parent / "ReadMe" / _SUMMARY]
+    candidates = [*root.glob(f"**/{_SUMMARY}"), root.parent / _SUMMARY, root.parent / "ReadMe" / _SUMMARY]
     ages = {}
-    if summary := next(filter(Path.is_file, places), None):
+    if summary := next(filter(Path.is_file, candidates), None):
         table = read_table(summary, ["filename", "age"], encoding=encoding)
         ages = dict(zip(table.column("filename"), table.column("age"), strict=True))
     else:

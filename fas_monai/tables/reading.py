@@ -83,7 +83,7 @@ def _header_fit(row: Sequence[str], wanted: set[str]) -> tuple[int, int]:
 
 
 def _best_header(rows: Iterable[Sequence[str]], wanted: set[str]) -> tuple[tuple[int, int], int]:
-    fits = [(_header_fit(row, wanted), place) for place, row in enumerate(islice(rows, HEADER_WITHIN))]
+    fits = [(_header_fit(row, wanted), index) for index, row in enumerate(islice(rows, HEADER_WITHIN))]
     return max(fits, key=lambda fit: fit[0], default=((0, 0), 0))
 
 
@@ -160,26 +160,28 @@ def read_table(
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
     rows = enumerate(_workbook_rows(path, wanted) if is_workbook else _csv_rows(path, wanted, encoding), 1)
     head = list(islice(rows, HEADER_WITHIN))
-    fit, place = _best_header((row for _, row in head), wanted)
+    fit, header_index = _best_header((row for _, row in head), wanted)
     if fit == (0, 0):
         raise InputError(f"{path} is empty, or has no header in its first {HEADER_WITHIN} rows.")
-    if not fit[0] and all(_looks_like_data(row) for _, row in head[: place + 1]):
+    if not fit[0] and all(_looks_like_data(row) for _, row in head[: header_index + 1]):
         raise InputError(
             f"{path} has no header: its first row holds data. Add a first line that names the columns, such as "
             "image and label, separated as the other rows are."
         )
-    header = [_heading(cell) for cell in head[place][1]]
+    header = [_heading(cell) for cell in head[header_index][1]]
     while not header[-1]:
         header.pop()
     width = len(header)
     kept = [
         i
         for i, name in enumerate(header)
-        if not keep or column_key(name) in wanted or keep(name, [c for _, r in head[place + 1 :] for c in r[i : i + 1]])
+        if not keep
+        or column_key(name) in wanted
+        or keep(name, [c for _, r in head[header_index + 1 :] for c in r[i : i + 1]])
     ]
     numbers, overlong = [], []
     cells: list[list[str]] = [[] for _ in kept]
-    for part in (head[place + 1 :], rows):
+    for part in (head[header_index + 1 :], rows):
         for number, row in part:
             if not "".join(row).strip():
                 continue

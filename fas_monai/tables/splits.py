@@ -40,7 +40,9 @@ def _is_split(parts: pd.Series) -> bool:
     if len(known) > len(parts) / 2 and known.nunique() > 1:
         return True
     shares = parts.value_counts(normalize=True)
-    return 1 < len(shares) <= _MOST_PARTS and sum(own for part, own in shares.items() if _TRAINING.search(part)) > 0.1
+    return (
+        1 < len(shares) <= _MOST_PARTS and sum(share for part, share in shares.items() if _TRAINING.search(part)) > 0.1
+    )
 
 
 def find_split(table: Table, named: str | None) -> str | None:
@@ -75,10 +77,10 @@ def read_split(column: pd.Series, patients: pd.Series | None, problems: Problems
     )
     if patients is not None:
         rows = pd.DataFrame({"patient": patients, "split": split})[split.isin(SHARES) & (patients != "")]
-        for patient, own in rows[rows.groupby("patient")["split"].transform("nunique") > 1].groupby("patient"):
-            places = listing(f"{name} in row {row}" for row, name in own["split"].items())
+        for patient, patient_rows in rows[rows.groupby("patient")["split"].transform("nunique") > 1].groupby("patient"):
+            where = listing(f"{name} in row {row}" for row, name in patient_rows["split"].items())
             problems.add(
-                own.index[0], f"patient {patient!r} is in more than one split: {places}", "leak", repr(patient)
+                patient_rows.index[0], f"patient {patient!r} is in more than one split: {where}", "leak", repr(patient)
             )
     return split.to_numpy(str)
 

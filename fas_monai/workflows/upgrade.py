@@ -46,13 +46,13 @@ def _free_name(path: Path) -> Path:
 
 def upgrade_configs(folder: Path) -> None:
     folder = folder.parent if folder.name == "configs" else folder
-    own = {path: _read(path) for name in _NAMES if (path := folder / "configs" / f"{name}.json").is_file()}
-    if not any("fas_monai" in json.dumps(config) for config in own.values()):
+    stored = {path: _read(path) for name in _NAMES if (path := folder / "configs" / f"{name}.json").is_file()}
+    if not any("fas_monai" in json.dumps(config) for config in stored.values()):
         raise InputError(
             f"{folder} holds no configs of fas_monai. Runs, studies and deployment folders need no upgrade."
         )
     trained, lost, is_changed = TrainedModel(folder), [], False
-    for path, config in own.items():
+    for path, config in stored.items():
         if is_outdated(config):
             is_exported = trained.record.export and path.stem in ("evaluate", "inference")
             origins = _export_origins(path.stem, trained) if is_exported else bundle_origins(path.stem)

@@ -48,18 +48,18 @@ def released_bundles(run_format: int) -> dict[str, dict[str, Config]]:
     """Each bundle's configs by their names, in the release that wrote runs of this format."""
     stored = json.loads((Path(__file__).with_name("released") / f"{run_format}.json").read_text(encoding="utf-8"))
     return {
-        bundle: {name: config | own.get(name, {}) for name, config in stored["configs"].items()}
-        for bundle, own in stored["differences"].items()
+        bundle: {name: config | differences.get(name, {}) for name, config in stored["configs"].items()}
+        for bundle, differences in stored["differences"].items()
     }
 
 
-def edits(stock: Any, own: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """What makes `own` of `stock`. A component of another class is one edit, and so is a list."""
-    if isinstance(stock, dict) and isinstance(own, dict) and stock.get("_target_") == own.get("_target_"):
-        for name in {**stock, **own}:
-            yield from edits(stock.get(name, REMOVED), own.get(name, REMOVED), (*key, name))
-    elif own != stock:
-        yield key, own
+def edits(stock: Any, edited: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """The edits that turn `stock` into `edited`. A component of another class is one edit, and so is a list."""
+    if isinstance(stock, dict) and isinstance(edited, dict) and stock.get("_target_") == edited.get("_target_"):
+        for name in {**stock, **edited}:
+            yield from edits(stock.get(name, REMOVED), edited.get(name, REMOVED), (*key, name))
+    elif edited != stock:
+        yield key, edited
 
 
 def _at(config: Any, key: Key) -> Any:
@@ -78,7 +78,7 @@ def _respelt(value: Any) -> Any:
     return with_todays_paths(json.loads(text))
 
 
-def _has_place(key: Key, old_key: Key, old: Config, new: Config) -> bool:
+def _has_counterpart(key: Key, old_key: Key, old: Config, new: Config) -> bool:
     """Today's config has this key, or it is the user's own, or it is an argument of a component that is still there."""
     parent = _at(new, key[:-1])
     is_argument = isinstance(parent, dict) and "_target_" in parent and key[0] not in ("settings", "job")
@@ -98,19 +98,19 @@ def _can_be_evaluated(value: Any, config: Config) -> bool:
     return "fas_monai.runs." not in text and all(_at(config, key) is not REMOVED for key in references)
 
 
-def carry_over(own: Config, old: Config, new: Config) -> tuple[Config, list[str]]:
-    """`new` with the user's edits of `old`, and the keys of those that have no place in it."""
+def carry_over(edited: Config, old: Config, new: Config) -> tuple[Config, list[str]]:
+    """`new` with the user's edits of `old`, and the keys of the edits that do not apply to it."""
     config, lost = deepcopy(new), []
-    known = {key: own[key] for key in own if key not in old} | new
-    for old_key, value in edits(old, own):
+    known = {key: edited[key] for key in edited if key not in old} | new
+    for old_key, value in edits(old, edited):
         if old_key[0] == "sample_loss":  # Today's default is the task's, and not a component with arguments.
-            old_key, value = old_key[:1], own.get("sample_loss", REMOVED)
+            old_key, value = old_key[:1], edited.get("sample_loss", REMOVED)
         key, stock = _today(old_key), _at(old, old_key)
         is_extended = isinstance(stock, list) and isinstance(value, list) and all(part in value for part in stock)
         is_added = key[-1] in ("handlers", "imports") and is_extended
         if value is not REMOVED:
             value = _respelt([part for part in value if part not in stock] if is_added else value)
-        if not _has_place(key, old_key, old, new) or not (
+        if not _has_counterpart(key, old_key, old, new) or not (
             len(key) > 1 if value is REMOVED else _can_be_evaluated(value, known)
         ):
             lost.append("#".join(map(str, old_key)))
@@ -121,28 +121,32 @@ def carry_over(own: Config, old: Config, new: Config) -> tuple[Config, list[str]
     return config, lost
 
 
-def upgraded(own: Config, origins: Iterable[tuple[Config, Config]]) -> tuple[Config, list[str]]:
-    """As `carry_over`, from the nearest of the configs that `own` may come from, each with today's in its place."""
-    return carry_over(own, *min(origins, key=lambda pair: len(list(edits(pair[0], own)))))
+def upgraded(edited: Config, origins: Iterable[tuple[Config, Config]]) -> tuple[Config, list[str]]:
+    """As `carry_over`, from the nearest of the configs that `edited` may come from, each with today's in its place."""
+    return carry_over(edited, *min(origins, key=lambda pair: len(list(edits(pair[0], edited)))))
 
 
 def released_configs(name: str) -> Iterator[tuple[str, Config]]:
     """Every released config of this name that no longer runs, with its bundle's name."""
     for run_format in (3, 2, 1):
-        yield from ((bundle, own[name]) for bundle, own in released_bundles(run_format).items() if name in own)
+        yield from (
+            (bundle, configs[name]) for bundle, configs in released_bundles(run_format).items() if name in configs
+        )
 
 
 def bundle_origins(name: str) -> Iterator[tuple[Config, Config]]:
     return ((config, shipped_config(bundle, name)) for bundle, config in released_configs(name))
 
 
-def _merged(own: Any, old: Any, new: Any) -> Any:
+def _merged(edited: Any, old: Any, new: Any) -> Any:
     """A three-way merge, in which the user's edits win."""
-    if own == old:
+    if edited == old:
         return new
-    if not all(isinstance(part, dict) and part.get("_target_") == own.get("_target_") for part in (own, old, new)):
-        return own
-    parts = {key: _merged(*(part.get(key, REMOVED) for part in (own, old, new))) for key in new | own}
+    if not all(
+        isinstance(part, dict) and part.get("_target_") == edited.get("_target_") for part in (edited, old, new)
+    ):
+        return edited
+    parts = {key: _merged(*(part.get(key, REMOVED) for part in (edited, old, new))) for key in new | edited}
     return {key: value for key, value in parts.items() if value is not REMOVED}
 
 

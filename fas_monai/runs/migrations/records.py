@@ -33,9 +33,9 @@ def _preprocessing(size: list[int], preprocess: str, config: dict[str, Any]) -> 
         if key in config and not (isinstance(config[key], dict) and str(config[key].get("_target_")).endswith(stock)):
             return None
     prepare |= {
-        key: own
+        key: value
         for key in ("size", "preprocess")
-        if (own := config.get("prepare", {}).get(key)) and own[0] not in ("$", "@")
+        if (value := config.get("prepare", {}).get(key)) and value[0] not in ("$", "@")
     }
     return {"_target_": "monai.transforms.Compose", "transforms": [load, prepare]}
 

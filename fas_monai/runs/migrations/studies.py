@@ -20,14 +20,14 @@ def _identity(recipe: Any, settings: dict[str, Any]) -> dict[str, Any]:
         key: value
         for key, value in (recipe.flags | settings | recipe.changes).items()
         if key not in _NO_EFFECT
-        and all(settings["method"] == own for start, own in _OWNERS.items() if key.startswith(start))
+        and all(settings["method"] == method for start, method in _OWNERS.items() if key.startswith(start))
     }
 
 
 def _was_given_more(recipe: Any, record: dict[str, Any], config: dict[str, Any]) -> bool:
     """Whether the run had a value, other than the config's, for a key that the study no longer names."""
     given = {key.replace("::", "#").partition("#")[0] for key in (*recipe.flags, *recipe.changes, *_NO_EFFECT)}
-    recorded, stock = (json.loads(json.dumps(own).replace("::", "#")) for own in (record["config"], config))
+    recorded, stock = (json.loads(json.dumps(part).replace("::", "#")) for part in (record["config"], config))
     return any(recorded[key] != stock.get(key) for key in recorded.keys() - given)
 
 
@@ -53,7 +53,9 @@ def names_of_format_3(recipes: Mapping[str, Any], runs: Path, configs: Sequence[
             finished[record["settings"]["method"], record["settings"]["seed"]].append((path.parent.name, record))
     for name, recipe in recipes.items():
         candidates = product(finished[recipe.settings["method"], recipe.settings["seed"]], configs)
-        if not (found := next((old for (old, record), own in candidates if _made(recipe, old, record, own)), None)):
+        if not (
+            found := next((old for (old, record), config in candidates if _made(recipe, old, record, config)), None)
+        ):
             return {}
         names[name] = found
     return names

@@ -90,12 +90,16 @@ def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[st
         groups.append(row | {"small": fewest < FEWEST_PATIENTS})
     others, tested_rows = [], splits[-1]
     for view in views[1:]:
-        own, labels = by_view[by_view["view"] == view.name], manifest.targets[tested_rows, view.output]
+        view_metrics, labels = by_view[by_view["view"] == view.name], manifest.targets[tested_rows, view.output]
         allowed = may_show(
             list(masks[:, tested_rows]), kinds, people[tested_rows], np.nan_to_num(labels, nan=-1).astype(int)
         )
         rows = [
-            [attribute, name or "everyone", *(_figure(own, attribute, name, metric) for metric in _OF_GROUPS[1:])]
+            [
+                attribute,
+                name or "everyone",
+                *(_figure(view_metrics, attribute, name, metric) for metric in _OF_GROUPS[1:]),
+            ]
             for (attribute, name, members), is_shown in zip(every, allowed, strict=True)
             if is_shown and (members & tested_rows).any()
         ]
@@ -118,7 +122,7 @@ def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[st
         model=record.export,
         adapted=record.adaptation,
         network=record.network_name,
-        own_steps=[] if has_standard_preprocessing(record) else targets(record.preprocessing),
+        custom_steps=[] if has_standard_preprocessing(record) else targets(record.preprocessing),
         optimizer=str(optimizer.get("_target_", "AdamW")).rpartition(".")[2]
         if isinstance(optimizer, dict)
         else "its own optimiser",

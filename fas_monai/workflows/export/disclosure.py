@@ -33,7 +33,7 @@ def may_show(
         return bool(chosen.any()) and min(counts) < FEWEST_TO_SHOW
 
     sizes, kinds = np.sum(groups, axis=1), np.array(attributes)
-    shown = np.array([not is_small(own) for own in cells])
+    shown = np.array([not is_small(mask) for mask in cells])
     small_cells = list(filter(is_small, np.eye(cells.shape[1], dtype=bool)))
     while (shown & (sizes > 0)).any():
         rests = [cells[(kinds == kind) & ~shown].any(axis=0) for kind in dict.fromkeys(attributes)]

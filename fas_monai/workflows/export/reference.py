@@ -27,5 +27,5 @@ def reference_of(trained: TrainedModel) -> dict[str, Any] | None:
     problems.raise_any()
     if folder.validation_features.exists() and len(rows := np.load(folder.validation_features)) == len(table.frame):
         values["features"] = sketch(rows)
-    found = {name: own.to_json() for name, part in values.items() if (own := Moments.of(part, patients))}
+    found = {name: moments.to_json() for name, part in values.items() if (moments := Moments.of(part, patients))}
     return {"source": "adaptation" if trained.record.adaptation else "validation", **found} if found else None

@@ -34,13 +34,13 @@ class Evaluation:
         self._check_folder()
         self.manifest = manifest = read_labelled(trained, settings)
         self.split = settings.split or default_split(manifest.split)
-        self.places = np.flatnonzero(np.full(len(manifest.rows), self.split == "all") | (manifest.split == self.split))
-        if not len(self.places):
+        self.indices = np.flatnonzero(np.full(len(manifest.rows), self.split == "all") | (manifest.split == self.split))
+        if not len(self.indices):
             raise InputError(f"{manifest.table.source} has no rows in the {self.split} split.")
-        check_images(manifest, self.places)
-        logger.info("Scoring %d of %d rows (--split %s).", len(self.places), len(manifest.rows), self.split)
+        check_images(manifest, self.indices)
+        logger.info("Scoring %d of %d rows (--split %s).", len(self.indices), len(manifest.rows), self.split)
         images = trained.images([[path] for path in manifest.paths], manifest.table)
-        self.images = [images[place] for place in self.places]
+        self.images = [images[index] for index in self.indices]
 
     def _check_folder(self) -> None:
         check_folder(self.predictions.parent, AUDIT_FILES, [self.settings.manifest], flag="eval_dir")
@@ -52,7 +52,7 @@ class Evaluation:
     def run(self, results: list[Result]) -> None:
         self.trained.require_finished()
         settings, wants_seen = self.settings, self.settings.split in ("train", "val")
-        results, cautions = without_seen(self.trained, self.manifest, self.places, results, keep=wants_seen)
+        results, cautions = without_seen(self.trained, self.manifest, self.indices, results, keep=wants_seen)
         rule = self.trained.rule(settings.threshold)
         if all(result.verdict.reason for result in results):
             reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
@@ -64,7 +64,7 @@ class Evaluation:
         self._check_folder()
         name = self.predictions.name
         with self.written.replacing([name]) as scratch:
-            write_predictions(self.manifest, rule, self.places, results, scratch[name], synthetic)
+            write_predictions(self.manifest, rule, self.indices, results, scratch[name], synthetic)
             if self.predictions.exists():
                 self.written.seal([name])  # Without a record, the report is what shows that they are ours.
             (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.

@@ -37,8 +37,8 @@ class Inference:
         if trained.finished and settings.manifest:
             name = settings.image_column or trained.settings["image_column"] or "image"
             table = read_table(settings.manifest, [name, *name.split(","), "image"], encoding=settings.encoding)
-            has_own = settings.image_column or table.find(name) or table.find(name.split(",")[0])
-            table, name = image_rows(table, name if has_own else "image")
+            has_named_column = settings.image_column or table.find(name) or table.find(name.split(",")[0])
+            table, name = image_rows(table, name if has_named_column else "image")
             column = table.column(name)
             self.names, paths = column.tolist(), image_paths(column, settings.dataset_dir or settings.manifest.parent)
             self.images = trained.images([[path] for path in paths], table)
@@ -53,7 +53,7 @@ class Inference:
         if not self.images:
             raise InputError("Name the images to score with --dataset_dir or --manifest.")
         nameless = Result(Verdict("refused", "the row names no image"))
-        results = [own if name else nameless for own, name in zip(results, self.names, strict=True)]
+        results = [scored_image if name else nameless for scored_image, name in zip(results, self.names, strict=True)]
         rule = self.trained.rule(self.settings.threshold)
         rows = pd.DataFrame({"image": [name.encode(errors="backslashreplace").decode() for name in self.names]})
         rows = rows.assign(**rule.columns(logits_of(results, rule.task.outputs)))

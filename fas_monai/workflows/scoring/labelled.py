@@ -100,28 +100,28 @@ def read_labelled(
     return manifest
 
 
-def check_images(manifest: Manifest, places: np.ndarray) -> None:
+def check_images(manifest: Manifest, indices: np.ndarray) -> None:
     """Raises one error with these rows' missing files, and with the manifest's other problems."""
-    for place in (place for place in places.tolist() if not manifest.has_image(place)):
-        manifest.add_image_problem(place, "there is no such file")
+    for index in (index for index in indices.tolist() if not manifest.has_image(index)):
+        manifest.add_image_problem(index, "there is no such file")
     manifest.problems.raise_any()
 
 
-def _seen_patients(trained: TrainedModel, manifest: Manifest, places: np.ndarray) -> tuple[np.ndarray, bool]:
+def _seen_patients(trained: TrainedModel, manifest: Manifest, indices: np.ndarray) -> tuple[np.ndarray, bool]:
     """Which rows have the id of a patient whom the model knows, and whether the two tables share a folder of images."""
-    none = np.zeros(len(places), bool), False
+    none = np.zeros(len(indices), bool), False
     if manifest.patients is None or trained.record.export or not trained.folder.split.exists():
         return none
-    own = trained.manifest()
-    if own.patients is None:
+    training = trained.manifest()
+    if training.patients is None:
         return none
-    known = own.patients[own.split != "test"].str.casefold()
-    folders = {manifest.paths[place].parent for place in places} & {path.parent for path in own.paths}
-    return manifest.patients.iloc[places].str.casefold().isin(known).to_numpy(), bool(folders)
+    known = training.patients[training.split != "test"].str.casefold()
+    folders = {manifest.paths[index].parent for index in indices} & {path.parent for path in training.paths}
+    return manifest.patients.iloc[indices].str.casefold().isin(known).to_numpy(), bool(folders)
 
 
 def without_seen(
-    trained: TrainedModel, manifest: Manifest, places: np.ndarray, results: list[Result], keep: bool = False
+    trained: TrainedModel, manifest: Manifest, indices: np.ndarray, results: list[Result], keep: bool = False
 ) -> tuple[list[Result], list[str]]:
     """These rows' results without those of images and patients that the model knows, and any cautions.
 
@@ -131,9 +131,9 @@ def without_seen(
     copies, cautions = np.array([result.content in known for result in results]), [caution] * bool(caution)
     if copies.any() and keep:
         return results, [f"The model was trained or tuned on {copies.sum():,} of these images, which flatters it."]
-    patients, shares_a_folder = _seen_patients(trained, manifest, places)
+    patients, shares_a_folder = _seen_patients(trained, manifest, indices)
     if known.salt:  # An export holds no ids, so only a known image can tell its patient.
-        patients = patients | np.isin(people := manifest.people()[places], people[copies])
+        patients = patients | np.isin(people := manifest.people()[indices], people[copies])
     # Another site may number its patients alike. Only images in common, or a folder in common, tell one source.
     is_one_source = shares_a_folder or copies.any()
     if count := np.count_nonzero(patients & ~copies):
@@ -144,7 +144,7 @@ def without_seen(
             "too high."
         )
     left_out = [
-        SEEN if copy else _SEEN_PATIENT if own and is_one_source else None
-        for copy, own in zip(copies, patients, strict=True)
+        SEEN if copy else _SEEN_PATIENT if is_seen_patient and is_one_source else None
+        for copy, is_seen_patient in zip(copies, patients, strict=True)
     ]
     return [Result(why) if why else result for result, why in zip(results, left_out, strict=True)], cautions

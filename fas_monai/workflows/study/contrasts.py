@@ -35,7 +35,10 @@ class Contrasts:
         if not seeds or not _same_rows(first[seeds[0]], second[seeds[0]]):
             return
         for (metric, group), (*_, enough) in first[seeds[0]].resampled.items():
-            x, y = (np.array([own[seed].resampled[metric, group].draws for seed in seeds]) for own in (first, second))
+            x, y = (
+                np.array([by_seed[seed].resampled[metric, group].draws for seed in seeds])
+                for by_seed in (first, second)
+            )
             means = x.mean(axis=0), y.mean(axis=0)
             if metric == "auc":
                 auc, rng = first[seeds[0]].aucs[group], np.random.default_rng(0)

@@ -80,8 +80,8 @@ class StudyData:
             for row in table.frame.index[sites.codes < 0]:
                 problems.add(row, f"'{sites.name}' is not a known site, and 'outside' needs each row's")
         stamps = [stamp(image) for image in manifest.paths]
-        for place in (place for place, found in enumerate(stamps) if not found):
-            manifest.add_image_problem(place, "there is no such file")
+        for index in (index for index, found in enumerate(stamps) if not found):
+            manifest.add_image_problem(index, "there is no such file")
         problems.raise_any()
         changes: dict[str, str | None] = {"manifest": str(path), "dataset_dir": str(root)}
         if manifest.split is not None and not study.outside:
@@ -101,9 +101,11 @@ class StudyData:
             rows = rows.assign(split=split_by_patient(*dealing) if manifest.split is None else manifest.split)
             tables = self._without_each(sites, rows, joined_patients(people, copies)) if study.outside else {"": rows}
         self.splits = []
-        for left_out, own in tables.items():
-            key = digest((own.to_csv(), stamps))[:12]
-            self.splits.append(Split(left_out, key, changes | {"manifest": str(out / "splits" / f"{key}.csv")}, own))
+        for left_out, split_rows in tables.items():
+            key = digest((split_rows.to_csv(), stamps))[:12]
+            self.splits.append(
+                Split(left_out, key, changes | {"manifest": str(out / "splits" / f"{key}.csv")}, split_rows)
+            )
 
     def _without_each(self, sites: Attribute, rows: pd.DataFrame, people: np.ndarray) -> dict[str, pd.DataFrame]:
         """For each site, the table in which all its rows are tested, and none of its patients is anywhere else."""

@@ -39,7 +39,7 @@ class Embeddings:
         if not all(run.folder.features.exists() for run in runs.values()):
             return None
         views = {method: list(read_scored([run], attribute, "test", 20).values()) for method, run in runs.items()}
-        tests = {method: own[0] for method, own in views.items() if own}
+        tests = {method: scored_views[0] for method, scored_views in views.items() if scored_views}
         if len({tuple(test.images) for test in tests.values()}) != 1:
             return None
         shown = np.logical_and.reduce([test.table.ranked for test in tests.values()])

@@ -97,9 +97,9 @@ def withheld_findings(results: Results) -> Iterator[Conclusion]:
 def method_findings(comparisons: pd.DataFrame) -> Iterator[Conclusion]:
     for (backbone, attribute), rows in comparisons.groupby(["backbone", "attribute"], sort=False):
         shown = rows[rows["verdict"].isin([*_GAINS, *_LOSSES])]
-        for method, own in shown.groupby("method", sort=False):
-            text = "; ".join(f"{_figure(row)} {_change(row)}" for row in own.itertuples())
-            kind: Any = "shown" if own["verdict"].isin(["higher", "lower"]).any() else "open"
+        for method, method_rows in shown.groupby("method", sort=False):
+            text = "; ".join(f"{_figure(row)} {_change(row)}" for row in method_rows.itertuples())
+            kind: Any = "shown" if method_rows["verdict"].isin(["higher", "lower"]).any() else "open"
             yield Conclusion(kind, f"{backbone}, by {attribute}: {method} against plain training.", f"{text}.")
         if others := [method for method in rows["method"].unique() if method not in set(shown["method"])]:
             lead = f"{backbone}, by {attribute}: no difference from plain training is shown"

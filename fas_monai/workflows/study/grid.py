@@ -97,11 +97,15 @@ class Grid:
 
     def __init__(self, study: Study, root: Path, out: Path) -> None:
         self.study, self.root, self.out = study, root, out
-        own = root / Path(study.bundle).expanduser() / "configs" / "train.json"
-        self.config_file = own if own.is_file() else shipped_bundle(study.bundle) / "configs" / "train.json"
+        users_config = root / Path(study.bundle).expanduser() / "configs" / "train.json"
+        self.config_file = (
+            users_config if users_config.is_file() else shipped_bundle(study.bundle) / "configs" / "train.json"
+        )
         self._config = json.loads(self.config_file.read_text(encoding="utf-8"))
         if is_outdated(self._config):
-            raise InputError(f"An earlier release wrote {self.config_file}. Run: fas-monai upgrade {own.parents[1]}")
+            raise InputError(
+                f"An earlier release wrote {self.config_file}. Run: fas-monai upgrade {users_config.parents[1]}"
+            )
         for settings in (study.settings, *(method.settings for method in study.methods)):
             load_plugin_flag(self._plugins(settings))
         self.data: dict[str, StudyData] = {}
@@ -121,7 +125,7 @@ class Grid:
                 faults.setdefault(str(refusal_in(error) or error), f"{backbone.name}, {attribute}, {method.name}")
         if faults:
             raise InputError("\n".join(["The study cannot start.", *(f"{at}: {text}" for text, at in faults.items())]))
-        self._take_earlier_runs(is_shipped=not own.is_file())
+        self._take_earlier_runs(is_shipped=not users_config.is_file())
         refusals = [data.refusal for data in self.data.values() if data.refusal]
         if refusals and not all(run.finished for run in self.runs.values()):
             raise InputError(f"The study cannot start.\n{refusals[0]}")
@@ -156,8 +160,8 @@ class Grid:
 
     def _choices(self, backbone: Entry, method: Entry) -> dict[str, list[Any]]:
         choices = self.study.tune | backbone.tune | method.tune if method.tuned else {}
-        own = {key: values for key, values in choices.items() if key in method.tune or key not in method.settings}
-        return {key: values for key, values in own.items() if applies(key, method.settings["method"])}
+        tunable = {key: values for key, values in choices.items() if key in method.tune or key not in method.settings}
+        return {key: values for key, values in tunable.items() if applies(key, method.settings["method"])}
 
     def budget(self, backbone: Entry) -> int:
         """How many settings each method tries: as many as the method with the most."""

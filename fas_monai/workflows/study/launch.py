@@ -58,7 +58,7 @@ def devices_for(runs: Sequence[Run], workers: int | None) -> list[str]:
     gpus = torch.cuda.device_count()
     on_cpu = min(torch.get_num_threads(), 8) if all(run.settings.frozen for run in runs) else 1
     count = min(workers or gpus or on_cpu, len(runs))
-    return [f"cuda:{place % gpus}" if gpus else "cpu" for place in range(count)]
+    return [f"cuda:{index % gpus}" if gpus else "cpu" for index in range(count)]
 
 
 def launch(config_file: Path, runs: Sequence[Run], devices: Sequence[str], logs: Path) -> dict[str, str]:
@@ -76,14 +76,14 @@ def launch(config_file: Path, runs: Sequence[Run], devices: Sequence[str], logs:
     try:
         with tqdm(total=len(runs), desc="Runs", smoothing=0.05) as bar:
             while waiting or running:
-                idle = set(range(len(pools))) - {place for place, _ in running.values()}
-                for place in sorted(idle)[: len(waiting)]:
+                idle = set(range(len(pools))) - {slot for slot, _ in running.values()}
+                for slot in sorted(idle)[: len(waiting)]:
                     run = waiting.pop(0)
                     # A run that is marked as finished and has lost its predictions starts again.
-                    overrides = {"device": devices[place], **run.overrides, "overwrite": run.is_damaged}
-                    running[pools[place].submit(_train, config_file, overrides, logs / f"{run.name}.log")] = place, run
+                    overrides = {"device": devices[slot], **run.overrides, "overwrite": run.is_damaged}
+                    running[pools[slot].submit(_train, config_file, overrides, logs / f"{run.name}.log")] = slot, run
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    place, run = running.pop(future)
+                    slot, run = running.pop(future)
                     try:
                         reason = future.result()
                     except BrokenProcessPool:
@@ -91,8 +91,8 @@ def launch(config_file: Path, runs: Sequence[Run], devices: Sequence[str], logs:
                     if reason:
                         failures[run.name] = reason
                         bar.write(f"{run.name} failed: {reason}")
-                        pools[place].shutdown()  # A CUDA error spoils the whole process.
-                        pools[place] = worker()
+                        pools[slot].shutdown()  # A CUDA error spoils the whole process.
+                        pools[slot] = worker()
                     bar.update()
     finally:
         for pool in pools:

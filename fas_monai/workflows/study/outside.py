@@ -33,14 +33,15 @@ def _rows(sides: dict[str, list[Scored]]) -> Iterator[dict[str, Any]]:
     """The two sides have different patients, and so draws of their own."""
     measured = {side: [_measure(scored, SIDES.index(side)) for scored in seeds] for side, seeds in sides.items()}
     for metric in METRICS:
-        draws = {side: [own[metric] for own in seeds] for side, seeds in measured.items()}
-        estimates = {side: [own.estimate for own in seeds] for side, seeds in draws.items()}
+        draws = {side: [of_seed[metric] for of_seed in seeds] for side, seeds in measured.items()}
+        estimates = {side: [draw.estimate for draw in seeds] for side, seeds in draws.items()}
         if len(sides) == len(SIDES):
             pairs = zip(*(draws[side] for side in SIDES), strict=True)
             estimates[CHANGE] = [difference(inside, outside) for inside, outside in pairs]
         for side, seeds in estimates.items():
             table = pd.DataFrame(
-                [(own.value, own.low, own.high) for own in seeds], columns=["mean", "ci_low", "ci_high"]
+                [(estimate.value, estimate.low, estimate.high) for estimate in seeds],
+                columns=["mean", "ci_low", "ci_high"],
             )
             row = {"side": side, "metric": metric, "sd": table["mean"].std(), "seeds": len(seeds), **table.mean()}
             first = sides[side][0] if side in sides else None
@@ -65,11 +66,11 @@ def side_by_side(table: pd.DataFrame) -> pd.DataFrame:
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     for row in table.itertuples():
         names = {"Model": f"{row.backbone}, {row.method}", "Left out": row.left_out, "Tested": row.side}
-        own, sign = rows.setdefault(tuple(names.values()), names), "+" * (row.side == CHANGE)
-        own[NAMES[row.metric]] = f"{number(row.mean, sign)} ({ends(row.ci_low, row.ci_high, sign)})"
+        cells, sign = rows.setdefault(tuple(names.values()), names), "+" * (row.side == CHANGE)
+        cells[NAMES[row.metric]] = f"{number(row.mean, sign)} ({ends(row.ci_low, row.ci_high, sign)})"
         if row.side != CHANGE and row.metric != "sensitivity":
             which = "Gradable" if row.metric == "auc" else "All"
-            own[f"{which} {row.unit}s (positive)"] = f"{row.n:,} ({row.positives:,})"
+            cells[f"{which} {row.unit}s (positive)"] = f"{row.n:,} ({row.positives:,})"
     return pd.DataFrame(rows.values()).fillna("")
 
 

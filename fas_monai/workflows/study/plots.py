@@ -22,7 +22,7 @@ def _panels(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]
     columns = min(columns, count)
     rows = math.ceil(count / columns)
     figure = new_figure(9, height * rows + 0.6)
-    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
 def _legend(figure: Figure, handles: dict[str, Any]) -> None:
@@ -44,11 +44,11 @@ def bars(figures: pd.DataFrame, along: str, colour: str) -> Figure:
     high = min(1, np.nanmax(figures[["mean", "ci_high"]]) + 0.02)
     for axes, (key, rows) in zip(axes_list, panels, strict=False):
         for i, kind in enumerate(kinds):
-            own = rows[rows[colour] == kind].set_index(along).reindex(clusters)
-            places = np.arange(len(clusters)) + (i + 0.5) * 0.8 / len(kinds) - 0.4
+            series = rows[rows[colour] == kind].set_index(along).reindex(clusters)
+            positions = np.arange(len(clusters)) + (i + 0.5) * 0.8 / len(kinds) - 0.4
             look: dict[str, Any] = {"color": COLOURS[i % 6], "hatch": _HATCHES[i // 6 % 4], "edgecolor": "white"}
-            handles[kind] = axes.bar(places, own["mean"], 0.8 / len(kinds), **look)
-            axes.vlines(places, own["ci_low"], own["ci_high"], color="black", linewidth=1)
+            handles[kind] = axes.bar(positions, series["mean"], 0.8 / len(kinds), **look)
+            axes.vlines(positions, series["ci_low"], series["ci_high"], color="black", linewidth=1)
         tilt: dict[str, Any] = {"rotation": 25, "ha": "right"} if len(clusters) > 2 else {}
         axes.set_xticks(range(len(clusters)), clusters, **tilt)
         axes.set(title=title(*key), ylim=(low, high))
@@ -62,8 +62,8 @@ def trade_off(figures: pd.DataFrame) -> Figure:
     methods, handles = list(figures["method"].unique()), {}
     overall = figures[figures["group"] == ""]
     for axes, (backbone, rows) in zip(axes_list, overall.groupby("backbone", sort=False), strict=True):
-        for method, own in rows.groupby("method", sort=False):
-            x, y = (own.set_index("metric").loc[metric] for metric in ("auc", "worst_group_auc"))
+        for method, series in rows.groupby("method", sort=False):
+            x, y = (series.set_index("metric").loc[metric] for metric in ("auc", "worst_group_auc"))
             i = methods.index(method)
             look: dict[str, Any] = {"color": COLOURS[i % 7], "marker": _MARKERS[i % 8], "elinewidth": 0.6}
             handles[method] = axes.errorbar(x["mean"], y["mean"], *np.nan_to_num([y["sd"], x["sd"]]), **look)
@@ -77,10 +77,10 @@ def sample_size(figures: pd.DataFrame, whose: str) -> Figure:
     figure, axes_list = _panels(len(panels), 2, 3)
     methods, handles = list(figures["method"].unique()), {}
     for axes, ((backbone, group), rows) in zip(axes_list, panels, strict=True):
-        for method, own in rows.sort_values("fraction").groupby("method"):
+        for method, series in rows.sort_values("fraction").groupby("method"):
             i = methods.index(method)
             look: dict[str, Any] = {"marker": _MARKERS[i % 8], "elinewidth": 0.6, **line_style(i)}
-            handles[method] = axes.errorbar(100 * own["fraction"], own["mean"], own["sd"].fillna(0), **look)
+            handles[method] = axes.errorbar(100 * series["fraction"], series["mean"], series["sd"].fillna(0), **look)
         axes.set(title=f"{backbone}: AUC, {group}", xlabel=f"Training patients of {whose}, %")
     _legend(figure, handles)
     return figure
@@ -93,10 +93,10 @@ def outside(figures: pd.DataFrame) -> Figure:
     figure, axes_list = _panels(3, 3, 0.8 + 0.35 * len(lines))
     for axes, (metric, rows) in zip(axes_list, figures.groupby("metric", sort=False), strict=True):
         for i, side in enumerate(("inside", "outside")):
-            own = rows[rows["side"] == side]
-            places = np.array([lines.index(line) for line in own["line"]]) + 0.3 * i - 0.15
-            axes.hlines(places, own["ci_low"], own["ci_high"], color=COLOURS[i], linewidth=1)
-            (handles[side],) = axes.plot(own["mean"], places, _MARKERS[i], color=COLOURS[i], ms=4)
+            series = rows[rows["side"] == side]
+            positions = np.array([lines.index(line) for line in series["line"]]) + 0.3 * i - 0.15
+            axes.hlines(positions, series["ci_low"], series["ci_high"], color=COLOURS[i], linewidth=1)
+            (handles[side],) = axes.plot(series["mean"], positions, _MARKERS[i], color=COLOURS[i], ms=4)
         axes.set_yticks(range(len(lines)), lines if axes is axes_list[0] else [""] * len(lines))
         axes.set(title=NAMES[metric], ylim=(len(lines) - 0.5, -0.5))
     _legend(figure, handles)
@@ -106,12 +106,12 @@ def outside(figures: pd.DataFrame) -> Figure:
 def embeddings(points: dict[str, np.ndarray], groups: Groups) -> Figure:
     figure, axes_list = _panels(len(points), 2, 3.6)
     handles = {}
-    for axes, (heading, own) in zip(axes_list, points.items(), strict=True):
+    for axes, (heading, coordinates) in zip(axes_list, points.items(), strict=True):
         for code in np.argsort(-np.bincount(groups.codes + 1)) - 1:
             if (rows := groups.codes == code).any():
                 look: dict[str, Any] = {"color": COLOURS[code % 7] if code >= 0 else "#999999", "alpha": 0.6, "ms": 3}
                 name = groups.names[code] if code >= 0 else "unknown"
-                (handles[name],) = axes.plot(*own[rows].T, _MARKERS[code % 8], mew=0, rasterized=True, **look)
+                (handles[name],) = axes.plot(*coordinates[rows].T, _MARKERS[code % 8], mew=0, rasterized=True, **look)
         axes.set(title=heading, xticks=[], yticks=[])
     _legend(figure, handles)
     return figure

@@ -47,11 +47,11 @@ def wide(figures: pd.DataFrame) -> pd.DataFrame:
     """A row for each backbone and method, with each metric's mean, the seeds' standard deviation and any interval."""
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for row in figures.itertuples():
-        own = rows.setdefault((row.backbone, row.method), {"Backbone": row.backbone, "Method": row.method})
-        own["Settings"], own["Seeds"] = row.settings, row.seeds
+        cells = rows.setdefault((row.backbone, row.method), {"Backbone": row.backbone, "Method": row.method})
+        cells["Settings"], cells["Seeds"] = row.settings, row.seeds
         spread = "" if pd.isna(row.sd) else f" \N{PLUS-MINUS SIGN} {row.sd:.3f}"
         interval = "" if pd.isna(row.ci_low) else f" ({ends(row.ci_low, row.ci_high)})"
-        own[plots.title(row.metric, row.group)] = number(row.mean) + spread + interval
+        cells[plots.title(row.metric, row.group)] = number(row.mean) + spread + interval
     return pd.DataFrame(rows.values()).fillna("")
 
 
@@ -82,14 +82,14 @@ class _Sections:
                 tested, self.results.grid.fraction_group(attribute) or "all groups"
             )
         tables = {"test": wide(test), "val": wide(whole[whole["split"] == "val"]), "counts": _counts(test)}
-        if self.sites is not None and len(own := self.sites.query("attribute == @attribute and view == @view")):
+        if self.sites is not None and len(sites := self.sites.query("attribute == @attribute and view == @view")):
             drawn["outside"], tables["outside"] = (
-                plots.outside(own[own["side"] != outside.CHANGE]),
-                outside.side_by_side(own),
+                plots.outside(sites[sites["side"] != outside.CHANGE]),
+                outside.side_by_side(sites),
             )
         if self.embeddings and all(section["attribute"] != attribute for section in self.made):
             maps = (self.embeddings.plot(backbone, attribute) for backbone in test["backbone"].unique())
-            drawn |= {f"umap_{place}": figure for place, figure in enumerate(maps, 1) if figure}
+            drawn |= {f"umap_{position}": figure for position, figure in enumerate(maps, 1) if figure}
         name = f"{attribute}, for {view}" if view else attribute
         svgs = {kind: self.gallery.add(len(self.made) + 1, name, kind, figure) for kind, figure in drawn.items()}
         self.made.append({"attribute": attribute, "view": view, "name": name, "plots": svgs, **tables})
@@ -118,8 +118,8 @@ def write_study(results: Results, out: Path) -> str:
     )
     sections = _Sections(results, contrasts.baseline, sites, gallery)
     with plot_style():
-        for (attribute, view), own in figures.groupby(["attribute", "view"], sort=False):
-            sections.add(attribute, view, own)
+        for (attribute, view), section_figures in figures.groupby(["attribute", "view"], sort=False):
+            sections.add(attribute, view, section_figures)
     page = render(
         "workflows/study/study.html",
         options={"title": study.title, "replicates": study.replicates, "seed": 0},

@@ -39,7 +39,9 @@ class Results:
             candidates[trial.cell, trial.left_out][trial.candidate].append(trial)
         self.left_out = list(dict.fromkeys(left_out for _, left_out in candidates))
         best: dict[tuple[Cell, int], list[Trial]] = defaultdict(list)
-        for trial in (trial for own in candidates.values() for trial in max(own.values(), key=self._merit)):
+        for trial in (
+            trial for by_settings in candidates.values() for trial in max(by_settings.values(), key=self._merit)
+        ):
             best[trial.cell, trial.seed].append(trial)
         self.chosen: dict[Cell, list[Trial]] = {}
         test: dict[tuple[Cell, int], Scored] = {}
@@ -68,7 +70,9 @@ class Results:
 
     def _validated(self, trial: Trial, metric: str) -> float:
         """The mean over the views that have the metric."""
-        return pd.Series([own[metric, ""] for own in self.of_validation(trial).values()], dtype=float).mean()
+        return pd.Series(
+            [fold_figures[metric, ""] for fold_figures in self.of_validation(trial).values()], dtype=float
+        ).mean()
 
     def _merit(self, trials: list[Trial]) -> tuple[int, float]:
         """Settings that lost a seed give way, or a lucky remainder could win."""
@@ -97,11 +101,15 @@ class Results:
         shared = {**cell._asdict(), "settings": each if len(set(choices.values())) > 1 else trials[0].candidate}
         validated = [(trial.seed, self.of_validation(trial).get(cell.view, {})) for trial in trials]
         for key in dict.fromkeys(key for _, figures in validated for key in figures):
-            folds = pd.Series([own.get(key) for _, own in validated], [seed for seed, _ in validated], float)
+            folds = pd.Series(
+                [fold_figures.get(key) for _, fold_figures in validated], [seed for seed, _ in validated], float
+            )
             means = folds.groupby(level=0).mean().tolist()
             yield shared | {"split": "val", "metric": key[0], "group": key[1], **_over_seeds(means)}
         for key in tested[0].figures:
-            low, high = np.mean([(own.low, own.high) for own in (scored.estimate(*key) for scored in tested)], axis=0)
+            low, high = np.mean(
+                [(interval.low, interval.high) for interval in (scored.estimate(*key) for scored in tested)], axis=0
+            )
             row = {"split": "test", "metric": key[0], "group": key[1], "ci_low": low, "ci_high": high}
             yield shared | row | _over_seeds([scored.figures[key] for scored in tested]) | tested[0].counts(*key)
 

@@ -153,9 +153,9 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
     task = task_of(runs[0])
     layout = replace(runs[0].settings.layout(), attribute=[attribute], levels=task.levels)
     tables = [layout.read(run.folder.validation if split == "val" else run.folder.predictions) for run in runs]
-    table = Table(pd.concat([own.frame for own in tables], ignore_index=True), tables[0].source, tables[0].header)
+    table = Table(pd.concat([part.frame for part in tables], ignore_index=True), tables[0].source, tables[0].header)
     table, layout, _ = layout.fitted(table, stored=True)
-    of_run = np.repeat(np.arange(len(runs)), [len(own.frame) for own in tables])
+    of_run = np.repeat(np.arange(len(runs)), [len(part.frame) for part in tables])
     rows = np.full(len(of_run), True) if split in ("val", "test") else (table.column(SIDE) == split).to_numpy()
     if (table := table.select(rows)).frame.empty:
         return {}
@@ -165,12 +165,14 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
         true, predicted, names, _ = task.agreement
         grades = np.stack([read_classes(table.column(c), names, (), Problems("")) for c in (true, predicted)])
     for name, view in zip(view_names(task), layout.make_task().views, strict=False):
-        own: dict[str, Any] = {key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")}
-        own |= {"score": view.score, "label": view.label, "replicates": replicates}
+        view_flags: dict[str, Any] = {
+            key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")
+        }
+        view_flags |= {"score": view.score, "label": view.label, "replicates": replicates}
         threshold = thresholds[view.output] if thresholds and len(runs) == 1 else None
         if threshold is not None and task.is_compound and not name and runs[0].record.format_version >= 5:
-            threshold, own["decision"] = None, "decision"
-        options = Options.model_construct(threshold=threshold, **layout.audit_options() | own)
+            threshold, view_flags["decision"] = None, "decision"
+        options = Options.model_construct(threshold=threshold, **layout.audit_options() | view_flags)
         try:
             cases = read_cases(table, view.score, options, Problems(table.source))
         except OneClassError:
@@ -194,4 +196,4 @@ def on_common_rows(test: Mapping[Key, Scored]) -> dict[Key, Scored]:
         decisions = [None if decided is None else np.where(unscored, np.nan, decided) for decided in table.decisions]
         return replace(scored, table=replace(table, scores=scores, decisions=decisions, left_out=left_out))
 
-    return {key: own for key, scored in test.items() if (own := narrowed(scored)).is_defined}
+    return {key: narrow for key, scored in test.items() if (narrow := narrowed(scored)).is_defined}

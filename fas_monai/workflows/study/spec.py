@@ -39,13 +39,13 @@ def _entry(key: str) -> BeforeValidator:
         settings = dict(value) if isinstance(value, dict) else {key: value}
         if not isinstance(settings.get(key), str):
             raise ValueError(f"give a name, or a mapping with the key '{key}'")
-        own = {part: settings.pop(part) for part in ("name", "tune", "tuned") if part in settings}
+        parts = {part: settings.pop(part) for part in ("name", "tune", "tuned") if part in settings}
         name = settings[key]
         if key == "method":
             settings |= _FAS_MODES.get(
                 name.casefold(), {"method": name.casefold() if name.casefold() in METHODS else name}
             )
-        return {"name": name, **own, "settings": settings}
+        return {"name": name, **parts, "settings": settings}
 
     return BeforeValidator(read)
 
