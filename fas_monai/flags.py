@@ -22,11 +22,15 @@ def _path(value: Any) -> Path:
     return Path(str(value)).expanduser().resolve()
 
 
+def _digits(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 Place = Annotated[Path, BeforeValidator(_path)]
 Values = Annotated[list[str], BeforeValidator(split_option)]
 PatientPattern = Annotated[str, BeforeValidator(check_pattern)]
 Replicates = Annotated[int, Field(ge=20, le=100_000)]
-Count = Annotated[int, Field(strict=True, ge=1)]
+Count = Annotated[int, Field(strict=True, ge=1), BeforeValidator(_digits)]  # Strict, or True would be 1.
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
