@@ -11,6 +11,8 @@ from retinas import retina
 
 from benchmarks.deployed_run import patients
 from benchmarks.spoiled_images import FAULTS
+from fas_monai import audit_predictions
+from fas_monai.runs import TrainedModel
 
 pytest.importorskip("holoscan")
 
@@ -39,6 +41,23 @@ def test_the_audit_and_deployment_agree_on_every_patient(run):
     found = patients(run)
     assert found["deploy"].tolist() == pytest.approx(found["audit"].tolist(), abs=1e-12)
     assert found["deploy"].between(0, 1, "neither").all()
+
+
+def test_a_threshold_of_the_audit_means_what_it_does_in_deployment(run):
+    def overall(data, **options):
+        found = audit_predictions(data, unit="patient", replicates=20, **options).metrics
+        return found.query("attribute == ''").set_index("metric")["value"]
+
+    rows, rule = pd.read_csv(run / "predictions.csv"), TrainedModel(run).rule()
+    probabilities = rows[[f"probability_{name}" for name in (1, 2, 3, "oedema")]].to_numpy()
+    columns = {"score": "probability", "label": "referral_label", "groups": "sex", "decision": "decision"}
+    floor, names = overall(run, sensitivity=0.5), ["sensitivity", "specificity"]
+    for threshold, found in (
+        (1.0, overall(run, threshold=1.0)[names]),
+        (floor["floor_threshold"], floor[[f"floor_{name}" for name in names]]),
+    ):
+        deployed = rows.assign(decision=rule.with_threshold(threshold).decide(probabilities))
+        assert found.tolist() == pytest.approx(overall(deployed, **columns)[names].tolist())
 
 
 def test_with_refer_each_finding_is_stated_with_its_own_threshold(run, command, tmp_path):

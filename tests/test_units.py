@@ -93,10 +93,23 @@ def test_a_folder_named_l_is_no_eye():
 
 
 @pytest.mark.parametrize("needed", [1, 2])
-def test_an_eye_is_cleared_by_the_number_of_fields_that_was_asked(fields, needed):
+def test_an_eye_is_cleared_by_the_number_of_fields_that_was_asked(fields, needed, command, tmp_path):
     answers, label = answers_by_hand(fields, "patient", fields=needed), fields.groupby("patient").label.max()
-    value = metrics(fields, unit="patient", fields=needed).value
-    assert value["", "", "specificity"] == pytest.approx((answers[label == 0] == "clear").mean())
+    fields.to_csv(tmp_path / "p.csv", index=False)
+    flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
+    command("audit", tmp_path / "p.csv", *flags, "--unit", "patient", "--fields", needed, "--out", tmp_path)
+    value = pd.read_csv(tmp_path / "metrics.csv").query("attribute.isna()").set_index("metric").value
+    assert value["specificity"] == pytest.approx((answers[label == 0] == "clear").mean())
+
+
+@pytest.mark.parametrize("unit", ["eye", "patient"])
+def test_an_image_without_a_label_causes_no_retake(fields, unit):
+    rows = fields.assign(label=fields.label.mask(np.random.default_rng(2).random(len(fields)) < 0.5))
+    label = by_hand(rows, unit).label.dropna()
+    answers, value = answers_by_hand(rows, unit)[label.index], metrics(rows, unit=unit).value["", ""]
+    assert value["sensitivity"] == pytest.approx((answers[label == 1] != "clear").mean())
+    assert value["specificity"] == pytest.approx((answers[label == 0] == "clear").mean())
+    assert value["retake_rate"] == pytest.approx((answers == "retake").mean())
 
 
 def test_a_column_of_decisions_holds_whatever_the_score(fields, command, tmp_path):

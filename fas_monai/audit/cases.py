@@ -57,6 +57,7 @@ class Cases:
     in_folds: bool = False
     decisions: list[np.ndarray | None] = field(default_factory=list)
     incomplete: np.ndarray | None = None  # The first model's eyes or patients that no threshold could clear.
+    rule_score: np.ndarray | None = None  # What deployment's --threshold acts on, if that is not the first score.
 
     @property
     def ranked(self) -> np.ndarray:
@@ -91,6 +92,7 @@ class Cases:
             units=self.units and self.units.take(rows),
             decisions=[None if decided is None else decided[rows] for decided in self.decisions],
             incomplete=None if self.incomplete is None else self.incomplete[rows],
+            rule_score=None if self.rule_score is None else self.rule_score[rows],
         )
 
     def name_patients(self, codes: np.ndarray) -> str:

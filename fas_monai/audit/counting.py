@@ -44,10 +44,22 @@ def _merged(cases: Cases, units: Units) -> Cases:
         thresholds=list(map(shared, cases.thresholds)),
         decisions=[None if decided is None else judge_units(units, decided) for decided in cases.decided],
         incomplete=needs_retake(units, cases.scores[0]),
+        rule_score=None if cases.rule_score is None else units.scores(cases.rule_score),
         label=label,
         patients=pd.Categorical.from_codes(units.patients(), cases.patients.categories),
         attributes=[compact(units.groups(own.codes), own.names, own.name, own.remarks) for own in cases.attributes],
         units=None,
+    )
+
+
+def _with_all_images(merged: Cases, rows: Cases, units: Units) -> Cases:
+    """A clinic's answer rests on every image of an eye or a patient, whether or not anyone labelled it."""
+    is_counted = units.highest(rows.usable)
+    return replace(
+        merged,
+        decisions=[None if decided is None else judge_units(units, decided)[is_counted] for decided in rows.decided],
+        incomplete=needs_retake(units, rows.scores[0])[is_counted],
+        rule_score=None if rows.rule_score is None else units.scores(rows.rule_score)[is_counted],
     )
 
 
@@ -73,7 +85,7 @@ def _merged_by_worse_eye(cases: Cases, units: Units) -> Cases:
     return _merged(cases, units)
 
 
-def _about_the_units(cases: Cases, units: Units) -> Iterator[str]:
+def _about_the_units(cases: Cases, units: Units, has_one_eye: np.ndarray) -> Iterator[str]:
     yield f"The metrics count {count(units.codes.max() + 1, units.unit)}, from {count(len(units.codes), 'row')}."
     if units.eye_column is None and units.unit == "eye":
         yield "No column names eyes, so each row counted as an eye of its own."
@@ -84,7 +96,7 @@ def _about_the_units(cases: Cases, units: Units) -> Iterator[str]:
         if unknown := int((units.side == "").sum()):
             effect = "counted as an eye of its own" if units.unit == "eye" else "could refer, and cleared no eye"
             yield f"The eye is unknown in {count(unknown, 'row')}, and each of those {effect}."
-        if units.unit == "patient" and (alone := int((~units.varies(units.eyes)).sum())):
+        if units.unit == "patient" and (alone := int(has_one_eye.sum())):
             yield f"Only one eye was counted for {count(alone, 'patient')}, who need a retake unless it refers them."
     if differing := int(replace(units, unit="eye").varies(cases.label).sum()):
         yield f"In {count(differing, 'eye')} the images' labels differ, and the eye counted as positive."
@@ -100,13 +112,21 @@ def counted_cases(cases: Cases, options: Options) -> tuple[Cases, list[str]]:
         phrases += [f"{count(amount, 'row')} {reason}"] if (amount := int((rows & ~gone).sum())) else []
         gone |= rows
     notes = [f"Left out of every metric: {'; '.join(phrases)}."] if phrases else []
-    total, cases = len(cases.label), replace(cases.take(cases.usable), left_out={})
+    given, total, cases = cases, len(cases.label), replace(cases.take(cases.usable), left_out={})
     units = units_of(cases, options)
     if units and options.worse_eye:
         cases = _merged_by_worse_eye(cases, units)
     elif units:
-        notes += _about_the_units(cases, units)
-        cases = replace(_merged(cases, units), noun=units.unit)
+        whole = units_of(given, options)
+        assert whole
+        is_counted = whole.highest(given.usable)
+        if unlabelled := int((is_counted[whole.codes] & ~given.usable).sum()):
+            notes.append(
+                f"Of those left out, {count(unlabelled, 'row')} still took part in the decision on their {units.unit}, "
+                "as in deployment."
+            )
+        notes += _about_the_units(cases, units, ~whole.varies(whole.eyes)[is_counted])
+        cases = replace(_with_all_images(_merged(cases, units), given, whole), noun=units.unit)
     for label, kind in enumerate(("negative", "positive")):
         if label not in cases.label[cases.ranked]:
             raise OneClassError(

@@ -139,7 +139,8 @@ def operating_points(
     cases: Cases, everyone: Subset, breakdowns: Sequence[Breakdown], sensitivity: float, options: AuditOptions
 ) -> OperatingPoints:
     """`breakdowns` are those of the first attributes of `cases`, whose groups the floor is to cover."""
-    score, attributes = cases.scores[0], cases.attributes[: len(breakdowns)]
+    score = cases.scores[0] if cases.rule_score is None else cases.rule_score
+    attributes = cases.attributes[: len(breakdowns)]
     overall, *floors = (
         sensitivity_floor(score, cases.label, cases.patient, a, sensitivity) for a in (None, *attributes)
     )

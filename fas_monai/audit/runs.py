@@ -1,15 +1,21 @@
 """A training run's folder, as the table and the flags of a comparison."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fas_monai.audit.cases import Predictions
+import numpy as np
+
+from fas_monai.audit.cases import Cases, Predictions
 from fas_monai.data.manifest import Layout
-from fas_monai.errors import InputError
+from fas_monai.decisions import DecisionRule
+from fas_monai.errors import InputError, Problems
 from fas_monai.migrations.decisions import with_decisions
 from fas_monai.migrations.records import read_record
+from fas_monai.stats.bootstrap import decide
 from fas_monai.stats.groups import fold
+from fas_monai.tables.columns import read_numbers
+from fas_monai.tables.reading import Table
 from fas_monai.tasks import threshold_column
 
 RULE_FLAGS = ("threshold", "decision")
@@ -24,6 +30,7 @@ class StoredRun:
     synthetic: bool
     cautions: list[str]
     can_be_adapted: bool
+    compound_rule: DecisionRule | None
 
 
 def read_run(source: Any) -> StoredRun | None:
@@ -55,9 +62,33 @@ def read_run(source: Any) -> StoredRun | None:
     name = f"{folder.resolve().name} ({settings['method']})"
     can_be_adapted = not (record.get("wraps_network") or task.is_exclusive)
     table = with_decisions(predictions, record)
+    rule = DecisionRule.of(record) if task.is_compound and "threshold" in record else None
     return StoredRun(
-        folder, table, layout.audit_options() | options, name, record["synthetic"], cautions, can_be_adapted
+        folder, table, layout.audit_options() | options, name, record["synthetic"], cautions, can_be_adapted, rule
     )
+
+
+def output_columns(rule: DecisionRule) -> dict[int, str]:
+    """The column of predictions that has each output's probability."""
+    of_grades = {output: f"probability_{grade}" for output, grade in enumerate(rule.task.scale[1:])}
+    return {view.output: view.score for view in rule.task.views} | of_grades
+
+
+def under_the_rule(cases: Cases, table: Table, rule: DecisionRule) -> Cases:
+    """As in deployment, a threshold replaces the main finding's alone, and the other outputs still refer."""
+    scored, problems = ~np.isnan(cases.scores[0]), Problems(table.source)
+    probabilities = np.full((len(scored), rule.task.outputs), np.nan)
+    for output, name in output_columns(rule).items():
+        probabilities[scored, output] = read_numbers(table.column(name)[scored], problems)
+    problems.raise_any()
+    by_others = rule.with_threshold(np.inf).decide(probabilities) == 1
+    score, (threshold,) = np.where(by_others, 1.0, probabilities[:, rule.task.main_view.output]), cases.thresholds
+    note = (
+        f"A threshold here is that of {rule.task.main_view.name}, like --threshold in deployment. "
+        "The model's other outputs still refer at their own thresholds."
+    )
+    decisions = cases.decisions if threshold is None else [decide(score, threshold)]
+    return replace(cases, rule_score=score, decisions=decisions, notes=(*cases.notes, note))
 
 
 def _options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:

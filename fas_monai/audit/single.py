@@ -29,12 +29,13 @@ from fas_monai.audit.operating import OperatingPoints, operating_points
 from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.page import render, write_report
 from fas_monai.audit.plots import Line
-from fas_monai.audit.runs import options_of_one, read_run
+from fas_monai.audit.runs import options_of_one, output_columns, read_run, under_the_rule
 from fas_monai.audit.subsets import Breakdown, Measured, Subset, measure
 from fas_monai.audit.verdict import verdict
 from fas_monai.audit.wording import NAMES, ends, number, p_is, positive_decision
 from fas_monai.drawing import plot_style
 from fas_monai.errors import Problems
+from fas_monai.stats.groups import fold
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.metrics import METRICS
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
@@ -125,6 +126,9 @@ class Audit:
     def _content(self) -> dict[str, Any]:
         """What the page's template takes."""
         measured, given = self.measured, self._options.threshold
+        or_others = " for the main finding, or a referral by another output," * (
+            given is not None and self._cases.rule_score is not None
+        )
         asked, crossed = measured.breakdowns[: self._asked], measured.breakdowns[self._asked :]
         curves = (asked, measured.everyone, measured.model.score, self._cases.label)
         with plot_style():
@@ -146,7 +150,7 @@ class Audit:
             "group_tables": _group_tables(measured),
             "most_curves": plots.MOST_CURVES,
             "floor": self.floor,
-            "decision": positive_decision(given, self._options.decision),
+            "decision": positive_decision(given, self._options.decision) + or_others,
         }
 
     def section(self, prefix: str) -> str:
@@ -178,9 +182,15 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
     """
     run = read_run(data)
     options = AuditOptions(**options_of_one(run, keywords))
-    table = open_table(run.predictions if run else data, "The table", options, options.score)
+    moves_a_threshold = options.threshold is not None or options.sensitivity is not None
+    rule = (
+        run.compound_rule if run and moves_a_threshold and fold(options.score) == fold(run.options["score"]) else None
+    )
+    columns = [options.score, *(output_columns(rule).values() if rule else ())]
+    table = open_table(run.predictions if run else data, "The table", options, *columns)
     table, notes = rows_of_split(table, options.score, options)
     cases = read_cases(table, options.score, options, Problems(table.source))
+    cases = under_the_rule(cases, table, rule) if rule else cases
     del table  # Its text takes more memory than all that follows.
     options.title = title_of(options, source := source_of(data))
     return audit_cases(cases, options, notes, source).with_notes(cautions=run.cautions if run else ())
@@ -191,7 +201,7 @@ def audit_cases(cases: Cases, options: AuditOptions, notes: Sequence[str], sourc
     cases, counting = counted_cases(cases, options)
     # One order for any order of the file, so that the same seed gives the same draws.
     columns = [cases.patient, *(own for own in cases.thresholds if isinstance(own, np.ndarray))]
-    columns += [decided for decided in cases.decisions if decided is not None]
+    columns += [own for own in (*cases.decisions, cases.rule_score) if own is not None]
     columns += [*(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores]
     cases = cases.take(np.lexsort(columns))
     asked = len(cases.attributes)
