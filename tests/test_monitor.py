@@ -205,6 +205,14 @@ def test_a_new_model_or_threshold_is_marked_and_is_no_drift(command, tmp_path, c
     assert len(page(tmp_path / "out").find(id="models").find_all("tr")) == 4
 
 
+def test_an_old_visit_that_the_new_model_answers_does_not_date_the_change(command, tmp_path, capsys):
+    folder = deployment(tmp_path / "d", [*visits(2, 5), *visits(3, 5)])
+    add(folder, [*visits(1, 1), *visits(4, 5)], MODEL._replace(version="2"))
+    command("monitor", folder, "--out", tmp_path / "out")
+    assert "From 2024-04-01 the model is m 2," in capsys.readouterr().out
+    assert pd.read_csv(tmp_path / "out" / "models.csv")["first_date"].tolist() == ["2024-02-01", "2024-04-01"]
+
+
 @pytest.mark.parametrize(
     ("times", "later"), [(("1500", "0900"), "1.9"), (("0900", "1500"), "1.1"), (("1500", ""), "1.1")]
 )

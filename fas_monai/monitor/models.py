@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import pandas as pd
 
 from fas_monai.deploy.schema import Model
@@ -28,12 +29,20 @@ def compare_by_model(table: pd.DataFrame, models: Mapping[str, Model]) -> list[C
     return found
 
 
+def _first_date(own: pd.Series, others: pd.Series) -> str:
+    """The day that best parts a model's visits from earlier models'. It also answers old visits that come again."""
+    days, earlier = np.sort(own.to_numpy(str)), np.sort(others[others <= own.max()].to_numpy(str))
+    misplaced = np.searchsorted(days, days) - np.searchsorted(earlier, days)
+    return str(days[misplaced.argmin()])
+
+
 def model_table(visits: pd.DataFrame, models: Mapping[str, Model]) -> pd.DataFrame:
     """The last is the current one."""
     rows = []
-    for key, model in models.items():
+    for place, (key, model) in enumerate(models.items()):
         dates, threshold = visits.loc[visits["model"] == key, "date"], model.threshold if model.has_referral else None
-        rows.append((model.label, threshold, dates.min(), dates.max(), len(dates), key == list(models)[-1]))
+        first = _first_date(dates, visits.loc[visits["model"].isin(list(models)[:place]), "date"])
+        rows.append((model.label, threshold, first, dates.max(), len(dates), key == list(models)[-1]))
     return pd.DataFrame(rows, columns=MODEL_COLUMNS)
 
 
