@@ -114,6 +114,13 @@ def test_no_sign_of_shared_patients_is_needed_for_the_refusal(tmp_path):
 FORMS = ["{0:04d}_{1}_f_{2}", "{0}.{2}.jpg", "{1}/{0}.png", "P{0:03d}{1}.jpg", "cam2_{0}_{1}.jpg", "scans/p{0}/{1}.dcm"]
 
 
+def test_a_suggestion_shows_that_it_would_join_two_folders(tmp_path):
+    people = [("north", 1), ("north", 2), ("north", 3), ("south", 2)]
+    names = [f"{site}/{person}_{eye}.jpg" for site, person in people for eye in ("left", "right")]
+    with pytest.raises(InputError, match=r"If north/2_left\.jpg and south/2_left\.jpg are one patient's"):
+        patients_of(names, tmp_path)
+
+
 @given(st.sampled_from(FORMS), st.sets(st.integers(0, 9999), min_size=9, max_size=30))
 def test_the_suggested_pattern_gives_the_true_patients(tmp_path_factory, form, people):
     rows = [(person, eye, shot) for person in people for shot, eye in enumerate(("OD", "OI"))]

@@ -22,7 +22,7 @@ from fas_monai.deploy.instances import Reader, score
 from fas_monai.deploy.ledger import LEDGER, Ledger, connected, transaction
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import answer_for
-from fas_monai.deploy.schema import Image, Model
+from fas_monai.deploy.schema import Image, Model, Visit
 from tests.clinic import recommendation, retaken
 from tests.screened import screened
 
@@ -96,6 +96,16 @@ def test_the_answer_is_the_audits_and_sends_nobody_home_without_a_gradable_image
     assert answer.referral == answer_to(results[::-1], threshold, fields).referral
     assert answer.referral != "no referral" or {"left", "right"} <= set(sides[decisions == 0])
     assert ("eye again: " in " ".join(answer.advice)) == (answer.referral == "retake")
+
+
+@pytest.mark.parametrize(("decision", "expected"), [(0, "retake"), (1, "refer")])
+def test_scoring_the_positive_image_again_never_lets_the_earlier_model_clear_the_patient(decision, expected):
+    before = answer_to([("L", 0.1), ("R", 0.1), ("R", 0.9)])
+    *others, positive = before.images
+    new = before.model._replace(version="2")
+    images = [*others, positive._replace(model=new.key, decision=decision)]
+    after = answer_for(Visit.of("", "", ""), images, {model.key: model for model in (before.model, new)}, {})
+    assert (before.referral, after.referral, after.model) == ("refer", expected, new)
 
 
 @pytest.fixture(scope="module")

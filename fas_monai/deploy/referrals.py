@@ -12,7 +12,6 @@ from fas_monai.deploy.schema import Image, Model, Visit
 
 WITHDRAWN = "withdrawn"
 SIDES = ("left", "right")
-_PRECEDENCE = ("refer", "no referral", "retake")
 _COMPARED = {"PatientName": "name", "PatientBirthDate": "birth date", "StudyDate": "study date"}
 _UNTRUSTED = "has the UID of an earlier one and other pixels"
 _IF_RETAKE_FAILS = "If that gives no result either, refer the patient to an eye specialist."
@@ -161,7 +160,7 @@ def answer_for(
     """`images` are in the order in which they came, and `conflicts` says of a scan whose pixels it shares.
 
     Where several models scored the images, one answers from its images alone: the latest that refers, or else the
-    latest that clears both eyes, or else the latest.
+    latest. An earlier model clears nobody, since the image that it found positive may have been scored again.
     """
     trusted = _trusted(images)
     headers = [json.loads(image.header) for image in trusted]
@@ -170,7 +169,7 @@ def answer_for(
     header = json.loads(filed[-1].header) | issuer
     ordered = sorted(images, key=lambda image: (image.uid, image.scan))
     answers = [_by_one_model(ordered, models[key], conflicts) for key in dict.fromkeys(i.model for i in images[::-1])]
-    answer = min(answers, key=lambda candidate: _PRECEDENCE.index(candidate.referral))
+    answer = next((candidate for candidate in answers if candidate.referral == "refer"), answers[0])
     refused = len({image.scan for image in images if image.status == "refused"})
     studies = len({image.study for image in images})
     notes = [*filter(None, [visit.notes]), *answer.notes, *[f"Images that were refused: {refused}."] * bool(refused)]

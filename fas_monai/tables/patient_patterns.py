@@ -57,8 +57,11 @@ def suggestion(column: pd.Series) -> str:
         patients = _search(names, pattern)
         count = patients.nunique()
         if (patients != "").all() and 1 < count < len(names) <= MOST_IMAGES_EACH * count:
-            shared = patients[patients.duplicated()].iloc[0]
-            first, second = names[patients == shared].head(2)
+            # Two sites may number their patients alike, so the example is from two folders if there is such a one.
+            folders = names.str.replace(r"[^/\\]*$", "", regex=True)
+            shared = folders.groupby(patients, sort=False).nunique()[patients[patients.duplicated()]].idxmax()
+            of_shared = folders[patients == shared]
+            first, second = names[of_shared.duplicated().sort_values(kind="stable").index[:2]]
             return (
                 f" If {first} and {second} are one patient's, --patient_pattern '{pattern}' fits: "
                 f"it gives {count:,} patients for {len(names):,} images."
