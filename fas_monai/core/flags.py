@@ -21,9 +21,13 @@ def _path(value: Any) -> Path:
     return Path(str(value)).expanduser().resolve()
 
 
+def _digits(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 ResolvedPath = Annotated[Path, BeforeValidator(_path)]
 Values = Annotated[list[str], BeforeValidator(split_option)]
-Count = Annotated[int, Field(strict=True, ge=1)]
+Count = Annotated[int, Field(strict=True, ge=1), BeforeValidator(_digits)]  # Strict, or True would be 1.
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
