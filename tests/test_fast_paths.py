@@ -48,6 +48,15 @@ def test_the_cache_decodes_once_and_notices_a_change(pictures, tmp_path, monkeyp
     assert not torch.equal(read(), first)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_run_decodes_each_new_image_once_and_a_cached_one_never(frozen, tiny, tmp_path, monkeypatch):
+    decode, decoded = base.decode, []
+    monkeypatch.setattr(base, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    for name in ("first", "second"):
+        run_config("train", output_dir=tmp_path / name, cache_dir=tmp_path / "c", frozen=frozen, **tiny | {"epochs": 1})
+        assert len(decoded) == len(tiny["manifest"].read_text().splitlines()) - 1
+
+
 def test_runs_share_a_cache_and_need_none(tiny, tmp_path, capsys):
     for name, flags in {
         "a": {"cache_dir": tmp_path / "c"},

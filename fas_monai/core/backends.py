@@ -55,6 +55,17 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def single_thread() -> Iterator[None]:
+    """For preparing images. The rounding of a sum depends on the number of threads, and an image's digest must not."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def fixed_kernels() -> AbstractContextManager[None]:
     """For a pass that is timed once, which cuDNN's search for kernels would outlast."""
     return _setting(torch.backends.cudnn, benchmark=False)

@@ -62,14 +62,14 @@ class Finishing:
         """From the probabilities of the admitted validation images."""
         chooser, rows = chooser_of(self.cohort, self.settings)
         scores = np.full(self.cohort.manifest.targets.shape, np.nan)
-        scores[self.cohort.places("val")] = probabilities
+        scores[self.cohort.admitted_rows("val")] = probabilities
         rule, cautions = chooser.choose(scores[rows])
         self.record.cautions += [caution for of_output in cautions.values() for caution in of_output]
         return rule
 
     def _calibrate(self, network: Calibrated, results: Sequence[Result]) -> list[Result]:
         """Store the calibration and the thresholds in the network. Returns the calibrated validation results."""
-        task, targets = self.cohort.manifest.task, self.cohort.manifest.targets[self.cohort.places("val")]
+        task, targets = self.cohort.manifest.task, self.cohort.manifest.targets[self.cohort.admitted_rows("val")]
         raw = logits_of(results, task.outputs)
         network.calibration.copy_(torch.tensor(task.calibration(raw, targets)).view_as(network.calibration))
         logits = network.calibrated(torch.from_numpy(raw).float().to(self.device)).cpu().double().numpy()
@@ -80,11 +80,11 @@ class Finishing:
         rule.store_in(self.record)
         columns = ((probabilities[:, output], targets[:, output]) for output in task.selecting)
         self.record.val_auc = float(np.mean([observed(x, y, np.flatnonzero(y >= 0)).auc()[0] for x, y in columns]))
-        return [result._replace(logits=own) for result, own in zip(results, logits, strict=True)]
+        return [result._replace(logits=row) for result, row in zip(results, logits, strict=True)]
 
     def _write_results(self, split: str, results: Sequence[Result], path: Path) -> list[Result]:
-        cohort, scored = self.cohort, dict(zip(self.cohort.places(split), results, strict=True))
-        results = [scored.get(place, Result(cohort.verdicts[place])) for place in cohort.rows(split)]
+        cohort, scored = self.cohort, dict(zip(self.cohort.admitted_rows(split), results, strict=True))
+        results = [scored.get(row, Result(cohort.verdicts[row])) for row in cohort.rows(split)]
         rule = DecisionRule.of(self.record)
         write_predictions(cohort.manifest, rule, cohort.rows(split), results, path, self.record.synthetic)
         return results
@@ -92,15 +92,15 @@ class Finishing:
     def _costs(self, network: Calibrated, training_seconds: float, seconds_per_image: float) -> dict[str, float]:
         frozen = self.images if isinstance(self.images, FrozenFeatures) else None
         return {
-            "parameters": sum(own.numel() for own in network.parameters()) + (frozen.parameters if frozen else 0),
-            "trained_parameters": sum(own.numel() for own in network.parameters() if own.requires_grad),
+            "parameters": sum(weight.numel() for weight in network.parameters()) + (frozen.parameters if frozen else 0),
+            "trained_parameters": sum(weight.numel() for weight in network.parameters() if weight.requires_grad),
             "training_seconds": training_seconds,
             "seconds_per_image": seconds_per_image + (frozen.seconds_per_image if frozen else 0),
         }
 
     def _tests_both_classes(self) -> bool:
         manifest = self.cohort.manifest
-        return {0, 1} <= set(manifest.targets[self.cohort.places("test"), manifest.task.views[0].output])
+        return {0, 1} <= set(manifest.targets[self.cohort.admitted_rows("test"), manifest.task.views[0].output])
 
     def _report(self, results: Sequence[Result]) -> None:
         settings, cohort, record = self.settings, self.cohort, self.record

@@ -144,14 +144,14 @@ class Training:
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
         manifest.problems.raise_any()
         chooser, rows = chooser_of(cohort, settings)
-        chooser.check(np.isin(rows, cohort.places("val")))
+        chooser.check(np.isin(rows, cohort.admitted_rows("val")))
         if self.earlier:
             check_same_data(self.folder, self.earlier, cohort)
         return cohort
 
     def _check_groups(self, cohort: Cohort) -> None:
-        codes, problems, val = self.manifest.groups.codes, self.manifest.problems, cohort.places("val")
-        if self.method.uses_groups and len(set(codes[cohort.places("train")]) - {-1}) < 2:
+        codes, problems, val = self.manifest.groups.codes, self.manifest.problems, cohort.admitted_rows("val")
+        if self.method.uses_groups and len(set(codes[cohort.admitted_rows("train")]) - {-1}) < 2:
             problems.add(-1, f"--method {self.method.name} needs two known groups or more in the train split")
         targets = self.manifest.targets[val][:, self.task.selecting]
         with_classes = [code for code in set(codes[val]) - {-1} if _has_both_classes(targets[codes[val] == code])]
@@ -160,9 +160,9 @@ class Training:
 
     @cached_property
     def samples(self) -> Samples:
-        places, manifest, settings = self.cohort.places("train"), self.manifest, self.settings
+        rows, manifest, settings = self.cohort.admitted_rows("train"), self.manifest, self.settings
         groups = manifest.groups
-        return Samples(groups.codes[places], groups.names, manifest.targets[places], settings.seed, settings.epochs)
+        return Samples(groups.codes[rows], groups.names, manifest.targets[rows], settings.seed, settings.epochs)
 
     def network(self, network_def: Any) -> Calibrated:
         """The config's network, fitted to the cohort and wrapped by the method, on the device."""
@@ -242,7 +242,7 @@ class Training:
         rows = manifest.table.frame
         rows = rows if manifest.split is not None else rows.assign(split=cohort.split)
         write_csv(marked_synthetic(rows) if record.synthetic else rows, folder.split)
-        sizes = ", ".join(f"{len(cohort.places(name)):,} {name}" for name in ("train", "val", "test"))
+        sizes = ", ".join(f"{len(cohort.admitted_rows(name)):,} {name}" for name in ("train", "val", "test"))
         where = f"{record.processes} processes" if record.processes > 1 else self.device
         logger.info("Training on %s with --method %s: %s images.", where, self.method.name, sizes)
         for sentence in cohort.notes():

@@ -53,7 +53,7 @@ class CohortScorer:
     def _predict(self, split: str, title: str, layer: str | None = None, most: int | None = None) -> list[Result]:
         """The results of the split's `ok` images, or of a sample of them. One that fails now is an error."""
         settings, cohort = self.settings, self.cohort
-        rows, items = cohort.places(split), cohort.items(split)
+        rows, items = cohort.admitted_rows(split), cohort.items(split)
         chosen = np.flatnonzero([cohort.verdicts[row].status == "ok" for row in rows])
         if most is not None:
             chosen = np.random.default_rng(0).permutation(chosen)[:most]
@@ -97,6 +97,6 @@ class CohortScorer:
     def test(self) -> list[Result]:
         """The results of the test images that get one. The cohort's verdicts then have the detector's refusals too."""
         results = self._predict("test", "Testing")
-        for row, result in zip(self.cohort.places("test"), results, strict=True):
+        for row, result in zip(self.cohort.admitted_rows("test"), results, strict=True):
             self.cohort.verdicts[row] = result.verdict
         return [result for result in results if result.verdict.status == "ok"]

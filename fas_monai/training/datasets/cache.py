@@ -14,13 +14,14 @@ from monai.transforms import Transform
 
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import digest, replacing, stamp
+from fas_monai.images.admission import Examination, ImageMeasurements, examine
 from fas_monai.images.decode import AsStored
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.transforms import Preparation
 
 logger = logging.getLogger(__name__)
 
-# Whatever is cached of an image is known by this. Raise it with any change to decoding or cropping.
+# Part of the key of all that is cached of an image. Raise it with any change to decoding or cropping.
 VERSION = 3
 
 
@@ -52,7 +53,13 @@ class PreparedImages(Transform):
     def _entry(self, item: Mapping[Any, Any]) -> Path | None:
         return self.folder and self.folder / f"{digest((self._key, image_key(item)))}.npy"
 
-    def _prepare(self, item: Mapping[Any, Any]) -> torch.Tensor:
+    def examine(self, item: Mapping[Any, Any]) -> Examination:
+        return examine([Path(item["image"])], self.kind, item.get("as_stored"))
+
+    def _prepare(self, item: Mapping[Any, Any], examination: Examination | None = None) -> torch.Tensor:
+        """The item's `examination` saves decoding it again, unless the preparation needs another scale of values."""
+        if examination and examination.pixels is not None and not self.preparation.fixed_scale:
+            return self.preparation(examination.pixels, examination.retina)
         pixels = self.kind.decode(item["image"], item.get("as_stored"), self.preparation.fixed_scale)
         return self.preparation(pixels)
 
@@ -65,10 +72,13 @@ class PreparedImages(Transform):
                 return tuple(self._prepare(item).shape)
         return ()
 
-    def make_room(self, items: Sequence[Mapping[str, Any]], shape: Sequence[int]) -> int:
-        """Say what these items take, and refuse if the disk lacks it. Returns how many are still to be decoded."""
-        lacking = sum(not (entry and entry.exists()) for entry in map(self._entry, items))
+    def count_uncached(self, items: Sequence[Mapping[str, Any]]) -> int:
+        return sum(not (entry and entry.exists()) for entry in map(self._entry, items))
+
+    def make_room(self, items: Sequence[Mapping[str, Any]], shape: Sequence[int]) -> None:
+        """Log the size of these items' cache, and refuse if the disk lacks the room."""
         if self.folder:
+            lacking = self.count_uncached(items)
             self.folder.mkdir(parents=True, exist_ok=True)
             each, free = 2 * math.prod(shape) / 1e6, shutil.disk_usage(self.folder).free / 1e6
             sizes = f"{len(items) * each:,.0f} MB in {self.folder}, of which {lacking * each:,.0f} MB are new"
@@ -78,18 +88,25 @@ class PreparedImages(Transform):
                     "Move it with --cache_dir, or pass --cache false."
                 )
             logger.info("The cache takes %s.", sizes)
-        return lacking
 
-    def in_half_precision(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
+    def measure_and_cache(self, item: Mapping[Any, Any]) -> ImageMeasurements:
+        """Examine the item's image, and fill its entry of the cache from the same decoding."""
+        examination = self.examine(item)
+        if self.folder and examination.pixels is not None:
+            with suppress(InputError):  # The cohort meets the error again, and reports it with the image's row.
+                self.in_half_precision(item, examination)
+        return examination.measurements
+
+    def in_half_precision(self, data: Mapping[Any, Any], examination: Examination | None = None) -> dict[Any, Any]:
         if entry := self._entry(data):
             with suppress(FileNotFoundError, ValueError):  # It is new, or something has damaged it.
                 # The copy closes the file at once, or a large batch would run out of file handles.
                 return {**data, "image": torch.from_numpy(np.array(np.lib.format.open_memmap(entry, mode="r")))}
-        image = self._prepare(data)
+        image = self._prepare(data, examination)
         if entry:
             with replacing(entry) as scratch, scratch.open("wb") as file:
                 np.save(file, image.numpy())
         return {**data, "image": image}
 
-    def __call__(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
-        return {**data, "image": self.in_half_precision(data)["image"].float()}
+    def __call__(self, data: Mapping[Any, Any], examination: Examination | None = None) -> dict[Any, Any]:
+        return {**data, "image": self.in_half_precision(data, examination)["image"].float()}

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,12 @@ from fas_monai.core.errors import InputError
 from fas_monai.core.files import digest, replacing, stamp, write_text
 from fas_monai.core.processes import progress_bar
 from fas_monai.core.tensors import load_tensors, save_tensors
+from fas_monai.images.admission import ImageMeasurements
 from fas_monai.networks.classifier import ENCODER_KEYS, Classifier, Design
 from fas_monai.networks.outliers import early_features, early_layer
 from fas_monai.training.datasets.cache import PreparedImages, image_key
-from fas_monai.training.datasets.loading import Attempts
+from fas_monai.training.datasets.loading import Attempt
+from fas_monai.training.datasets.measurements import MeasurementCache
 
 FORMAT_VERSION = 1
 _SHARD = 256
@@ -34,6 +36,19 @@ _SHARD = 256
 
 def _short(content: Any) -> str:
     return digest(content)[:32]
+
+
+@dataclass(frozen=True)
+class _MeasuredAttempts(torch.utils.data.Dataset):
+    """Each item's prepared image and its measurements, from one decoding."""
+
+    items: Sequence[dict[str, Any]]
+    images: PreparedImages
+    shape: Sequence[int]
+
+    def __getitem__(self, index: int) -> tuple[Attempt, ImageMeasurements]:
+        examination = self.images.examine(item := self.items[index])
+        return Attempt.of(item, partial(self.images, examination=examination), self.shape), examination.measurements
 
 
 class FrozenFeatures(Transform):
@@ -46,7 +61,7 @@ class FrozenFeatures(Transform):
     Args:
         images: what the backbone is shown.
         backbone: its name. This, `pretrained`, `weights` and `design` are as for `Classifier`.
-        cache: the folder in which its own lies.
+        cache: the parent of its folder.
     """
 
     def __init__(
@@ -138,10 +153,12 @@ class FrozenFeatures(Transform):
             self._early_of_pixels |= zip(images, early[0].cpu(), strict=True)
 
     def _compute(self, stamps: dict[str, str], loader: DataLoader, bar: tqdm) -> None:
-        """Add a shard for the loader's paths. A copy of a known image costs no forward pass."""
-        rows, seconds, timed = [], 0.0, 0
+        """Cache the features and measurements of the loader's paths. A copy of a known image costs no forward pass."""
+        rows, measured, seconds, timed = [], {}, 0.0, 0
         known = self._early_of_pixels if self.images.kind.spatial_dims == 2 else self._of_pixels
-        for batch in loader:
+        for pairs in loader:
+            batch = [attempt for attempt, _ in pairs]
+            measured |= {stamps[attempt.path]: measurements for attempt, measurements in pairs}
             self._problems |= {path: problem for path, problem, _ in batch if problem}
             found = [(path, _short(image.numpy().tobytes()), image) for path, problem, image in batch if not problem]
             if new := {key: image for _, key, image in found if key not in known}:
@@ -150,6 +167,7 @@ class FrozenFeatures(Transform):
                 seconds, timed = seconds + time.perf_counter() - start, timed + len(new)
             rows += [(stamps[path], key, self._of_pixels[key].numpy()) for path, key, _ in found]
             bar.update(len(batch))
+        MeasurementCache(self.images.kind, self.folder).add(measured)
         if rows:
             columns: dict[str, Any] = dict(zip(("stamps", "pixels", "features"), zip(*rows, strict=True), strict=True))
             if layer := self.early_layer:
@@ -170,8 +188,8 @@ class FrozenFeatures(Transform):
         self._read_new_shards()
         if total := len(lacking(names)):
             # One loader serves every shard, so that its workers start once. `wanted` says what it reads next.
-            places, wanted = {item["image"]: place for place, item in enumerate(items)}, list[int]()
-            dataset = Attempts(items, self.images, self.images.shape(items))
+            indices, wanted = {item["image"]: index for index, item in enumerate(items)}, list[int]()
+            dataset = _MeasuredAttempts(items, self.images, self.images.shape(items))
             loader = DataLoader(
                 dataset, 16, sampler=wanted, num_workers=workers, collate_fn=list, persistent_workers=workers > 0
             )
@@ -182,7 +200,7 @@ class FrozenFeatures(Transform):
                         with FileLock(self.folder / f".{_short(chunk)}.lock", timeout=timeout):
                             self._read_new_shards()
                             if lacking(chunk):
-                                wanted[:] = [places[path] for path in lacking(chunk)]
+                                wanted[:] = [indices[path] for path in lacking(chunk)]
                                 self._compute(stamps, loader, bar)
                                 self._read_new_shards()
                     except Timeout:

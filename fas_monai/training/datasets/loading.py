@@ -16,9 +16,20 @@ from fas_monai.images.transforms.preparation import check_shape
 
 
 class Attempt(NamedTuple):
+    """An item's prepared image, or zeros and the `problem` that kept it from being prepared."""
+
     path: str
     problem: str
     image: torch.Tensor
+
+    @classmethod
+    def of(cls, item: dict[str, Any], transform: Callable, shape: Sequence[int]) -> "Attempt":
+        try:
+            image = transform(item)["image"]
+            check_shape(image, shape)
+        except InputError as error:
+            return cls(item["image"], str(error), torch.zeros(shape))
+        return cls(item["image"], "", image)
 
 
 class Attempts(torch.utils.data.Dataset):
@@ -31,13 +42,7 @@ class Attempts(torch.utils.data.Dataset):
         return len(self.items)
 
     def __getitem__(self, index: int) -> Attempt:
-        item = self.items[index]
-        try:
-            image = self.transform(item)["image"]
-            check_shape(image, self.shape)
-        except InputError as error:
-            return Attempt(item["image"], str(error), torch.zeros(self.shape))
-        return Attempt(item["image"], "", image)
+        return Attempt.of(self.items[index], self.transform, self.shape)
 
 
 class CohortDataset(Dataset):
