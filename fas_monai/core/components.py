@@ -62,7 +62,7 @@ def describe(config: ConfigParser, key: str) -> Any:
     if isinstance(node, str) and node.startswith("$"):
         return _plain(_as_component(node) or config.get_parsed_content(key), key)
     if isinstance(node, list):
-        parts = (describe(config, f"{key}#{place}") for place in range(len(node)))
+        parts = (describe(config, f"{key}#{index}") for index in range(len(node)))
         return [part for part in parts if not _is_disabled(part)]
     if isinstance(node, dict):
         names = [name for name in node if name not in ("_desc_", "_requires_")]
@@ -105,8 +105,8 @@ def targets(description: Any) -> list[str]:
     parts = (
         description.values() if isinstance(description, dict) else description if isinstance(description, list) else ()
     )
-    own = [description[_TARGET]] if isinstance(description, dict) and _TARGET in description else []
-    return own + [name for part in parts for name in targets(part)]
+    named = [description[_TARGET]] if isinstance(description, dict) and _TARGET in description else []
+    return named + [name for part in parts for name in targets(part)]
 
 
 def check_targets(config: ConfigParser, key: str) -> None:

@@ -1,4 +1,4 @@
-"""One run on several processes. With one process, every function here does the obvious."""
+"""One run on several processes. With one process, that process leads and its share is all the work."""
 
 import logging
 import os
@@ -28,10 +28,10 @@ def leads() -> bool:
 def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    place, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if place >= gpus:
+    rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if rank >= gpus:
         raise InputError(f"This machine has {gpus} GPUs: pass torchrun --nproc_per_node {gpus}.")
-    return torch.device("cuda", place)
+    return torch.device("cuda", rank)
 
 
 def join(device: torch.device | str) -> None:
@@ -59,12 +59,12 @@ def share(items: Sized) -> range:
     return range(idist.get_rank(), len(items), idist.get_world_size())
 
 
-def gathered(own: Iterable[T]) -> list[T]:
+def gathered(results: Iterable[T]) -> list[T]:
     """Every process's results for its `share`, back in the items' order."""
     if idist.get_world_size() == 1:
-        return list(own)
-    parts: Any = idist.all_gather(list(own))
-    return [parts[place % len(parts)][place // len(parts)] for place in range(sum(map(len, parts)))]
+        return list(results)
+    parts: Any = idist.all_gather(list(results))
+    return [parts[index % len(parts)][index // len(parts)] for index in range(sum(map(len, parts)))]
 
 
 def copy_from_leader(tensors: Iterable[torch.Tensor]) -> None:

@@ -125,7 +125,7 @@ def _folder(folder: Path, fixed_scale: bool) -> np.ndarray:
         # To name a folder is to say that its instances belong together, unless their headers disagree.
         found = volumes_of([Part.of(file, read_header(file)) for file in files], b_scans=2**31)
         if len(found) > 1:
-            starts = listing((own[0].path.name for own in found), most=3)
+            starts = listing((volume[0].path.name for volume in found), most=3)
             raise InputError(f"the folder holds {len(found)} series or eyes ({starts}): give each a folder of its own")
         return _dicom_volume(files)
     check_names(files)

@@ -37,7 +37,7 @@ def _frame_contents(header: Dataset) -> list[Dataset]:
 
 
 def stack_positions(header: Dataset) -> list[int]:
-    """Each frame's place in its volume, from 1, or nothing if the header does not say."""
+    """Each frame's position in its volume, from 1, or nothing if the header does not say."""
     positions = [content.get("InStackPositionNumber") for content in _frame_contents(header)]
     return positions if len(positions) == frame_count(header) and None not in positions else []
 

@@ -96,8 +96,8 @@ def _circles(points: np.ndarray, normals: np.ndarray, side: int) -> list[Ellipse
     radius, centre = np.abs(along).mean(axis=0), points[:, first] + along[0] * u
     fits = (np.ptp(np.abs(along), axis=0) < 0.1 * radius) & (radius > 0.14 * side) & (radius < side)
     circles = np.vstack([centre, radius])[:, fits]
-    _, places, votes = np.unique((circles / 6).round(), axis=1, return_index=True, return_counts=True)
-    return [Ellipse(y, x, r, r) for y, x, r in circles[:, places[np.argsort(-votes)[:_CIRCLES]]].T]
+    _, indices, votes = np.unique((circles / 6).round(), axis=1, return_index=True, return_counts=True)
+    return [Ellipse(y, x, r, r) for y, x, r in circles[:, indices[np.argsort(-votes)[:_CIRCLES]]].T]
 
 
 def _on(ellipse: Ellipse, points: np.ndarray, normals: np.ndarray, reach: float) -> tuple[np.ndarray, float]:

@@ -66,11 +66,11 @@ def _lit_within(image: np.ndarray, window: Window) -> np.ndarray:
 def _colour_at(image: np.ndarray, outline: Ellipse, rows: np.ndarray, columns: np.ndarray, offset: float) -> np.ndarray:
     """The colours `offset` pixels outside the outline, in the directions of these points."""
     stretch = (outline.radius + offset) / np.maximum(outline.radius + outline.beyond(rows, columns), 1)
-    places = (
-        np.rint(centre + (own - centre) * stretch).astype(int).clip(0, length - 1)
-        for own, centre, length in zip((rows, columns), outline[:2], image.shape[1:], strict=True)
+    indices = (
+        np.rint(centre + (position - centre) * stretch).astype(int).clip(0, length - 1)
+        for position, centre, length in zip((rows, columns), outline[:2], image.shape[1:], strict=True)
     )
-    return image[:, *places]
+    return image[:, *indices]
 
 
 def _margin(outline: Ellipse) -> float:
@@ -202,7 +202,7 @@ def _apart(image: np.ndarray, found: Retina) -> Retina:
         beyond, black = outline.beyond_each(mask.shape), (page + floor) / 2 if is_lighter else 0.06 * top
         box = _black_box(~mask & (bright < black), (beyond > _margin(outline)) & (beyond < 4 * _margin(outline)))
     # A camera fills its frame with the field, from top to bottom at least.
-    if all(own < 0.8 * whole for own, whole in zip(mask[window].shape, mask[box].shape, strict=True)):
+    if all(side < 0.8 * whole for side, whole in zip(mask[window].shape, mask[box].shape, strict=True)):
         box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in window)  # type: ignore[assignment]
     if mask[box].shape == mask.shape or np.count_nonzero(mask[box]) < 0.99 * np.count_nonzero(mask):
         return found

@@ -54,9 +54,9 @@ def _distinct(parts: Sequence[Part]) -> list[Part]:
 
 
 def _positions(parts: Sequence[Part]) -> list[int]:
-    """All frames' places in one stack, or nothing unless each has one of its own."""
-    places = [place for part in parts for place in part.positions]
-    return places if len(set(places)) == sum(part.frames for part in parts) else []
+    """Every frame's In-Stack Position Number, or nothing unless each frame has a distinct one."""
+    positions = [position for part in parts for position in part.positions]
+    return positions if len(set(positions)) == sum(part.frames for part in parts) else []
 
 
 def _is_one_volume(parts: Sequence[Part], b_scans: int) -> bool:
@@ -72,11 +72,11 @@ def volumes_of(parts: Sequence[Part], b_scans: int = 0) -> list[list[Part]]:
     for part in parts:
         series[part.scan, part.series].append(part)
     found: dict[tuple, list[Part]] = defaultdict(list)
-    for key, own in series.items():
-        whole = _is_one_volume(_distinct(own), b_scans)
-        for part in own:
+    for key, members in series.items():
+        whole = _is_one_volume(_distinct(members), b_scans)
+        for part in members:
             # Some anonymisers give every B-scan a series of its own. Their folder then holds them together.
-            alone = len(own) == 1 and part.frames == 1
+            alone = len(members) == 1 and part.frames == 1
             found[(part.scan, part.path.parent) if alone else key if whole else (*key, part.instance)].append(part)
     return list(found.values())
 
@@ -89,13 +89,13 @@ def check_count(numbers: Sequence[int], what: str) -> None:
 
 
 def frame_order(parts: Sequence[Part]) -> tuple[list[Path], np.ndarray]:
-    """The files of one volume, and the order of all their frames when each file gives its own in stack order."""
+    """The files of one volume, and the order of all their frames when each file gives its frames in stack order."""
     parts = _distinct(sorted(parts, key=lambda part: natural_order(part.path)))
     numbers = [part.number for part in parts]
-    if places := _positions(parts):
-        if missing := sorted(set(range(min(min(places), 1), max(places))) - set(places)):
+    if positions := _positions(parts):
+        if missing := sorted(set(range(min(min(positions), 1), max(positions))) - set(positions)):
             raise InputError(f"it is part of a volume, whose B-scans {listing(missing, most=3)} are missing")
-        order = np.argsort([place for part in parts for place in sorted(part.positions)])
+        order = np.argsort([position for part in parts for position in sorted(part.positions)])
         return [part.path for part in parts], order
     if None not in numbers and len(set(numbers)) == len(parts):
         parts = sorted(parts, key=lambda part: part.number or 0)

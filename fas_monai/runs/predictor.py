@@ -65,7 +65,7 @@ def unwrapped(network: torch.nn.Module) -> torch.nn.Module:
 
 def logits_of(results: Sequence[Result], outputs: int) -> np.ndarray:
     """A row for each result, which is NaN for an image without one."""
-    return np.array([np.full(outputs, np.nan) if own.logits is None else own.logits for own in results])
+    return np.array([np.full(outputs, np.nan) if row is None else row for row in (result.logits for result in results)])
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,11 @@ class Predictor:
                 yield taken
 
     def _forward(self, readings: Sequence[Reading], features: bool) -> list[Result]:
-        images = torch.stack([own.image for own in readings if own.image is not None]).to(self.device).float()
-        groups = [torch.tensor(codes)] if (codes := [own.group for own in readings if own.group is not None]) else []
+        images = (
+            torch.stack([reading.image for reading in readings if reading.image is not None]).to(self.device).float()
+        )
+        codes = [reading.group for reading in readings if reading.group is not None]
+        groups = [torch.tensor(codes)] if codes else []
         taken: list[torch.Tensor] = []
         with torch.no_grad(), full_precision(), ExitStack() as hooks:
             early = hooks.enter_context(self._early(readings, images))

@@ -199,7 +199,7 @@ class TrainedModel:
 
     def _paths_of(self, *splits: str) -> list[Path]:
         manifest = self.manifest()
-        return [manifest.paths[place] for place in np.flatnonzero(np.isin(manifest.split, splits))]  # type: ignore[arg-type]
+        return [manifest.paths[row] for row in np.flatnonzero(np.isin(manifest.split, splits))]  # type: ignore[arg-type]
 
     def _examine(self, paths: Iterable[Path], as_stored: AsStored | None) -> list[ImageMeasurements]:
         return [examine([path], self.kind, as_stored).measurements for path in paths]
@@ -235,7 +235,7 @@ class TrainedModel:
 
     def check_free(self, path: Path, flag: str, *inputs: Path | None) -> None:
         """Refuse to write over an input, or over a file of this run or another."""
-        own = {*self.folder.outputs(), self.folder.phantoms / "manifest.csv", *inputs}
+        taken = {*self.folder.outputs(), self.folder.phantoms / "manifest.csv", *inputs}
         neighbour = RunFolder(path.parent)
-        if path in own or (neighbour.record.exists() and path in neighbour.outputs()):
+        if path in taken or (neighbour.record.exists() and path in neighbour.outputs()):
             raise InputError(f"Writing {path} would replace an input or a file of a training run: change --{flag}.")

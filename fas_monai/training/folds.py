@@ -34,11 +34,11 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
         record.rows_fingerprint = earlier.rows_fingerprint if earlier else ""
         given = {flag: None if value == [] else value for flag, value in record.settings.items()}
         for fold in range(1, settings.folds + 1):
-            own = folder.fold(fold)
-            if earlier and own.finished:
+            fold_folder = folder.fold(fold)
+            if earlier and fold_folder.finished:
                 continue
             logger.info("Fold %d of %d.", fold, settings.folds)
-            flags = {"fold": fold, "output_dir": str(own.path), "report": False, "overwrite": not earlier}
+            flags = {"fold": fold, "output_dir": str(fold_folder.path), "report": False, "overwrite": not earlier}
             flags["cache_dir"] = str(settings.cache_dir or folder.cache.parent)
             job, train = start_fold(given | flags)
             _claim(folder, record, job.cohort.rows_fingerprint)
@@ -68,10 +68,10 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: RunRecord) -> None
     first, parts = folds[0], []
     manifest, task = first.manifest(), first.task
     for number, fold in enumerate(folds, 1):
-        own = {"fold": number} | {threshold_column(view): fold.rule().thresholds[view.output] for view in task.views}
+        added = {"fold": number} | {threshold_column(view): fold.rule().thresholds[view.output] for view in task.views}
         table = manifest.layout.read(fold.folder.predictions)
-        theirs = {name: f"manifest_{name}" for name in filter(None, map(table.find, own))}
-        parts.append(table.frame.rename(columns=theirs).assign(**own))
+        theirs = {name: f"manifest_{name}" for name in filter(None, map(table.find, added))}
+        parts.append(table.frame.rename(columns=theirs).assign(**added))
     images = manifest.table.column(manifest.layout.image_column)
     rows = pd.concat(parts).set_index(images.name, drop=False).loc[images]
     write_csv(rows, folder.predictions)

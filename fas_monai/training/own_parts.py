@@ -46,7 +46,7 @@ def own_network(network: Any, description: Any, design: Design, images: Tensor) 
         )
     design = replace(
         design,
-        head=next((name for name, own in outputs.items() if own.shape == logits.shape and own.equal(logits)), None),
+        head=next((name for name, out in outputs.items() if out.shape == logits.shape and out.equal(logits)), None),
     )
     # The stored weights take the place of those that the network started from.
     untrained = {"pretrained": False, "weights": None}

@@ -56,19 +56,21 @@ def continued_settings(flags: Mapping[str, Any], given: Collection[str]) -> Trai
     record = None if settings.overwrite else _unfinished(RunFolder(settings.output_dir))
     if record is None or record.settings["bundle"] != settings.bundle:
         return settings
-    own = TrainSettings(**record.settings | ({"plugin": settings.plugin} if settings.plugin else {}))
-    method = METHODS[own.method]
+    stored = TrainSettings(**record.settings | ({"plugin": settings.plugin} if settings.plugin else {}))
+    method = METHODS[stored.method]
     now = dict(settings) | dict(method(**{flag: flags[flag] for flag in method.model_fields if flag in flags}))
     kept = {*given, *(("dataset_dir", "encoding") if settings.manifest else ())}
     for key, about in TrainSettings.about().items():
-        if not about.affects_model and (now[key] not in (None, []) or not _is_still_there(key, getattr(own, key))):
+        if not about.affects_model and (now[key] not in (None, []) or not _is_still_there(key, getattr(stored, key))):
             kept.add(key)
-    if taken := {key for key, value in own if key not in kept and value != now[key]}:
-        named = ", ".join(f"--{key} {value}" for key, value in own.model_dump(mode="json", include=taken).items())
-        logger.warning("%s holds an unfinished run, which continues with its own settings: %s.", own.output_dir, named)
-    if "method" in kept and settings.method != own.method:
-        raise _differs(RunFolder(settings.output_dir), f"method (it was {own.method!r})")
-    return own.model_copy(update={key: now[key] for key, _ in own if key in kept})
+    if taken := {key for key, value in stored if key not in kept and value != now[key]}:
+        named = ", ".join(f"--{key} {value}" for key, value in stored.model_dump(mode="json", include=taken).items())
+        logger.warning(
+            "%s holds an unfinished run, which continues with its own settings: %s.", stored.output_dir, named
+        )
+    if "method" in kept and settings.method != stored.method:
+        raise _differs(RunFolder(settings.output_dir), f"method (it was {stored.method!r})")
+    return stored.model_copy(update={key: now[key] for key, _ in stored if key in kept})
 
 
 def run_to_continue(folder: RunFolder, record: RunRecord) -> RunRecord | None:

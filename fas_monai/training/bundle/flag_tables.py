@@ -34,7 +34,7 @@ def _scoring(model: Any) -> list[str]:
 
 def flags_page() -> str:
     methods = [f"| `{name}` | {inspect.getdoc(method)} |" for name, method in METHODS.items()]
-    own = [row.replace(" | ", f" | `{name}` | ", 1) for name, method in METHODS.items() for row in _rows(method)]
+    of_methods = [row.replace(" | ", f" | `{name}` | ", 1) for name, method in METHODS.items() for row in _rows(method)]
     parts = [
         "# The bundles' flags",
         "`python -m fas_monai.training.bundle.generate` writes this page from the code.\n"
@@ -46,7 +46,7 @@ def flags_page() -> str:
         "## Methods",
         "[The method](method.md) explains them, and [you can add your own](adding-a-method.md).",
         "\n".join(["| `--method` | What it does |\n|---|---|", *methods]),
-        "\n".join(["| Flag | Method | Default | Meaning |\n|---|---|---|---|", *own]),
+        "\n".join(["| Flag | Method | Default | Meaning |\n|---|---|---|---|", *of_methods]),
         "## Evaluation",
         *_scoring(EvaluateSettings),
         "## Inference",

@@ -57,9 +57,9 @@ def unknown_keys(config: dict[str, Any], files: list[dict[str, Any]], allowed: C
     return list(_unknown(config, [file for file in files if set(file) <= set(config)], "", used))
 
 
-def changed_flags(config: ConfigParser, own: dict[str, Any]) -> set[str]:
+def changed_flags(config: ConfigParser, on_disk: dict[str, Any]) -> set[str]:
     """The top keys whose values are not those of the bundle's own file."""
-    stock = ConfigParser(own)
+    stock = ConfigParser(on_disk)
     changed = {key for key in (*config.get(), EPOCHS) if _text(config.get(key)) != _text(stock.get(key))}
     return {"epochs" if key == EPOCHS else key for key in changed}
 
@@ -73,10 +73,10 @@ def _each_value(change: Callable[[Any], Any], value: Any) -> Any:
 def verbatim(flag: Any) -> Any:
     """A flag for a config. MONAI would take a string that starts with $, @ or % for code or a reference."""
     return _each_value(
-        lambda own: UserString(own) if isinstance(own, str) and own.startswith(("$", "@", "%")) else own, flag
+        lambda part: UserString(part) if isinstance(part, str) and part.startswith(("$", "@", "%")) else part, flag
     )
 
 
 def as_typed(flag: Any) -> Any:
     """The inverse of `verbatim`."""
-    return _each_value(lambda own: str(own) if isinstance(own, UserString) else own, flag)
+    return _each_value(lambda part: str(part) if isinstance(part, UserString) else part, flag)

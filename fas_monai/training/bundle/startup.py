@@ -68,7 +68,7 @@ def bundle_root() -> str:
     return "."
 
 
-def _own_files() -> dict[str, dict[str, Any]]:
+def _bundle_files() -> dict[str, dict[str, Any]]:
     """The configs of the running bundle, as they lie on the disk."""
     workflow = _caller(ConfigWorkflow)
     paths = {name: Path(workflow.config_root_path, f"{name}.json") for name in SETTINGS} if workflow else {}
@@ -85,15 +85,15 @@ def read_settings(kind: str) -> Flags:
     load_plugin_flag(_value(config, "plugin"))
     if kind != "train":
         return SETTINGS[kind](**{name: _value(config, name) for name in SETTINGS[kind].model_fields if name in config})
-    places = {name: name for name in (*SETTINGS[kind].model_fields, *method_flags())} | {
+    keys = {name: name for name in (*SETTINGS[kind].model_fields, *method_flags())} | {
         "bundle": "name",
         "epochs": EPOCHS,
     }
-    flags = {name: _value(config, key) for name, key in places.items() if key in config}
+    flags = {name: _value(config, key) for name, key in keys.items() if key in config}
     # Only the command's own arguments tell a flag that repeats its default from one that was left out.
     command = next((frame for frame in _frames() if frame.f_code is create_workflow.__code__), None)
     given = {"epochs" if key == EPOCHS else key for key in command.f_locals["kwargs"]} if command else set()
-    return continued_settings(flags, given | changed_flags(config, _own_files().get("train", {})))
+    return continued_settings(flags, given | changed_flags(config, _bundle_files().get("train", {})))
 
 
 @contextmanager
@@ -119,8 +119,8 @@ def start(distributed: bool = False) -> None:
         load_plugin_flag(_value(config, "plugin"))
         steps = [workflow.init_id, workflow.run_id, workflow.final_id] if workflow else []
         allowed = [*steps, *(method_flags() if "train" in config else ())]
-        if faults := unknown_keys(config.get(), list(_own_files().values()), allowed):
-            advice = upgrade_advice(_own_files(), Path(workflow.config_root_path).parent) if workflow else ""
+        if faults := unknown_keys(config.get(), list(_bundle_files().values()), allowed):
+            advice = upgrade_advice(_bundle_files(), Path(workflow.config_root_path).parent) if workflow else ""
             raise InputError("\n".join([*faults, advice]).strip())
         if hasattr(settings := config.get_parsed_content("settings"), "seed"):
             seed_all(settings.seed)
