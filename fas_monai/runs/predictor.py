@@ -20,9 +20,12 @@ from fas_monai.images.admission import OTHER_KIND, Admission, Examination, Verdi
 from fas_monai.images.transforms import Preparation
 from fas_monai.images.transforms.preparation import check_shape
 from fas_monai.networks import Calibrated, Classifier, OwnClassifier
+from fas_monai.networks.cpu_inference import can_optimise, optimised_backbone, with_backbone
 from fas_monai.networks.outliers import early_features
 
 NOT_FINITE = Verdict("refused", "its score is not finite")
+# From this many pixels on, a batch's activations far exceed a CPU's cache, so each thread gets one image at a time.
+_LARGE_IMAGE = 128 * 128
 
 
 class ImageFiles(NamedTuple):
@@ -111,6 +114,8 @@ class Predictor:
         network: on the `device`, with its weights.
         read: from one of the images that `predict` is given to its `Reading`.
         val_handlers: are attached to the MONAI `Evaluator` that `predict` runs.
+        optimise: on a CPU, score large images with a faster copy of a convolutional backbone, which rounds slightly
+            differently. The copy is made at the first batch, and anew for each `predict`.
 
     Attributes:
         seconds: the time of the forward passes so far, which took `scored` images.
@@ -126,6 +131,7 @@ class Predictor:
         num_workers: int = 0,
         inferer: Inferer | None = None,
         val_handlers: Sequence[Any] = (),
+        optimise: bool = True,
     ) -> None:
         self.network, self.read, self.device = network, read, torch.device(device)
         self.batch_size, self.num_workers = batch_size, num_workers
@@ -133,22 +139,26 @@ class Predictor:
         self.seconds, self.scored = 0.0, 0
         self.outliers = getattr(network, "outliers", None)
         self.early_layer: str | None = self.outliers.layer if self.outliers else None
+        self._optimises = optimise and self.device.type == "cpu" and type(self.inferer) is SimpleInferer
+        self._optimised_backbone: torch.nn.Module | None = None
 
     @contextmanager
-    def _early(self, readings: Sequence[Reading], images: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    def _early(
+        self, network: Calibrated, readings: Sequence[Reading], images: torch.Tensor
+    ) -> Iterator[list[torch.Tensor]]:
         """Around the forward pass. The list then holds the batch's early features, if the model has any."""
         if cached := [reading.early for reading in readings if reading.early is not None]:
             yield [torch.stack(cached).to(self.device)]
         elif self.early_layer is None:
             yield []
         else:
-            with early_features(inner := unwrapped(self.network.eval()), self.early_layer) as taken:
+            with early_features(inner := unwrapped(network), self.early_layer) as taken:
                 # A wrapper or another inferer may split the batch or change the images, so they get a pass apart.
-                if inner is not self.network or type(self.inferer) is not SimpleInferer:
+                if inner is not network or type(self.inferer) is not SimpleInferer:
                     inner(images)
                 yield taken
 
-    def _forward(self, readings: Sequence[Reading], features: bool) -> list[Result]:
+    def _forward(self, network: Calibrated, readings: Sequence[Reading], features: bool) -> list[Result]:
         images = (
             torch.stack([reading.image for reading in readings if reading.image is not None]).to(self.device).float()
         )
@@ -156,11 +166,11 @@ class Predictor:
         groups = [torch.tensor(codes)] if codes else []
         taken: list[torch.Tensor] = []
         with torch.no_grad(), full_precision(), ExitStack() as hooks:
-            early = hooks.enter_context(self._early(readings, images))
-            if features and (head := getattr(self.network, "head", None)) is not None:
+            early = hooks.enter_context(self._early(network, readings, images))
+            if features and (head := getattr(network, "head", None)) is not None:
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])))
             start = time.perf_counter()
-            logits = self.inferer(images, self.network.eval(), *groups).cpu().double().numpy()
+            logits = self.inferer(images, network, *groups).cpu().double().numpy()
             is_outlier = [False] * len(images)
             if self.outliers:
                 is_outlier = (self.outliers(early[0]) > self.outliers.limit).tolist()
@@ -175,10 +185,21 @@ class Predictor:
                 results.append(Result(Verdict(), logits[index], features=kept[index], early=row))
         return results
 
+    def _score_admitted(self, readings: Sequence[Reading], features: bool) -> Iterator[Result]:
+        network: Any = self.network.eval()
+        image, step = readings[0].image, len(readings)
+        assert image is not None
+        if self._optimises and image.shape[-2:].numel() >= _LARGE_IMAGE and can_optimise(network):
+            if self._optimised_backbone is None:
+                self._optimised_backbone = optimised_backbone(network)
+            network, step = with_backbone(network, self._optimised_backbone), torch.get_num_threads()
+        for start in range(0, len(readings), step):
+            yield from self._forward(network, readings[start : start + step], features)
+
     def score(self, readings: Sequence[Reading], features: bool = False) -> list[Result]:
         """One batch. `features` adds the last layer's input, where the network has such a layer."""
         admitted = [reading for reading in readings if reading.image is not None]
-        scored, results = iter(self._forward(admitted, features) if admitted else ()), []
+        scored, results = iter(self._score_admitted(admitted, features) if admitted else ()), []
         for reading in readings:
             result = Result(reading.verdict) if reading.image is None else next(scored)
             results.append(
@@ -189,6 +210,7 @@ class Predictor:
     def predict(self, images: Sequence[Any], features: bool = False, title: str = "Scoring") -> list[Result]:
         """A result for each image, in order. Several processes share the work, and each gets all the results."""
         results: list[Result] = []
+        self._optimised_backbone = None
         loader = DataLoader(
             _Readings(images, self.read),
             self.batch_size,

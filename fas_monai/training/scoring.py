@@ -61,7 +61,8 @@ class CohortScorer:
         early = self.images.early(items) if isinstance(self.images, FrozenFeatures) else []
         read = _CachedReader(CohortDataset(items, self.images), settings.training_method.needs_group_in_use, early)
         workers = 0 if settings.frozen else settings.num_workers
-        predictor = Predictor(self.network, read, self.device, settings.batch_size, workers)
+        # The network itself calibrates and tests, so that a seeded run's results stay the same in every digit.
+        predictor = Predictor(self.network, read, self.device, settings.batch_size, workers, optimise=False)
         predictor.early_layer = layer or predictor.early_layer
         with fixed_kernels():
             results = predictor.predict(range(len(items)), split == "val" or settings.save_features, title)
