@@ -235,7 +235,7 @@ def test_a_run_of_findings_is_explained_and_compared_on_its_labelled_rows(predic
     settings = {"method": "plain", "task": "findings", "label_column": "dr,amd", "attribute": ["race"]}
     record = {"settings": settings | {"image_column": "id"}, "finished": True, "synthetic": True, "threshold": 0.5}
     (run := tmp_path / "run").mkdir()
-    (run / "run.json").write_text(json.dumps(record | {"format_version": 4}))
+    (run / "run.json").write_text(json.dumps(record | {"format_version": 4, "preprocessing": None}))
     rows = predictions.rename(columns={"label": "amd", "score": "probability_dr"})
     rows.assign(dr=rows["amd"].where(rows.index >= 100)).to_csv(run / "predictions.csv", index=False)
     for words in (("explain", run), ("compare", run, run)):
