@@ -24,7 +24,7 @@ from fas_monai.cli import main
 from fas_monai.core.errors import Problems
 from fas_monai.core.text import split_option
 from fas_monai.runs.predictor import Predictor, Reading
-from fas_monai.tables.attributes import read_crossed
+from fas_monai.tables.attributes import Attribute, read_crossed
 from fas_monai.tables.manifest import Layout, Manifest
 from fas_monai.tables.reading import Table
 from fas_monai.workflows.explain.maps import evidence_map, views_of
@@ -137,6 +137,15 @@ def test_a_table_cannot_clear_a_column_that_may_be_a_shortcut(shortcut, explain,
     line = explain(shortcut, "--groups", "group", "--by", "camera:0.5")
     assert "likeliest cause is case mix or a shortcut (camera)" in line and "no remedy" not in page_text(tmp_path)
     assert suggested_groups(line, shortcut) == ["under 0.5", "0.5 and over"]
+
+
+def test_a_noisy_record_of_severity_is_not_taken_for_a_shortcut():
+    evidence = planted("case mix", seed=0, replicates=200)
+    cohort, rng = evidence.cohort, np.random.default_rng([0, 99])
+    noted = rng.random(2500)[cohort.patient] < np.where(cohort.columns["grade"].codes == 2, 0.9, 0.1)
+    cohort.columns["noted"] = Attribute(noted * 1, ["no", "yes"], "noted")
+    (test,) = (test for test in diagnoses(evidence)[0].tests if test.factor == "noted")
+    assert test.closed.low > 0 and test.weight > 0.15 and test.result == "does not fit"
 
 
 def test_a_run_clears_a_column_only_if_it_could_test_it_as_a_shortcut():

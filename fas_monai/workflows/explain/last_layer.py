@@ -14,16 +14,24 @@ from fas_monai.stats.groups import UNKNOWN
 from fas_monai.stats.logistic import Components, cross_entropy, fit_logistic, patient_folds
 from fas_monai.stats.roc import observed, ratio
 from fas_monai.tables.attributes import Attribute
-from fas_monai.workflows.explain.evidence import CauseTest, Evidence, ManifestRows, Question, Statistic, estimate
+from fas_monai.workflows.explain.evidence import (
+    SMALLEST_SHARE,
+    CauseTest,
+    Evidence,
+    ManifestRows,
+    Question,
+    Statistic,
+    estimate,
+)
 from fas_monai.workflows.explain.weighted import difference, metric_of
 
 _FOLDS = 5
 _PRIORS = np.array([1.0, 3.0, 9.0])
 _FEWEST_ROWS = 10
-_PREDICTS_LABEL, _SEEN_IN_FEATURES = 0.6, 0.7  # The least AUCs of a shortcut.
+_PREDICTS_LABEL = 0.6  # The least AUC with which a shortcut predicts the label in training.
+_SEEN_IN_FEATURES = 0.7  # The least AUC of a linear probe for it. Without this, a proxy of severity passes for one.
 _FRACTIONS, _SUBSETS = (0.125, 0.5), 2
-_SCARCE = 0.5  # Of the better group's training images, in the rarer class.
-_WRONG_LABELS_WEIGHT = 1 / 3  # The test measures no share of the gap. A measured cause with this share comes first.
+_SCARCE = 0.5  # A group is scarce with at most this share of the other's training images, or of its rarer class.
 _NO_TRAINING = "An adapted run holds no training rows."
 
 
@@ -208,7 +216,8 @@ class LastLayer:
             f"Averaged over the two classes, {rate[0]:.1%} of the images of {question.worse} are confident errors, "
             f"and {others_rate[0]:.1%} of the others: a difference of {with_interval(excess)}."
         )
-        test = CauseTest("wrong labels", "does not fit", text, weight=_WRONG_LABELS_WEIGHT)
+        # This test measures no share of the gap, so it ranks after the causes that have one.
+        test = CauseTest("wrong labels", "does not fit", text, weight=SMALLEST_SHARE)
         if not excess.low > 0:
             return test
         if estimate(half_distance).high < 0:

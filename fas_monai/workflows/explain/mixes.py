@@ -11,7 +11,7 @@ from fas_monai.stats.intervals import Estimate, make_draws
 from fas_monai.stats.power import auc_variance, patients_by_class
 from fas_monai.stats.roc import observed
 from fas_monai.tables.attributes import Attribute
-from fas_monai.workflows.explain.evidence import SMALLEST_SHARE, Cause, CauseTest, Evidence, Question
+from fas_monai.workflows.explain.evidence import Cause, CauseTest, Evidence, Question
 from fas_monai.workflows.explain.factors import names_quality
 from fas_monai.workflows.explain.weighted import CLASSES, Mix, difference, metric_of
 
@@ -76,7 +76,7 @@ def image_quality(evidence: Evidence, question: Question) -> CauseTest:
         return CauseTest("image quality", "does not fit", text)
     if poorer >= _NO_OVERLAP_AUC and test.result == "cannot tell":
         apart = "With so little overlap, quality cannot be told from anything else that differs between them."
-        return CauseTest("image quality", "fits", f"{text} {apart}", weight=SMALLEST_SHARE)
+        return CauseTest("image quality", "fits", f"{text} {apart}")
     return replace(test, text=f"{text} {test.text}")
 
 
