@@ -38,9 +38,7 @@ def _significant_pairs(gap: Gap) -> list[Pair]:
     return list(clearest.values())
 
 
-def _cause_tests(
-    evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool
-) -> Iterator[CauseTest]:
+def _cause_tests(evidence: Evidence, question: Question, layer: LastLayer | None) -> Iterator[CauseTest]:
     yield CauseTest("chance", "does not fit", f"The audit finds a gap of {with_interval(question.pair.difference)}.")
     if question.metric == GRADABLE:
         yield CauseTest(
@@ -49,7 +47,7 @@ def _cause_tests(
         return
     yield from case_mix(evidence, question)
     yield image_quality(evidence, question)
-    yield shifted_scores(evidence, question, aucs_differ=aucs_differ)
+    yield shifted_scores(evidence, question)
     if layer is None:
         for cause in ("shortcut", "too few examples", "wrong labels"):
             yield CauseTest(cause, "not tested", "It needs the network's features, and so a run's folder.")
@@ -73,12 +71,12 @@ def _against_shortcuts(mix: CauseTest, tests: Sequence[CauseTest], evidence: Evi
     return replace(mix, text=text, may_be_a_shortcut=True)
 
 
-def _diagnose(evidence: Evidence, question: Question, layer: LastLayer | None, aucs_differ: bool = False) -> Diagnosis:
+def _diagnose(evidence: Evidence, question: Question, layer: LastLayer | None) -> Diagnosis:
     if question.metric != GRADABLE:
         score, label = evidence.score, evidence.cases.label
         worse, better = (metric_of(question.metric, score, label, rows, evidence.threshold) for rows in question.rows)
         question = replace(question, draws=evidence.resample(difference(better, worse)))
-    tests = list(_cause_tests(evidence, question, layer, aucs_differ))
+    tests = list(_cause_tests(evidence, question, layer))
     tests = [
         _against_shortcuts(test, tests, evidence) if (test.cause, test.result) == ("case mix", "fits") else test
         for test in tests
@@ -103,7 +101,7 @@ def diagnose(evidence: Evidence, gaps: Sequence[Gap], layer: LastLayer | None) -
     if decisions:
         question = max(decisions, key=lambda candidate: candidate.pair.difference.low)
         aucs_differ = {question.worse, question.better} in unequal
-        diagnosis = _diagnose(evidence, question, layer, aucs_differ)
+        diagnosis = _diagnose(evidence, question, layer)
         # A lower AUC brings more errors with it, which need no explanation of their own unless the scores are shifted.
         if not aucs_differ or any(test.cause == "shifted scores" for test in diagnosis.causes):
             diagnoses.append(diagnosis)

@@ -9,11 +9,11 @@ from fas_monai.stats.roc import Curves, Ranking
 from fas_monai.workflows.explain.evidence import CauseTest, Evidence, Question, Statistic, estimate
 from fas_monai.workflows.explain.weighted import difference, metric_of
 
-# A case mix or a shortcut shifts the scores too. Where one accounts for half of the gap, it says more.
-_WEIGHT = 0.5
+# A case mix or a shortcut shifts the scores too. One that closes half of the gap is named first.
+_LARGEST_WEIGHT = 0.5
 
 
-def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool) -> CauseTest:
+def shifted_scores(evidence: Evidence, question: Question) -> CauseTest:
     """Give each group the threshold at which the other error rate is that of both, and see what is left of the gap."""
     if question.metric == "auc":
         return CauseTest("shifted scores", "does not fit", "A shift of a group's scores leaves its AUC as it is.")
@@ -37,6 +37,4 @@ def shifted_scores(evidence: Evidence, question: Question, *, aucs_differ: bool)
         return CauseTest("shifted scores", "cannot tell", "One of the two groups has too few cases of a class.")
     text = f"Moving each group's threshold to a {other} of {target:.2f}"
     test = question.judge("shifted scores", text, closed)
-    if not aucs_differ and test.weight >= _WEIGHT:
-        test = replace(test, result="fits", text=f"The audit finds no gap between their AUCs. {test.text}")
-    return replace(test, weight=min(test.weight, _WEIGHT))
+    return replace(test, weight=min(test.weight, _LARGEST_WEIGHT))
