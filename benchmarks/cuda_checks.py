@@ -77,7 +77,7 @@ def fas_never_waits(device):
         set_mode = torch.cuda.set_sync_debug_mode if on_gpu else str
         set_mode("error")
         try:
-            for _ in range(40):  # The slow state moves only in some steps.
+            for _ in range(40):  # Beta is updated only in some steps.
                 fas(logits, labels, torch.arange(16) % 2, torch.arange(16)).backward()
         finally:
             set_mode("default")

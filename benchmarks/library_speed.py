@@ -25,7 +25,7 @@ class Operations(TorchDispatchMode):
 
 
 def operations_per_step(shape=(16, 1), steps=2000, samples=10_000):
-    """The mean from the first step on, forward and backward, with the wrapped loss and the updates of the slow state.
+    """The mean from the first step on, forward and backward, with the wrapped loss and the periodic updates of beta.
 
     The groups and indices are on the host, as a loader gives them.
     """
