@@ -28,7 +28,7 @@ from fas_monai.tables.units import Units, read_units
 
 Predictions: TypeAlias = pd.DataFrame | str | Path
 EXCLUDED = "that the model was trained or tuned on, or that are copies", "of the same eye or patient as those"
-_ROUNDING = 0.005  # Of a probability that was saved with two decimals.
+_ROUNDING = 0.005  # The rounding error of a probability that was saved with two decimals.
 
 
 class OneClassError(InputError):
@@ -210,7 +210,7 @@ def _read_threshold(
 
 
 def distinct_specs(table: Table, specs: Sequence[str]) -> list[str]:
-    """Those that `read_attributes` reads, in its order."""
+    """The attributes without repeats, in the order in which `read_attributes` returns them."""
     return list({table.find(spec) or spec: spec for spec in specs}.values())
 
 

@@ -90,7 +90,7 @@ def report_classes(table: Table, columns: ClassColumns, options: Options) -> Cla
     if not counted.any():
         raise InputError(f"No row of {table.source} has both a true and a predicted class of {listing(columns.names)}.")
     true, patient, codes = true[counted], patients[counted], [attribute.codes[counted] for attribute in attributes]
-    # One order for any order of the file, so that the same seed gives the same draws.
+    # Sort the rows, so that the bootstrap does not depend on the order of the file.
     patient = np.unique(patient, return_inverse=True)[1] if name else np.lexsort([*codes, true, predicted]).argsort()
     subsets = {("", ""): np.arange(len(true))}
     for attribute, group_codes in zip(attributes, codes, strict=True):

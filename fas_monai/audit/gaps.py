@@ -54,7 +54,7 @@ class Gap:
 
     @property
     def pair(self) -> Pair:
-        """The one to quote: the clearest gap, or if there is none, the largest difference."""
+        """The pair of groups to report: the clearest gap, or else the largest difference."""
         return self.pairs[0] if self.kind == "shown" else max(self.pairs, key=lambda pair: pair.difference.value)
 
     @property

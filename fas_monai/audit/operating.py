@@ -29,7 +29,7 @@ _METRICS = ("sensitivity", "specificity", "referrals_per_1000")
 
 
 def as_typed(threshold: float) -> str:
-    """Rounded down, so that whoever types it refers the case that lies on it."""
+    """Rounded down, so that the printed threshold still refers the case whose score equals the exact one."""
     return f"{float(Context(4, ROUND_FLOOR).create_decimal(repr(threshold))):.4g}"
 
 
@@ -120,7 +120,7 @@ def _shortfall(bound: Bound) -> str:
 
 
 def _shares(cases: Cases, rows: np.ndarray, referred: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The rows above and below the line of each of `_METRICS`. Any of a patient's rows can refer them."""
+    """The rows in the numerator and the denominator of each of `_METRICS`. Any of a patient's rows can refer them."""
     positive, patient = cases.label[rows] == 1, cases.patient[rows]
     hit = referred[rows]
     people = rows[np.unique(patient, return_index=True)[1]]

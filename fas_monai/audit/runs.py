@@ -100,18 +100,18 @@ def _options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any])
             raise InputError("The two runs were trained on different labels. Name one with --label and --positive.")
         for name in ("groups", "negative", "ungradable"):
             stored[name] = list(dict.fromkeys(runs[0][name] + runs[1][name]))
-    # The runs' rules belong to the runs' score.
+    # A run's threshold holds only for the run's score.
     keeps_rule = all(given.get(name) is None for name in RULE_FLAGS)
     if a and b and keeps_rule and fold(given.get("score") or stored["score"]) == fold(stored["score"]):
         stored |= {name: a.options[name] for name in RULE_FLAGS}
         if all(given.get(f"{name}_b") is None for name in RULE_FLAGS):
             stored |= {f"{name}_b": b.options[name] for name in RULE_FLAGS}
-    if given.get("label") or given.get("positive"):  # The runs' values belong to the runs' label.
+    if given.get("label") or given.get("positive"):  # The runs' classes hold only for their label.
         is_same = not given.get("positive") and fold(given.get("label")) == fold(stored.get("label"))
         stored |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
     if given.get("patient") or given.get("patient_pattern"):  # These replace both of the runs' flags for patients.
         stored |= {"patient": stored.get("id") if given.get("patient_pattern") else None, "patient_pattern": None}
-    if given.get("worse_eye"):  # It says how to count, so the runs' flags for that give way.
+    if given.get("worse_eye"):  # It replaces the runs' unit.
         stored |= {"unit": "image", "eye": None, "fields": None}
     return given | {name: value for name, value in stored.items() if given.get(name) is None}
 

@@ -201,7 +201,7 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
 def audit_cases(cases: Cases, options: AuditOptions, notes: Sequence[str], source: Path | None) -> Audit:
     """The audit of a table that has been read, with `notes` on how its rows were chosen."""
     cases, counting = counted_cases(cases)
-    # One order for any order of the file, so that the same seed gives the same draws.
+    # Sort the rows, so that the bootstrap does not depend on the order of the file.
     columns = [cases.patient, *(threshold for threshold in cases.thresholds if isinstance(threshold, np.ndarray))]
     columns += [decided for decided in (*cases.decisions, cases.rule_score) if decided is not None]
     columns += [*(attribute.codes for attribute in cases.attributes), cases.label, *cases.scores]

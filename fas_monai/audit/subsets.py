@@ -37,7 +37,7 @@ class Subset:
 
     @property
     def lacks(self) -> str:
-        """The kind of row that it has none of and that an AUC needs, if any."""
+        """The class that the subset lacks, if any. An AUC needs both."""
         if self.positives in (0, self.n):
             return "negative" if self.positives else "positive"
         if self.ranked_positives in (0, len(self.ranked)):
@@ -60,7 +60,7 @@ class Subset:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """One attribute. Its unknown rows are in no figure of the whole attribute."""
+    """The metrics of one attribute's groups. Rows of unknown group do not count in its ES-AUC or its ranges."""
 
     name: str
     groups: list[Subset]
@@ -75,7 +75,7 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class Measured:
-    """One model."""
+    """The metrics of one model."""
 
     model: ModelScores
     everyone: Subset

@@ -56,7 +56,7 @@ def threshold(value: float | str) -> str:
 
 
 def positive_decision(given: float | str | None, column: str | None) -> str:
-    """What counted as one, if anything did."""
+    """What counted as a positive decision, in words."""
     if column:
         return f"A yes in the column '{column}'"
     return "" if given is None else f"A score of {threshold(given)} or more"

@@ -22,7 +22,7 @@ def refusal_in(error: BaseException | None) -> BaseException | None:
 
 
 def message_of(refusal: BaseException) -> str:
-    """Its text, less the traceback that a DataLoader puts before an error from a worker."""
+    """The error's message, without the traceback that a DataLoader puts before an error from a worker."""
     text = str(refusal)
     return text.rpartition(f"{type(refusal).__name__}: ")[2].strip() if text.startswith("Caught ") else text
 

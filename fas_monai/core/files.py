@@ -29,10 +29,10 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         with scratch.open("rb+") as file:
-            os.fsync(file)  # Or a machine that loses power could keep the new name without its content.
+            os.fsync(file)  # Otherwise a power cut could leave the new name on an empty file.
         scratch.replace(path)
     except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it behind its own.
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it in a RuntimeError.
         if not isinstance(cause, OSError):
             raise
         # NumPy reports a short write with no reason.
@@ -119,6 +119,6 @@ def sha256(path: Path) -> str:
 
 
 def stamp(path: Path) -> list[tuple[str, int, int]]:
-    """What changes when a file, or a file of a folder, is written again."""
+    """The path, modification time and size of a file, or of each file in a folder."""
     files = sorted(path.iterdir()) if path.is_dir() else [path] if path.exists() else []
     return [(str(file), (facts := file.stat()).st_mtime_ns, facts.st_size) for file in files if file.exists()]

@@ -11,10 +11,11 @@ from fpdf import FPDF
 from pydicom import Dataset, uid
 from pydicom.valuerep import DA, TM
 
+from fas_monai.core.eye_words import SIDES
 from fas_monai.deploy import codes, documents
 from fas_monai.deploy.fonts import printable
 from fas_monai.deploy.origin import on_one_line
-from fas_monai.deploy.referrals import SIDES, Eye, VisitAnswer, scans_of
+from fas_monai.deploy.referrals import Eye, VisitAnswer, scans_of
 from fas_monai.deploy.report import cite
 from fas_monai.deploy.schema import LedgerImage, Report
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fas_monai.core.eye_words import SIDES
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.schema import DeployedModel, LedgerImage, Visit
 from fas_monai.runs.decisions.visits import answer_of, judge
 
 WITHDRAWN = "withdrawn"
-SIDES = ("left", "right")
 _COMPARED = {"PatientName": "name", "PatientBirthDate": "birth date", "StudyDate": "study date"}
 _UNTRUSTED = "has the UID of an earlier one and other pixels"
 _IF_RETAKE_FAILS = "If that gives no result either, refer the patient to an eye specialist."

@@ -35,7 +35,7 @@ def _extent(cell: re.Match | None, number: float) -> tuple[float, float]:
 
 
 def _placeholders(keys: set[str], edges: np.ndarray) -> set[str]:
-    """Which of -1, -99 and 999 stand for a missing value. None does among numbers of its own kind."""
+    """Which of -1, -99 and 999 stand for a missing value. One within the column's plausible range does not."""
     found = set(filter(_PLACEHOLDER.fullmatch, keys))
     others = np.r_[pd.to_numeric(pd.Series(list(keys - found), dtype=object), errors="coerce").dropna(), edges]
     is_signed = others.min() < 0 or edges[0] <= 0

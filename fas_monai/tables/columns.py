@@ -46,7 +46,7 @@ def read_labels(column: pd.Series, positive: Sequence[str], problems: Problems) 
 
 
 def read_ids(column: pd.Series, problems: Problems) -> pd.Series:
-    """Ids as typed: 007 and 7 are two."""
+    """Ids as text, so 007 and 7 are different."""
     ids = column.astype(object).where(column.notna(), "").map(lambda cell: str(cell).strip()).astype(object)
     report_cells(column[ids == ""], problems, "")
     return ids

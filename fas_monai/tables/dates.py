@@ -23,7 +23,7 @@ def _parts(cell: str) -> str:
 
 
 def _best_readings(column: pd.Series) -> list[pd.Series]:
-    """The dates by each order that reads the most cells, with NaT in the others."""
+    """The dates under each order of day, month and year that parses the most cells. Other cells are NaT."""
     parts = column.map(_parts)
     readings = [pd.to_datetime(parts, format=order, errors="coerce") for order in (*_ORDERS, *_ORDERS_WITH_MONTH_NAME)]
     most = max(dates.count() for dates in readings)

@@ -59,7 +59,7 @@ class Classes:
         return keys.map(self._named(set(keys))) == UNGRADABLE
 
     def remaining(self, column: pd.Series) -> list[str]:
-        """The values that could be a class, and that `positive` leaves over."""
+        """The label values that could be a class and are not in `positive`."""
         if not self.positive or self.negative:
             return []
         present = set(label_keys(column))

@@ -257,7 +257,7 @@ class Manifest:
         return names.index(group_key(name))
 
     def has_image(self, index: int) -> bool:
-        """A row that names no file is a slip in the manifest, and not an image without a result."""
+        """Whether the row names a file that exists. If not, the manifest is at fault, not the image."""
         return bool(self.table.column(self.layout.image_column).iloc[index]) and self.paths[index].exists()
 
     def add_image_problem(self, index: int, problem: str) -> None:
@@ -265,6 +265,6 @@ class Manifest:
         if not cell:
             self.problems.add(self.rows[index], f"{self.layout.image_column} is empty")
             return
-        # A decoder's message may quote the path, which must not make a cause of each row.
+        # A decoder's message may quote the path, which would stop rows with the same error being grouped.
         cause = problem.replace(str(self.root), "").replace(Path(cell.replace("\\", "/")).name, "")
         self.problems.add(self.rows[index], f"{cell}: {problem}", cause, cell)

@@ -68,5 +68,5 @@ def image_paths(column: pd.Series, root: Path) -> list[Path]:
 
 
 def one_of(found: list[Path]) -> Path:
-    """The only file. For several it is a path that names none, so that no image is ever picked by chance."""
+    """The single match. If a name is ambiguous, a path that does not exist, so that no image is picked by chance."""
     return found[0] if len(found) == 1 else found[0].with_name(f"{found[0].name} (one of {len(found)} such files)")

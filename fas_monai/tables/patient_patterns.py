@@ -51,7 +51,7 @@ def _as_text(column: pd.Series) -> pd.Series:
 
 
 def suggestion(column: pd.Series) -> str:
-    """A sentence with a pattern that gives these names a few to each patient, or empty text. It is never applied."""
+    """A sentence that suggests a --patient_pattern for these file names, or empty text. It is never applied."""
     names = _as_text(column)
     names = names[names != ""].drop_duplicates()
     for pattern in _SUGGESTIONS:

@@ -33,7 +33,7 @@ def _unused(table: Table, used: Iterable[str]) -> list[str]:
 
 
 def patient_columns(table: Table, used: Iterable[str]) -> list[str]:
-    """The columns whose names say that they hold patient ids. One that is called `patient` has no rival."""
+    """The columns whose names say that they hold patient ids. One that is called `patient` takes precedence."""
     names = [name for name in _unused(table, used) if _PATIENT.fullmatch(column_key(name))]
     return [name for name in names if column_key(name) == "patient"] or names
 
@@ -74,7 +74,7 @@ def _repeats(ids: pd.Series) -> bool:
 
 
 def sign_of_patients(table: Table, used: Iterable[str], images: str | None = None) -> tuple[str, str | None] | None:
-    """What shows that some rows are one patient's, and the column of file names if it is they.
+    """Evidence that several rows share a patient, and the column of file names if the evidence comes from it.
 
     An audit needs no patient column, but it is refused without one where its intervals are seen to be too narrow.
     """
@@ -107,7 +107,7 @@ def checked_patients(
 
 
 def read_patients(column: pd.Series, problems: Problems) -> pd.Series:
-    """Ids as typed, so 007 and 7 are two, but p1 and P1 are one."""
+    """Patient ids as text: 007 and 7 are different patients, but p1 and P1 are the same."""
     ids = read_ids(column, problems)
     distinct = pd.Series(ids.unique(), dtype=object)
     alike = distinct[distinct.str.casefold().duplicated(keep=False)]

@@ -50,7 +50,7 @@ def _without_missing(rows: pd.DataFrame, present: list[bool], folder: Path) -> p
 
 
 def _eye_grade(keywords: str) -> int | str:
-    """The highest grade that the readers state. DR without one must not pass for no DR."""
+    """The highest grade that the readers state. DR without a stated grade is ungradable, not grade 0."""
     letters = re.sub("[^a-z]", "", keywords.lower())
     grade = next((grade for grade, words in _GRADES.items() if re.search(words, letters)), 0)
     return grade or ("ungradable" if re.search(_NO_GRADE, letters) else 0)

@@ -46,7 +46,7 @@ def _is_split(parts: pd.Series) -> bool:
 
 
 def find_split(table: Table, named: str | None) -> str | None:
-    """The column that says train, val or test, under any name. One that is called `split` has no rival."""
+    """The column that says train, val or test, under any name. One that is called `split` takes precedence."""
     if named:
         return None if named.casefold() == NONE else str(table.column(named).name)
     found = {}
@@ -86,7 +86,7 @@ def read_split(column: pd.Series, patients: pd.Series | None, problems: Problems
 
 
 def joined_patients(patients: np.ndarray, copies: Sequence[str]) -> np.ndarray:
-    """Each row's patient, where patients who share an image go by the first of their ids."""
+    """Each row's patient id. Patients who share an image are merged, under the first of their ids."""
     rows = pd.DataFrame({"patient": patients, "content": copies})
     shared = rows["content"] != ""
     while True:
@@ -146,7 +146,7 @@ def split_by_patient(
 
 
 def share_of_patients(patients: np.ndarray, labels: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """The rows of this share of each class's patients, and of one at least. A larger share holds every smaller one."""
+    """A stratified subsample of patients, with at least one of each class. Subsamples of different sizes are nested."""
     people = pd.Series(labels).groupby(patients).max().sample(frac=1, random_state=seed)
     classes = people.groupby(people)
     kept = classes.cumcount() < (share * classes.transform("size")).round().clip(lower=1)

@@ -29,7 +29,7 @@ def _blocks(path: Path) -> Iterator[bytes]:
 
 
 def _check_size(path: Path) -> None:
-    """Counts without keeping anything."""
+    """Only counts, and stores nothing."""
     lines = size = 0
     for block in _blocks(path):
         lines, size = lines + max(block.count(b"\n"), block.count(b"\r")), size + len(block)
@@ -60,5 +60,5 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """With their ends. `str.splitlines` would also break at a form feed, and `StringIO` takes 4 bytes a letter."""
+    """Lines with their ends. `str.splitlines` also breaks at a form feed, and `StringIO` takes 4 bytes a letter."""
     return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))

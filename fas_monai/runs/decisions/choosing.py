@@ -33,13 +33,13 @@ def choose_threshold(
 
 
 def _passed_by(count: int, probabilities: np.ndarray) -> float:
-    """The threshold that this many of the probabilities reach, or fewer where it falls on a tie."""
+    """The threshold at which this many cases are positive, or fewer if there is a tie."""
     highest_below = np.sort(probabilities)[-count - 1] if count < len(probabilities) else -np.inf
     return between_scores(probabilities, np.nextafter(highest_below, np.inf))
 
 
 def cut_point(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    """Names "this grade or more" as often as it occurs. At one half, a rare grade would hardly ever be named."""
+    """Cut points that predict "this grade or more" at its prevalence. At 0.5, a rare grade is hardly ever predicted."""
     known = ~np.isnan(probabilities + labels)
     return _passed_by(int(labels[known].sum()), probabilities[known])
 

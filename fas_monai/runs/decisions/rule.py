@@ -44,11 +44,11 @@ class DecisionRule:
 
     @property
     def threshold(self) -> float:
-        """That of the main finding."""
+        """The threshold of the main finding."""
         return self.thresholds[self.task.main_view.output]
 
     def with_threshold(self, threshold: float | None) -> Self:
-        """With this in place of the main finding's threshold. Its cut point must not undo a higher one."""
+        """The rule with another threshold for the main finding. Its cut point must not override a higher threshold."""
         if threshold is None:
             return self
         if not self.has_referral:

@@ -68,7 +68,7 @@ class Task(ABC):
     finding_code: str | None = None
 
     def fitted(self, table: Table) -> Self:
-        """With the `levels` of this table, unless it has them."""
+        """The task with its `levels` read from this table, unless they are set already."""
         return self
 
     @property
@@ -135,7 +135,7 @@ class Task(ABC):
         """A sentence on how the labels were read."""
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """A number for each row, by whose highest a patient is dealt out to a split: that of its rarest positive."""
+        """Each row's stratum for splitting, which is its rarest positive label. A patient has their highest stratum."""
         positive = targets == 1
         rarity = np.argsort(np.argsort(-positive.sum(axis=0), kind="stable")) + 1
         return (positive * rarity).max(axis=1)
@@ -162,7 +162,7 @@ class Task(ABC):
         return expit(logits)
 
     def columns(self, logits: np.ndarray) -> dict[str, Any]:
-        """What a table of predictions gains from calibrated logits, which are NaN for an image without a result."""
+        """The columns of predictions for these calibrated logits, which are NaN for an image without a result."""
         probabilities = self.probabilities(logits)
         return {view.score: probabilities[:, view.output] for view in self.views}
 
@@ -172,5 +172,5 @@ def decision_column(view: BinaryTarget) -> str:
 
 
 def threshold_column(view: BinaryTarget) -> str:
-    """Where a cross-validation's predictions have the threshold of each row's fold."""
+    """The name of the column in which cross-validated predictions hold the threshold of each row's fold."""
     return view.score.replace("probability", "threshold", 1)

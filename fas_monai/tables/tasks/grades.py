@@ -101,7 +101,7 @@ class Grades(Task):
 
     @property
     def referring(self) -> list[int]:
-        """A graver view refers too."""
+        """An output for a more severe grade also refers."""
         return [view.output for view in self.views if view.output >= self.main_view.output]
 
     @property

@@ -13,7 +13,7 @@ from fas_monai.tables.reading import read_table
 
 
 def reference_of(trained: TrainedModel) -> dict[str, Any] | None:
-    """There is none for fewer than 30 patients, and it has no features if the run stored none."""
+    """The validation statistics for `monitor`. None under 30 patients, and without features if the run has none."""
     folder, column = trained.folder, trained.task.views[0].score
     if not folder.validation.exists():
         return None

@@ -61,7 +61,7 @@ def _of_the_run(stored: dict[str, Any], flags: dict[str, Any], table: Table) -> 
 
 
 def _check_views(model: Task, labelled: Task) -> None:
-    """The labels must ask what the model answers."""
+    """Refuse labels that are for another task than the model's."""
     if model.is_ordered and labelled.is_ordered and labelled.main_view.output != model.main_view.output:
         raise InputError(f"This model refers {model.main_view.name}. For another rule, pass --task binary as well.")
     known = {column_key(view.score) for view in model.views}
@@ -134,7 +134,7 @@ def without_seen(
     patients, shares_a_folder = _seen_patients(trained, manifest, indices)
     if known.salt:  # An export holds no ids, so only a known image can tell its patient.
         patients = patients | np.isin(people := manifest.people()[indices], people[copies])
-    # Another site may number its patients alike. Only images in common, or a folder in common, tell one source.
+    # Another site may number its patients alike. Ids are compared only if the tables share an image or a folder.
     is_one_source = shares_a_folder or copies.any()
     if count := np.count_nonzero(patients & ~copies):
         cautions.append(

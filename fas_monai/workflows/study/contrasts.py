@@ -90,7 +90,7 @@ def _verdict(row: Any) -> str:
 
 
 def _judged(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    """A difference needs both tests, so its p-value is the larger. Holm's family is a backbone and attribute."""
+    """The p-value is the larger of the two tests'. Holm's correction is within each backbone and attribute."""
     table = pd.DataFrame(rows, columns=[*COLUMNS, "enough"])
     both = table[["p_bootstrap", "p_seeds"]].astype(float).max(axis=1, skipna=False)
     table["p_holm"] = both.groupby([table["backbone"], table["attribute"]]).transform(lambda p: holm(p.to_numpy()))

@@ -53,7 +53,7 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
 
 
 def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Conclusion]:
-    """Opens with the runs that have learnt nothing that validation can show, since no comparison of them counts."""
+    """Starts with the runs that are at chance on validation, since comparisons of those mean nothing."""
     chosen = {t.run.name: cell for cell, trials in results.chosen.items() for t in trials if cell.fraction == 1}
     if weak := [cell for name, cell in chosen.items() if not results.beats_chance[name]]:
         which = listing(dict.fromkeys(f"{cell.backbone} with {cell.method}" for cell in weak), most=4)
@@ -110,7 +110,7 @@ def method_findings(comparisons: pd.DataFrame) -> Iterator[Conclusion]:
 def data_findings(
     results: Results, baseline: str | None, figures: pd.DataFrame, comparisons: pd.DataFrame, more_data: pd.DataFrame
 ) -> Iterator[Conclusion]:
-    """Sets the last doubling of the data beside the method that did best on validation."""
+    """Compares the gain from the last doubling of the data with that of the best method on validation."""
     plain = more_data[more_data["method"] == baseline]
     methods = {entry.name: entry.settings["method"] for entry in results.grid.study.methods}
     for key, rows in plain.groupby(["backbone", "attribute", "view"], sort=False):

@@ -31,7 +31,7 @@ class Gallery:
         self.files: dict[str, str | bytes | None] = dict.fromkeys(earlier)
 
     def add(self, section: int, title: str, kind: str, figure: Figure) -> str:
-        """Returns the SVG for the page. The section's number keeps apart the titles that a file's name cannot."""
+        """Returns the SVG for the page. The section's number keeps file names unique when titles are similar."""
         stem = f"{FOLDER}/{section}_{re.sub('[^a-z0-9]+', '-', title.lower()).strip('-')[:60]}_{kind}"
         figure.suptitle(f"By {title}")
         svg = self.files[f"{stem}.svg"] = to_svg(figure)

@@ -56,7 +56,7 @@ class Run:
 
     @property
     def record(self) -> RunRecord:
-        """An empty one for a run that has not begun."""
+        """The run's record, which is empty if the run has not begun."""
         return self.folder.read_record() or RunRecord(settings={})
 
     @property
@@ -69,7 +69,7 @@ class Run:
 
 
 class Cell(NamedTuple):
-    """What the report gives one row. Its settings are chosen among its candidates, for all its views at once."""
+    """One row of the report. Its hyperparameters are chosen once, for all its views."""
 
     backbone: str
     attribute: str
@@ -87,7 +87,7 @@ class Trial(NamedTuple):
 
 
 def _rate_factors() -> Iterator[float]:
-    """3, 1/3, 9, 1/9, and then ever finer steps between them."""
+    """Factors for the learning rate: 3, 1/3, 9, 1/9, and then ever finer steps between them."""
     for steps in (2**level for level in range(8)):
         yield from (3 ** (sign * step / steps) for step in range(1, 2 * steps + 1) for sign in (1, -1))
 

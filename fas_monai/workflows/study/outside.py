@@ -30,7 +30,7 @@ def _measure(scored: Scored, seed: int) -> dict[str, Draws]:
 
 
 def _rows(sides: dict[str, list[Scored]]) -> Iterator[dict[str, Any]]:
-    """The two sides have different patients, and so draws of their own."""
+    """The inside and the outside test sets have different patients, so they are resampled independently."""
     measured = {side: [_measure(scored, SIDES.index(side)) for scored in seeds] for side, seeds in sides.items()}
     for metric in METRICS:
         draws = {side: [of_seed[metric] for of_seed in seeds] for side, seeds in measured.items()}

@@ -75,7 +75,7 @@ class Results:
         ).mean()
 
     def _merit(self, trials: list[Trial]) -> tuple[int, float]:
-        """Settings that lost a seed give way, or a lucky remainder could win."""
+        """Settings with a failed seed rank last, since their remaining seeds could win by luck."""
         values = [self._validated(trial, trial.run.settings.select_by) for trial in trials]
         return len(trials), float(np.nan_to_num(np.mean(values), nan=-1))
 

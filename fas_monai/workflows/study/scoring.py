@@ -141,7 +141,7 @@ def task_of(run: Run) -> Task:
 
 
 def view_names(task: Task) -> list[str]:
-    """A referral stands for its model, and has no name."""
+    """The views that the study reports. A model that refers has only that view, under an empty name."""
     return [""] if task.has_referral else [view.name for view in task.views]
 
 
@@ -183,7 +183,7 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
 
 
 def on_common_rows(test: Mapping[Key, Scored]) -> dict[Key, Scored]:
-    """The runs of one test set count the images that all of them scored, or withholding hard ones would pay."""
+    """Keep the images that every run of a test set scored. Otherwise a model would gain by refusing hard images."""
     withheld: dict[tuple[str, ...], np.ndarray] = {}
     for scored in test.values():
         table, images = scored.table, tuple(scored.images)
