@@ -4,19 +4,22 @@ import json
 import re
 import shutil
 import tarfile
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
 import pandas as pd
 import pytest
 import torch
-from conftest import config, run_config
+from conftest import slow, config, run_config
 from monai.bundle import ConfigParser, create_workflow, run
+from scipy.special import expit
 
 from fas_monai import FASLossWrapper, InputError
 from fas_monai.core.errors import refusal_in
 from fas_monai.core.shipped import BUNDLES, shipped_config
-from fas_monai.runs import TrainedModel
+from fas_monai.runs import RunFolder, TrainedModel
+from fas_monai.runs.migrations import studies
 from fas_monai.runs.migrations.configs import released_bundles
 from fas_monai.runs.migrations.records import FORMAT_VERSION, migrate
 from fas_monai.training.settings import TrainSettings
@@ -24,17 +27,21 @@ from fas_monai.workflows.study.grid import Grid
 from fas_monai.workflows.study.spec import Study
 from tests.released.make import FLAGS, ROOT, thin_weights
 
-ARCHIVES = sorted(Path(__file__).with_name("released").glob("format*.tar.xz"))
+FORMATS = sorted(path.name.partition(".")[0] for path in Path(__file__).with_name("released").glob("format*.tar.xz"))
+QUICK_TO_CONTINUE = [("format2", "today's"), ("format3", "upgraded"), ("format4", "stored")]
 
 
-@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
-def stored(request, tmp_path_factory):
-    root = tmp_path_factory.mktemp("released")
-    with tarfile.open(request.param) as archive:
+def unpack(name, root):
+    with tarfile.open(Path(__file__).with_name("released") / f"{name}.tar.xz") as archive:
         archive.extractall(root, filter="data")
     for path in root.glob("*/run.json"):
         path.write_text(path.read_text().replace(ROOT, json.dumps(str(root))[1:-1]))
     return root
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def stored(request, tmp_path_factory):
+    return unpack(request.param, tmp_path_factory.mktemp("released"))
 
 
 def scores(path):
@@ -42,9 +49,18 @@ def scores(path):
 
 
 def test_todays_format_is_stored():
-    assert f"format{FORMAT_VERSION}.tar.xz" in [path.name for path in ARCHIVES]
+    assert f"format{FORMAT_VERSION}" in FORMATS
 
 
+@pytest.mark.parametrize("folder", ["run", "export"])
+def test_a_stored_model_gives_the_stored_probabilities(folder, stored):
+    expected = scores(stored / "run" / "predictions.csv").dropna()[::4]
+    results = TrainedModel(stored / folder).predict([stored / name for name in expected.index])
+    assert expected.std() > 0.01
+    assert [expit(result.logits[0]) for result in results] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.slow
 def test_a_run_and_its_export_give_the_stored_probabilities(stored, command, tmp_path):
     expected = scores(stored / "run" / "predictions.csv")
     assert expected.std() > 0.01
@@ -62,19 +78,25 @@ def test_a_run_and_its_export_give_the_stored_probabilities(stored, command, tmp
         assert scores(tmp_path / "p.csv")[expected.index].to_numpy() == pytest.approx(expected, abs=1e-3, nan_ok=True)
 
 
-@pytest.mark.parametrize("bundle", ["stored", "today's"])
-def test_an_unfinished_run_continues(bundle, stored, command, tmp_path, monkeypatch):
-    # Another CPU rounds the prepared pictures otherwise, and the run's cache is not in the archive.
-    monkeypatch.setattr("fas_monai.training.job.check_same_data", lambda *_: None)
-    for name in ("run.json", "checkpoint.pt"):
-        (tmp_path / name).write_bytes((stored / "unfinished" / name).read_bytes())
-    first_epoch = torch.load(tmp_path / "checkpoint.pt")["history"][0]
-    command("upgrade", copy := shutil.copytree(stored / "bundle", tmp_path / "bundle"))
-    file = copy / "configs" / "train.json" if bundle == "stored" else config("fundus_resnet_fas", "train")
-    paths = {"manifest": stored / "manifest.csv", "weights": stored / "start.pt", "output_dir": tmp_path}
-    began = json.loads((tmp_path / "run.json").read_text())["settings"]
+@pytest.mark.parametrize(
+    ("archive", "bundle"),
+    [
+        (archive, bundle) if (archive, bundle) in QUICK_TO_CONTINUE else slow(archive, bundle)
+        for archive, bundle in product(FORMATS, ["stored", "upgraded", "today's"])
+        if bundle != "stored" or archive >= "format4"  # Earlier configs run only after an upgrade.
+    ],
+)
+def test_an_unfinished_run_continues(archive, bundle, command, tmp_path):
+    stored = unpack(archive, tmp_path)
+    folder = stored / "unfinished"
+    first_epoch = torch.load(folder / "checkpoint.pt")["history"][0]
+    if bundle == "upgraded":
+        command("upgrade", stored / "bundle")
+    file = config("fundus_resnet_fas", "train") if bundle == "today's" else stored / "bundle" / "configs" / "train.json"
+    paths = {"manifest": stored / "manifest.csv", "weights": stored / "start.pt", "output_dir": folder}
+    began = json.loads((folder / "run.json").read_text())["settings"]
     flags = FLAGS | {key: str(path) for key, path in paths.items()}
-    if json.loads((tmp_path / "run.json").read_text())["format_version"] < 3:
+    if json.loads((folder / "run.json").read_text())["format_version"] < 3:
         with pytest.raises(InputError, match="Finish it with the release that began it"):
             run_config("train", **flags)
         return
@@ -82,15 +104,15 @@ def test_an_unfinished_run_continues(bundle, stored, command, tmp_path, monkeypa
     workflow.run()
     fas, ended = (
         workflow.parser.get_parsed_content("train#loss_function"),
-        json.loads((tmp_path / "run.json").read_text())["settings"],
+        json.loads((folder / "run.json").read_text())["settings"],
     )
     assert fas.beta_step == ended["fas_beta_step"] == began["fas_beta_step"]
     assert fas.beta_bound == ended["fas_beta_bound"] == began["fas_beta_bound"]
     assert fas.budget == ended["fas_budget"] == began.get("fas_budget", 1)
     assert fas.balance == ended["fas_balance"] == began.get("fas_balance", False)
-    history = pd.read_csv(tmp_path / "history.csv")
+    history = pd.read_csv(folder / "history.csv")
     assert len(history) == 2 and history.iloc[0].dropna().to_dict() == pytest.approx(first_epoch)
-    assert TrainedModel(tmp_path).finished
+    assert TrainedModel(folder).finished
 
 
 def test_the_state_of_a_stored_loss_loads_and_trains_on(stored):
@@ -145,9 +167,48 @@ def test_an_upgrade_keeps_the_users_values_and_the_old_files(old_bundle, tiny, c
 
 @pytest.fixture
 def format_4(tmp_path):
-    with tarfile.open(Path(__file__).with_name("released") / "format4.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpack("format4", tmp_path)
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_the_own_configs_of_an_export_and_a_bundle_of_format_4_run(is_upgraded, format_4, command):
+    expected, manifest = scores(format_4 / "run" / "predictions.csv"), format_4 / "tested.csv"
+    pd.read_csv(format_4 / "manifest.csv").query("split == 'test'").to_csv(manifest, index=False)
+    for folder, model in (("export", {}), ("bundle", {"output_dir": str(format_4 / "run")})):
+        configs, out = format_4 / folder / "configs", format_4 / f"{folder}_out"
+        if is_upgraded:
+            command("upgrade", configs.parent)
+        assert ("fas_monai.bundle.start" in (configs / "inference.json").read_text()) != is_upgraded
+        flags = model | {"manifest": str(manifest), "device": "cpu"}
+        run(config_file=str(configs / "evaluate.json"), eval_dir=str(out), replicates=20, **flags)
+        run(config_file=str(configs / "inference.json"), predictions=str(out / "inferred.csv"), **flags)
+        for name in ("predictions.csv", "inferred.csv"):
+            assert scores(out / name)[expected.index].to_numpy() == pytest.approx(expected, abs=1e-3, nan_ok=True)
+
+
+def test_an_unfinished_run_of_format_4_notices_a_changed_label(format_4):
+    rows = pd.read_csv(format_4 / "manifest.csv")
+    rows.assign(label=rows["label"] ^ (rows.index == 3)).to_csv(format_4 / "manifest.csv", index=False)
+    with pytest.raises(InputError, match=r"the label of rows 5\b"):
+        run_config("train", output_dir=format_4 / "unfinished")
+
+
+@pytest.mark.parametrize(
+    ("changes", "field"),
+    [
+        ({"threshold": "high"}, "threshold"),
+        ({"groups": "majority"}, "groups"),
+        ({"finished": "nearly"}, "finished"),
+        ({"label": {"column": "label", "positive": 1}}, "label.positive"),
+    ],
+)
+def test_a_record_with_a_field_of_the_wrong_type_is_refused_by_its_name(changes, field, format_4, command):
+    path = format_4 / "run" / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    for name in ("audit", "export"):
+        with pytest.raises(SystemExit, match=rf"run\.json.*\({field}: "):
+            command(name, path.parent, "--out", format_4 / "out")
+    assert not (format_4 / "out").exists()
 
 
 def test_a_bundle_of_format_4_gets_the_later_flags_and_keeps_every_edit(format_4, tiny, command, capsys):
@@ -207,8 +268,7 @@ def test_a_released_run_is_never_scored_with_other_preprocessing_than_its_own(st
 
 def test_a_study_that_a_release_finished_trains_nothing(old_bundle, command, tmp_path, capsys):
     """The archive has the records and the predictions of that release's study on synthetic phantoms."""
-    with tarfile.open(Path(__file__).with_name("released") / "study1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("study1", tmp_path)
     then = pd.read_csv(tmp_path / "out" / "results.csv")
     command("study", tmp_path / "study.yaml", "--out", tmp_path / "out")
     assert "4 runs, and 0 are still to do" in capsys.readouterr().out
@@ -228,8 +288,7 @@ def test_a_study_that_a_release_finished_trains_nothing(old_bundle, command, tmp
 
 def test_a_study_of_format_4_keeps_its_runs_though_flags_were_added(command, tmp_path, capsys):
     """The archive has the records and the predictions of that release's study on synthetic phantoms."""
-    with tarfile.open(Path(__file__).with_name("released") / "study2.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("study2", tmp_path)
     study, text = tmp_path / "study.yaml", (tmp_path / "study.yaml").read_text()
     then = pd.read_csv(tmp_path / "out" / "results.csv")
     command("study", study, "--out", tmp_path / "out")
@@ -253,21 +312,44 @@ def test_a_study_of_format_4_keeps_its_runs_though_flags_were_added(command, tmp
         assert f"{counts} are still to do" in capsys.readouterr().out
 
 
-def test_a_study_of_grades_never_mixes_runs_with_and_without_cut_points(pictures, tmp_path):
-    def runs(*seeds):
-        settings = {"manifest": str(pictures), "task": "grades", "positive": 1}
-        return Grid(
-            Study(settings=settings, methods="plain", attributes="group", seeds=list(seeds)), tmp_path, tmp_path
-        ).runs
-
-    ((name, run),) = runs(0).items()
-    run.folder.path.mkdir(parents=True)
-    run.folder.predictions.touch(), run.folder.validation.touch()
-    for version, is_kept in ((4, False), (FORMAT_VERSION, True)):
-        run.folder.record.write_text(json.dumps({"format_version": version, "finished": True}))
-        assert list(runs(0)) == [name] and (name in runs(0, 1)) == is_kept
+def finish(folder, run_format):
+    folder.path.mkdir(parents=True)
+    folder.predictions.touch(), folder.validation.touch()
+    record = {"format_version": run_format, "finished": True, "settings": {"method": "plain"}, "preprocessing": None}
+    folder.record.write_text(json.dumps(record))
 
 
+@pytest.mark.parametrize(
+    ("task", "run_format", "is_kept"), [("grades", 4, False), ("binary", 4, True), ("grades", FORMAT_VERSION, True)]
+)
+def test_a_study_of_grades_never_mixes_runs_with_and_without_cut_points(task, run_format, is_kept, pictures, tmp_path):
+    def grid(*seeds):
+        settings = {"manifest": str(pictures), "task": task, "positive": 1}
+        study = Study(settings=settings, methods="plain", attributes="group", seeds=list(seeds))
+        return Grid(study, tmp_path, tmp_path)
+
+    ((name, identity),) = grid(0)._recipes.items()
+    if run_format == 4:
+        name = studies._name_in_format_4(identity, released_bundles(4)["fundus_resnet_fas"]["train"])
+    finish(RunFolder(tmp_path / "runs" / name), run_format)
+    assert list(grid(0).runs) == [name] and (name in grid(0, 1).runs) == is_kept
+
+
+def test_a_class_that_a_release_moves_renames_no_run_and_a_users_edit_does(command, tmp_path, monkeypatch):
+    def names():
+        return set(Grid(Study(bundle="bundle", methods=["plain", "fas"], attributes="group"), tmp_path, tmp_path).runs)
+
+    command("bundle", "fundus_resnet_fas", "--out", tmp_path / "bundle")
+    file, before = tmp_path / "bundle" / "configs" / "train.json", names()
+    moved = json.loads(edit(file, {"optimizer#_target_": "torch.optim.adamw.AdamW"}))
+    assert len(before) == 2 and not names() & before
+    monkeypatch.setattr("fas_monai.runs.wiring.shipped_config", lambda *_: moved)  # A release made that change.
+    assert names() == before
+    edit(file, {"optimizer#amsgrad": True})
+    assert not names() & before
+
+
+@pytest.mark.slow
 def test_an_unfinished_run_keeps_its_own_settings_and_ends_as_it_would_have(quick, tmp_path):
     thin_weights(tmp_path / "start.pt")
     flags = {key: quick[key] for key in ("manifest", "attribute", "image_size", "amp")}

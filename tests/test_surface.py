@@ -9,7 +9,8 @@ from conftest import ROOT, config
 
 import fas_monai
 import fas_monai.deploy
-from fas_monai import cli
+from fas_monai import cli, methods, networks
+from fas_monai.audit import views
 
 PROMISED = json.loads((Path(__file__).parent / "surface.json").read_text(encoding="utf-8"))
 LAYERS = [
@@ -31,10 +32,19 @@ def surface():
         return list(inspect.signature(function).parameters)
 
     names = {name: getattr(fas_monai, name) for name in fas_monai.__all__ if name != "InputError"}
+    hooks = ("check", "wrap", "loss", "sampler", "handlers", "first_kept_epoch", "remarks")
+    names |= {f"Method.{name}": getattr(methods.Method, name) for name in hooks}
+    names |= {"Samples": methods.Samples, "register": methods.register}
+    names |= {"Calibrated": networks.Calibrated, "Calibrated.calibrated": networks.Calibrated.calibrated}
+    names |= {name: getattr(views, name) for name in ("View", "ClassColumns", "audit_views")}
     configs = {name: Path(config("fundus_resnet_fas", name)).read_text() for name in ("train", "evaluate", "inference")}
     return {
         "fas_monai": fas_monai.__all__,
         "fas_monai.deploy": fas_monai.deploy.__all__,
+        "fas_monai.methods": methods.__all__,
+        "fas_monai.networks": networks.__all__,
+        "fas_monai.audit.views": dir(views),
+        "Method": dir(methods.Method) + list(methods.Method.__class_vars__),
         **{name: parameters(value) for name, value in names.items()},
         **{f"fas-monai {name}": parameters(cli.load_command(name)) for name in cli.COMMANDS},
         **{f"{name}.json": list(json.loads(text)) for name, text in configs.items()},
@@ -45,6 +55,13 @@ def test_no_public_name_or_flag_is_lost():
     found = surface()
     lost = {key: set(names.split()) - set(found.get(key, ())) for key, names in PROMISED.items()}
     assert {key: names for key, names in lost.items() if names} == {}
+
+
+def test_what_the_guides_pass_by_position_keeps_its_order():
+    found = surface()
+    for key in PROMISED:
+        if key.startswith("Method.") or key in ("View", "ClassColumns"):
+            assert " ".join(found[key]).startswith(PROMISED[key])
 
 
 def parts_imported_by(source):

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from sklearn.metrics import roc_auc_score
 
 from fas_monai import InputError
+from fas_monai.runs.migrations.records import FORMAT_VERSION
 from fas_monai.training import epochs
 
 
@@ -37,7 +38,7 @@ def test_a_run_leaves_its_predictions_settings_curves_and_report(trained, pictur
     test_rows = table(pictures.parent, pictures.name).query("split == 'test'").reset_index(drop=True)
     pd.testing.assert_frame_equal(table(trained).drop(columns=["probability", "status"]), test_rows)
     stored = record(trained)
-    assert (stored["format_version"], stored["settings"]["seed"], stored["finished"]) == (4, 0, True)
+    assert (stored["format_version"], stored["settings"]["seed"], stored["finished"]) == (FORMAT_VERSION, 0, True)
     assert stored["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     history = table(trained, "history.csv")
     assert {"fas_unweighted_loss", "fas_weight_minority", "fas_error_minority", "val_es_auc"} <= set(history)
