@@ -1,8 +1,13 @@
+import gc
 import multiprocessing
 import os
+import runpy
 import shutil
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +30,34 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 # Processes that start at once, from one that has imported everything and trained nothing.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["fas_monai.workflows.study.command", "monai.handlers", "timm", "hypothesis", "pytest"])
+FORKS.set_forkserver_preload(
+    [
+        *("fas_monai.training", "fas_monai.workflows.scoring", "fas_monai.workflows.study.command", "monai.handlers"),
+        *("timm", "hypothesis", "pytest", "sklearn.metrics", "highdicom", "pynetdicom", "torch.utils.tensorboard"),
+    ]
+)
+os.environ["HF_HUB_OFFLINE"] = "1"  # No test downloads weights, and neither does a process that it starts.
 
 
 def slow(*values):
     """A case of a parametrised test that only `make test-slow` runs."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@cache
+def _source():
+    paths = (path for suffix in ("py", "html", "md") for path in (ROOT / "fas_monai").rglob(f"*.{suffix}"))
+    return " ".join(" ".join(path.read_text(encoding="utf-8").split()) for path in paths)
+
+
+def omits(text, phrase):
+    """Whether the text lacks a phrase that the package can write. Any other phrase would be lacking for ever."""
+    assert phrase in _source(), f"The package no longer has the phrase {phrase!r}."
+    return phrase not in text
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks through all that torch and MONAI have imported.
 
 
 def pytest_runtest_setup(item):
@@ -108,10 +135,34 @@ def run_config(name, bundle="fundus_resnet_fas", **flags):
         raise
 
 
-def bundle_command(verb, *arguments, cwd=None):
-    """`python -m monai.bundle` as a user types it, with no network."""
-    typed = [sys.executable, "-m", "monai.bundle", verb, *map(str, arguments)]
-    return subprocess.run(typed, capture_output=True, text=True, cwd=cwd, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+def _run_module(words, cwd, streams):
+    for descriptor, path in enumerate(streams, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.chdir(cwd)
+    sys.argv = words
+    runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+
+
+def bundle_command(verb, *arguments, cwd=None, fresh=False):
+    """`python -m monai.bundle` as a user types it. Only a `fresh` interpreter takes the time to import everything."""
+    words = ["monai.bundle", verb, *map(str, arguments)]
+    if fresh:
+        return subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, cwd=cwd)
+    with tempfile.TemporaryDirectory() as folder:
+        streams = Path(folder, "stdout"), Path(folder, "stderr")
+        process = FORKS.Process(target=_run_module, args=(words, cwd or Path.cwd(), streams))
+        process.start()
+        process.join()
+        return subprocess.CompletedProcess(words, process.exitcode, *(path.read_text() for path in streams))
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """A study's workers come from the fork server, and not from new interpreters."""
+    monkeypatch.setattr(
+        "fas_monai.workflows.study.launch.ProcessPoolExecutor",
+        lambda count, _, *start: ProcessPoolExecutor(count, FORKS, *start),
+    )
 
 
 @pytest.fixture(scope="session")
@@ -128,10 +179,11 @@ def pictures(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def quick(pictures):
-    """The flags of a run that takes seconds."""
+def quick(pictures, tmp_path_factory):
+    """The flags of a run that takes seconds. Such runs share a cache, since preparing the images takes longest."""
     flags = {"manifest": pictures, "attribute": "group", "pretrained": False, "backbone": "resnet10t"}
     return flags | {
+        "cache_dir": str(tmp_path_factory.mktemp("cache")),
         "image_size": 32,
         "epochs": 2,
         "replicates": 50,
@@ -149,7 +201,7 @@ def tiny(quick):
 @pytest.fixture(scope="session")
 def trained(quick, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "première run"
-    run_config("train", output_dir=folder, **quick)
+    run_config("train", output_dir=folder, **quick | {"cache_dir": None})
     return folder
 
 

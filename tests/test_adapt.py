@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import run_config
+from conftest import omits, run_config, slow
 from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 
@@ -78,7 +78,7 @@ def margin_of_the_last_output(run, features):
     return network.head(torch.from_numpy(features))[:, -1].numpy() - edge
 
 
-@pytest.mark.parametrize("task", ["grades", "findings"])
+@pytest.mark.parametrize("task", ["grades", slow("findings")])
 def test_several_outputs_are_adapted_and_one_with_few_cases_keeps_its_operating_point(
     task, pictures, tiny, site, command, tmp_path
 ):
@@ -137,7 +137,7 @@ def test_a_floor_leaves_a_margin_and_names_the_group_that_it_cannot_promise(cros
     record, rows = record_of(cross_fitted), pd.read_csv(cross_fitted / "predictions.csv")
     assert (rows.query("label == 1 and clinic == 'town'")["probability"] >= record["threshold"]).mean() > 0.94
     page = (cross_fitted / "report.html").read_text(encoding="utf-8")
-    assert "hills: that needs 19 positive patients" in page and "val split" not in page and "to separate" not in page
+    assert "hills: that needs 19 positive patients" in page and omits(page, "val split") and omits(page, "to separate")
 
 
 def test_a_model_that_separates_nothing_says_so_on_its_page_and_its_card(trained, site, command, tmp_path):
@@ -181,7 +181,7 @@ def test_the_card_of_an_adapted_export_says_what_is_cross_fitted_and_names_nobod
 
 def test_an_export_without_digests_gets_no_promise(cross_fitted):
     notes = " ".join(record_of(cross_fitted)["notes"])
-    assert "aims at a sensitivity of 0.85. That is not promised" in notes and "95% confidence" not in notes
+    assert "aims at a sensitivity of 0.85. That is not promised" in notes and omits(notes, "95% confidence")
 
 
 def test_an_export_leaves_out_its_training_patients_and_so_do_its_successors(

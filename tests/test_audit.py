@@ -5,6 +5,7 @@ import fairlearn.metrics as fairlearn
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import slow
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import norm
@@ -83,13 +84,16 @@ def test_fairvisions_published_values_through_the_command(real_data, tmp_path, c
         assert [row.ci_low, row.ci_high] == pytest.approx(interval, abs=0.015)
 
 
-@pytest.mark.parametrize(("model", "eyes"), [("fair", 1), ("fair", 2), ("unfair", 2)])
-def test_quick_simulations(model, eyes):
-    """The margins are 2.5 binomial standard errors of 120 runs from the nominal 95% and 5%."""
-    result = simulate(model, eyes, runs=120, replicates=200, with_power=20)
-    assert result.filter(like="coverage").min() >= 0.9
-    assert result.filter(like="false alarms").max() <= 0.1
-    assert result["chance test rejects"] <= 0.1 if model == "fair" else result["chance test rejects"] >= 0.4
+@pytest.mark.parametrize(
+    ("model", "eyes", "runs", "most"),
+    [("fair", 2, 20, 0.17), slow("fair", 1, 120, 0.1), slow("fair", 2, 120, 0.1), slow("unfair", 2, 120, 0.1)],
+)
+def test_simulations(model, eyes, runs, most):
+    """`most` is 2.5 binomial standard errors above the nominal 5%."""
+    result = simulate(model, eyes, runs=runs, replicates=200, with_power=20)
+    assert result.filter(like="coverage").min() >= 1 - most
+    assert result.filter(like="false alarms").max() <= most
+    assert result["chance test rejects"] <= most if model == "fair" else result["chance test rejects"] >= 0.4
     assert result["compare auc power"] >= 0.5
 
 
@@ -240,7 +244,8 @@ def test_the_command_never_imports_torch_and_takes_values_as_typed(predictions, 
         [*arguments, "--patient", "1e3", "--out", "007"], cwd=tmp_path, capture_output=True, text=True
     )
     assert (tmp_path / "007" / "report.html").exists()
-    assert "| torch" not in " ".join(done.stderr.split())
+    imported = " ".join(done.stderr.split())
+    assert "| pandas" in imported and "| torch" not in imported
     assert "Resampling" in done.stderr
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from conftest import config, run_config
+from conftest import config, run_config, slow
 from monai.networks import nets
 
 from fas_monai import FASLossWrapper, InputError
@@ -27,7 +27,9 @@ def scores(path):
 @pytest.mark.parametrize(
     ("name", "spatial_dims"),
     [
-        *((name, 2) for name in ("VGG-16", "Swin-B", "ResNet", "ConvNeXt", "DenseNet", "EfficientNet", "ViT-B")),
+        *(slow(name, 2) for name in ("VGG-16", "Swin-B", "ConvNeXt", "DenseNet", "EfficientNet", "ViT-B")),
+        ("ResNet", 2),
+        ("vit_tiny_patch16_224", 2),
         ("convnext_atto", 3),
     ],
 )
@@ -112,7 +114,7 @@ def test_a_processor_saved_in_one_file_gives_its_normalisation(tmp_path):
     assert normalisation(Classifier(str(tmp_path), 2, True, design=COLOUR)) == [0.25, 0.5, 0.75, *[0.125] * 3]
 
 
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [slow(False), True])
 def test_a_transformers_model_trains_and_scores_without_its_source(frozen, quick, tmp_path):
     from transformers import Dinov2Config, Dinov2Model
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from conftest import ROOT, bundle_command, config, run_config
+from conftest import ROOT, bundle_command, config, run_config, slow
 from monai.bundle import ConfigWorkflow, ckpt_export, verify_metadata, verify_net_in_out
 from sklearn.metrics import roc_auc_score
 
@@ -45,7 +45,7 @@ def test_metadata_fits_monais_schema(bundle, real_data, tmp_path):
         verify_metadata(meta_file=str(tmp_path / "broken.json"), filepath=schema)
 
 
-@pytest.mark.parametrize("bundle", BUNDLES)
+@pytest.mark.parametrize("bundle", [name if name == "fundus_resnet_fas" else slow(name) for name in BUNDLES])
 def test_monai_verifies_and_exports_the_network(bundle, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # The config takes its design from a run in the working folder, if there is one.
     files = {"meta_file": config(bundle, "metadata"), "config_file": config(bundle, "inference")}
@@ -65,7 +65,9 @@ def test_monai_verifies_and_exports_the_network(bundle, tmp_path, monkeypatch):
     [pytest.param([], marks=pytest.mark.slow, id="as typed"), pytest.param(["--backbone", "test_resnet"], id="small")],
 )
 def test_the_first_command_of_the_readme_works_offline_from_any_folder(flags, tmp_path):
-    done = bundle_command("run", "--config_file", config("oct_densenet_fas", "train"), *flags, cwd=tmp_path)
+    done = bundle_command(
+        "run", "--config_file", config("oct_densenet_fas", "train"), *flags, cwd=tmp_path, fresh=not flags
+    )
     assert done.returncode == 0, done.stderr
     assert "SYNTHETIC" in done.stdout and "minority" in done.stdout and "Epoch [1/" in done.stderr
     run = tmp_path / "runs" / "oct_densenet_fas"
@@ -74,6 +76,7 @@ def test_the_first_command_of_the_readme_works_offline_from_any_folder(flags, tm
     assert "SYNTHETIC" in (run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_fundus_densenet_bundle_trains(quick, tmp_path):
     flags = {key: value for key, value in quick.items() if key != "backbone"} | {"epochs": 1, "batch_size": 36}
     run_config("train", "fundus_densenet_fas", output_dir=tmp_path, report=False, **flags)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import omits
 from scipy.stats import binomtest, norm
 from sklearn.metrics import roc_auc_score
 
@@ -94,7 +95,7 @@ def test_says_when_es_auc_rose_only_because_the_best_group_fell(predictions):
     assert "ES-AUC by race rose only because the best group fell" in str(result)
     lifted = predictions.assign(score=predictions.score + 0.3 * predictions.label * (predictions.race == "b"))
     text = str(compare(predictions, lifted))
-    assert "only because" not in text
+    assert omits(text, "only because")
     assert "Worst group's AUC by race: B is higher." in text
 
 
@@ -122,7 +123,8 @@ def test_two_run_folders_need_no_flag(trained, command, tmp_path):
     rows.assign(probability=rows.probability.astype(float) ** 2).to_csv(other / "predictions.csv", index=False)
     (other / "run.json").write_text(json.dumps(record | {"threshold": 0.0}))
     typed = [sys.executable, "-X", "importtime", "-m", "fas_monai", "compare", trained, other, "--out", tmp_path / "o"]
-    assert "| torch" not in " ".join(subprocess.run(typed, capture_output=True, text=True, check=True).stderr.split())
+    imported = " ".join(subprocess.run(typed, capture_output=True, text=True, check=True).stderr.split())
+    assert "| pandas" in imported and "| torch" not in imported
     flags = {
         "id": "image",
         "score": "probability",

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from conftest import FORKS, run_config
+from conftest import FORKS, run_config, slow
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_training import interrupt
 
@@ -69,15 +69,15 @@ def assert_same_run(run, whole):
     assert RunFolder(run).read_record().best_epoch == RunFolder(whole).read_record().best_epoch
 
 
-@pytest.mark.parametrize("method", ["fas", "group_dro"])
-def test_training_killed_at_ten_random_moments_ends_as_if_undisturbed(method, tiny, tmp_path):
+@pytest.mark.parametrize(("method", "kills"), [("fas", 1), slow("fas", 5), slow("group_dro", 5)])
+def test_training_killed_at_random_moments_and_in_saves_ends_as_if_undisturbed(method, kills, tiny, tmp_path):
     flags = tiny | {"method": method, "epochs": 3, "cache_dir": tmp_path / "cache"}
     attempt(train, flags | {"output_dir": tmp_path / "whole"})
     _, seconds = attempt(train, flags | {"output_dir": tmp_path / "timed"})
     rng, codes = np.random.default_rng([0, len(method)]), []
     # A run saves 3 files at its start, 2 in each epoch and 6 at its end.
-    moments = [{"after": share * seconds} for share in rng.uniform(0.3, 0.95, 5)]
-    moments += [{"in_save": save} for save in rng.choice(15, 5, replace=False)]
+    moments = [{"after": share * seconds} for share in rng.uniform(0.3, 0.95, kills)]
+    moments += [{"in_save": save} for save in rng.choice(15, kills, replace=False)]
     for number, moment in enumerate(moments):
         run = flags["output_dir"] = tmp_path / str(number)
         codes.append(attempt(train, flags, **moment)[0])
@@ -89,20 +89,22 @@ def test_training_killed_at_ten_random_moments_ends_as_if_undisturbed(method, ti
             3,
         ]
         assert not list(run.rglob(".partial*"))
-    assert codes[5:] == [-signal.SIGKILL] * 5
+    assert codes[kills:] == [-signal.SIGKILL] * kills
 
 
-def test_a_cache_killed_twenty_times_gives_the_same_run(tiny, tmp_path):
+@pytest.mark.parametrize("kills", [2, slow(20)])
+def test_a_cache_that_is_killed_gives_the_same_run(kills, tiny, tmp_path):
     attempt(train, tiny | {"output_dir": tmp_path / "whole", "cache": False})
     flags = tiny | {"output_dir": tmp_path / "run", "cache_dir": tmp_path / "cache"}
-    for save in np.random.default_rng(0).integers(0, 6, 20):
+    for save in np.random.default_rng(0).integers(0, 6, kills):
         assert attempt(train, flags, in_save=save)[0] == -signal.SIGKILL
     assert 0 < len(list((tmp_path / "cache").rglob("[!.]*.npy"))) < 120
     assert attempt(train, flags)[0] == 0
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
-def test_a_study_killed_twenty_times_gives_the_same_tables(tiny, tmp_path):
+@pytest.mark.parametrize("kills", [4, slow(20)])
+def test_a_study_that_is_killed_gives_the_same_tables(kills, tiny, tmp_path):
     settings = {key: tiny[key] for key in ("pretrained", "image_size", "epochs")}
     content = {
         "settings": settings | {"manifest": str(tiny["manifest"]), "frozen": True},
@@ -115,12 +117,12 @@ def test_a_study_killed_twenty_times_gives_the_same_tables(tiny, tmp_path):
     rng = np.random.default_rng(0)
     moments = [
         moment
-        for _ in range(10)
+        for _ in range(kills // 2)
         for moment in ({"in_save": rng.integers(8)}, {"after": rng.uniform(0.1, 0.3) * seconds})
     ]
     codes = [attempt(study, cut, **moment)[0] for moment in moments]
     assert code == attempt(study, cut)[0] == 0
-    assert set(codes) <= {0, -signal.SIGKILL} and codes.count(-signal.SIGKILL) >= 10
+    assert set(codes) <= {0, -signal.SIGKILL} and codes.count(-signal.SIGKILL) >= kills // 2
     for name in ("results.csv", "comparisons.csv"):
         assert (tmp_path / "a" / name).read_text() == (tmp_path / "b" / name).read_text()
 
@@ -132,7 +134,7 @@ def own_copy(tiny, tmp_path):
     for name in rows["image"]:
         shutil.copy(tiny["manifest"].parent / name, tmp_path)
     rows.to_csv(tmp_path / "m.csv", index=False)
-    return tiny | {"manifest": tmp_path / "m.csv", "output_dir": tmp_path / "run"}, rows
+    return tiny | {"manifest": tmp_path / "m.csv", "output_dir": tmp_path / "run", "cache_dir": None}, rows
 
 
 def after_first_epoch(monkeypatch, action):

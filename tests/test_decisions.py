@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import omits
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, logit
@@ -126,7 +127,7 @@ def test_only_diabetic_retinopathy_has_referable_and_vision_threatening_grades()
     task = task_of(finding=RETINOPATHY)
     assert [view.name for view in task.views] == ["grade 2 or more (referable)", "grade 3 or more (vision-threatening)"]
     assert "does not detect" in task.notes[0]
-    assert "does not detect" not in task_of(finding=RETINOPATHY, refer=["oedema"]).notes[0]
+    assert omits(task_of(finding=RETINOPATHY, refer=["oedema"]).notes[0], "does not detect")
 
 
 @pytest.mark.parametrize("name", ["nonproliferative diabetic retinopathy", "diabetic retinopathy of any grade"])

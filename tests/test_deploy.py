@@ -306,6 +306,7 @@ def test_results_only_grow_and_a_users_column_is_kept_aside(hospital, exported, 
     assert [path.read_bytes() for path in out.glob("*edited*")] == [edited]
 
 
+@pytest.mark.slow
 def test_a_killed_command_takes_its_application_along(hospital, exported, tmp_path):
     words = ["-m", "fas_monai", "deploy", exported, "--input", hospital / "in", "--out", tmp_path / "out"]
     with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE) as command:

@@ -9,10 +9,11 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, config, run_config
+from conftest import ROOT, config, run_config, slow
 from ignite.engine import Events
 from monai.bundle import ConfigParser
 from stand_in import DeviceFault, stand_in
@@ -34,20 +35,20 @@ def scores(path):
 @pytest.mark.parametrize(
     "flags",
     [
-        *(
-            {"method": name}
-            for name in ("plain", "fas", "balance", "oversample", "adversarial", "transfer", "group_dro")
-        ),
-        {"fas_mode": "released"},
-        {"fas_mode": "divergence"},
-        {"frozen": True, "save_features": True},
+        *({"method": name} for name in ("fas", "adversarial", "group_dro")),
+        *(slow({"method": name}) for name in ("plain", "balance", "oversample", "transfer")),
+        slow({"fas_mode": "released"}),
+        slow({"fas_mode": "divergence"}),
+        {"frozen": True, "save_features": True, "cache_dir": None},
     ],
     ids=str,
 )
-def test_each_method_trains_on_the_stand_in_without_a_wait(flags, tiny, tmp_path):
+def test_each_method_trains_on_the_stand_in_without_a_wait_and_as_on_a_cpu(flags, tiny, tmp_path):
     with stand_in() as device:
-        run_config("train", output_dir=tmp_path, **tiny | ON_DEVICE | flags)
-    assert device.steps >= 8 and scores(tmp_path / "predictions.csv").between(0, 1).all()
+        run_config("train", output_dir=tmp_path / "device", **tiny | ON_DEVICE | flags)
+    run_config("train", output_dir=tmp_path / "cpu", **tiny | flags)
+    found, expected = (scores(tmp_path / name / "predictions.csv") for name in ("device", "cpu"))
+    assert device.steps >= 8 and np.ptp(expected) > 1e-3 and found.to_numpy() == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_run_resumes_and_is_scored_on_the_stand_in_as_on_a_cpu(tiny, pictures, tmp_path, monkeypatch):

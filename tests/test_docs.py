@@ -98,6 +98,7 @@ def test_the_commands_of_the_guides_run_in_an_empty_folder(tiny, predictions, co
     assert [name for name in made if not Path(name).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_a_folder_of_images_to_an_export(tiny, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, rows = ROOT / "docs" / "tutorial.md", pd.read_csv(tiny["manifest"], dtype={"patient": str})
@@ -122,6 +123,7 @@ def test_the_tutorial_leads_from_a_folder_of_images_to_an_export(tiny, command, 
     assert "dr-screening 1.0.0: diabetic retinopathy of grade 2, 3 or 4" in Path("model/docs/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_commands_on_tasks_and_folds_run(tiny, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "bundles", "bundles")

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import torch
 from bs4 import BeautifulSoup
-from conftest import run_config
+from conftest import omits, run_config, slow
 from fire.parser import DefaultParseValue
 from scipy.ndimage import gaussian_filter
 from scipy.special import expit, logit
@@ -135,7 +135,7 @@ def shortcut(milder):
 
 def test_a_table_cannot_clear_a_column_that_may_be_a_shortcut(shortcut, explain, tmp_path):
     line = explain(shortcut, "--groups", "group", "--by", "camera:0.5")
-    assert "likeliest cause is case mix or a shortcut (camera)" in line and "no remedy" not in page_text(tmp_path)
+    assert "likeliest cause is case mix or a shortcut (camera)" in line and omits(page_text(tmp_path), "no remedy")
     assert suggested_groups(line, shortcut) == ["under 0.5", "0.5 and over"]
 
 
@@ -216,7 +216,7 @@ def test_a_threshold_beyond_every_score_gives_no_all_clear(milder, explain, tmp_
 
 def test_decisions_in_place_of_scores_are_remarked_and_not_taken_for_a_shift(milder, explain, tmp_path):
     explain(milder.assign(score=(milder["score"] > 0.7) * 1), "--groups", "group")
-    assert "scores take at most two values" in page_text(tmp_path) and "one decision" not in page_text(tmp_path)
+    assert "scores take at most two values" in page_text(tmp_path) and omits(page_text(tmp_path), "one decision")
     assert "fits" not in set(pd.read_csv(tmp_path / "out" / "causes.csv")["result"])
 
 
@@ -228,11 +228,11 @@ def test_reversed_scores_are_named(milder, explain):
 
 def test_a_group_without_positives_is_not_put_down_to_chance(milder, explain, tmp_path):
     line = explain(milder.query("group == 'a' or label == 0"), "--groups", "group")
-    assert "b has no positive cases" in line and "chance is not ruled out" not in page_text(tmp_path)
+    assert "b has no positive cases" in line and omits(page_text(tmp_path), "chance is not ruled out")
 
 
 def test_a_sure_gap_that_remains_is_in_the_verdict(milder, explain, tmp_path):
-    assert "remains" not in explain(milder, "--groups", "group", "--by", "grade")
+    assert omits(explain(milder, "--groups", "group", "--by", "grade"), "a gap remains")
     score = logit(milder["score"]) - 0.35 * milder["label"] * (milder["group"] == "b")
     line = explain(milder.assign(score=score), "--groups", "group", "--by", "grade")
     first = pd.read_csv(tmp_path / "out" / "causes.csv").iloc[0]
@@ -250,14 +250,14 @@ def test_a_run_of_findings_is_explained_and_compared_on_its_labelled_rows(predic
     for words in (("explain", run), ("compare", run, run)):
         command(*words, "--out", tmp_path / words[0], "--worse_eye", "--replicates", 50)
         assert "100 rows without a label" in (tmp_path / words[0] / "report.html").read_text(encoding="utf-8")
-    assert "A run's folder in place" not in capsys.readouterr().out
+    assert omits(capsys.readouterr().out, "folder in place")
 
 
 def test_names_stay_text(milder, explain, tmp_path):
     rows = milder.replace({"group": {"b": "<img src=x>"}}).rename(columns={"grade": "<b>grade"})
     explain(rows, "--groups", "group", "--by", "<b>grade")
     page = BeautifulSoup((tmp_path / "out" / "report.html").read_text(encoding="utf-8"), "html.parser")
-    assert not page.select("img, b") and "for <img src=x> and" in page.text and "patient images" not in page.text
+    assert not page.select("img, b") and "for <img src=x> and" in page.text and omits(page.text, "patient images")
 
 
 def test_a_table_is_explained_without_torch(milder, tmp_path):
@@ -328,7 +328,7 @@ def test_an_export_takes_nothing_of_an_explanation_and_none_is_written_into_it(c
         command("explain", clinics[0], "--out", tmp_path / "bundle" / "docs" / "why")
 
 
-@pytest.mark.parametrize("flags", [{"method": "transfer"}, {"folds": 2, "epochs": 1}], ids=["transfer", "folds"])
+@pytest.mark.parametrize("flags", [{"method": "transfer"}, slow({"folds": 2, "epochs": 1})], ids=["transfer", "folds"])
 def test_a_run_whose_images_have_moved_is_told_where_and_can_leave_them_off_the_page(flags, tiny, command, tmp_path):
     rows = pd.read_csv(tiny["manifest"])
     (tmp_path / "here").mkdir()

@@ -45,7 +45,9 @@ def assert_private(folder, *secrets):
 def test_a_moved_bundle_scores_offline_from_any_folder(exported, trained, pictures, tmp_path):
     moved = shutil.copytree(exported, tmp_path / "elsewhere" / "model")
     flags = ["--manifest", pictures, "--predictions", "scores.csv"]
-    done = bundle_command("run", "--config_file", moved / "configs" / "inference.json", *flags, cwd=tmp_path)
+    done = bundle_command(
+        "run", "--config_file", moved / "configs" / "inference.json", *flags, cwd=tmp_path, fresh=True
+    )
     assert done.returncode == 0, done.stderr
     both = pd.read_csv(trained / "predictions.csv").merge(pd.read_csv(tmp_path / "scores.csv"), on="image")
     assert len(both) == 24 and both["probability_y"].to_numpy() == pytest.approx(both["probability_x"], abs=1e-4)

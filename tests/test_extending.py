@@ -42,6 +42,7 @@ def test_the_training_config_holds_little_logic():
     assert 0 < len(logic) <= 25 and sum(bool(re.search(r"\b(if|and|or|not)\b", own)) for own in logic) <= 3
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_the_method_of_the_guide_trains_by_its_flag_and_in_a_study(tiny, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs" / "adding-a-method.md"

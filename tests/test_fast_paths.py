@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import DEVICES, run_config
+from conftest import DEVICES, run_config, slow
 from monai import transforms as T
 from monai.data import list_data_collate
 from monai.engines import PrepareBatchDefault
@@ -75,7 +75,7 @@ def test_a_cache_that_cannot_fit_is_refused_before_it_is_built(tiny, tmp_path, m
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(InputError, match=r"The cache needs 1 MB.*--cache false"):
-        run_config("train", output_dir=tmp_path, **tiny)
+        run_config("train", output_dir=tmp_path, **tiny | {"cache_dir": None})
     assert not list(tmp_path.rglob("*.npy"))
 
 
@@ -117,8 +117,8 @@ def test_a_transform_with_no_batched_form_keeps_its_place(monkeypatch):
     assert augmentation(list_data_collate([item]))[0].flatten().tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "densenet121"])
-@pytest.mark.parametrize("shape", [(3, 32, 32), (3, 64, 64)], ids=str)
+@pytest.mark.parametrize("backbone", ["resnet18", slow("densenet121")])
+@pytest.mark.parametrize("shape", [(3, 32, 32), slow((3, 64, 64))], ids=str)
 def test_mixed_precision_and_channels_last_follow_plain_float32(backbone, shape):
     check_gradients(backbone, shape, "cpu")
 

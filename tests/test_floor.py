@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import omits, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
@@ -42,7 +43,7 @@ def test_an_ungradable_case_counts_as_referred():
     assert threshold(np.r_[0.2, np.full(99, np.nan)]) == 0.2
 
 
-@pytest.mark.parametrize("eyes", ["one", "two, correlated 0.9"])
+@pytest.mark.parametrize("eyes", [slow("one"), "two, correlated 0.9"])
 def test_every_group_truly_meets_the_floor(eyes):
     """0.92 is 3 binomial standard errors of 500 runs below 0.95."""
     result = simulate("a large worse group", eyes, runs=500)
@@ -99,6 +100,6 @@ def test_too_few_cases_get_no_threshold(predictions, tmp_path):
     audit = audit_predictions(predictions[:40], **OPTIONS)
     assert re.fullmatch(r"Sensitivity 0.85: no threshold can promise it, .* of the 19 needed.", audit.verdict[-1])
     assert not audit.metrics.metric.str.startswith("floor").any()
-    assert "Operating points" not in audit.save(tmp_path).read_text(encoding="utf-8")
+    assert omits(audit.save(tmp_path).read_text(encoding="utf-8"), "Operating points")
     with pytest.raises(InputError, match="--sensitivity is 85"):
         audit_predictions(predictions, **OPTIONS | {"sensitivity": 85})

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import slow
 from scipy.stats import binomtest, norm, studentized_range
 
 from benchmarks.gap_simulations import simulate
@@ -92,7 +93,8 @@ def test_a_model_that_fails_on_rows_of_unknown_group_gets_a_caution(predictions)
         assert ("rows of unknown race, which no gap covers" in str(result)) == (unknown == "b")
 
 
-def test_quick_simulations_of_six_crossed_groups():
+@pytest.mark.parametrize(("fair", "most", "unfair", "least"), [(12, 0.2, 8, 0.64), slow(80, 0.11, 50, 0.79)])
+def test_simulations_of_six_crossed_groups(fair, most, unfair, least):
     """The margins are 2.5 binomial standard errors from 5% and from 90%."""
-    assert simulate("fair", 2, runs=80, replicates=200)["any of the three"] <= 0.11
-    assert simulate("unfair", 1, runs=50, replicates=200)["specificity"] >= 0.79
+    assert simulate("fair", 2, runs=fair, replicates=200)["any of the three"] <= most
+    assert simulate("unfair", 1, runs=unfair, replicates=200)["specificity"] >= least

@@ -1,13 +1,16 @@
 """The package as pip installs it, outside the checkout, with the oldest MONAI that it supports."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 from conftest import ROOT
+from packaging.version import Version
 
 OLDEST = "monai==" + re.search(r'"monai>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
 SOURCES = ("fas_monai", "bundles", "pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE")
@@ -35,9 +38,23 @@ def first_hour(python, script, folder, *flags, env=None):
     typed = [python, "-m", "monai.bundle", "run", "--config_file", "mine/configs/train.json", "--output_dir", "run"]
     call(*typed, *flags, cwd=folder, env=env)
     assert "SYNTHETIC" in (folder / "run" / "report.html").read_text(encoding="utf-8")
-    assert f'"monai": "{OLDEST.partition("==")[2]}' in (folder / "run" / "run.json").read_text()
+    used = json.loads((folder / "run" / "run.json").read_text())["versions"]["monai"]
+    assert Version(used) == Version(OLDEST.partition("==")[2])
 
 
+def test_the_wheel_holds_every_file_of_the_package_and_the_bundles(wheel):
+    def files(folder):
+        paths = (path.relative_to(ROOT) for path in (ROOT / folder).rglob("*") if path.is_file())
+        return {path.as_posix() for path in paths if "__pycache__" not in path.parts}
+
+    with zipfile.ZipFile(wheel) as archive:
+        packed = set(archive.namelist())
+    assert files("fas_monai") - packed == set()
+    configs = [name for name in files("bundles") if "/configs/" in name]
+    assert configs and [name for name in configs if not any(path.endswith(name) for path in packed)] == []
+
+
+@pytest.mark.slow
 def test_the_wheel_trains_with_the_oldest_monai(wheel, tmp_path):
     """The other dependencies are this environment's."""
     call(

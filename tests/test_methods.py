@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import config, run_config
+from conftest import config, run_config, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from ignite.engine import Events
@@ -62,8 +62,13 @@ def test_transfer_trains_each_copy_on_its_own_group_alone():
     assert network.copies[0].head.weight.grad is None and network.everyone.head.weight.grad is None
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("method", ["adversarial", "transfer", "group_dro"])
+@pytest.mark.parametrize(
+    ("method", "frozen"),
+    [
+        *[("adversarial", True), ("transfer", False), ("group_dro", True)],
+        *[slow("adversarial", False), slow("transfer", True), slow("group_dro", False)],
+    ],
+)
 def test_a_baseline_resumes_exactly_and_scores_again(method, frozen, quick, tmp_path, monkeypatch):
     flags = quick | {"method": method, "frozen": frozen, "hidden": 8 * frozen, "report": False, "batch_size": 36}
     run_config("train", output_dir=tmp_path / "whole", **flags)
@@ -75,7 +80,7 @@ def test_a_baseline_resumes_exactly_and_scores_again(method, frozen, quick, tmp_
     assert scores(tmp_path / "s.csv")[expected.index].to_numpy() == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(("method", "backbone"), [("adversarial", "resnet18"), ("transfer", "resnet10t")])
+@pytest.mark.parametrize(("method", "backbone"), [slow("adversarial", "resnet18"), ("transfer", "resnet10t")])
 def test_a_baseline_trains_on_volumes(method, backbone, volumes, tmp_path):
     flags = {"manifest": volumes, "attribute": "group", "image_size": 32, "epochs": 2, "pretrained": False}
     run_config("train", "oct_resnet_fas", output_dir=tmp_path, method=method, backbone=backbone, report=False, **flags)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
-from conftest import run_config
+from conftest import omits, run_config
 from scipy import stats
 from scipy.special import expit
 from sklearn.metrics import recall_score, roc_auc_score
@@ -292,7 +292,7 @@ def test_the_audit_over_time_agrees_with_scikit_learn(diagnosed, command, tmp_pa
         is_retake = (own["eyes"] < 2) & ~(own["p"] >= 0.5)
         assert found["auc"] == pytest.approx(roc_auc_score(label[~is_retake], own["p"][~is_retake]))
         assert found["sensitivity"] == pytest.approx(recall_score(label, is_retake | (own["p"] >= 0.5)))
-    assert len(page(tmp_path / "out").find_all("svg")) == 3 and "biased" not in page(tmp_path / "out").text
+    assert len(page(tmp_path / "out").find_all("svg")) == 3 and omits(page(tmp_path / "out").text, "biased")
 
 
 def test_diagnoses_by_patient_judge_the_visit_before_them_and_a_selected_sample_is_named(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import run_config
+from conftest import omits, run_config
 from PIL import Image
 from retinas import retina
 
@@ -90,5 +90,5 @@ def test_with_refer_each_finding_is_stated_with_its_own_threshold(run, command, 
     assert stated[4] == (pytest.approx([row["probability_oedema"], 0.0001]), ["Present"])
     rule = "reaches 0.9800 for grade 2 or more, or 0.9900 for grade 3 or more, or 0.0001 for oedema."
     for text in (comments(visit_reports(out / "referrals")["p"]), page_in(out / "pdf")[2]):
-        assert rule in text and "at the threshold" not in text
+        assert rule in text and omits(text, "at the threshold")
     assert_valid(out)

@@ -92,6 +92,7 @@ def test_whatever_trains_refuses_a_table_without_patients(named, trained, comman
         command("study", tmp_path / "s.yaml", "--out", tmp_path / "study", "--dry_run")
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_study_takes_a_pattern(named, command, tmp_path):
     settings = {key: named[key] for key in ("pretrained", "image_size", "amp", "views")}
     settings |= {"manifest": str(named["manifest"]), "patient_pattern": PATTERN, "epochs": 1}

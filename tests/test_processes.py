@@ -123,7 +123,7 @@ def odd(tiny, tmp_path):
     rows = pd.read_csv(tiny["manifest"], dtype=str)
     rows.drop(rows.groupby("split").head(1).index).to_csv(tmp_path / "m.csv", index=False)
     paths = {"manifest": tmp_path / "m.csv", "dataset_dir": tiny["manifest"].parent, "output_dir": tmp_path / "run"}
-    return tiny | paths | {"batch_size": 8}
+    return tiny | paths | {"batch_size": 8, "cache_dir": None}
 
 
 def train(flags):
@@ -155,6 +155,7 @@ def assert_one_process_scores_the_same(run):
     return record
 
 
+@pytest.mark.slow
 def test_the_overlay_runs_under_torchrun(odd):
     files = str([config("fundus_resnet_fas", name) for name in ("train", "multi_gpu_train")])
     typed = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

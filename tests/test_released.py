@@ -11,7 +11,7 @@ from unittest.mock import patch
 import pandas as pd
 import pytest
 import torch
-from conftest import slow, config, run_config
+from conftest import config, run_config, slow
 from monai.bundle import ConfigParser, create_workflow, run
 from scipy.special import expit
 

@@ -142,7 +142,7 @@ def test_a_table_past_the_limit_is_refused_unread(command, tmp_path):
 )
 def test_a_run_past_a_limit_is_refused_before_it_reads_an_image(bundle, flags, message, tiny, tmp_path):
     with pytest.raises(InputError, match=message):
-        run_config("train", bundle, output_dir=tmp_path, **tiny | flags)
+        run_config("train", bundle, output_dir=tmp_path, **tiny | flags | {"cache_dir": None})
     assert not (tmp_path / "cache").exists()
 
 

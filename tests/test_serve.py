@@ -74,6 +74,7 @@ def referrals(out):
     return pd.read_csv(path, dtype=str) if path.exists() else pd.DataFrame(columns=["left", "right", "referral"])
 
 
+@pytest.mark.slow
 def test_from_storescu_to_orthanc_through_a_kill_and_an_outage(exported, pixels, tmp_path):
     if reason := lacking():
         pytest.skip(reason)

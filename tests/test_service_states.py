@@ -157,7 +157,7 @@ class Clinic(RuleBasedStateMachine):
             shutil.rmtree(self.root)
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(60, marks=pytest.mark.slow)])
 def test_the_archives_last_word_is_the_ledgers(examples, clinic, monkeypatch):  # noqa: F811
     monkeypatch.setattr(forwarder, "_PAUSE_AFTER_REFUSAL", 0)
     monkeypatch.setattr(worker, "_PAUSE_OF_TABLES", 0)

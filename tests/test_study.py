@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from conftest import ROOT
+from conftest import ROOT, slow
 from scipy.stats import ttest_rel
 from sklearn.metrics import roc_auc_score
 
@@ -114,7 +114,11 @@ def test_the_first_line_says_which_runs_do_not_beat_chance(finished, command, ca
         )
     command("study", file, "--out", copy)
     first = (copy / "report.html").read_text(encoding="utf-8").partition("<li")[2].partition("</li>")[0]
-    assert "2 of 4 chosen runs do not beat chance on validation" in first and "with plain" not in first
+    assert (
+        "2 of 4 chosen runs do not beat chance on validation" in first
+        and "resnet10t with fas" in first
+        and "with plain" not in first
+    )
     assert "do not beat chance" in capsys.readouterr().out.splitlines()[2]
 
 
@@ -143,6 +147,7 @@ def test_only_what_changed_runs_again(finished, command, capsys):
     assert to_do(settings=study["settings"] | {"manifest": "fewer.csv"}) == 16
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_failed_run_is_reported_and_the_others_are_kept(command, pictures, tmp_path):
     pd.read_csv(pictures).drop(columns="split").to_csv(tmp_path / "m.csv", index=False)
     methods = ["plain", "fas", {"name": "wild", "method": "plain", "learning_rate": 1e30}]
@@ -208,6 +213,7 @@ def test_a_shipped_study_is_valid_and_says_if_its_gap_is_planted(path):
     assert ("planted" in study.note.lower()) == path.stem.startswith("planted")
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_the_synthetic_study_runs_and_says_that_it_is_synthetic(command, tmp_path):
     study = yaml.safe_load((ROOT / "studies" / "synthetic.yaml").read_text()) | {"umap": False, "seeds": [0]}
     command("study", write(tmp_path / "s.yaml", study), "--out", tmp_path)
@@ -217,7 +223,8 @@ def test_the_synthetic_study_runs_and_says_that_it_is_synthetic(command, tmp_pat
     assert set(table(tmp_path, "comparisons")["verdict"]) == {"needs more seeds"}
 
 
-@pytest.mark.parametrize("modality", ["slo", "oct"])
+@pytest.mark.parametrize("modality", ["slo", slow("oct")])
+@pytest.mark.usefixtures("forked_workers")
 def test_the_fairvision_studies_run_on_synthetic_files_of_its_layout(modality, command, pictures, tmp_path):
     rng = np.random.default_rng(0)
     for i, name in enumerate(pd.read_csv(pictures)["image"][:48]):

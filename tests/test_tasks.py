@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import run_config
+from conftest import omits, run_config, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
@@ -175,7 +175,7 @@ def test_a_missing_label_teaches_nothing(flags, tmp_path):
     )
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["refer", "classes", slow("grades"), slow("findings")])
 def test_evaluation_inference_and_an_export_give_the_runs_columns(task, runs, flags, command, tmp_path):
     run, expected = runs / task, table(runs / task).set_index("image").filter(regex="^(pr|decision)")
     command("export", run, "--out", tmp_path / "model")
@@ -214,15 +214,23 @@ def test_a_site_with_other_labels_is_asked_only_what_the_model_answers(runs, fla
         )
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"fas"}))
+@pytest.mark.parametrize(
+    "method", [name if name in ("adversarial", "transfer") else slow(name) for name in sorted(set(METHODS) - {"fas"})]
+)
 def test_every_method_trains_every_task(method, flags, tmp_path):
     for task, own in TASKS.items():
         run_config("train", output_dir=tmp_path / task, **flags | own | {"method": method, "epochs": 2})
-        history = table(tmp_path / task, "history.csv")
-        assert (
-            history["val_auc"].between(0, 1).all()
-            and table(tmp_path / task).filter(like="probability_").std().gt(0).all()
-        )
+        assert table(tmp_path / task).filter(like="probability_").std().gt(0).all()
+    rows = table(tmp_path / "findings", "val_predictions.csv")
+    known = rows[rows["dark"].isin(["yes", "no"])]
+    aucs = (
+        roc_auc_score(rows["label"], rows["probability_label"]),
+        roc_auc_score(known["dark"], known["probability_dark"]),
+    )
+    assert record(tmp_path / "findings")["val_auc"] == pytest.approx(np.mean(aucs))
+    for task in TASKS:
+        run, history = record(tmp_path / task), pd.read_csv(tmp_path / task / "history.csv")
+        assert history["val_auc"][run["best_epoch"] - 1] == pytest.approx(run["val_auc"])
 
 
 def test_grades_of_volumes_continue_after_an_interruption(tiny, volumes, tmp_path, monkeypatch):
@@ -303,7 +311,7 @@ def test_the_calibration_of_classes_recovers_the_true_probabilities():
     assert log_loss(targets, calibrated) < log_loss(targets, softmax(raw, axis=1))
 
 
-@pytest.mark.parametrize("task", ["grades", "classes", "findings"])
+@pytest.mark.parametrize("task", ["grades", slow("classes"), slow("findings")])
 def test_deployment_gives_the_columns_of_inference_in_its_table_and_its_reports(task, runs, flags, command, tmp_path):
     from test_deploy import assert_valid, ophthalmic, reports, save  # It skips without MONAI Deploy.
 
@@ -374,4 +382,4 @@ def test_grades_with_a_leading_zero_are_refused_for_that():
     rows = Table.from_frame(pd.DataFrame({"grade": ["00", "01", "02", "03"]}), "t")
     with pytest.raises(InputError, match="leading zero") as caught:
         Grades("grade", Classes(["2", "3"])).fitted(rows)
-    assert "is referred" not in str(caught.value)
+    assert omits(str(caught.value), "is referred")

@@ -59,7 +59,7 @@ def test_calibration_and_threshold_come_from_the_validation_split(trained):
 
 
 def test_the_threshold_and_the_epoch_can_be_chosen_otherwise(quick, tmp_path):
-    run_config("train", output_dir=tmp_path, sensitivity=0.75, select_by="worst_group_auc", **quick)
+    run_config("train", output_dir=tmp_path, sensitivity=0.75, select_by="worst_group_auc", report=False, **quick)
     positives, stored = table(tmp_path, "val_predictions.csv").query("label == 1")["probability"], record(tmp_path)
     assert (positives >= stored["threshold"]).mean() == 0.75
     assert stored["best_epoch"] == table(tmp_path, "history.csv")["val_worst_group_auc"].idxmax() + 1
@@ -70,7 +70,7 @@ def test_the_test_labels_change_nothing_in_the_model(quick, trained, pictures, t
     rows.loc[rows["split"] == "test", "label"] ^= 1
     rows.to_excel(tmp_path / "flipped.xlsx", index=False)
     flags = quick | {"manifest": tmp_path / "flipped.xlsx", "dataset_dir": pictures.parent}
-    run_config("train", output_dir=tmp_path / "run", **flags)
+    run_config("train", output_dir=tmp_path / "run", report=False, **flags)
     assert table(tmp_path / "run")["probability"].equals(table(trained)["probability"])
 
 
@@ -80,9 +80,12 @@ def test_the_test_labels_change_nothing_in_the_model(quick, trained, pictures, t
     ids=str,
 )
 def test_each_method_and_seed_gives_a_model_of_its_own(flags, quick, trained, tmp_path):
-    run_config("train", output_dir=tmp_path, **quick | flags)
-    scores = table(tmp_path)["probability"]
-    assert scores.between(0, 1).all() and not np.allclose(scores, table(trained)["probability"], atol=1e-6)
+    run_config("train", output_dir=tmp_path, report=False, **quick | flags)
+    assert not np.allclose(table(tmp_path)["probability"], table(trained)["probability"], atol=1e-6)
+    rows, stored = table(tmp_path, "val_predictions.csv"), record(tmp_path)
+    assert flags.items() <= stored["settings"].items()
+    assert rows["probability"].mean() == pytest.approx(rows["label"].mean(), abs=0.02)
+    assert stored["val_auc"] == pytest.approx(roc_auc_score(rows["label"], rows["probability"]))
 
 
 def test_the_divergence_mode_gives_a_model_of_its_own(tiny, tmp_path):
@@ -156,7 +159,7 @@ def test_bad_flags_are_refused(flags, message, quick, tmp_path):
 def test_weights_come_from_a_local_file(quick, tmp_path):
     weights = timm.create_model("resnet10t").state_dict()
     save_file(weights, tmp_path / "own.safetensors")
-    flags = {"pretrained": None, "weights": tmp_path / "own.safetensors", "epochs": 1}
+    flags = {"pretrained": None, "weights": tmp_path / "own.safetensors", "epochs": 1, "report": False}
     run_config("train", output_dir=tmp_path / "run", **quick | flags)
     stored = torch.load(tmp_path / "run" / "models" / "model.pt", weights_only=True)
     assert torch.equal(stored["backbone.conv1.0.weight"], weights["conv1.0.weight"])

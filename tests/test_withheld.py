@@ -9,6 +9,7 @@ import pytest
 from sklearn.metrics import brier_score_loss, precision_score, recall_score, roc_auc_score
 
 from fas_monai import InputError, audit_predictions, compare_predictions
+from fas_monai.runs.record import RunRecord
 from fas_monai.tables.manifest import Layout
 from fas_monai.workflows.study.embedding import Embeddings
 from fas_monai.workflows.study.findings import withheld_findings
@@ -102,7 +103,7 @@ def test_a_study_counts_the_images_that_all_its_runs_scored(predictions, tmp_pat
         folder = SimpleNamespace(predictions=tmp_path / f"{cell.method}.csv", features=tmp_path / f"{cell.method}.npy")
         rows.to_csv(folder.predictions)
         np.save(folder.features, rows.index[rows.status == "ok"].to_numpy())
-        run = SimpleNamespace(folder=folder, settings=settings, record={"settings": {}})
+        run = SimpleNamespace(folder=folder, settings=settings, record=RunRecord(settings={}))
         test[cell], chosen[cell] = read_scored([run], "race", "test", 20)[""], [SimpleNamespace(run=run)]
     methods = [SimpleNamespace(name="fas", settings={"method": "fas"})]
     grid = SimpleNamespace(study=SimpleNamespace(methods=methods))
