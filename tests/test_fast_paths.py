@@ -53,7 +53,9 @@ def test_a_run_decodes_each_new_image_once_and_a_cached_one_never(frozen, tiny, 
     decode, decoded = base.decode, []
     monkeypatch.setattr(base, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
     for name in ("first", "second"):
-        run_config("train", output_dir=tmp_path / name, cache_dir=tmp_path / "c", frozen=frozen, **tiny | {"epochs": 1})
+        run_config(
+            "train", output_dir=tmp_path / name, frozen=frozen, **tiny | {"cache_dir": tmp_path / "c", "epochs": 1}
+        )
         assert len(decoded) == len(tiny["manifest"].read_text().splitlines()) - 1
 
 

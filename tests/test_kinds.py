@@ -96,7 +96,7 @@ def test_a_second_2d_kind_trains_exports_and_scores_by_its_own_rules(radiograph,
 
 def test_two_kinds_share_no_entry_of_a_cache(radiograph, tiny, tmp_path):
     for kind in ("fundus", "radiograph"):
-        run_config("train", output_dir=tmp_path / kind, image_kind=kind, cache_dir=tmp_path / "c", **tiny)
+        run_config("train", output_dir=tmp_path / kind, image_kind=kind, **tiny | {"cache_dir": tmp_path / "c"})
     assert list(TrainedModel(tmp_path / "radiograph").record.appearance["quartiles"]["grey"]) == ["spread"]
     assert len(list((tmp_path / "c").rglob("*.npy"))) == 2 * len(pd.read_csv(tiny["manifest"]))
     with pytest.raises(InputError, match="--unit eye"):
