@@ -86,7 +86,7 @@ def under_the_rule(cases: Cases, table: Table, rule: DecisionRule) -> Cases:
         f"A threshold here is that of {rule.task.main_view.name}, like --threshold in deployment. "
         "The model's other outputs still refer at their own thresholds."
     )
-    decisions = cases.decisions if threshold is None else [decide(score, threshold)]
+    decisions: list[np.ndarray | None] = cases.decisions if threshold is None else [decide(score, threshold)]
     return replace(cases, rule_score=score, decisions=decisions, notes=(*cases.notes, note))
 
 

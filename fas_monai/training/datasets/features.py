@@ -154,7 +154,7 @@ class FrozenFeatures(Transform):
 
     def _compute(self, stamps: dict[str, str], loader: DataLoader, bar: tqdm) -> None:
         """Cache the features and measurements of the loader's paths. A copy of a known image costs no forward pass."""
-        rows, measured, seconds, timed = [], {}, 0.0, 0
+        rows, measured, seconds, timed = [], dict[str, ImageMeasurements](), 0.0, 0
         known = self._early_of_pixels if self.images.kind.spatial_dims == 2 else self._of_pixels
         for pairs in loader:
             batch = [attempt for attempt, _ in pairs]

@@ -58,7 +58,7 @@ def measure_images(
     lacking = {key: item for key, item in zip(keys, share, strict=True) if key not in known}
     dataset: Any = list(lacking.values())
     workers *= len(lacking) > WORTH_WORKERS
-    loader = DataLoader(dataset, None, num_workers=workers, collate_fn=images.measure_and_cache)
+    loader = DataLoader(dataset, None, num_workers=workers, collate_fn=images.measure_and_cache)  # type: ignore[arg-type]
     with single_thread(), processes.progress_bar("Examining images", len(lacking)) as bar:
         for count, (key, image) in enumerate(zip(lacking, loader, strict=True), 1):
             known[key] = new[key] = image

@@ -219,7 +219,7 @@ class TrainSettings(LabelledSettings):
             raise ValueError("--views is not for a --frozen backbone.")
         options = self.kind.preprocess_options
         keeps_colours = "colour" in options and self.frozen and self.pretrained
-        self.preprocess = self.preprocess or ("colour" if keeps_colours else options[0])
+        self.preprocess = self.preprocess or ("colour" if keeps_colours else options[0])  # type: ignore[assignment]
         return self
 
     @model_validator(mode="after")
