@@ -113,14 +113,6 @@ def test_a_possible_gap_stands_with_the_pair_that_allows_it():
     assert found[1] == found[2]
 
 
-def test_a_short_simulation_of_good_models():
-    """The margins are 2.5 binomial standard errors of 20 runs from 95% and 5%."""
-    equal = simulate(equal_groups(50, [0.99], eyes=2, spread=2.0), runs=20, replicates=200)
-    assert min(equal[metric, "covered"] for metric in ("auc", "sensitivity", "specificity")) >= 0.83
-    assert equal["auc", "gap found"] <= 0.17
-
-
-@pytest.mark.slow
 def test_simulations_of_good_models():
     """The margins are about 2.5 binomial standard errors from 95%, 5% and 90%."""
     equal = simulate(equal_groups(50, [0.99], eyes=2, spread=2.0), runs=60, replicates=200)

@@ -101,7 +101,13 @@ def test_an_unfinished_run_continues(archive, bundle, command, tmp_path):
             run_config("train", **flags)
         return
     workflow = create_workflow(config_file=str(file), report=False, **flags)
-    workflow.run()
+    try:
+        workflow.run()
+    except RuntimeError as error:
+        is_of_pixels = re.search(r"differs in the image of rows [^;]*$", str(refusal_in(error)))
+        if is_of_pixels and torch.backends.cpu.get_cpu_capability() != "AVX2":
+            pytest.skip("The stored digests are of images prepared with AVX2, and this CPU rounds them otherwise.")
+        raise
     fas, ended = (
         workflow.parser.get_parsed_content("train#loss_function"),
         json.loads((folder / "run.json").read_text())["settings"],

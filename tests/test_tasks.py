@@ -228,7 +228,11 @@ def test_every_method_trains_every_task(method, flags, tmp_path):
         roc_auc_score(known["dark"], known["probability_dark"]),
     )
     assert record(tmp_path / "findings")["val_auc"] == pytest.approx(np.mean(aucs))
-    for task in TASKS:
+    rows = table(tmp_path / "classes", "val_predictions.csv")
+    kinds = rows["kind"].str.lstrip("'")
+    aucs = [roc_auc_score(kinds == kind, rows[f"probability_{kind}"]) for kind in set(kinds)]
+    assert record(tmp_path / "classes")["val_auc"] == pytest.approx(np.mean(aucs))
+    for task in ("grades", "refer", "findings"):  # The calibration of classes can change their ranking.
         run, history = record(tmp_path / task), pd.read_csv(tmp_path / task / "history.csv")
         assert history["val_auc"][run["best_epoch"] - 1] == pytest.approx(run["val_auc"])
 
