@@ -148,7 +148,8 @@ def test_features_are_computed_once_and_again_for_a_changed_image(quick, picture
         return len(seen)
 
     monkeypatch.setattr(Classifier, "encode", counting)
-    assert (computed("first"), computed("second")) == (120, 0)
+    # A new cache passes one more image, to find the outlier detector's layer.
+    assert (computed("first"), computed("second")) == (120 + 1, 0)
     assert scores(tmp_path / "first" / "predictions.csv").equals(scores(tmp_path / "second" / "predictions.csv"))
     np.save(tmp_path / rows["image"][0], np.load(tmp_path / rows["image"][0])[::-1])
     assert computed("changed", seed=1) == 1
