@@ -22,6 +22,7 @@ from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.migrations import studies
 from fas_monai.runs.migrations.configs import released_bundles
 from fas_monai.runs.migrations.records import FORMAT_VERSION, migrate
+from fas_monai.runs.wiring import stock_config, user_wiring
 from fas_monai.training.settings import TrainSettings
 from fas_monai.workflows.study.grid import Grid
 from fas_monai.workflows.study.spec import Study
@@ -190,6 +191,16 @@ def test_the_own_configs_of_an_export_and_a_bundle_of_format_4_run(is_upgraded, 
         run(config_file=str(configs / "inference.json"), predictions=str(out / "inferred.csv"), **flags)
         for name in ("predictions.csv", "inferred.csv"):
             assert scores(out / name)[expected.index].to_numpy() == pytest.approx(expected, abs=1e-3, nan_ok=True)
+
+
+def test_an_overlay_that_names_a_moved_class_is_the_same_change_on_either_release_of_a_bundle():
+    def wiring(bundle, size):
+        step = {"_target_": "fas_monai.transforms.PrepareRetinad", "keys": "image", "size": size}
+        return user_wiring(bundle | {"preprocessing": {"_target_": "Compose", "transforms": [step]}})
+
+    began = wiring(released_bundles(4)["fundus_resnet_fas"]["train"], 32)
+    assert began == wiring(stock_config(), 32)
+    assert began != wiring(stock_config(), 64)
 
 
 def test_an_unfinished_run_of_format_4_notices_a_changed_label(format_4):

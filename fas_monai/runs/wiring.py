@@ -5,6 +5,7 @@ from typing import Any
 
 from fas_monai.core.shipped import shipped_config
 from fas_monai.runs.migrations.configs import REMOVED, Config, edits, with_todays_keys
+from fas_monai.runs.migrations.paths import with_todays_paths
 
 _COMPONENTS = ("preprocessing", "network_def", "loss", "optimizer", "lr_scheduler", "train", "validate")
 
@@ -22,6 +23,7 @@ def user_wiring(config: Config) -> dict[str, Any]:
     """
     # A config that has run has each # respelt as ::.
     config, stock = with_todays_keys("train", json.loads(json.dumps(config).replace("::", "#"))), stock_config()
+    config = with_todays_paths(config)  # A user's overlay on today's bundle may still name a class by its old path.
     changes = {
         name: sorted(
             ["#".join(key), None if value is REMOVED else value]
