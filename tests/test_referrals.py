@@ -1,6 +1,7 @@
 """One answer for each visit, and the folder that holds it."""
 
 import copy
+import hashlib
 import shutil
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from test_deploy import assert_valid, comments, hd  # It skips without MONAI Deploy.
 
 from fas_monai import InputError
-from fas_monai.deploy import answering, folder, tables
+from fas_monai.deploy import answering, codes, folder, tables
 from fas_monai.deploy.folder import Deployment
 from fas_monai.deploy.instances import Reader, score
 from fas_monai.deploy.ledger import LEDGER, Ledger, connected, transaction
@@ -23,6 +24,7 @@ from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.referrals import answer_for
 from fas_monai.deploy.schema import DeployedModel, LedgerImage, Visit
 from fas_monai.runs.decisions.visits import answer_of, judge
+from fas_monai.runs.outcome import Outcome
 from tests.clinic import recommendation, retaken
 from tests.screened import screened
 
@@ -458,3 +460,19 @@ def test_a_new_visit_reads_no_table_of_the_ledger_whole_and_rewrites_no_file(cli
     assert {step.split()[1] for step in steps if step.startswith("SCAN")} == {"models", "contents", "CONSTANT"}
     assert [path.stat().st_ino for path in (deployment.results, deployment.referrals)] == files
     assert len(image_rows(tmp_path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "released"),
+    [
+        ("retinopathy", "grade", "retinopathy of grade 2, 3 or 4"),
+        ("diabetic retinopathy " * 3 + "(DR)", "grade", "grade 2, 3 or 4: " + "diabetic retinopathy " * 3 + "(DR) of "),
+        (None, "g" * 70, "g" * 70 + " 2, 3 or 4"),
+    ],
+)
+def test_a_question_keeps_its_released_code_and_a_long_name_gives_way_to_the_grades(name, column, released):
+    outcome = Outcome(name and {"name": name, "code": None}, column, ["2", "3", "4"], is_graded=True)
+    model = DeployedModel("m", "1", 0.5, finding=outcome.finding, title=outcome.title, label_rule=outcome.rule)
+    question = codes.question(model)
+    assert question.value == hashlib.sha256(released.casefold().encode()).hexdigest()[:12].upper()
+    assert question.meaning == released[:64].strip()

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from fas_monai import audit_predictions, compare_predictions
+from fas_monai.stats.metrics import METRICS
 
 NAMES = {"a": "<b>x</b>", "b": "$x^$", "c": "=1+1"}
 TITLE = "</title><script>document.write('ran')</script>"
@@ -56,3 +57,8 @@ def test_no_plot_is_left_from_an_earlier_report(predictions, tmp_path):
     audit_predictions(predictions, **COLUMNS).save(tmp_path)
     audit_predictions(predictions.eval("score = score * 9"), **COLUMNS | {"groups": []}).save(tmp_path)
     assert {plot.name for plot in tmp_path.glob("*.svg")} == {"group_auc.svg", "roc.svg"}
+
+
+def test_a_gap_is_named_after_its_metric():
+    titles = {title for metric in METRICS.values() for title in metric.columns.values()}
+    assert {"AUC gap", "Sensitivity gap", "Sensitivity gap at specificity 0.90"} <= titles

@@ -63,7 +63,7 @@ def question(model: DeployedModel) -> Code:
     """What is present or absent. For a model of the higher grades alone, that is not the disease itself."""
     if model.rules_out_finding:
         return finding(model)
-    # A long name gives way, so that the grades are never cut off.
-    name = model.title.removesuffix(model.label_rule)
-    is_cut = bool(name and model.label_rule) and len(model.title.encode()) > 64
-    return local_code(f"{model.label_rule[:40]}: {name}" if is_cut else model.title)
+    if model.finding and model.label_rule and len(model.title.encode()) > 64:
+        # The grades come first, so that DICOM's limit cuts the name. Stored codes are digests of this exact text.
+        return local_code(f"{model.label_rule[:40]}: {model.finding['name']} of ")
+    return local_code(model.title)

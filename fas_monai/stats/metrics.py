@@ -61,6 +61,7 @@ class AuditMetric:
         rests_on: the rows in its denominator. With few patients among them, the score interval is used too.
         is_average: whether it is a mean over cases or pairs of them, as a share and the AUC are, and so gets the logit
             interval.
+        gap_title: its gap's name in the report, by default the title followed by "gap".
     """
 
     name: str
@@ -71,6 +72,7 @@ class AuditMetric:
     has_gap: bool = False
     rests_on: Literal["all", "positive", "negative", "referred", "cleared", "rarer class"] = "all"
     is_average: bool = True
+    gap_title: str = ""
 
     @property
     def needs_a_score(self) -> bool:
@@ -80,16 +82,25 @@ class AuditMetric:
     @property
     def columns(self) -> dict[str, str]:
         """Its title, and that of its gap, by their names."""
-        subject, at, where = self.title.partition(" at ")
-        return {self.name: self.title} | ({f"{self.name}_gap": f"{subject} gap{at}{where}"} if self.has_gap else {})
+        gap = {f"{self.name}_gap": self.gap_title or f"{self.title} gap"} if self.has_gap else {}
+        return {self.name: self.title} | gap
 
 
 def _sensitivity_at(name: str, specificity: float) -> AuditMetric:
     def compute(counts: Counts) -> np.ndarray:
         return counts.curves.sensitivity(counts.pooled(specificity))
 
-    title = f"Sensitivity at specificity {specificity:.2f}"
-    return AuditMetric(name, title, compute, "scores", "Ranking", has_gap=True, rests_on="positive", is_average=False)
+    return AuditMetric(
+        name,
+        f"Sensitivity at specificity {specificity:.2f}",
+        compute,
+        "scores",
+        "Ranking",
+        has_gap=True,
+        rests_on="positive",
+        is_average=False,
+        gap_title=f"Sensitivity gap at specificity {specificity:.2f}",
+    )
 
 
 def _error(name: str, side: Literal["positive", "negative"], compute: Callable[[Counts], np.ndarray]) -> AuditMetric:
