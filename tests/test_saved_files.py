@@ -135,7 +135,11 @@ def test_a_table_past_the_limit_is_refused_unread(command, tmp_path):
 @pytest.mark.parametrize(
     ("bundle", "flags", "message"),
     [
-        ("fundus_resnet_fas", {"attribute": "patient"}, "'patient' has 60 groups and the limit is 50. If it holds ids"),
+        (
+            "fundus_resnet_fas",
+            {"attribute": "patient", "patient_column": "patient"},
+            "'patient' has 60 groups and the limit is 50. If it holds ids",
+        ),
         ("fundus_resnet_fas", {"image_size": 4096}, "less than or equal to 2048"),
         ("oct_resnet_fas", {"image_size": 1024}, "over the limit of 134,217,728 voxels"),
     ],
