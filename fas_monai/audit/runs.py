@@ -52,7 +52,7 @@ def read_run(source: Any) -> StoredRun | None:
         "decision": None,
     }
     # The folds of a cross-validation before format 5 have their thresholds alone.
-    if task.is_compound and (record.threshold is not None or record.format_version >= 5):
+    if task.is_compound and (record.threshold is not None or record.stores_decisions):
         options |= {"threshold": None, "decision": "decision"}
     if not task.has_referral:
         cautions.append(f"Of the run's {layout.task}, this is about {layout.levels[0]} alone: see --score and --label.")

@@ -149,5 +149,10 @@ class RunRecord(_Validated):
         return "orientation" in self.model_fields_set
 
     @property
+    def stores_decisions(self) -> bool:
+        """Whether its predictions have the column `decision` where a threshold cannot give it, as from format 5 on."""
+        return self.format_version >= 5
+
+    @property
     def network_name(self) -> str:
         return self.network["_target_"] if self.network else self.settings["backbone"]

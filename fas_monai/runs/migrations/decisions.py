@@ -15,7 +15,7 @@ from fas_monai.tables.reading import read_table
 
 def with_decisions(predictions: Path, record: RunRecord) -> Path | pd.DataFrame:
     """A run's predictions with the decisions that its model gives today. Only those for grades can differ."""
-    if record.format_version >= 5 or record.threshold is None or not (rule := DecisionRule.of(record)).task.is_compound:
+    if record.stores_decisions or record.threshold is None or not (rule := DecisionRule.of(record)).task.is_compound:
         return predictions
     names = [f"probability_{grade}" for grade in rule.task.scale[1:]]
     table = read_table(predictions, names)

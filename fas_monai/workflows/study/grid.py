@@ -13,7 +13,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 
 from fas_monai.core.errors import InputError, listing, nearest, refusal_in
 from fas_monai.core.files import sha256, stamp
-from fas_monai.core.shipped import shipped_bundle, shipped_config
+from fas_monai.core.shipped import shipped_bundle
 from fas_monai.core.text import split_option
 from fas_monai.methods import method_flags
 from fas_monai.networks import Classifier
@@ -28,6 +28,7 @@ from fas_monai.runs.migrations.configs import (
     with_todays_keys,
 )
 from fas_monai.runs.record import RunRecord
+from fas_monai.runs.wiring import stock_config
 from fas_monai.tables.manifest import Layout
 from fas_monai.tables.tasks.grades import Grades
 from fas_monai.training.bundle.overrides import verbatim
@@ -134,7 +135,8 @@ class Grid:
         if all(run.finished for run in self.runs.values()):
             return
         if is_shipped:
-            of_3, of_4 = ([released_bundles(run_format)[self.study.bundle]["train"]] for run_format in (3, 4))
+            released = (released_bundles(run_format).get(self.study.bundle) for run_format in (3, 4))
+            of_3, of_4 = ([configs["train"]] if configs else [] for configs in released)
         else:
             kept = [json.loads(old.read_bytes()) for old in self.config_file.parent.glob("train.json.old*")]
             # A bundle that was edited after its upgrade is another bundle.
@@ -279,7 +281,7 @@ class Grid:
     def check_backbones(self) -> None:
         """Build each network that is still needed, which fetches its weights."""
         waiting = (run for run in self.runs.values() if not run.finished)
-        stock = self._config["network_def"] == shipped_config("fundus_resnet_fas", "train")["network_def"]
+        stock = self._config["network_def"] == stock_config()["network_def"]
         needed = [run.settings for run in waiting if stock and "network_def" not in run.overrides]
         for s in {repr((s.backbone, s.pretrained, s.weights, s.image_size)): s for s in needed}.values():
             Classifier(s.backbone, s.spatial_dims, bool(s.pretrained), s.weights, design=s.design())

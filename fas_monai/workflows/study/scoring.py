@@ -170,7 +170,7 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
         }
         view_flags |= {"score": view.score, "label": view.label, "replicates": replicates}
         threshold = thresholds[view.output] if thresholds and len(runs) == 1 else None
-        if threshold is not None and task.is_compound and not name and runs[0].record.format_version >= 5:
+        if threshold is not None and task.is_compound and not name and runs[0].record.stores_decisions:
             threshold, view_flags["decision"] = None, "decision"
         options = Options.model_construct(threshold=threshold, **layout.audit_options() | view_flags)
         try:
