@@ -15,6 +15,7 @@ from fas_monai.images.dicom import is_dicom, read_frames, read_header
 from fas_monai.images.nifti import NIFTI, read_nifti
 from fas_monai.images.pixels import check_size, over_black, stack, unit_range, without_gaps
 from fas_monai.images.series import Part, check_ends, check_names, check_whole, frame_order, natural_order, volumes_of
+from fas_monai.images.vendors import VENDOR_READERS, heyex_exports, heyex_pictures, is_heyex_xml
 
 PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".j2k", ".jpx", ".jpf", ".j2c")
 ARRAYS = (".npy", ".npz")
@@ -118,7 +119,21 @@ def _dicom_volume(files: Sequence[Path]) -> np.ndarray:
     return np.concatenate([read_frames(path) for path in paths])[order]
 
 
+def _heyex_export(path: Path, fixed_scale: bool) -> np.ndarray:
+    frames: list[np.ndarray] = []
+    for file in (files := heyex_pictures(path)):
+        if not file.is_file():
+            raise InputError(f"its B-scan {file.name} is missing")
+        frames.extend(_picture(file))
+        check_size((len(files), *frames[0].shape))
+    return _scaled(stack(frames), 3, fixed_scale)
+
+
 def _folder(folder: Path, fixed_scale: bool) -> np.ndarray:
+    if exports := heyex_exports(folder):
+        if len(exports) > 1:
+            raise InputError(f"the folder holds {len(exports)} Heidelberg exports: name the XML file of one")
+        return _heyex_export(exports[0], fixed_scale)
     if not (files := b_scan_files(folder)):
         raise InputError("the folder holds no B-scans")
     if all(map(is_dicom_file, files)):
@@ -156,6 +171,10 @@ def _frames(path: Path, spatial_dims: int, by_affine: bool, fixed_scale: bool) -
         return _arranged(values, spatial_dims, fixed_scale)
     if has_suffix(path, NIFTI):
         return _arranged(read_nifti(path, spatial_dims, by_affine), spatial_dims, fixed_scale)
+    if read := VENDOR_READERS.get(path.suffix.lower()):
+        return unit_range(read(path))[..., None]
+    if is_heyex_xml(path):
+        return _heyex_export(path, fixed_scale)
     if is_dicom(path):
         return _dicom_volume([path]) if spatial_dims == 3 else read_frames(path)
     frames = _scaled(_picture(path), spatial_dims, fixed_scale)
