@@ -135,7 +135,7 @@ class Classifier(Calibrated):
     def encode(self, image: Tensor) -> Tensor:
         image = self.adapter(image)
         if self.is_2d:
-            image = image.contiguous(memory_format=torch.channels_last)
+            image = image.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
         return self.backbone(image).flatten(1)
 
     def forward(self, image: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ class ImageKind(ABC):
         channels: of the network's input.
         has_eyes: whether each image shows a left or a right eye.
         can_rotate: whether an image means the same when it is turned by 90 degrees, as `--views` needs.
+        is_square: whether a 2D input has as many rows as columns. If not, `--image_size` may give both.
         preprocess_options: the values of `--preprocess` that `prepare` takes. The first is the default.
         quality_measure: the one of `examine`'s measures that `explain` takes for an image's quality.
         template_bundle: the shipped bundle whose configs and metadata an export starts from.
@@ -44,6 +45,7 @@ class ImageKind(ABC):
     channels: ClassVar[int]
     has_eyes: ClassVar[bool]
     can_rotate: ClassVar[bool] = False
+    is_square: ClassVar[bool] = True
     preprocess_options: ClassVar[tuple[str, ...]] = ("contrast",)
     quality_measure: ClassVar[str]
     template_bundle: ClassVar[str]

@@ -89,7 +89,7 @@ class TrainSettings(LabelledSettings):
     image_size: Annotated[
         list[Annotated[int, Field(ge=32, le=2048)]],
         BeforeValidator(split_option),
-        About("The network's input: one number, or three for a volume."),
+        About("The network's input: one number, or `ROWS,COLUMNS` for a B-scan, or three for a volume."),
     ]
     preprocess: Annotated[
         Literal["contrast", "colour"] | None,
@@ -226,8 +226,10 @@ class TrainSettings(LabelledSettings):
     def _fit_together(self) -> Self:
         if len(self.image_size) == 1:
             self.image_size *= self.spatial_dims
-        if len(self.image_size) != self.spatial_dims or (self.spatial_dims == 2 and len(set(self.image_size)) > 1):
-            raise ValueError("--image_size takes one number for a 2D image, and one or three for a volume.")
+        is_square = self.spatial_dims == 2 and self.kind.is_square
+        if len(self.image_size) != self.spatial_dims or (is_square and len(set(self.image_size)) > 1):
+            counts = "one number" if is_square else f"one number or {self.spatial_dims}"
+            raise ValueError(f"--image_size takes {counts} for {self.kind.plural}.")
         if math.prod(self.image_size) > MAX_INPUT_VOXELS:
             raise ValueError(f"--image_size {self.image_size} is over the limit of {MAX_INPUT_VOXELS:,} voxels.")
         if self.frozen and not self.cache:
