@@ -70,8 +70,8 @@ def _check_stream(data: Dataset) -> None:
         _check_count(data, len(groups))
 
 
-def read_frames(path: Path) -> np.ndarray:
-    """Values from 0 to 1 with shape (frames, rows, columns, 1 or 3), in the order of their stack."""
+def read_stored(path: Path) -> tuple[np.ndarray, Dataset]:
+    """The stored values, once they agree with the header, and the data set."""
     data = pydicom.dcmread(path, defer_size="1 MB", force=True)  # The pixels wait until their size has been checked.
     if "PixelData" not in data:
         raise InputError("the DICOM file holds no image, or is cut short")
@@ -81,13 +81,19 @@ def read_frames(path: Path) -> np.ndarray:
     device = f"{data.get('Manufacturer', '')} {data.get('ManufacturerModelName', '')}".casefold()
     if "cirrus" in device and data.file_meta.TransferSyntaxUID in uid.JPEG2000TransferSyntaxes:
         raise InputError("Zeiss Cirrus exports scramble their JPEG 2000 stream: export the scan uncompressed")
-    shape = (frame_count(data), data.Rows, data.Columns)
-    check_size((*shape, data.SamplesPerPixel))
+    check_size((frame_count(data), data.Rows, data.Columns, data.SamplesPerPixel))
     _check_stream(data)
     if len(stacks(data)) > 1:
         raise InputError(f"it holds {len(stacks(data))} stacks of frames, not one volume")
     pixels = data.pixel_array  # pydicom turns YBR and planar data into interleaved RGB.
     _check_count(data, pixels.size / (data.Rows * data.Columns * data.SamplesPerPixel))
+    return pixels, data
+
+
+def read_frames(path: Path) -> np.ndarray:
+    """Values from 0 to 1 with shape (frames, rows, columns, 1 or 3), in the order of their stack."""
+    pixels, data = read_stored(path)
+    shape = (frame_count(data), data.Rows, data.Columns)
     if data.PhotometricInterpretation == "PALETTE COLOR":
         values = over_black(unit_range(pydicom.pixels.apply_color_lut(pixels, data)))
     else:

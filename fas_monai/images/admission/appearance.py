@@ -1,5 +1,6 @@
 """What a model's training images look like, and the limits that follow for other images."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,12 @@ def _common_values(values: Sequence[bool]) -> list[bool]:
     return [value for value in (False, True) if _is_common(values.count(value), len(values))]
 
 
+def _modalities(images: Sequence[ImageMeasurements]) -> dict[str, list[str]]:
+    counts = Counter(image.modality for image in images if image.modality)
+    common = sorted(name for name, count in counts.items() if _is_common(count, counts.total()))
+    return {"modalities": common} if common else {}
+
+
 def describe(images: Sequence[ImageMeasurements], has_detector: bool = False) -> dict[str, Any]:
     """The sizes and colours of training images, and the quartiles of their measures. No image can be told from it.
 
@@ -51,6 +58,7 @@ def describe(images: Sequence[ImageMeasurements], has_detector: bool = False) ->
         "has_angiograms": _is_common(sum(image.angiogram for image in images), len(images)),
         "colours": np.quantile(shares, [0.005, 0.995], axis=0).round(2).tolist() if shares else None,
         "quartiles": {name: _quartiles(members) for name, members in families.items()},
+        **_modalities(images),
     }
 
 

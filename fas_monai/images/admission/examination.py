@@ -24,6 +24,7 @@ class ImageMeasurements:
     """`problem` is why no model could take the image. `unreadable` says that the fault lies with the file.
 
     `content` is the same for copies of an image, in any lossless format. `wide_field` is None unless a header tells.
+    `modality` is the DICOM header's, for a kind that leaves it to each model.
     """
 
     problem: str = ""
@@ -34,6 +35,7 @@ class ImageMeasurements:
     content: str = ""
     reframed: bool = False
     wide_field: bool | None = None
+    modality: str = ""
 
     @property
     def family(self) -> str:

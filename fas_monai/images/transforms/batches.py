@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from monai.transforms import RandFlipd, RandRotate90d, RandScaleIntensityd, RandSpatialCropd
+from monai.transforms import RandFlipd, RandRotate90d, RandRotated, RandScaleIntensityd, RandSpatialCropd
 from monai.transforms.utils import map_spatial_axes
 from monai.utils import fall_back_tuple
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def _to_device_of(values: Tensor, images: Tensor) -> Tensor:
@@ -51,6 +52,24 @@ def _rotate90(transform: RandRotate90d, images: Tensor) -> Tensor:
     return images
 
 
+def _rotate(transform: RandRotated, images: Tensor) -> Tensor:
+    def turn(chosen: Tensor) -> Tensor:
+        planes = chosen.flatten(1, -3)  # A volume turns about its first axis.
+        angles = torch.empty(len(planes)).uniform_(*transform.rand_rotate.range_x)
+        cos, sin, zero, aspect = angles.cos(), angles.sin(), 0 * angles, planes.shape[2] / planes.shape[3]
+        matrices = torch.stack([cos, sin * aspect, zero, -sin / aspect, cos, zero], dim=1).view(-1, 2, 3)
+        grid = F.affine_grid(_to_device_of(matrices, images), list(planes.shape), align_corners=False)
+        return F.grid_sample(planes, grid, padding_mode="border", align_corners=False).view_as(chosen)
+
+    return _change(images.float(), torch.rand(len(images)) < transform.prob, turn)
+
+
+def _is_plain_rotation(transform: RandRotated) -> bool:
+    rotate, sampling = transform.rand_rotate, (transform.mode, transform.padding_mode, transform.align_corners)
+    has_one_axis = not any((*rotate.range_y, *rotate.range_z))
+    return rotate.keep_size and has_one_axis and sampling == (("bilinear",), ("border",), (False,))
+
+
 def _scale(transform: RandScaleIntensityd, images: Tensor) -> Tensor:
     factors = torch.empty(len(images)).uniform_(*transform.scaler.factors) * (torch.rand(len(images)) < transform.prob)
     return images.float().mul_(_to_device_of(1 + factors, images).view(-1, *[1] * (images.ndim - 1)))
@@ -60,6 +79,7 @@ _BATCHED: dict[type, Callable[[Any, Tensor], Tensor]] = {
     RandSpatialCropd: _crop,
     RandFlipd: _flip,
     RandRotate90d: _rotate90,
+    RandRotated: _rotate,
     RandScaleIntensityd: _scale,
 }
 
@@ -70,6 +90,8 @@ def batched(transform: Any) -> Callable[[Tensor], Tensor] | None:
     if kind not in _BATCHED or transform.keys != ("image",):
         return None
     if kind is RandSpatialCropd and (transform.cropper.random_size or not transform.cropper.random_center):
+        return None
+    if kind is RandRotated and not _is_plain_rotation(transform):
         return None
     if kind is RandScaleIntensityd and transform.scaler.channel_wise:
         return None

@@ -5,8 +5,9 @@
 fundus_resnet_fas: &fundus
   network: 2D ResNet18
   image_kind: fundus
+  detects: diabetic retinopathy
   images: fundus photographs
-  start: "It starts from ImageNet weights: the hub's, or `--weights FILE`. `--pretrained false` uses none."
+  start: &from_imagenet "It starts from ImageNet weights: the hub's, or `--weights FILE`. `--pretrained false` uses none."
   flags: {spatial_dims: 2, backbone: resnet18, batch_size: 16, learning_rate: 0.001}
   defaults:
     always: {image_size: [320, 320], epochs: 8, views: 4, freeze_early: true}
@@ -37,9 +38,34 @@ fundus_densenet_fas:
     phantoms: {image_size: [64, 64], epochs: 4}
   gpu: {<<: *fundus_gpu, batch_size: 16}
 
+general_resnet_fas:
+  network: 2D ResNet18
+  image_kind: general
+  detects: a finding of your choice
+  images: 2D images, such as dermoscopy or radiographs
+  start: *from_imagenet
+  flags: {spatial_dims: 2, backbone: resnet18, batch_size: 32, learning_rate: 0.001, views: 1, freeze_early: true}
+  defaults:
+    always: {image_size: [112, 112], epochs: 6}
+    phantoms: {image_size: [64, 64], epochs: 8}
+  # Nothing is mirrored or turned on its side, since in a radiograph left and right, and up and down, have a meaning.
+  augment:
+    - {_target_: RandRotated, keys: image, prob: 0.5, range_x: 0.26}
+    - {_target_: RandSpatialCropd, keys: image, roi_size: "$[side * 6 // 7 for side in @settings.image_size]"}
+    - {_target_: RandScaleIntensityd, keys: image, prob: 1.0, factors: 0.15}
+  gpu: {image_size: [448, 448], epochs: 20, learning_rate: 0.0005, freeze_early: false, num_workers: 8}
+  meaning: The whole image in its own colours, from 0 to 1
+  input:
+    format: colour
+    modality: n/a
+    num_channels: 3
+    value_range: [0, 1]
+    channel_def: {"0": red, "1": green, "2": blue}
+
 oct_resnet_fas: &oct
   network: 3D ResNet18
   image_kind: oct_volume
+  detects: diabetic retinopathy
   images: OCT volumes
   start: It starts from random weights.
   flags: &oct_flags {spatial_dims: 3, backbone: resnet18, batch_size: 8, learning_rate: 0.0003, views: 1, freeze_early: true}
