@@ -21,6 +21,7 @@ from fas_monai.tables.eyes import may_name_eyes
 from fas_monai.tables.labels import UNGRADABLE, Classes, describe_labels, is_unlabelled, read_yes_or_no
 from fas_monai.tables.patient_patterns import pattern_column, with_patients
 from fas_monai.tables.patients import checked_patients, describe_patients, may_name_patients, read_patients
+from fas_monai.tables.pigment import PIGMENT_NOTE, THIRD
 from fas_monai.tables.reading import Table, column_key, may_name_files, read_table
 from fas_monai.tables.splits import default_split, find_split, names_a_split, read_split
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, is_synthetic, read_status
@@ -264,6 +265,7 @@ def read_cases(table: Table, score: str, options: Options, problems: Problems) -
         left_out |= _exclusions(status == "excluded", units)
     notes = [describe_patients(patient, options.patient_pattern), describe_labels(labels, label)]
     notes += [f"The score is the sum of {listing(repr(column.name) for column in columns)}."] * (len(columns) > 1)
+    notes += [PIGMENT_NOTE] * (column_key(THIRD) in map(column_key, columns_of(options.groups)))
     if in_folds := table.find("fold") is not None and table.column("fold").nunique() > 1:
         notes.append("The column 'fold' suggests cross-validation, so the interval of an AUC near 0.5 is widened.")
     return Cases(

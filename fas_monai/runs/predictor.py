@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from fas_monai.core import processes
 from fas_monai.core.backends import full_precision
 from fas_monai.core.errors import InputError
-from fas_monai.images.admission import OTHER_KIND, Admission, Examination, Verdict
+from fas_monai.images.admission import OTHER_KIND, Admission, Examination, ImageMeasurements, Verdict
 from fas_monai.images.transforms import Preparation
 from fas_monai.images.transforms.preparation import check_shape
 from fas_monai.networks import Calibrated, Classifier, OwnClassifier
@@ -56,9 +56,13 @@ class Result(NamedTuple):
 
     verdict: Verdict
     logits: np.ndarray | None = None
-    content: str = ""
+    measurements: ImageMeasurements = ImageMeasurements()
     features: np.ndarray | None = None
     early: np.ndarray | None = None
+
+    @property
+    def content(self) -> str:
+        return self.measurements.content
 
 
 def unwrapped(network: torch.nn.Module) -> torch.nn.Module:
@@ -203,7 +207,7 @@ class Predictor:
         for reading in readings:
             result = Result(reading.verdict) if reading.image is None else next(scored)
             results.append(
-                result._replace(content=reading.examination.measurements.content if reading.examination else "")
+                result._replace(measurements=found.measurements) if (found := reading.examination) else result
             )
         return results
 

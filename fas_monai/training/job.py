@@ -34,6 +34,7 @@ from fas_monai.runs.migrations.unfinished import UnfinishedFormat3
 from fas_monai.runs.outcome import label_of
 from fas_monai.runs.record import RunRecord
 from fas_monai.tables.manifest import Manifest
+from fas_monai.tables.pigment import add_pigment
 from fas_monai.tables.status import marked_synthetic
 from fas_monai.tables.writing import write_csv
 from fas_monai.training.datasets.cache import PreparedImages
@@ -143,6 +144,7 @@ class Training:
         if not (manifest.problems.found and any(measurements.unreadable for measurements in cohort.measurements)):
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
         manifest.problems.raise_any()
+        add_pigment(manifest, list(map(settings.kind.pigment, cohort.measurements)))
         chooser, rows = chooser_of(cohort, settings)
         chooser.check(np.isin(rows, cohort.admitted_rows("val")))
         if self.earlier:

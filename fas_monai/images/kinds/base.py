@@ -87,6 +87,10 @@ class ImageKind(ABC):
         """The measurements, with what the image's DICOM header adds to them."""
         return image
 
+    def pigment(self, image: ImageMeasurements) -> float:
+        """The score of `images.pigment`, or NaN for an image that has none."""
+        return np.nan
+
     @abstractmethod
     def faults(self, image: ImageMeasurements, admission: Admission) -> Iterator[Verdict]:
         """Each reason for which a model refuses the image or finds it ungradable. The first is reported."""

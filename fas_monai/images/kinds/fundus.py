@@ -16,6 +16,7 @@ from fas_monai.images.admission.fundus import measure_fundus
 from fas_monai.images.admission.scene import SceneLimits
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.phantoms import phantom_lesions
+from fas_monai.images.pigment import pigment_score
 from fas_monai.images.retina import bounds, find_retina
 
 if TYPE_CHECKING:
@@ -135,6 +136,11 @@ class Fundus(ImageKind):
         # A protocol such as "Colour + FA" takes colour photographs too, and an angiogram is always grey.
         angiogram = headers.is_angiogram(header) or (headers.names_angiography(header) and image.family == "grey")
         return replace(image, angiogram=angiogram, wide_field=headers.is_wide_field(header))
+
+    def pigment(self, image: ImageMeasurements) -> float:
+        if image.family == "grey":
+            return np.nan
+        return pigment_score([image.measures[colour] for colour in ("red", "green", "blue")])
 
     def faults(self, image: ImageMeasurements, admission: Admission) -> Iterator[Verdict]:
         if image.wide_field not in (None, *admission.appearance.get("wide_field", [False, True])):

@@ -8,6 +8,7 @@ import numpy as np
 from fas_monai.images.admission import Verdict
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.predictor import Predictor, Result
+from fas_monai.tables.pigment import add_pigment
 from fas_monai.tables.status import COPY
 from fas_monai.workflows.adapt.detector import fit_detector, without_outliers
 from fas_monai.workflows.adapt.options import AdaptOptions
@@ -36,6 +37,7 @@ class Site:
         """
         predictor.outliers = None
         results = predictor.predict(self.manifest.paths, features=True)
+        add_pigment(self.manifest, [self.trained.kind.pigment(result.measurements) for result in results])
         results, cautions = without_seen(self.trained, self.manifest, self.rows, results)
         # A copy under another patient's id would be scored by a layer that had learned from it.
         owners, people = dict[str, Any](), self.manifest.people()

@@ -13,6 +13,7 @@ from fas_monai.images.admission import SEEN
 from fas_monai.runs.predictions import seen_caution, write_predictions
 from fas_monai.runs.predictor import ImageFiles, Result
 from fas_monai.runs.trained import TrainedModel
+from fas_monai.tables.pigment import add_pigment
 from fas_monai.tables.splits import default_split
 from fas_monai.training.settings import EvaluateSettings
 from fas_monai.workflows.scoring.labelled import check_images, read_labelled, without_seen
@@ -52,6 +53,9 @@ class Evaluation:
     def run(self, results: list[Result]) -> None:
         self.trained.require_finished()
         settings, wants_seen = self.settings, self.settings.split in ("train", "val")
+        pigment = np.full(len(self.manifest.rows), np.nan)
+        pigment[self.indices] = [self.trained.kind.pigment(result.measurements) for result in results]
+        add_pigment(self.manifest, pigment.tolist())
         results, cautions = without_seen(self.trained, self.manifest, self.indices, results, keep=wants_seen)
         rule = self.trained.rule(settings.threshold)
         if all(result.verdict.reason for result in results):
