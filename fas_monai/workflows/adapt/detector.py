@@ -34,4 +34,6 @@ def without_outliers(detector: OutlierDetector | None, results: Sequence[Result]
             return False
         return detector.distances(result.early[None])[0] > detector.limit.item()
 
-    return [Result(OTHER_KIND, content=result.content) if is_outlier(result) else result for result in results]
+    return [
+        Result(OTHER_KIND, measurements=result.measurements) if is_outlier(result) else result for result in results
+    ]

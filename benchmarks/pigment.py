@@ -1,0 +1,43 @@
+"""How well the pigment score agrees between a patient's eyes, and how much the exposure moves it.
+
+python -m benchmarks.pigment DATA/odir5k/manifest.csv
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fas_monai.images.kinds import kind_named
+
+EXPOSURES = (1, 2 / 3, 4 / 3)
+
+
+def scores(path):
+    """The image's score with its values multiplied by each of the exposures, and stored in 8 bits again."""
+    kind = kind_named("fundus")
+    pixels = kind.decode(path)
+    images = (np.rint(255 * np.minimum(exposure * pixels, 1)) / 255 for exposure in EXPOSURES)
+    return [kind.pigment(kind.examine(image).measurements) for image in images]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest", type=Path)
+    parser.add_argument("--patients", type=int, default=200)
+    options = parser.parse_args()
+    rows = pd.read_csv(options.manifest).query("split != 'train'")
+    pairs = rows.groupby("patient")["image"].agg(list).loc[lambda images: images.str.len() == 2]
+    pairs = pairs.sample(options.patients, random_state=0)
+    found = np.array([[scores(options.manifest.parent / image) for image in pair] for pair in pairs])
+    found = found[~np.isnan(found).any(axis=(1, 2))]
+    print(f"{len(found)} patients. Their two eyes correlate at {np.corrcoef(found[..., 0].T)[0, 1]:.3f}.")
+    third = np.digitize(found, np.quantile(found[..., 0], [1 / 3, 2 / 3]))
+    for index, exposure in enumerate(EXPOSURES[1:], 1):
+        moved = np.mean(third[..., index] != third[..., 0])
+        print(f"At {exposure:.2f} of the exposure, {moved:.1%} of the images are in another third.")
+
+
+if __name__ == "__main__":
+    main()
