@@ -40,7 +40,7 @@ def test_thirds_are_of_each_sites_patients():
     assert thirds(scores, patients, np.array([*"xxxxxxxxx", *"yyy"])).tolist() == expected
 
 
-def test_a_run_and_an_evaluation_without_demographics_are_audited_by_thirds(tiny, tmp_path):
+def test_a_run_and_an_evaluation_without_demographics_are_audited_by_thirds(tiny, tmp_path, command):
     rows = []
     for patient in range(36):
         site, green = "ab"[patient % 2], 70 + 40 * (patient % 2) + patient
@@ -55,7 +55,8 @@ def test_a_run_and_an_evaluation_without_demographics_are_audited_by_thirds(tiny
     assert pd.read_csv(tmp_path / "run/split.csv")["pigment_third"].tolist() == np.repeat(NAMES, 12).tolist()
     run, evaluation = (pd.read_csv(tmp_path / name / "predictions.csv") for name in ("run", "run_eval"))
     assert run["pigment"].tolist() == evaluation["pigment"].tolist() and run["pigment"].nunique() == 12
-    for name in ("run", "run_eval"):
+    command("audit", tmp_path / "run", "--replicates", 50, "--out", tmp_path / "audit")
+    for name in ("run", "run_eval", "audit"):
         metrics = pd.read_csv(tmp_path / name / "metrics.csv")
         assert set(metrics[metrics["attribute"] == "pigment_third"]["group"].dropna()) >= set(NAMES)
         assert "and no ethnicity" in (tmp_path / name / "report.html").read_text()

@@ -11,7 +11,7 @@ from fas_monai.audit.single import Audit
 from fas_monai.audit.views import View, ViewsAudit, audit_views
 from fas_monai.runs.decisions import DecisionRule
 from fas_monai.tables.manifest import Manifest
-from fas_monai.tables.pigment import THIRD
+from fas_monai.tables.pigment import with_thirds
 from fas_monai.tables.reading import column_key
 from fas_monai.tables.tasks import threshold_column
 
@@ -43,7 +43,7 @@ def audit_of_views(
         for view in manifest.task.views
     ]
     shared = {key: value for key, value in manifest.audit_options().items() if key not in _OF_A_VIEW}
-    shared["groups"] = [*shared["groups"], *filter(None, [manifest.table.find(THIRD)])]
+    shared["groups"] = with_thirds(shared["groups"], manifest.table)
     agreement = manifest.task.agreement
     audit = audit_views(predictions, views, agreement and ClassColumns(*agreement), **shared, **options)
     return audit.with_notes([*[rule.sentence] * (rule.task.is_compound and not in_folds), *manifest.task.notes])

@@ -14,6 +14,7 @@ from fas_monai.runs.record import RunRecord
 from fas_monai.stats.bootstrap import decide
 from fas_monai.stats.groups import fold
 from fas_monai.tables.columns import read_numbers
+from fas_monai.tables.pigment import with_thirds
 from fas_monai.tables.reading import Table
 from fas_monai.tables.tasks import threshold_column
 
@@ -30,6 +31,7 @@ class StoredRun:
     cautions: list[str]
     can_be_adapted: bool
     compound_rule: DecisionRule | None
+    reported_groups: list[str]
 
 
 def read_run(source: Any) -> StoredRun | None:
@@ -44,7 +46,7 @@ def read_run(source: Any) -> StoredRun | None:
     if record.export:
         raise InputError(f"{folder} is an exported bundle, which holds no predictions. Name its run's folder.")
     predictions, layout = folder / "predictions.csv", record.layout
-    _, layout, cautions = layout.fitted(layout.read(predictions), stored=True)
+    rows, layout, cautions = layout.fitted(layout.read(predictions), stored=True)
     task = layout.make_task()
     options = {
         "id": layout.image_column,
@@ -62,9 +64,9 @@ def read_run(source: Any) -> StoredRun | None:
     can_be_adapted = not (record.wraps_network or task.is_exclusive)
     table = with_decisions(predictions, record)
     rule = DecisionRule.of(record) if task.is_compound and record.threshold is not None else None
-    return StoredRun(
-        folder, table, layout.audit_options() | options, name, record.synthetic, cautions, can_be_adapted, rule
-    )
+    options = layout.audit_options() | options
+    groups = with_thirds(options["groups"], rows)
+    return StoredRun(folder, table, options, name, record.synthetic, cautions, can_be_adapted, rule, groups)
 
 
 def output_columns(rule: DecisionRule) -> dict[int, str]:

@@ -183,6 +183,8 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
             folder, which knows its own columns, groups and decisions.
     """
     run = read_run(data)
+    if run and keywords.get("groups") is None:
+        keywords["groups"] = run.reported_groups
     options = AuditOptions(**options_of_one(run, keywords))
     moves_a_threshold = options.threshold is not None or options.sensitivity is not None
     rule = (

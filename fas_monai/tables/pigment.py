@@ -36,3 +36,8 @@ def add_pigment(manifest: Manifest, scores: Sequence[float]) -> None:
     if len(set(third) - {""}) > 1:
         columns = {PIGMENT: pigment.map("{:.1f}".format, na_action="ignore").fillna(""), THIRD: third}
         manifest.table = Table(table.frame.assign(**columns), table.source, [*table.header, *columns])
+
+
+def with_thirds(attributes: Sequence[str], table: Table) -> list[str]:
+    """What a run's report audits: the run's attributes, and the thirds if its table has them."""
+    return [*attributes, *filter(None, [table.find(THIRD)])]
