@@ -16,6 +16,7 @@ from fas_monai.core.errors import InputError
 from fas_monai.images.admission import OTHER_KIND, Admission, Verdict
 from fas_monai.images.pixels import check_size, unit_range
 from fas_monai.images.transforms import Preparation
+from fas_monai.images.transforms.preparation import example_shape
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class ArrayPreprocessing(Compose):
         verdict, prepared = self._read(data["image"])
         if prepared is None:  # The operator cannot skip an image, and an error would end the application.
             logger.warning("This image gets no probability. It is %s.", verdict)
-            prepared = torch.zeros(*self.input_shape)
+            prepared = torch.zeros(example_shape(self.input_shape))
         return {**data, "image": MetaTensor(prepared.float()), "status": verdict.status}
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fas_monai.core.errors import InputError
 from fas_monai.networks.checkpoints import IMAGENET_COLOURS, Colours, check_loaded, read_checkpoint
+from fas_monai.networks.inflation import inflate
 
 _MAX_POOLED = ("resnet", "densenet", "efficientnet")
 
@@ -49,14 +50,19 @@ def _take_head(network: nn.Module, name: str) -> nn.Linear:
     return head
 
 
-def volume_backbone(name: str) -> Backbone:
+def volume_backbone(name: str, pretrained: bool, weights: Path | None) -> Backbone:
+    """`weights` are those of timm's 2D network of this name."""
     network: nn.Module
     if name == "densenet121":
         network, head = nets.DenseNet121(spatial_dims=3, in_channels=1, out_channels=1), "class_layers.out"
     else:
         # MONAI's default stride of 1 in the first convolution costs eight times as much in 3D.
         network, head = nets.resnet18(spatial_dims=3, n_input_channels=1, num_classes=1, conv1_t_stride=2), "fc"
-    return Backbone(network, _take_head(network, head))
+    parts = Backbone(network, _take_head(network, head))
+    if pretrained:
+        inflate(timm_backbone(name, True, weights, None).network, network)
+        nn.init.zeros_(parts.head.weight)
+    return parts
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from fas_monai.networks.foundation import transformers_backbone
 from fas_monai.networks.layers import BScansAsChannels, PadTo, Standardise
 from fas_monai.networks.names import resolve
 from fas_monai.networks.outliers import OutlierDetector
+from fas_monai.networks.slices import PooledBScans
 
 ENCODER_KEYS = ("adapter.", "backbone.")
 
@@ -30,13 +31,14 @@ class Design:
     ordered: bool = False
     findings: int = 0  # The last outputs, which are no grades and so stay out of the order.
     head: str | None = None  # In a user's own network, the name of the linear layer that gives the logits.
+    volume: str | None = None  # None is "3d" for a backbone that has a 3D form, and "channels" for any other.
 
 
 def _backbone(name: str, spatial_dims: int, pretrained: bool, weights: Path | None, design: Design) -> Backbone:
-    library, name = resolve(name, spatial_dims)
+    library, name = resolve(name, spatial_dims, design.volume)
     side = max(design.image_size[-2:]) if design.image_size else None
     if library == "volume":
-        return volume_backbone(name)
+        return volume_backbone(name, pretrained, weights)
     if library == "timm":
         return timm_backbone(name, pretrained, weights, side)
     return transformers_backbone(name, pretrained, weights, side, design.config)
@@ -88,9 +90,9 @@ class Classifier(Calibrated):
     Args:
         backbone: the network's name.
         spatial_dims: of the image, 2 or 3.
-        pretrained: start a 2D network from its published weights.
+        pretrained: start from the published weights, which a 3D network inflates.
         weights: a local copy of those weights, in place of the hub's.
-        freeze_early: keep the first layers of a pretrained network as they are.
+        freeze_early: keep the first layers of a pretrained 2D network as they are.
         design: the other choices.
         width: leave out the backbone, and take this many of its features in place of an image.
     """
@@ -109,13 +111,13 @@ class Classifier(Calibrated):
         design = design or Design()
         super().__init__(design)
         self.name = backbone
-        self.is_2d = not width and resolve(backbone, spatial_dims)[0] != "volume"
+        self.is_2d = not width and resolve(backbone, spatial_dims, design.volume)[0] != "volume"
         if width:
             parts = Backbone(nn.Identity(), zero_head(width), config=design.config)
         else:
             parts = _backbone(backbone, spatial_dims, pretrained, weights, design)
         self.design, self.adapter = replace(design, config=parts.config), nn.Sequential()
-        if self.is_2d and spatial_dims == 3:
+        if self.is_2d and spatial_dims == 3 and design.volume != "slices":
             self.adapter.append(BScansAsChannels((design.image_size or [32])[0]))
         if parts.side:
             self.adapter.append(PadTo(parts.side))
@@ -126,6 +128,9 @@ class Classifier(Calibrated):
             self.backbone.to(memory_format=torch.channels_last)
             if pretrained and freeze_early:
                 freeze_early_layers(self.backbone)
+        if self.is_2d and design.volume == "slices":
+            self.adapter, self.backbone, self.is_2d = nn.Sequential(), PooledBScans(self.adapter, self.backbone), False
+            parts = replace(parts, head=zero_head(2 * parts.head.in_features))
         self.width = parts.head.in_features
         self.standardise = Standardise((self.width,)) if design.frozen else nn.Identity()
         self.hidden = nn.Sequential(*([nn.Linear(self.width, design.hidden), nn.ReLU()] if design.hidden else []))

@@ -43,7 +43,7 @@ def _consecutive(module: nn.Module) -> Iterator[tuple[str, str]]:
 
 def can_optimise(network: nn.Module) -> bool:
     """Whether it is one of our 2D convolutional networks. A transformer's copy would only double its memory."""
-    if type(network) is not Classifier or not network.is_2d or not torch.backends.mkldnn.is_available():
+    if type(network) is not Classifier or not torch.backends.mkldnn.is_available():
         return False
     return any(isinstance(module, nn.BatchNorm2d) for module in network.backbone.modules())
 

@@ -16,9 +16,11 @@ SHORT_NAMES = {
 VOLUME_NETWORKS = ("densenet121", "resnet18")
 
 
-def resolve(name: str, spatial_dims: int) -> tuple[Literal["volume", "timm", "transformers"], str]:
-    """The library that has this backbone, and its name there."""
-    if spatial_dims == 3 and name in VOLUME_NETWORKS:
+def resolve(
+    name: str, spatial_dims: int, volume: str | None = None
+) -> tuple[Literal["volume", "timm", "transformers"], str]:
+    """The library that has this backbone, and its name there. `volume` is the flag of that name."""
+    if spatial_dims == 3 and name in VOLUME_NETWORKS and volume in (None, "3d"):
         return "volume", name
     if "/" in name:
         require_extra("transformers", f"--backbone {name}", "transformers")

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from fas_monai.core import processes
 from fas_monai.core.backends import full_precision
 from fas_monai.core.errors import InputError
+from fas_monai.core.tensors import padded
 from fas_monai.images.admission import OTHER_KIND, Admission, Examination, ImageMeasurements, Verdict
 from fas_monai.images.transforms import Preparation
 from fas_monai.images.transforms.preparation import check_shape
@@ -163,9 +164,8 @@ class Predictor:
                 yield taken
 
     def _forward(self, network: Calibrated, readings: Sequence[Reading], features: bool) -> list[Result]:
-        images = (
-            torch.stack([reading.image for reading in readings if reading.image is not None]).to(self.device).float()
-        )
+        inputs = padded([reading.image for reading in readings if reading.image is not None])
+        images = torch.stack(inputs).to(self.device).float()
         codes = [reading.group for reading in readings if reading.group is not None]
         groups = [torch.tensor(codes)] if codes else []
         taken: list[torch.Tensor] = []

@@ -21,7 +21,7 @@ from fas_monai.core.backends import for_training
 from fas_monai.core.components import describe
 from fas_monai.core.errors import InputError, listing
 from fas_monai.core.files import sha256
-from fas_monai.core.tensors import load_tensors, save_tensors
+from fas_monai.core.tensors import load_tensors, padded, save_tensors
 from fas_monai.images.admission.appearance import has_scene_tests
 from fas_monai.images.phantoms import write_phantoms
 from fas_monai.images.transforms import Preparation
@@ -172,7 +172,7 @@ class Training:
         if type(network) is not Classifier:
             if self.settings.weights:
                 raise InputError("--weights is for a --backbone. Load your own network's weights in its 'network_def'.")
-            images = torch.stack([self.images(item)["image"] for item in items[:2]])
+            images = torch.stack(padded([self.images(item)["image"] for item in items[:2]]))
             network, description = own_network(network, describe(self.config, "network_def"), self.design, images)
         elif (network.name, network.design.outputs) != (self.settings.backbone, self.task.outputs):
             raise InputError("Choose a Classifier's network with --backbone, and leave its 'network_def' as it is.")

@@ -29,6 +29,8 @@ def own_network(network: Any, description: Any, design: Design, images: Tensor) 
     """The network with a calibration, and the description from which it is built again without any download."""
     if design.frozen or design.hidden:
         raise InputError("--frozen and --hidden are for a --backbone, and not for a 'network_def' of your own.")
+    if design.volume not in (None, "3d"):
+        raise InputError(f"--volume {design.volume} is for a --backbone, and not for a 'network_def' of your own.")
     shape = tuple(images.shape)
     outputs: dict[str, Tensor] = {}
     with ExitStack() as hooks:

@@ -50,6 +50,7 @@ class OCTVolume(ImageKind):
     spatial_dims = 3
     channels = 1
     has_eyes = True
+    preprocess_options = ("contrast", "retina")
     quality_measure = "signal"
     template_bundle = "oct_resnet_fas"
     plural = "OCT volumes"
@@ -75,7 +76,11 @@ class OCTVolume(ImageKind):
     def faults(self, image: ImageMeasurements, admission: Admission) -> Iterator[Verdict]:
         measures, shape = image.measures, np.array(image.shape)
         quartiles = admission.appearance.get("quartiles", {}).get("grey", {})
-        if smallest := admission.appearance.get("smallest"):
+        smallest = admission.appearance.get("smallest")
+        if len(admission.image_size) == 2:  # The model takes any number of B-scans.
+            if (2 * shape[1:] <= np.minimum(admission.image_size, smallest[1:] if smallest else np.inf)).any():
+                yield Verdict("refused", f"its B-scans, of {_times(shape[1:])}, are half the model's size or less")
+        elif smallest:
             usual, largest = f"the training volumes are {_times(smallest)}", admission.appearance["largest"]
             misfits = [np.abs(np.log(axes / np.clip(axes, smallest, largest))).sum() for axes in permutations(shape)]
             if misfits[0] > 0.5 and min(misfits) < 0.25 * misfits[0]:
@@ -105,17 +110,23 @@ class OCTVolume(ImageKind):
             yield Verdict("refused", "it shows no retinal layers")
 
     def prepare(self, image: "Tensor", size: Sequence[int], preprocess: str, mask: np.ndarray | None) -> "Tensor":
-        from torch.nn import functional as F
+        from fas_monai.images.bscans import prepare_bscans
+        from fas_monai.images.volumes import retinal_band, standardised
 
         if image.min() == image.max():
             raise InputError("the volume is blank")
-        # Averaging first keeps speckle from aliasing where an axis shrinks.
-        shrunk = F.adaptive_avg_pool3d(image, tuple(map(min, image.shape[1:], size)))  # type: ignore[arg-type]
-        volume = F.interpolate(shrunk[None], size=tuple(size), mode="trilinear")[0]
-        return (volume - volume.mean()) / volume.std().clamp(min=1e-12)
+        if len(size) == 2:
+            return prepare_bscans(image[0], size)[None]
+        return standardised(retinal_band(image[0]) if preprocess == "retina" else image[0], size)
 
     def preparation_text(self, size: str, preprocess: str) -> str:
-        return f"A volume is resized to {size} and scaled to mean 0 and variance 1."
+        crop = "cleared of white wedges, cropped to the retina's band, " * (preprocess == "retina")
+        if size.count(" x ") == 1:
+            return (
+                f"Each B-scan is {crop}resized to {size} and scaled to one range of brightness. The network pools the "
+                "features of any number of B-scans by their mean and their maximum."
+            )
+        return f"A volume is {crop}resized to {size} and scaled to mean 0 and variance 1."
 
     def phantom(self, rng: np.random.Generator, label: int, minority: bool) -> tuple[np.ndarray, np.ndarray]:
         grid = np.mgrid[-1:1:32j, -1:1:32j, -1:1:32j]

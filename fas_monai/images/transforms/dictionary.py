@@ -9,6 +9,8 @@ from monai.transforms import MapTransform
 
 from fas_monai.images.kinds import kind_of
 
+ANY_LENGTH = -1  # In the shape of a network's input, for the B-scans of `--volume slices`.
+
 
 class LoadImageFiled(MapTransform):
     """Reads a path as a tensor from 0 to 1: (1 or 3, rows, columns), or (1, B-scans, rows, columns) in 3D."""
@@ -27,7 +29,7 @@ class PrepareRetinad(MapTransform):
 
     Without a kind, two numbers mean a fundus photograph and three an OCT volume. Values are rounded to half precision,
     so that a cache of half the size gives exactly the same input. The key `retina`, if it is there, has the mask that
-    admission found, and is removed.
+    admission found, and is removed. A volume with a `size` of two numbers keeps its number of B-scans.
     """
 
     def __init__(
@@ -35,7 +37,7 @@ class PrepareRetinad(MapTransform):
     ) -> None:
         super().__init__(keys)
         self.size, self.preprocess, self.kind = tuple(size), preprocess, kind_of(image_kind, len(size))
-        self.shape = (self.kind.channels, *size)
+        self.shape = (self.kind.channels, *[ANY_LENGTH] * (self.kind.spatial_dims - len(size)), *size)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         result = dict(data)

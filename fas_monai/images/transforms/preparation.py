@@ -19,7 +19,7 @@ from monai.transforms import (
 from fas_monai.core.components import Description, build
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import sha256
-from fas_monai.images.transforms.dictionary import LoadImageFiled, PrepareRetinad
+from fas_monai.images.transforms.dictionary import ANY_LENGTH, LoadImageFiled, PrepareRetinad
 
 
 class Preparation:
@@ -81,6 +81,12 @@ class Preparation:
         return image
 
 
+def example_shape(shape: Sequence[int], b_scans: int = 2) -> list[int]:
+    """One that a network with this input takes."""
+    return [b_scans if length == ANY_LENGTH else length for length in shape]
+
+
 def check_shape(image: torch.Tensor, shape: Sequence[int]) -> None:
-    if tuple(image.shape) != tuple(shape):
+    fits = (wanted in (length, ANY_LENGTH) for length, wanted in zip(image.shape, shape, strict=True))
+    if image.ndim != len(shape) or not all(fits):
         raise InputError(f"its preprocessing gives the shape {tuple(image.shape)}, and the model takes {tuple(shape)}")

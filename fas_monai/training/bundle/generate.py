@@ -30,6 +30,7 @@ def _train(name: str, entry: dict[str, Any]) -> dict[str, Any]:
         "manifest": "@manifest",
         "backbone": "@backbone",
         "frozen": "@frozen",
+        "volume": "@volume",
     }
     stated = {
         "name": name,

@@ -18,6 +18,8 @@ from fas_monai.images.admission import Examination, ImageMeasurements, examine
 from fas_monai.images.decode import AsStored
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.transforms import Preparation
+from fas_monai.images.transforms.dictionary import ANY_LENGTH
+from fas_monai.images.transforms.preparation import example_shape
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +81,12 @@ class PreparedImages(Transform):
         """Log the size of these items' cache, and refuse if the disk lacks the room."""
         if self.folder:
             lacking = self.count_uncached(items)
+            if ANY_LENGTH in shape:  # A few volumes stand for all.
+                counts = []
+                for item in items[:: max(len(items) // 8, 1)]:
+                    with suppress(InputError):
+                        counts.append(self.in_half_precision(item)["image"].shape[1])
+                shape = example_shape(shape, round(np.mean(counts or [0])))
             self.folder.mkdir(parents=True, exist_ok=True)
             each, free = 2 * math.prod(shape) / 1e6, shutil.disk_usage(self.folder).free / 1e6
             sizes = f"{len(items) * each:,.0f} MB in {self.folder}, of which {lacking * each:,.0f} MB are new"

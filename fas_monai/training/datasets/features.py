@@ -22,7 +22,7 @@ from fas_monai.core.backends import full_precision
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import digest, replacing, stamp, write_text
 from fas_monai.core.processes import progress_bar
-from fas_monai.core.tensors import load_tensors, save_tensors
+from fas_monai.core.tensors import load_tensors, padded, save_tensors
 from fas_monai.images.admission import ImageMeasurements
 from fas_monai.networks.classifier import ENCODER_KEYS, Classifier, Design
 from fas_monai.networks.outliers import early_features, early_layer
@@ -139,7 +139,7 @@ class FrozenFeatures(Transform):
 
     def _encode(self, images: dict[str, torch.Tensor]) -> None:
         """The keys are the digests of the images' pixels."""
-        network, batch = self._network, torch.stack(list(images.values())).to(self.device)
+        network, batch = self._network, torch.stack(padded(list(images.values()))).to(self.device)
         if self.images.kind.spatial_dims == 2 and self.early_layer is None:
             with full_precision():
                 self.early_layer = early_layer(network, batch[:1])

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import ignite.distributed as idist
 import torch
-from monai.data import DataLoader, Dataset
+from monai.data import DataLoader, Dataset, list_data_collate
 from monai.transforms import Randomizable
 from torch.utils.data import DistributedSampler, Sampler, get_worker_info
 
 from fas_monai.core import processes
 from fas_monai.core.backends import seed_all
 from fas_monai.core.errors import InputError, refusal_in
-from fas_monai.images.transforms.preparation import check_shape
+from fas_monai.core.tensors import padded
+from fas_monai.images.transforms.preparation import check_shape, example_shape
 
 
 class Attempt(NamedTuple):
@@ -28,7 +29,7 @@ class Attempt(NamedTuple):
             image = transform(item)["image"]
             check_shape(image, shape)
         except InputError as error:
-            return cls(item["image"], str(error), torch.zeros(shape))
+            return cls(item["image"], str(error), torch.zeros(example_shape(shape)))
         return cls(item["image"], "", image)
 
 
@@ -78,18 +79,27 @@ class CohortDataset(Dataset):
             raise
 
 
+def _collate(items: Sequence[Any]) -> Any:
+    if all(isinstance(item, dict) and isinstance(item.get("image"), torch.Tensor) for item in items):
+        images = padded([item["image"] for item in items])
+        items = [item | {"image": image} for item, image in zip(items, images, strict=True)]
+    return list_data_collate(items)
+
+
 def training_loader(
     dataset: Dataset, batch_size: int, num_workers: int, sampler: Sampler | None, seed: int, device: Any, **more: Any
 ) -> DataLoader:
     """Without a `sampler`, each process gets an equal share in a new order each epoch. `more` is for `DataLoader`."""
     if sampler is None and idist.get_world_size() > 1:
         sampler = DistributedSampler(dataset, seed=seed, drop_last=True)
+    options: dict[str, Any]
     options = {"shuffle": sampler is None, "drop_last": len(dataset) // idist.get_world_size() > batch_size}
     options |= {"persistent_workers": num_workers > 0, "pin_memory": torch.device(device).type == "cuda"}
+    options["collate_fn"] = _collate
     return DataLoader(dataset, num_workers, batch_size=batch_size, sampler=sampler, **options | more)
 
 
 def validation_loader(dataset: Dataset, batch_size: int, num_workers: int, **more: Any) -> DataLoader:
     """Each item goes to one process, once. `more` is for `DataLoader`."""
-    options = {"sampler": processes.share(dataset), "persistent_workers": num_workers > 0}
+    options = {"sampler": processes.share(dataset), "persistent_workers": num_workers > 0, "collate_fn": _collate}
     return DataLoader(dataset, num_workers, batch_size=batch_size, **options | more)

@@ -13,7 +13,7 @@ from fas_monai.images.kinds import kind_named
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.methods import METHODS, Method, method_flags
 from fas_monai.networks.classifier import Design
-from fas_monai.networks.names import resolve
+from fas_monai.networks.names import VOLUME_NETWORKS, resolve
 from fas_monai.runs.finding import Finding, StatedFinding
 from fas_monai.runs.migrations.records import with_image_kind
 from fas_monai.tables.tasks import REFERRING_TASKS, TASKS
@@ -72,8 +72,17 @@ class TrainSettings(LabelledSettings):
     ] = None
     method: Annotated[str, About("One of [the methods](#methods).")] = "fas"
     backbone: Annotated[str, About("The network, by [its name](bundles.md#backbones).")]
+    volume: Annotated[
+        Literal["3d", "slices", "channels"] | None,
+        About(
+            "[How the network sees a volume](oct.md#training-on-volumes): in `3d`, as `slices` that are pooled, or "
+            "mapped to three `channels`.",
+            default="`3d` for `resnet18` and `densenet121`, else `channels`",
+        ),
+    ] = None
     pretrained: Annotated[
-        bool | None, About("Starts from published weights.", default="`true` for a 2D network with a manifest")
+        bool | None,
+        About("Starts from published weights, which a 3D network inflates.", default="`true` with a manifest"),
     ] = None
     weights: Annotated[
         ResolvedPath | None,
@@ -83,19 +92,20 @@ class TrainSettings(LabelledSettings):
             **OF_THE_MACHINE,
         ),
     ] = None
-    freeze_early: Annotated[bool, About("Keeps a pretrained network's layers up to stride 4 as they are.")]
+    freeze_early: Annotated[bool, About("Keeps a pretrained 2D network's layers up to stride 4 as they are.")]
     frozen: Annotated[bool, About("Trains only a head, on cached features.")] = False
     hidden: Annotated[int, Field(ge=0, le=65536), About("The width of a hidden layer in the head.")] = 0
     image_size: Annotated[
         list[Annotated[int, Field(ge=32, le=2048)]],
         BeforeValidator(split_option),
-        About("The network's input: one number, or `ROWS,COLUMNS` for a B-scan, or three for a volume."),
+        About("The network's input: one number, or `ROWS,COLUMNS` for a B-scan or `slices`, or three for a volume."),
     ]
     preprocess: Annotated[
-        Literal["contrast", "colour"] | None,
+        Literal["contrast", "colour", "retina"] | None,
         About(
-            "A photograph's local `contrast`, or its own `colour`.",
-            default="`colour` for a frozen pretrained backbone, else `contrast`",
+            "A photograph's local `contrast`, or its own `colour`. A volume is cropped to its `retina`, or keeps its "
+            "whole frame with `contrast`.",
+            default="`colour` for a frozen pretrained backbone, `retina` for a volume, else `contrast`",
         ),
     ] = None
     views: Annotated[
@@ -183,7 +193,8 @@ class TrainSettings(LabelledSettings):
         return METHODS[self.method](**self.model_extra or {})
 
     def design(self) -> Design:
-        return Design(self.image_size, self.preprocess or "contrast", self.frozen, self.hidden, views=self.views)
+        preprocess = self.preprocess or "contrast"
+        return Design(self.image_size, preprocess, self.frozen, self.hidden, views=self.views, volume=self.volume)
 
     def image_cache(self, default: Path) -> Path | None:
         """Phantoms are written anew for each run, so no other run could use theirs."""
@@ -198,6 +209,10 @@ class TrainSettings(LabelledSettings):
             raise ValueError(f"This bundle is for {kind.plural}, whose 'spatial_dims' is {kind.spatial_dims}.")
         if self.preprocess not in (None, *kind.preprocess_options):
             raise ValueError(f"--preprocess {self.preprocess} is not for {kind.plural}.")
+        if self.volume and kind.spatial_dims != 3:
+            raise ValueError(f"--volume is not for {kind.plural}.")
+        if self.volume == "slices" and self.preprocess not in (None, "retina"):
+            raise ValueError("--volume slices crops each B-scan to its retina: it needs --preprocess retina.")
         if self.views > 1 and not kind.can_rotate:
             raise ValueError(f"--views is not for {kind.plural}, which cannot be rotated.")
         if not kind.has_eyes and (self.unit == "eye" or self.eye_column):
@@ -206,28 +221,32 @@ class TrainSettings(LabelledSettings):
 
     @model_validator(mode="after")
     def _fit_the_backbone(self) -> Self:
-        volume_network = resolve(self.backbone, self.spatial_dims)[0] == "volume"
-        if volume_network and (self.pretrained or self.weights):
-            raise ValueError("The 3D networks start from random weights: leave out --pretrained and --weights.")
+        volume_network = resolve(self.backbone, self.spatial_dims, self.volume)[0] == "volume"
+        if self.volume == "3d" and not volume_network:
+            raise ValueError(f"--volume 3d takes --backbone {' or '.join(VOLUME_NETWORKS)}.")
         if self.weights and self.pretrained is False:
             raise ValueError("--weights and --pretrained false contradict each other.")
         if self.pretrained is None:
-            self.pretrained = not volume_network and bool(self.manifest or self.weights)
-        if self.spatial_dims == 3 and self.frozen and not volume_network:
-            raise ValueError("A 2D backbone learns its own view of a volume, so it cannot be --frozen.")
+            # The OCT bundles ask for a 3D network's weights. The copies of earlier releases do not.
+            self.pretrained = bool(self.weights or (self.manifest and not volume_network))
+        if self.spatial_dims == 3 and self.frozen and not volume_network and self.volume != "slices":
+            raise ValueError("A learned map to channels cannot be --frozen: pass --volume slices.")
         if self.views > 1 and self.frozen:
             raise ValueError("--views is not for a --frozen backbone.")
-        options = self.kind.preprocess_options
+        options = ("retina",) if self.volume == "slices" else self.kind.preprocess_options
         keeps_colours = "colour" in options and self.frozen and self.pretrained
         self.preprocess = self.preprocess or ("colour" if keeps_colours else options[0])  # type: ignore[assignment]
         return self
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
+        axes = 2 if self.volume == "slices" else self.spatial_dims
         if len(self.image_size) == 1:
-            self.image_size *= self.spatial_dims
+            self.image_size *= axes
+        if self.volume == "slices" and len(self.image_size) != axes:
+            raise ValueError("--volume slices keeps every B-scan: give their --image_size as ROWS,COLUMNS.")
         is_square = self.spatial_dims == 2 and self.kind.is_square
-        if len(self.image_size) != self.spatial_dims or (is_square and len(set(self.image_size)) > 1):
+        if len(self.image_size) != axes or (is_square and len(set(self.image_size)) > 1):
             counts = "one number" if is_square else f"one number or {self.spatial_dims}"
             raise ValueError(f"--image_size takes {counts} for {self.kind.plural}.")
         if math.prod(self.image_size) > MAX_INPUT_VOXELS:

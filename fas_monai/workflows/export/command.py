@@ -12,6 +12,7 @@ from fas_monai.core.errors import InputError, require_extra
 from fas_monai.core.files import json_text, new_folder, sha256
 from fas_monai.core.shipped import shipped_bundle
 from fas_monai.core.tensors import save_tensors
+from fas_monai.images.transforms.dictionary import ANY_LENGTH
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.finding import Finding
 from fas_monai.runs.outcome import Outcome, label_of
@@ -76,12 +77,14 @@ def _metadata(template: Path, record: RunRecord) -> dict[str, Any]:
     assert model
     data = "SYNTHETIC phantoms" if record.synthetic else "the developers' own images"
     image = metadata["network_data_format"]["inputs"]["image"]
-    image["num_channels"], *image["spatial_shape"] = record.input_shape
+    image["num_channels"], *image["spatial_shape"] = ("*" if n == ANY_LENGTH else n for n in record.input_shape)
     if not has_standard_preprocessing(record):
         channels = {str(channel): "as the preprocessing gives it" for channel in range(image["num_channels"])}
         image |= {"format": "the preprocessing of run.json", "value_range": [], "channel_def": channels}
     elif record.design["preprocess"] == "colour":
         image |= {"format": "colour", "value_range": [0, 1]}
+    elif record.design["volume"] == "slices":
+        image |= {"format": "B-scans, each cropped and scaled on its own", "value_range": [-2, 2]}
     if (task := record.task).outputs > 1:
         kind = "logit for a softmax" if task.is_exclusive else "logit"
         channels = {str(output): f"calibrated {kind} of {name}" for output, name in enumerate(task.output_names)}

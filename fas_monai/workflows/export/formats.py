@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fas_monai.core.errors import InputError
+from fas_monai.images.transforms.dictionary import ANY_LENGTH
+from fas_monai.images.transforms.preparation import example_shape
 from fas_monai.networks import Calibrated
 from fas_monai.networks.outliers import OutlierDetector, early_features
 
@@ -41,13 +43,13 @@ def _whole(network: Calibrated) -> torch.nn.Module:
 
 
 def _images(count: int, shape: Sequence[int]) -> Tensor:
-    generator = torch.Generator().manual_seed(count)
+    generator, shape = torch.Generator().manual_seed(count), example_shape(shape, b_scans=count + 3)
     coarse = torch.rand(count, shape[0], *[8] * (len(shape) - 1), generator=generator)
     return F.interpolate(coarse, size=tuple(shape[1:])) * torch.rand(count, *shape, generator=generator)
 
 
 def _check(kind: str, exported: Callable[[Tensor], Tensor], network: torch.nn.Module, shape: Sequence[int]) -> float:
-    """The largest difference in probability, at batch sizes other than the one that was traced."""
+    """The largest difference in probability, at other sizes of batch and volume than were traced."""
     with torch.no_grad():
         batches = [_images(count, shape) for count in (1, 3)]
         error = float(torch.cat([exported(x).sigmoid() - network(x).sigmoid() for x in batches]).abs().max())
@@ -92,8 +94,9 @@ def write_onnx(network: Calibrated, shape: Sequence[int], path: Path) -> float:
     with warnings.catch_warnings(), _converting("ONNX", " Leave out --onnx."):
         warnings.simplefilter("ignore")
         names: dict[str, Any] = {"input_names": ["image"], "output_names": ["pred"]}
+        axes = {0: "batch"} | ({2: "b_scans"} if ANY_LENGTH in shape else {})
         program = torch.onnx.export(
-            _whole(network), (_images(2, shape),), dynamo=True, dynamic_shapes=({0: "batch"},), verbose=False, **names
+            _whole(network), (_images(2, shape),), dynamo=True, dynamic_shapes=(axes,), verbose=False, **names
         )
     assert program
     for node in program.model.graph.all_nodes():

@@ -283,5 +283,5 @@ class Grid:
         waiting = (run for run in self.runs.values() if not run.finished)
         stock = self._config["network_def"] == stock_config()["network_def"]
         needed = [run.settings for run in waiting if stock and "network_def" not in run.overrides]
-        for s in {repr((s.backbone, s.pretrained, s.weights, s.image_size)): s for s in needed}.values():
+        for s in {repr((s.backbone, s.pretrained, s.weights, s.image_size, s.volume)): s for s in needed}.values():
             Classifier(s.backbone, s.spatial_dims, bool(s.pretrained), s.weights, design=s.design())

@@ -67,11 +67,13 @@ oct_resnet_fas: &oct
   image_kind: oct_volume
   detects: diabetic retinopathy
   images: OCT volumes
-  start: It starts from random weights.
+  start: "It starts from ImageNet weights, inflated to 3D: the hub's, or `--weights FILE`. `--pretrained false` uses none."
   flags: &oct_flags {spatial_dims: 3, backbone: resnet18, batch_size: 8, learning_rate: 0.0003, views: 1, freeze_early: true}
   defaults:
-    always: {image_size: [32, 64, 64], epochs: 12}
-    phantoms: {image_size: [32, 32, 32], epochs: 4}
+    always: {image_size: [32, 64, 64], epochs: 12, pretrained: true, preprocess: retina}
+    slices: {image_size: [168, 224]}
+    phantoms: {image_size: [32, 32, 32], epochs: 4, pretrained: null}
+    phantoms+slices: {image_size: [32, 32]}
   augment:
     - {_target_: RandFlipd, keys: image, prob: 0.5, spatial_axis: 0}
     - {_target_: RandFlipd, keys: image, prob: 0.5, spatial_axis: 2}

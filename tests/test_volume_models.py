@@ -1,0 +1,190 @@
+"""`--volume`, inflated weights, and a volume's preprocessing."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+from conftest import run_config, slow
+from monai.bundle import ConfigParser, ckpt_export, verify_net_in_out
+from scipy.special import expit
+from torch import nn
+from torch.nn import functional as F
+
+from fas_monai.core.errors import refusal_in
+from fas_monai.core.shipped import shipped_config
+from fas_monai.core.tensors import padded
+from fas_monai.images.admission import Admission, describe, examine
+from fas_monai.images.kinds import kind_named
+from fas_monai.images.transforms import PrepareRetinad
+from fas_monai.networks import Classifier, Design, slices
+from fas_monai.runs import TrainedModel
+from fas_monai.runs.migrations.configs import released_bundles
+
+OCT = kind_named("oct_volume")
+
+
+def settings(config=None, **flags):
+    parser = ConfigParser(config or shipped_config("oct_resnet_fas", "train"))
+    parser.update({key: str(value) if key == "manifest" else value for key, value in flags.items()})
+    return parser.get_parsed_content("settings")
+
+
+def repeat_at_the_ends(network):
+    """Pad the B-scans with copies in place of zeros, as if the volume went on for ever."""
+    for conv in (module for module in network.modules() if isinstance(module, nn.Conv3d)):
+        ends, conv.padding = (0, 0, 0, 0, *conv.padding[:1] * 2), (0, *conv.padding[1:])
+        conv.register_forward_pre_hook(lambda _, inputs, ends=ends: F.pad(inputs[0], ends, mode="replicate"))
+
+
+@pytest.mark.parametrize("name", ["resnet18", slow("densenet121")])
+def test_an_inflated_network_sees_repeated_b_scans_as_the_2d_network_sees_one(name, tmp_path):
+    torch.manual_seed(0)
+    flat = timm.create_model(name).eval()
+    for norm in (module for module in flat.modules() if isinstance(module, nn.BatchNorm2d)):
+        for values in (norm.weight.data, norm.running_var):
+            values.uniform_(0.5, 1.5)
+        for values in (norm.bias.data, norm.running_mean):
+            values.normal_(0, 0.1)
+    torch.save(flat.state_dict(), tmp_path / "flat.pt")
+    network, scan = Classifier(name, 3, True, tmp_path / "flat.pt").eval(), torch.randn(1, 1, 32, 64)
+    repeat_at_the_ends(network)
+    with torch.no_grad():
+        expected = flat.forward_features(scan.expand(-1, 3, -1, -1)).mean(dim=[2, 3])
+        found = network.encode(scan[:, :, None].expand(-1, -1, 32, -1, -1))
+    assert expected.std() > 0.01
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3 * float(expected.std()))
+
+
+def test_new_runs_get_the_new_defaults_and_a_stored_config_keeps_its_own(volumes):
+    def chosen(config=None, **flags):
+        found = settings(config, attribute="group", **flags)
+        return found.pretrained, found.preprocess, found.volume
+
+    assert chosen(manifest=volumes) == (True, "retina", None)
+    assert chosen() == (False, "retina", None)
+    assert chosen(released_bundles(4)["oct_resnet_fas"]["train"], manifest=volumes) == (False, "contrast", None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"volume": "3d", "backbone": "test_resnet"}, "--volume 3d takes --backbone densenet121 or resnet18"),
+        ({"volume": "channels", "frozen": True}, "pass --volume slices"),
+        ({"volume": "slices", "image_size": [32, 64, 64]}, "ROWS,COLUMNS"),
+        ({"volume": "slices", "preprocess": "contrast"}, "needs --preprocess retina"),
+    ],
+)
+def test_flags_that_do_not_fit_the_volume_are_refused(flags, message):
+    with pytest.raises(RuntimeError) as raised:
+        settings(**flags)
+    assert message in str(refusal_in(raised.value))
+
+
+def test_channels_takes_the_2d_form_of_a_network_that_has_both():
+    network = Classifier("resnet18", 3, design=Design([8, 32, 32], volume="channels"))
+    assert not any(isinstance(module, nn.Conv3d) for module in network.modules())
+    assert network(torch.randn(2, 1, 8, 32, 32)).shape == (2, 1)
+
+
+@pytest.mark.parametrize("pixels", [slices._PIXELS, 3 * 32 * 32])
+def test_slices_pool_each_volume_s_own_b_scans_in_any_batch_and_in_chunks(pixels, monkeypatch):
+    monkeypatch.setattr(slices, "_PIXELS", pixels)
+    torch.manual_seed(0)
+    network = Classifier("test_resnet", 3, design=Design([32, 32], volume="slices")).eval()
+    flat, scans = network.backbone.network, [torch.randn(1, count, 32, 32) for count in (2, 7, 4)]
+    each = [flat(volume[0, :, None].expand(-1, 3, -1, -1)) for volume in scans]
+    expected = torch.stack([torch.cat([features.mean(0), features.amax(0)]) for features in each])
+    found = network.encode(torch.stack(padded(scans)).flip(2))  # A flip puts the padding first.
+    torch.testing.assert_close(found, expected)
+    first = next(flat.parameters())
+    gradients = [torch.autograd.grad(features.square().sum(), first)[0] for features in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def layered(top, rows=128):
+    """A synthetic volume of eight B-scans whose retina fills the 24 rows from `top`."""
+    rng, scans = np.random.default_rng(0), np.full((8, rows, 96), 0.1, np.float32)
+    scans[:, top : top + 24] = np.repeat([0.7, 0.4, 0.5, 0.8], 6)[:, None]
+    return scans + rng.normal(0, 0.02, scans.shape).astype(np.float32)
+
+
+def test_a_volume_is_prepared_alike_at_any_depth_and_brightness_and_with_wedges_or_a_blink():
+    def prepared(scans, preprocess="retina"):
+        return PrepareRetinad("image", (8, 32, 32), preprocess)({"image": scans[None]})["image"][0, 1:]
+
+    usual, other = layered(30), 0.6 * layered(80) + 0.1
+    other[0] = np.random.default_rng(1).normal(0.16, 0.012, other[0].shape)
+    other[3:6, :20] = 1
+    assert np.corrcoef(prepared(usual).flatten(), prepared(other).flatten())[0, 1] > 0.97
+    assert np.corrcoef(prepared(usual, "contrast").flatten(), prepared(other, "contrast").flatten())[0, 1] < 0.1
+    assert (prepared(usual).mean(dim=[0, 2]) > prepared(usual).min() + 1).float().mean() > 0.7
+
+
+def test_real_macular_volumes_are_admitted_with_severe_oedema_and_wedges(real_data):
+    found = {name: examine([real_data / "oct_macula" / name], OCT).measurements for name in ("dme", "amd", "healthy")}
+    for size in ((32, 64, 64), (168, 224)):
+        for training in ([], ["healthy"], ["amd"], ["dme"], list(found)):
+            model = Admission(size, describe([found[name] for name in training]), image_kind=OCT.name)
+            assert [str(model.judge(volume)) for volume in found.values()] == ["ok"] * 3
+
+
+@pytest.fixture(scope="module")
+def uneven(volumes, tmp_path_factory):
+    """The manifest of synthetic volumes with 3 to 8 B-scans."""
+    folder, rows = tmp_path_factory.mktemp("uneven"), pd.read_csv(volumes)
+    for index, name in enumerate(rows["image"]):
+        np.save(folder / name, np.load(volumes.parent / name)[12 : 15 + index % 6])
+    rows.to_csv(folder / "uneven.csv", index=False)
+    return folder / "uneven.csv"
+
+
+@pytest.fixture(scope="module", params=[False, slow(True)], ids=["fine-tuned", "frozen"])
+def sliced(request, tiny, uneven, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sliced") / "run"
+    flags = {"manifest": uneven, "volume": "slices", "frozen": request.param, "batch_size": 4, "epochs": 1}
+    run_config("train", "oct_resnet_fas", output_dir=folder, **tiny | flags)
+    return folder
+
+
+def test_a_model_of_slices_scores_any_number_of_b_scans_as_its_test_split(sliced, uneven, volumes, tmp_path):
+    model, tested = TrainedModel(sliced), pd.read_csv(sliced / "predictions.csv")
+    assert set(tested["status"]) == {"ok"} and tested["probability"].nunique() == len(tested)
+    alone = [expit(model.predict([uneven.parent / name])[0].logits[0]) for name in tested["image"]]
+    assert alone == pytest.approx(tested["probability"].tolist(), abs=1e-4)
+    scans = np.load(volumes.parent / tested["image"][0])[14:16]
+    for name, copies in (("two", 1), ("many", 64)):
+        np.save(tmp_path / f"{name}.npy", np.repeat(scans, copies, axis=0))
+    two, many = model.predict([tmp_path / "two.npy", tmp_path / "many.npy"])
+    assert two.logits == pytest.approx(many.logits, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_model_of_slices_passes_through_the_other_commands(sliced, uneven, command, tmp_path):
+    import onnxruntime
+
+    expected = pd.read_csv(sliced / "predictions.csv", index_col="image")["probability"]
+    run_config("evaluate", "oct_resnet_fas", output_dir=sliced, eval_dir=tmp_path / "eval", replicates=20)
+    run_config("inference", "oct_resnet_fas", output_dir=sliced, manifest=uneven, predictions=tmp_path / "p.csv")
+    for path in (tmp_path / "eval" / "predictions.csv", tmp_path / "p.csv"):
+        found = pd.read_csv(path, index_col="image")["probability"][expected.index]
+        assert found.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+    command("explain", sliced, "--out", tmp_path / "why", "--replicates", 20)
+    assert "B-scan " in next((tmp_path / "why").glob("*.html")).read_text()
+    command("export", sliced, "--out", (export := tmp_path / "export"), "--onnx")
+    assert "any number of B-scans" in (export / "docs" / "README.md").read_text()
+    files = {
+        "config_file": str(export / "configs" / "inference.json"),
+        "meta_file": str(export / "configs" / "metadata.json"),
+    }
+    verify_net_in_out("network_def", device="cpu", any=3, **files)
+    ckpt_export("network_def", str(tmp_path / "scripted.ts"), str(export / "models" / "model.pt"), **files)
+    modules = [torch.jit.load(path) for path in (export / "models" / "model.ts", tmp_path / "scripted.ts")]
+    session, read = (
+        onnxruntime.InferenceSession(export / "models" / "model.onnx"),
+        TrainedModel(export).predictor().read,
+    )
+    for name, probability in expected.items():
+        image = read(uneven.parent / name).image[None].float()
+        logits = [*(module(image).item() for module in modules), session.run(None, {"image": image.numpy()})[0].item()]
+        assert expit(logits) == pytest.approx([probability] * 3, abs=1e-4)
