@@ -20,7 +20,7 @@ from fas_monai.images.phantoms import phantom_lesions
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LEAST_SIGNAL = 0.5
+_LEAST_SIGNAL = 0.25
 _MOST_LOST = 0.5  # of the scan's width
 
 
