@@ -46,7 +46,8 @@ def audit_of_views(
     shared["groups"] = with_thirds(shared["groups"], manifest.table)
     agreement = manifest.task.agreement
     audit = audit_views(predictions, views, agreement and ClassColumns(*agreement), **shared, **options)
-    return audit.with_notes([*[rule.sentence] * (rule.task.is_compound and not in_folds), *manifest.task.notes])
+    basis = [rule.chosen_on.sentence] if rule.chosen_on else []
+    return audit.with_notes([*[rule.sentence] * (rule.task.is_compound and not in_folds), *basis, *manifest.task.notes])
 
 
 def report(

@@ -8,6 +8,7 @@ import pandas as pd
 
 from fas_monai.images.admission import SEEN
 from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.decisions.stacks import stack_columns
 from fas_monai.runs.predictor import Result, logits_of
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.status import NOTE_COLUMNS, STATUS_COLUMNS, SYNTHETIC, read_status
@@ -26,6 +27,7 @@ def write_predictions(
     kept = ["decision"] * task.is_compound
     columns = rule.columns(logits_of(results, task.outputs))
     columns = {name: column for name, column in columns.items() if name in kept or not name.startswith("decision")}
+    columns |= stack_columns(results)
     if labelled.refer:
         columns = {REFERRAL_LABEL: pd.array(labelled.labels(manifest.targets[indices]), "Int8")} | columns
     table, scores = manifest.table, manifest.table.find(task.views[0].score)

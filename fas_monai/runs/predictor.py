@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +19,13 @@ from fas_monai.core.backends import full_precision
 from fas_monai.core.errors import InputError
 from fas_monai.core.tensors import padded
 from fas_monai.images.admission import OTHER_KIND, Admission, Examination, ImageMeasurements, Verdict
+from fas_monai.images.stacks import BScan, Volume, open_volume
 from fas_monai.images.transforms import Preparation
 from fas_monai.images.transforms.preparation import check_shape
 from fas_monai.networks import Calibrated, Classifier, OwnClassifier
 from fas_monai.networks.cpu_inference import can_optimise, optimised_backbone, with_backbone
 from fas_monai.networks.outliers import early_features
+from fas_monai.runs.stacks import Stack, StackedScan
 
 NOT_FINITE = Verdict("refused", "its score is not finite")
 # From this many pixels on, a batch's activations far exceed a CPU's cache, so each thread gets one image at a time.
@@ -40,6 +43,7 @@ class Reading(NamedTuple):
     """An image as the network's input. It has none unless its verdict is `ok`, which scoring may still overturn.
 
     `early` is for a frozen backbone, whose `image` is its cached features: the early features cached with them.
+    A volume that is scored by its B-scans has a `stack`, and its `image` holds the input of each admitted one.
     """
 
     verdict: Verdict
@@ -47,12 +51,14 @@ class Reading(NamedTuple):
     examination: Examination | None = None
     group: int | None = None
     early: torch.Tensor | None = None
+    stack: Stack | None = None
 
 
 class Result(NamedTuple):
     """One image's. `logits` has one for each output, and is None unless the verdict is `ok`.
 
     `early` are the features that the outlier detector takes, where the image reached the network.
+    A volume that is scored by its B-scans has a `stack`. Its logits are their highest, and its features that B-scan's.
     """
 
     verdict: Verdict
@@ -60,6 +66,24 @@ class Result(NamedTuple):
     measurements: ImageMeasurements = ImageMeasurements()
     features: np.ndarray | None = None
     early: np.ndarray | None = None
+    stack: Stack | None = None
+
+    @classmethod
+    def of_stack(cls, stack: Stack, features: np.ndarray | None = None) -> "Result":
+        """It has no logits if too little of it was seen. The decision rule may still refer it."""
+        measurements = ImageMeasurements(content=stack.content)
+        if (verdict := stack.verdict).reason:
+            return cls(verdict, None, measurements, stack=stack)
+        return cls(verdict, stack.logits, measurements, features, stack=stack)
+
+    @property
+    def b_scan_count(self) -> int:
+        return len(self.stack.scans) if self.stack else 1
+
+    @property
+    def contents(self) -> list[str]:
+        """The digest of the image, or of each of its B-scans."""
+        return [scan.content for scan in self.stack.scans] if self.stack else [self.content]
 
     @property
     def content(self) -> str:
@@ -78,27 +102,60 @@ def logits_of(results: Sequence[Result], outputs: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ImageReader:
-    """Decodes, admits and prepares an image for one model, whose input has this `shape`."""
+    """Decodes, admits and prepares an image for one model, whose input has this `shape`.
+
+    One that `takes_volumes` does so for each B-scan of a volume, and calls `on_b_scan` while it has that one's pixels.
+    """
 
     admission: Admission
     preparation: Preparation
     shape: Sequence[int]
+    takes_volumes: bool = False
+    on_b_scan: Callable[[BScan], None] | None = None
+
+    def _reading(self, verdict: Verdict, found: Examination, on_fixed_scale: Callable[[], Any]) -> Reading:
+        if verdict.reason or found.pixels is None:
+            return Reading(verdict, None, found)
+        try:
+            # Admission measures an image on its own scale.
+            pixels = on_fixed_scale() if self.admission.fixed_scale else found.pixels
+            check_shape(prepared := self.preparation(pixels, found.retina), self.shape)
+        except InputError as error:
+            return Reading(Verdict("refused", str(error)), None, found)
+        return Reading(verdict, prepared, found)
+
+    def _of_volume(self, volume: Volume, files: Sequence[Path]) -> Reading:
+        """Of each B-scan only the network's input is kept. The volume's measurements are those of a middle one."""
+        admission, scans, images, measurements = self.admission, [], [], []
+        on_fixed_scale = open_volume(files, admission.kind, fixed_scale=True) if admission.fixed_scale else None
+        for scan in volume.b_scans:
+            found, fixed = scan.examine(admission.kind), next(on_fixed_scale.b_scans).pixels if on_fixed_scale else None
+            reading = self._reading(admission.judge(found.measurements), found, lambda pixels=fixed: pixels)  # type: ignore[misc]
+            scans.append(StackedScan(scan.number, scan.file, scan.frame, reading.verdict, found.measurements.content))
+            if reading.image is not None:
+                images.append(reading.image)
+                measurements.append(found.measurements)
+            if self.on_b_scan:
+                self.on_b_scan(scan)
+        stack = Stack(tuple(scans), volume.gap)
+        middle = measurements[len(measurements) // 2] if measurements else ImageMeasurements()
+        examination = Examination(replace(middle, content=stack.content))
+        return Reading(
+            Verdict() if images else stack.verdict, torch.stack(images) if images else None, examination, stack=stack
+        )
 
     def __call__(self, image: ImageFiles | Path | Sequence[Path]) -> Reading:
         files, group = (
             image if isinstance(image, ImageFiles) else ImageFiles([image] if isinstance(image, Path) else image)
         )
-        verdict, found = self.admission.read(files)
-        if verdict.reason or found.pixels is None:
-            return Reading(verdict, None, found)
+        admission = self.admission
         try:
-            pixels = found.pixels
-            if self.admission.fixed_scale:  # Admission measures an image on its own scale.
-                pixels = self.admission.kind.decode(files, self.admission.as_stored, fixed_scale=True)
-            check_shape(prepared := self.preparation(pixels, found.retina), self.shape)
+            if self.takes_volumes and (volume := open_volume(files, admission.kind)):
+                return self._of_volume(volume, files)._replace(group=group)
         except InputError as error:
-            return Reading(Verdict("refused", str(error)), None, found)
-        return Reading(verdict, prepared, found, group)
+            return Reading(Verdict("refused", str(error)), None, Examination(ImageMeasurements(str(error), True)))
+        on_fixed_scale = partial(admission.kind.decode, files, admission.as_stored, fixed_scale=True)
+        return self._reading(*admission.read(files), on_fixed_scale)._replace(group=group)
 
 
 @dataclass(frozen=True)
@@ -200,11 +257,35 @@ class Predictor:
         for start in range(0, len(readings), step):
             yield from self._forward(network, readings[start : start + step], features)
 
+    def score_b_scans(self, reading: Reading, features: bool = False) -> list[Result]:
+        """A result for each B-scan of a volume, a batch at a time."""
+        assert reading.stack
+        images = iter(() if reading.image is None else reading.image)
+        scans = [
+            Reading(scan.verdict, None if scan.verdict.reason else next(images), group=reading.group)
+            for scan in reading.stack.scans
+        ]
+        batches = (scans[start : start + self.batch_size] for start in range(0, len(scans), self.batch_size))
+        return [result for batch in batches for result in self.score(batch, features)]
+
+    def _score_volume(self, reading: Reading, features: bool) -> Result:
+        assert reading.stack
+        results = self.score_b_scans(reading, features)
+        stack = reading.stack.with_scans(
+            scan._replace(verdict=result.verdict, logits=result.logits, early=result.early if features else None)
+            for scan, result in zip(reading.stack.scans, results, strict=True)
+        )
+        highest = max(results, key=lambda result: -np.inf if result.logits is None else result.logits.max())
+        return Result.of_stack(stack, highest.features)
+
     def score(self, readings: Sequence[Reading], features: bool = False) -> list[Result]:
         """One batch. `features` adds the last layer's input, where the network has such a layer."""
-        admitted = [reading for reading in readings if reading.image is not None]
+        admitted = [reading for reading in readings if reading.image is not None and not reading.stack]
         scored, results = iter(self._score_admitted(admitted, features) if admitted else ()), []
         for reading in readings:
+            if reading.stack:
+                results.append(self._score_volume(reading, features))
+                continue
             result = Result(reading.verdict) if reading.image is None else next(scored)
             results.append(
                 result._replace(measurements=found.measurements) if (found := reading.examination) else result

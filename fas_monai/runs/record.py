@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import write_text
 from fas_monai.runs.migrations.records import FORMAT_VERSION, migrate
+from fas_monai.runs.threshold_basis import ThresholdBasis
 from fas_monai.tables.manifest import Layout
 from fas_monai.tables.tasks import Task
 
@@ -94,6 +95,7 @@ class RunRecord(_Validated):
     threshold: float | None = None
     thresholds: list[float] = []
     cut_points: list[float] = []
+    threshold_chosen_on: ThresholdBasis | None = None
     costs: dict[str, int | float] = {}
     notes: list[str] = []
     cautions: list[str] = []
@@ -137,6 +139,13 @@ class RunRecord(_Validated):
     @property
     def task(self) -> Task:
         return self.layout.make_task()
+
+    @property
+    def threshold_basis(self) -> ThresholdBasis | None:
+        """None unless the model scores volumes by their highest B-scan, which a choice among classes does not have."""
+        if self.settings.get("image_kind") != "bscan" or self.task.is_exclusive:
+            return None
+        return self.threshold_chosen_on or ThresholdBasis()
 
     @property
     def has_folds(self) -> bool:

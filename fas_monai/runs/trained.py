@@ -77,6 +77,11 @@ class TrainedModel:
         return kind_of(self._image_kind, self.spatial_dims)
 
     @property
+    def scores_stacks(self) -> bool:
+        """Whether it was trained on single B-scans, and scores a volume by its highest."""
+        return self.record.threshold_basis is not None
+
+    @property
     def task(self) -> Task:
         return self.record.task
 
@@ -116,7 +121,7 @@ class TrainedModel:
                 "This run had a 'prepare' of its own, which its release did not store. Give evaluate.json or "
                 "inference.json the same transforms as 'preprocessing', or train it again."
             )
-        return ImageReader(self.admission, Preparation(preprocessing), self.record.input_shape)
+        return ImageReader(self.admission, Preparation(preprocessing), self.record.input_shape, self.scores_stacks)
 
     def network_def(self, untrained_backbone: str = "") -> Calibrated:
         """The network without its weights, which takes `models/model.pt` as it is stored."""

@@ -8,6 +8,7 @@ import pandas as pd
 
 from fas_monai.core.errors import InputError
 from fas_monai.runs.record import RunRecord
+from fas_monai.runs.threshold_basis import ThresholdBasis
 from fas_monai.tables.tasks import Task, decision_column
 
 
@@ -20,12 +21,14 @@ class DecisionRule:
         thresholds: one for each output. A probability at or above it is positive.
         cut_points: for each grade above the lowest, the probability of "this grade or more" that names it.
         fields: how many gradable images clear an eye. See `visits.judge_eyes`.
+        chosen_on: for a model of B-scans, the images that chose the thresholds. See `stacks.decided`.
     """
 
     task: Task
     thresholds: tuple[float, ...]
     cut_points: tuple[float, ...] = ()
     fields: int | None = None
+    chosen_on: ThresholdBasis | None = None
 
     @classmethod
     def of(cls, record: RunRecord) -> Self:
@@ -33,10 +36,12 @@ class DecisionRule:
         task = record.task
         thresholds = record.thresholds or ([] if record.threshold is None else [record.threshold])
         cut_points = record.cut_points or [0.5] * task.ordered_outputs
-        return cls(task, tuple(thresholds), tuple(cut_points), record.layout.fields)
+        return cls(task, tuple(thresholds), tuple(cut_points), record.layout.fields, chosen_on=record.threshold_basis)
 
     def store_in(self, record: RunRecord) -> None:
         record.update(threshold=self.threshold, thresholds=self.thresholds, cut_points=self.cut_points)
+        if basis := self.chosen_on or record.threshold_basis:
+            record.threshold_chosen_on = basis
 
     @property
     def has_referral(self) -> bool:

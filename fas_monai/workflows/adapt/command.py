@@ -1,7 +1,7 @@
 """`fas-monai adapt`: from a model and a site's labelled images to a new run."""
 
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from fas_monai.networks.classifier import ENCODER_KEYS
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.decisions.choosing import RuleChooser
+from fas_monai.runs.decisions.stacks import decided
 from fas_monai.runs.outcome import Outcome, label_of
 from fas_monai.runs.predictions import write_predictions
 from fas_monai.runs.predictor import Result
@@ -39,6 +40,7 @@ from fas_monai.workflows.adapt.fitting import (
 from fas_monai.workflows.adapt.layer import Layer
 from fas_monai.workflows.adapt.options import AdaptOptions
 from fas_monai.workflows.adapt.site import Site
+from fas_monai.workflows.adapt.volumes import basis_of, with_fit
 
 BEFORE_AFTER = "before_after"
 # Fields of the old record that describe its folder, rows and files, and so are not copied.
@@ -75,6 +77,7 @@ class Adaptation:
             chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
         )
         self.before, self.cautions = self.site.score(predictor)
+        self.basis = basis_of(self.before) if trained.scores_stacks else None
         self.layer = Layer(predictor.network, self.before, self.main_output)
         self._fit()
 
@@ -99,7 +102,7 @@ class Adaptation:
         layer.apply(fit)
         logits = layer.with_ordered_grades(logits)
         self.after = [
-            result if result.logits is None else result._replace(logits=new_logits)
+            with_fit(result if result.logits is None else result._replace(logits=new_logits), fit, layer)
             for result, new_logits in zip(self.before, logits, strict=True)
         ]
         self._choose_rule(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names))
@@ -119,6 +122,7 @@ class Adaptation:
         carried = carried_rule(self.trained.rule(), local, self.fit, self.layer.to_old)
         too_rare = [output for output in range(self.task.outputs) if not local.has_enough(output)]
         self.rule, cautions = chooser.choose(probabilities, carried, too_rare)
+        self.rule = replace(self.rule, chosen_on=self.basis)
         for output in sorted({view.output for view in self.task.views}):
             self.cautions += cautions[output]
         self.unpromised_groups = len(cautions[self.main_output])
@@ -177,6 +181,8 @@ class Adaptation:
             notes = [f"The last layer was refitted on {people}, at strength {adaptation.strength:g}."]
         elif self.layer.features.shape[1]:
             notes = [f"Cross-validation on {people}, found no gain from a new last layer, so the old one stays."]
+        elif any(result.stack for result in self.before):
+            notes = [f"Volumes leave the last layer as it is. Their highest B-scan was calibrated on {people}."]
         else:
             notes = [f"The network ends in no one linear layer, so it was only calibrated, on {people}."]
         floor, sensitivity, specificity = map(self.target.get, ("sensitivity_floor", "sensitivity", "specificity"))
@@ -219,7 +225,7 @@ class Adaptation:
             save_tensors({name: weights.pop(name) for name in encoder}, folder.backbone)
         save_tensors(weights, folder.model)
         scored = self.is_fit_row & [result.logits is not None for result in self.before]
-        contents = {self.before[row].content for row in np.flatnonzero(self.is_fit_row)}
+        contents = {content for row in np.flatnonzero(self.is_fit_row) for content in self.before[row].contents}
         self.trained.seen_contents[0].including(contents).write(folder.seen)
         if self.layer.features.shape[1]:
             with replacing(folder.validation_features) as scratch:
@@ -229,9 +235,8 @@ class Adaptation:
         self, results: list[Result], rule: DecisionRule, rows: np.ndarray, path: Path
     ) -> pd.DataFrame:
         indices = np.flatnonzero(rows)
-        write_predictions(
-            self.manifest, rule, indices, [results[i] for i in indices], path, self.trained.record.synthetic
-        )
+        chosen = [decided(results[index], rule) for index in indices]
+        write_predictions(self.manifest, rule, indices, chosen, path, self.trained.record.synthetic)
         return read_table(path, [self.task.views[0].score]).frame
 
     def write(self, folder: RunFolder, name: Path) -> str:
@@ -266,6 +271,7 @@ class Adaptation:
         comparison.save(folder.path / BEFORE_AFTER)
         record.write(folder.record)
         folder.seal(record)
+        notes = [*notes, self.basis.sentence] if self.basis else notes
         parts = [" ".join(notes), f"Before and after, {which}:\n{_before_and_after(comparison.table)}"]
         return "\n\n".join([*parts, *(f"Caution: {caution}" for caution in cautions)])
 

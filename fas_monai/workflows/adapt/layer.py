@@ -13,7 +13,8 @@ from fas_monai.workflows.adapt.fitting import Fit, sources
 class Layer:
     """`logits` are linear in `features`, and NaN for an image without a result.
 
-    `features` has no columns unless the network ends in one linear layer, which a user's network may not.
+    `features` has no columns unless the network ends in one linear layer, which a user's network may not, and no
+    image is a stack of B-scans.
 
     `scaling` has the slope and intercept that give `logits` from the layer's raw output. Every grade takes those of
     `main_output`, so that one correction keeps the grades in order. `to_old` has the slope and intercept that turn
@@ -23,7 +24,9 @@ class Layer:
     def __init__(self, network: Calibrated, results: Sequence[Result], main_output: int) -> None:
         self.network, self.outputs = network.cpu().requires_grad_(False), network.design.outputs
         self.logits, self.features = logits_of(results, self.outputs), np.zeros((len(results), 0))
-        self.head, self.scaling = getattr(network, "head", None), self._calibration
+        # Another layer could make another B-scan a volume's highest, so volumes leave the layer as it is.
+        has_volumes = any(result.stack for result in results)
+        self.head, self.scaling = None if has_volumes else getattr(network, "head", None), self._calibration
         features = {row: result.features for row, result in enumerate(results) if result.features is not None}
         if self.head is not None and features:
             self.features = np.zeros((len(results), self.head.in_features), np.float32)

@@ -61,3 +61,16 @@ def views_of(image: np.ndarray, evidence: np.ndarray) -> dict[str, str]:
         "Its map": _overlay(heat[scan], image[:, scan]),
         "The map over all B-scans": _overlay(heat.max(axis=1), image.mean(axis=2)),
     }
+
+
+def views_of_volume(predictor: Predictor, reading: Reading, output: int) -> dict[str, str]:
+    """For a model of single B-scans: the one that gave the volume its score, and its map."""
+    if reading.image is None or reading.stack is None:
+        return {}
+    pairs = zip(reading.stack.scans, predictor.score_b_scans(reading), strict=True)
+    admitted = [(scan, result.logits) for scan, result in pairs if not scan.verdict.reason]
+    index = int(np.argmax([-np.inf if logits is None else logits[output] for _, logits in admitted]))
+    highest = reading._replace(image=reading.image[index], stack=None)
+    views = views_of(reading.image[index].float().numpy(), evidence_map(predictor, highest, output))
+    captions = f"B-scan {admitted[index][0].number} of {len(reading.stack.scans)}", "Its map"
+    return dict(zip(captions, views.values(), strict=True))

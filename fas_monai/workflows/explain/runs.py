@@ -25,7 +25,7 @@ from fas_monai.tables.attributes import Attribute, columns_of, read_attribute
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.reading import read_table
 from fas_monai.workflows.explain.evidence import Evidence, ManifestRows
-from fas_monai.workflows.explain.maps import evidence_map, views_of
+from fas_monai.workflows.explain.maps import evidence_map, views_of, views_of_volume
 from fas_monai.workflows.explain.options import ExplainOptions
 from fas_monai.workflows.explain.report import REGRADE_COLUMNS, Example, Explanation
 
@@ -144,6 +144,8 @@ class _Run:
     def _views(self, predictor: Predictor, image: ImageFiles) -> dict[str, str]:
         """The pictures of one image and its map, or none if admission now withholds the image."""
         reading = predictor.read(image)
+        if reading.stack:
+            return views_of_volume(predictor, reading, self.output)
         if reading.image is None or reading.examination is None or reading.examination.pixels is None:
             return {}
         evidence = evidence_map(predictor, reading, self.output)

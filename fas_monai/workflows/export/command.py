@@ -38,6 +38,7 @@ _KEPT = (
     "statuses",
     "thresholds",
     "cut_points",
+    "threshold_chosen_on",
     "preprocessing",
     "input_shape",
     "network",

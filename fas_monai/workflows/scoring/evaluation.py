@@ -10,6 +10,7 @@ from fas_monai.core.errors import InputError, listing
 from fas_monai.core.report_files import AUDIT_FILES, REPORT
 from fas_monai.core.written import WrittenFiles
 from fas_monai.images.admission import SEEN
+from fas_monai.runs.decisions.stacks import decided, threshold_cautions
 from fas_monai.runs.predictions import seen_caution, write_predictions
 from fas_monai.runs.predictor import ImageFiles, Result
 from fas_monai.runs.trained import TrainedModel
@@ -58,6 +59,8 @@ class Evaluation:
         add_pigment(self.manifest, pigment.tolist())
         results, cautions = without_seen(self.trained, self.manifest, self.indices, results, keep=wants_seen)
         rule = self.trained.rule(settings.threshold)
+        results = [decided(result, rule) for result in results]
+        cautions += threshold_cautions(results, rule)
         if all(result.verdict.reason for result in results):
             reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
             is_named = self.split in ("train", "val")

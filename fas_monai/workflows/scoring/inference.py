@@ -9,6 +9,8 @@ from fas_monai.core.errors import InputError
 from fas_monai.core.written import WrittenFiles
 from fas_monai.images.admission import Verdict
 from fas_monai.images.discovery import find_images
+from fas_monai.images.stack_discovery import find_scans
+from fas_monai.runs.decisions.stacks import decided, stack_columns, threshold_cautions
 from fas_monai.runs.predictor import ImageFiles, Result, logits_of
 from fas_monai.runs.trained import TrainedModel
 from fas_monai.tables.eye_columns import image_rows
@@ -43,7 +45,10 @@ class Inference:
             self.names, paths = column.tolist(), image_paths(column, settings.dataset_dir or settings.manifest.parent)
             self.images = trained.images([[path] for path in paths], table)
         elif trained.finished and settings.dataset_dir:
-            found = find_images(settings.dataset_dir, trained.kind, trained.admission.b_scans)
+            if trained.scores_stacks:
+                found = find_scans(settings.dataset_dir, trained.kind)
+            else:
+                found = find_images(settings.dataset_dir, trained.kind, trained.admission.b_scans)
             found = [source for source in found if source.name != path]
             self.names = [source.name.relative_to(settings.dataset_dir).as_posix() for source in found]
             self.images = trained.images([source.paths for source in found], None)
@@ -55,9 +60,14 @@ class Inference:
         nameless = Result(Verdict("refused", "the row names no image"))
         results = [scored_image if name else nameless for scored_image, name in zip(results, self.names, strict=True)]
         rule = self.trained.rule(self.settings.threshold)
+        results = [decided(result, rule) for result in results]
         rows = pd.DataFrame({"image": [name.encode(errors="backslashreplace").decode() for name in self.names]})
-        rows = rows.assign(**rule.columns(logits_of(results, rule.task.outputs)))
+        rows = rows.assign(**rule.columns(logits_of(results, rule.task.outputs)), **stack_columns(results))
         rows["status"] = [str(result.verdict) for result in results]
+        if rule.chosen_on:
+            rows["threshold_chosen_on"] = rule.chosen_on.text
+        for caution in threshold_cautions(results, rule):
+            logger.warning(caution)
         with self.written.replacing([self.predictions.name]) as scratch:
             write_csv(marked_synthetic(rows) if self.trained.record.synthetic else rows, scratch[self.predictions.name])
         count = Counter(result.verdict.status for result in results)

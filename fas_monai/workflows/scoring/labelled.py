@@ -128,7 +128,8 @@ def without_seen(
     With `keep`, the user has asked for training images, and gets their results.
     """
     known, caution = trained.seen_contents
-    copies, cautions = np.array([result.content in known for result in results]), [caution] * bool(caution)
+    copies = np.array([any(content in known for content in result.contents) for result in results])
+    cautions = [caution] * bool(caution)
     if copies.any() and keep:
         return results, [f"The model was trained or tuned on {copies.sum():,} of these images, which flatters it."]
     patients, shares_a_folder = _seen_patients(trained, manifest, indices)
