@@ -43,6 +43,7 @@ from fas_monai.training.datasets.features import FrozenFeatures
 from fas_monai.training.epochs import EpochKeeper
 from fas_monai.training.finishing import Finishing, chooser_of
 from fas_monai.training.forward import batch_preparation
+from fas_monai.training.manifest_kind import check_bundle, check_not_mixed
 from fas_monai.training.own_parts import as_module, own_network, rehearse, sample_loss, set_views
 from fas_monai.training.resuming import check_same_data, run_to_continue
 from fas_monai.training.settings import TrainSettings
@@ -137,11 +138,16 @@ class Training:
         settings, manifest = self.settings, self.manifest
         selection = Selection(*(getattr(settings, field.name) for field in fields(Selection)))
         as_stored = stored_orientation(self.earlier, lambda: manifest.paths) if self.earlier else None
+        if settings.manifest and not self.earlier:
+            check_bundle(manifest.paths, settings.image_kind, not self._preparation.standard_step)
         # Its loaders draw random numbers, and how many depends on what is cached.
         with self.folder.locked(), torch.random.fork_rng(devices=[]):
             earlier = as_stored, self._format_3_run, self._has_scene_tests
             cohort = Cohort(manifest, self.images, settings.image_size, selection, settings.num_workers, *earlier)
-        if not (manifest.problems.found and any(measurements.unreadable for measurements in cohort.measurements)):
+        unreadable = [row for row, measurements in enumerate(cohort.measurements) if measurements.unreadable]
+        if not self.earlier:
+            check_not_mixed(manifest, settings.image_kind, unreadable)
+        if not (manifest.problems.found and unreadable):
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
         manifest.problems.raise_any()
         add_pigment(manifest, list(map(settings.kind.pigment, cohort.measurements)))

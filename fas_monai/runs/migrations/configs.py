@@ -156,7 +156,8 @@ def with_todays_keys(name: str, config: Config) -> Config:
         return config
     config, released = with_todays_paths(config), with_todays_paths(released_bundles(4))
     pairs = [(configs[name], shipped_config(bundle, name)) for bundle, configs in released.items() if name in configs]
-    return dict(_merged(with_image_kind(config), *min(pairs, key=lambda pair: len(list(edits(pair[0], config))))))
+    old, new = min(pairs, key=lambda pair: len(list(edits(pair[0], config))))
+    return dict(_merged(with_image_kind(config), with_image_kind(old), new))
 
 
 def upgrade_advice(configs: Mapping[str, Config], folder: Path) -> str:

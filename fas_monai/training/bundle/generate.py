@@ -31,10 +31,11 @@ def _train(name: str, entry: dict[str, Any]) -> dict[str, Any]:
         "backbone": "@backbone",
         "frozen": "@frozen",
         "volume": "@volume",
+        "image_kind": "@image_kind",
     }
     stated = {
         "name": name,
-        "image_kind": entry["image_kind"],
+        "image_kind": entry.get("training_kind", entry["image_kind"]),
         **entry["flags"],
         **{key: f"$@defaults.{key}" for key in entry["defaults"]["always"]},
     }
@@ -44,14 +45,22 @@ def _train(name: str, entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scoring(command: str, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+    flags = entry["flags"] | entry["defaults"]["always"]
     stated = {
         "name": name,
         "image_kind": entry["image_kind"],
-        **{key: entry["flags"][key] for key in ("spatial_dims", "backbone", "batch_size")},
+        **{key: flags[key] for key in ("spatial_dims", "backbone", "batch_size")},
     }
     config = stated | _defaults(SETTINGS[command]) | _source("common.json") | _source("scoring.json")
     config["settings"]["kind"], config["job"]["_target_"] = command, _JOBS[command]
     return config
+
+
+def _gpu(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry["gpu"] | {
+        key: f"${value} if @image_kind == 'bscan' else {entry['gpu'][key]}"
+        for key, value in entry.get("gpu_for_bscans", {}).items()
+    }
 
 
 def _metadata(name: str, entry: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +76,7 @@ def bundle_files(name: str, entry: dict[str, Any], licence: str) -> dict[str, st
     configs = {"train": _train(name, entry), **{command: _scoring(command, name, entry) for command in _JOBS}}
     configs |= {
         "multi_gpu_train": _source("multi_gpu_train.json"),
-        "gpu": entry["gpu"],
+        "gpu": _gpu(entry),
         "metadata": _metadata(name, entry),
     }
     sizes = [entry["input"]["num_channels"], *entry["defaults"]["always"]["image_size"]], entry["gpu"]["image_size"]

@@ -1,5 +1,5 @@
 # The shipped bundles. After a change here or to a flag, run: python -m fas_monai.training.bundle.generate
-# `image_kind` names a class of fas_monai/images/kinds.
+# `image_kind` names a class of fas_monai/images/kinds. `training_kind` lets train.json choose it by the manifest.
 # `flags` go to the top of train.json. `defaults` has those that depend on other flags, as `Recipe` reads them.
 
 fundus_resnet_fas: &fundus
@@ -65,20 +65,40 @@ general_resnet_fas:
 oct_resnet_fas: &oct
   network: 3D ResNet18
   image_kind: oct_volume
+  training_kind: >-
+    $fas_monai.training.bundle.oct_kind(manifest=@manifest, dataset_dir=@dataset_dir, image_column=@image_column,
+    encoding=@encoding)
   detects: diabetic retinopathy
   images: OCT volumes
-  start: "It starts from ImageNet weights, inflated to 3D: the hub's, or `--weights FILE`. `--pretrained false` uses none."
-  flags: &oct_flags {spatial_dims: 3, backbone: resnet18, batch_size: 8, learning_rate: 0.0003, views: 1, freeze_early: true}
+  start: |-
+    It starts from ImageNet weights, inflated to 3D: the hub's, or `--weights FILE`. `--pretrained false` uses none.
+    Given a manifest of single B-scans, it trains the 2D network on those instead, at a size of 128 x 256.
+  flags: &oct_flags {backbone: resnet18, views: 1, freeze_early: true}
   defaults:
-    always: {image_size: [32, 64, 64], epochs: 12, pretrained: true, preprocess: retina}
+    always:
+      {image_size: [32, 64, 64], epochs: 12, pretrained: true, preprocess: retina, spatial_dims: 3, batch_size: 8, learning_rate: 0.0003}
+    bscan: {image_size: [128, 256], epochs: 5, preprocess: null, spatial_dims: 2, batch_size: 16, learning_rate: 0.0005}
     slices: {image_size: [168, 224]}
     phantoms: {image_size: [32, 32, 32], epochs: 4, pretrained: null}
     phantoms+slices: {image_size: [32, 32]}
+    phantoms+bscan: {image_size: [48, 64]}
   augment:
-    - {_target_: RandFlipd, keys: image, prob: 0.5, spatial_axis: 0}
-    - {_target_: RandFlipd, keys: image, prob: 0.5, spatial_axis: 2}
-    - {_target_: RandScaleIntensityd, keys: image, prob: 1.0, factors: 0.1}
+    - {_target_: RandFlipd, _disabled_: &in_2d "$@settings.spatial_dims == 2", keys: image, prob: 0.5, spatial_axis: 0}
+    - {_target_: RandFlipd, _disabled_: *in_2d, keys: image, prob: 0.5, spatial_axis: 2}
+    - {_target_: RandScaleIntensityd, _disabled_: *in_2d, keys: image, prob: 1.0, factors: 0.1}
+    # Devices differ in their scale along each axis, in their tone curve and in their speckle.
+    - _target_: RandAffined
+      _disabled_: &in_3d "$@settings.spatial_dims == 3"
+      keys: image
+      prob: 0.9
+      scale_range: [0.3, 0.3]
+      shear_range: [0.15, 0]
+      padding_mode: border
+    - {_target_: RandAdjustContrastd, _disabled_: *in_3d, keys: image, prob: 0.8, gamma: [0.6, 1.5]}
+    - {_target_: RandGaussianNoised, _disabled_: *in_3d, keys: image, prob: 0.5, std: 0.3}
+    - {_target_: RandFlipd, _disabled_: *in_3d, keys: image, prob: 0.5, spatial_axis: 1}
   gpu: {image_size: [128, 200, 200], epochs: 40, batch_size: 4, accumulate: 2, learning_rate: 0.0002, num_workers: 8}
+  gpu_for_bscans: {image_size: [256, 512], epochs: 20, batch_size: 16}
   meaning: B-scans, rows and columns, standardised
   input:
     format: standardised intensity
