@@ -19,6 +19,7 @@ EYES = {
 PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
 DEVICE = Code("121007", "DCM", "Device")
 THRESHOLD = Code("122411", "DCM", "Threshold Value")
+BEST_ILLUSTRATION = Code("121080", "DCM", "Best illustration of finding")
 COMMENT = Code("121106", "DCM", "Comment")
 NO_UNITS = Code("1", "UCUM", "no units")
 UNKNOWN_LATERALITY = Code("272741003", "SCT", "Laterality"), Code("261665006", "SCT", "Unknown")

@@ -11,7 +11,7 @@ from pydicom.valuerep import DA, TM
 
 from fas_monai import __version__
 from fas_monai.deploy import codes
-from fas_monai.deploy.schema import DeployedModel, Report, derived_uid
+from fas_monai.deploy.schema import DeployedModel, Report, VolumeResult, derived_uid
 
 RESEARCH = "Made by research software, which is not a medical device."
 _MAY_BE_EMPTY = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID")
@@ -67,6 +67,16 @@ def group(
     )
     for note in filter(None, notes):
         made[0].ContentSequence.append(hd.sr.TextContentItem(codes.COMMENT, note, "CONTAINS"))
+    return made
+
+
+def with_b_scan(made: Any, volume: VolumeResult | None) -> Any:
+    """The group with a reference to the instance, or the frame of it, that holds the deciding B-scan."""
+    if volume:
+        item = hd.sr.ImageContentItem(
+            codes.BEST_ILLUSTRATION, volume.sop_class, volume.uid, volume.frame, relationship_type="CONTAINS"
+        )
+        made[0].ContentSequence.append(item)
     return made
 
 

@@ -179,3 +179,5 @@ def enter(ledger: Ledger, instance: Instance, exported: ExportedModel, folder: P
         instance.ledger_note = " ".join([*remarks, *(f"This replaces the report {name}." for name in replaced)])
     if instance.thumbnail and uid:
         ledger.add_thumbnail(uid, instance.thumbnail)
+    if instance.volume and uid:
+        ledger.add_volume(uid, instance.volume)

@@ -6,8 +6,10 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pydicom
@@ -17,13 +19,17 @@ from PIL import Image
 from fas_monai.core.errors import InputError
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.origin import Origin, retinal_field, text_of
-from fas_monai.deploy.schema import LONGEST_UID
+from fas_monai.deploy.schema import LONGEST_UID, VolumeResult
+from fas_monai.deploy.volumes import BScanCollector, volume_cells
 from fas_monai.images.admission import Verdict
 from fas_monai.images.dicom import is_dicom, read_frames, read_header
 from fas_monai.images.discovery import group_volumes, walk
 from fas_monai.images.headers import read_eye
 from fas_monai.images.series import natural_order
-from fas_monai.runs.predictor import Reading
+from fas_monai.images.stack_discovery import group_b_scans
+from fas_monai.runs.decisions.stacks import decided
+from fas_monai.runs.predictor import Reading, Result
+from fas_monai.runs.stacks import Stack
 from fas_monai.stats.drift import sketch
 
 BATCH_SIZES = {2: 8, 3: 2}
@@ -54,6 +60,7 @@ class Instance:
         ledger_note: the ledger's remark on a new or corrected image, which may be empty. It is None for a repeat.
         content: a longer digest of the pixels.
         thumbnail: a small JPEG for its visit's PDF.
+        stack: the B-scans of a volume that is scored by its highest. `volume` then names the one that decided.
     """
 
     file: str
@@ -79,6 +86,9 @@ class Instance:
     retinal_field: str = ""
     content: str = ""
     thumbnail: bytes | None = None
+    stack: Stack | None = None
+    b_scans: BScanCollector | None = None
+    volume: VolumeResult | None = None
 
     @property
     def headers(self) -> list[pydicom.Dataset]:
@@ -97,9 +107,13 @@ class Instance:
             return Verdict("refused", self.refusal)
         return Verdict("ungradable", self.ungradable) if self.ungradable else Verdict()
 
+    @property
+    def volume_cells(self) -> dict[str, Any]:
+        return volume_cells(Result(self.verdict, self.logits, stack=self.stack), self.volume)
+
     def refuse(self, reason: str) -> None:
         self.refusal = reason
-        self.image = self.probability = self.decision = self.logits = self.features = None
+        self.image = self.probability = self.decision = self.logits = self.features = self.volume = None
 
     def withhold(self, reason: str) -> None:
         """Refuse the image for a reason other than its pixels. An earlier result for the same pixels stays valid."""
@@ -140,16 +154,16 @@ def _checksum(pixels: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(pixels).data)
 
 
-def _thumbnail(pixels: np.ndarray) -> bytes:
+def _thumbnail(pixels: np.ndarray, side: int = _THUMBNAIL_SIDE) -> bytes:
     """Of a photograph, or of a volume's middle B-scan."""
     picture = pixels if pixels.ndim == 3 else pixels[:, pixels.shape[1] // 2]
-    step = max(picture.shape) // (3 * _THUMBNAIL_SIDE) + 1
+    step = max(picture.shape) // (3 * side) + 1
     picture = np.moveaxis(picture[:, ::step, ::step], 0, -1).clip(0)
     # Grey images seldom fill their 16 bits, and would look black.
     small = Image.fromarray(
         (255 * picture[..., 0] / (picture.max() or 1) if picture.shape[-1] == 1 else 255 * picture).astype(np.uint8)
     )
-    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small.thumbnail((side, side))
     small.save(file := io.BytesIO(), "JPEG", quality=80)
     return file.getvalue()
 
@@ -172,6 +186,7 @@ class Reader:
         volumes = (
             group_volumes(self.paths, model.kind, model.admission.b_scans) if model.kind.spatial_dims == 3 else None
         )
+        volumes = group_b_scans(self.paths, model.kind) if model.scores_stacks else volumes
         self.images = sorted(volumes or zip(self.paths), key=lambda paths: natural_order(paths[0]))
         holders: dict[str, list[Path]] = defaultdict(list)
         for path in self.paths:
@@ -237,17 +252,23 @@ class Reader:
             return instance
         assert instance.header
         with instance.refusing("it cannot be read"):
-            reading = self.model.predictor.read(paths)
+            read: Any = self.model.predictor.read
+            b_scans = BScanCollector(self._name, partial(_thumbnail, side=2 * _THUMBNAIL_SIDE))
+            reading = (replace(read, on_b_scan=b_scans.add) if self.model.scores_stacks else read)(paths)
             assert reading.examination
             verdict, (measurements, pixels, _) = reading.verdict, reading.examination
-            if pixels is not None:
+            if reading.stack:
+                instance.stack, instance.b_scans = reading.stack, b_scans
+                instance.checksum, instance.checksums = b_scans.checksum, b_scans.checksums
+                instance.content, instance.thumbnail = measurements.content, b_scans.middle_thumbnail
+            elif pixels is not None:
                 instance.checksum = whole = _checksum(pixels)
                 instance.checksums = self._checksums(instance.header, paths, whole)
                 instance.content, instance.thumbnail = measurements.content, _thumbnail(pixels)
             if any(part.SOPInstanceUID in self._clashes for part in instance.headers):
                 raise InputError("another image has the same SOP Instance UID, so a report could be taken for either")
-            instance.identity = "" if pixels is None else _identity(instance.header, whole)
-            if verdict.status == "refused" or pixels is None:
+            instance.identity = "" if instance.checksum is None else _identity(instance.header, instance.checksum)
+            if verdict.status == "refused" or instance.checksum is None:
                 raise InputError(verdict.reason)
             instance.ungradable = verdict.reason
             instance.variant = " ungradable" if verdict.reason else " reframed" * measurements.reframed
@@ -258,9 +279,16 @@ class Reader:
 def score(instances: Sequence[Instance], model: ExportedModel) -> None:
     """Give each instance that has an image its probability, and let go of the image."""
     ready = [instance for instance in instances if instance.image is not None]
-    results = model.predictor.score([Reading(instance.verdict, instance.image) for instance in ready], features=True)
+    readings = [Reading(instance.verdict, instance.image, stack=instance.stack) for instance in ready]
+    results = model.predictor.score(readings, features=True)
     for instance, result in zip(ready, results, strict=True):
-        instance.image, instance.logits = None, result.logits
+        result = decided(result, model.rule)
+        instance.image, instance.logits, instance.stack = None, result.logits, result.stack
+        if result.verdict.status == "ungradable":
+            instance.ungradable, instance.variant = result.verdict.reason, " ungradable"
+        if instance.b_scans and (volume := instance.b_scans.result(result, model.rule)):
+            instance.volume, instance.thumbnail = volume, instance.b_scans.thumbnails[volume.number]
+            instance.notes += filter(None, [volume.sentence, volume.caution])
         if result.verdict.status == "refused":
             instance.refuse(result.verdict.reason)
         if result.logits is not None and model.rule.has_referral:

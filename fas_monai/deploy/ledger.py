@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fas_monai.core.errors import InputError
-from fas_monai.deploy.schema import SCHEMA, DeployedModel, Kind, LedgerImage, Report, TableState, Visit
+from fas_monai.deploy.schema import SCHEMA, DeployedModel, Kind, LedgerImage, Report, TableState, Visit, VolumeResult
 from fas_monai.runs.migrations.records import with_image_kind
 from fas_monai.tables.writing import csv_line
 
@@ -110,6 +110,15 @@ class Ledger:
     def thumbnails(self, images: Sequence[LedgerImage]) -> dict[str, bytes]:
         query = "SELECT * FROM thumbnails WHERE scan = ?"
         return dict(row for image in images for row in self._run(query, (image.scan,)))
+
+    def add_volume(self, scan: str, result: VolumeResult) -> None:
+        self._run("INSERT OR REPLACE INTO volumes VALUES (?, ?)", (scan, json.dumps(result._asdict())))
+
+    def volumes(self, scans: Iterable[str]) -> dict[str, VolumeResult]:
+        rows = (
+            row for scan in dict.fromkeys(scans) for row in self._run("SELECT * FROM volumes WHERE scan = ?", (scan,))
+        )
+        return {scan: VolumeResult(**json.loads(text)) for scan, text in rows}
 
     def visits(self) -> list[Visit]:
         return self._select(Visit, "visits", "1")

@@ -37,7 +37,11 @@ class ExportedModel:
         self.name, self.version = stored.name, f"{stored.version}+{stored.weights_sha256[:12]}"
         self.outcome, self.kind = trained.outcome, trained.kind
         self.admission, self.synthetic = trained.admission, bool(trained.record.synthetic)
-        self.reference = trained.record.reference
+        self.reference, self.scores_stacks = trained.record.reference, trained.scores_stacks
+
+    @property
+    def takes_volumes(self) -> bool:
+        return self.scores_stacks or self.kind.spatial_dims == 3
 
     @property
     def task(self) -> Task:
@@ -47,6 +51,7 @@ class ExportedModel:
     def description(self) -> DeployedModel:
         """What the ledger stores about the model."""
         rule, outcome = self.rule, self.outcome
+        basis = f" {rule.chosen_on.sentence}" if rule.chosen_on else ""
         return DeployedModel(
             name=self.name,
             version=self.version,
@@ -63,7 +68,8 @@ class ExportedModel:
             joins_findings=bool(self.task.refer),
             title=outcome.title,
             label_rule=outcome.rule,
-            sentence=f"{outcome.sentence} {rule.sentence}" if self.task.is_compound else outcome.sentence,
+            sentence=(f"{outcome.sentence} {rule.sentence}" if self.task.is_compound else outcome.sentence) + basis,
+            threshold_chosen_on=rule.chosen_on.text if rule.chosen_on else "",
         )
 
     def probability(self, logits: np.ndarray) -> float:

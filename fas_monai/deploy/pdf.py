@@ -133,16 +133,18 @@ def _eye(page: _Page, eye: Eye, answer: VisitAnswer, thumbnails: Mapping[str, by
     scans = scans_of([image for image in answer.images if image.eye == eye.side])
     scans.sort(key=lambda scan: (scan.decision or 0, scan in eye.images, scan.probability or 0), reverse=True)
     top = page.y + 1
+    side = 2 * _PICTURE + 2 if len(scans) == 1 and scans[0].scan in answer.volumes else _PICTURE
     for index, scan in enumerate(scans[:_MOST_PICTURES]):
         x, y = left + 1 + index % 2 * (_PICTURE + 2), top + index // 2 * (_PICTURE + 6)
-        page.rect(x, y, _PICTURE, _PICTURE)
+        page.rect(x, y, side, side)
         if jpeg := thumbnails.get(scan.scan):
-            page.image(io.BytesIO(jpeg), x, y, _PICTURE, _PICTURE, keep_aspect_ratio=True)
+            page.image(io.BytesIO(jpeg), x, y, side, side, keep_aspect_ratio=True)
         else:
             page.set_xy(x + 8, y + _PICTURE / 2 - 2)
             page.paragraph("No picture is kept.", 8, 1, width=_PICTURE)
-        page.set_xy(x - 1, y + _PICTURE + 0.5)
-        page.paragraph(_caption(scan, eye), 8, 1, width=_PICTURE + 2)
+        page.set_xy(x - 1, y + side + 0.5)
+        b_scan = f", {volume.name}" if (volume := answer.volumes.get(scan.scan)) else ""
+        page.paragraph(_caption(scan, eye) + b_scan, 8, 1, width=side + 2)
     if len(scans) > _MOST_PICTURES:
         page.set_x(left)
         page.paragraph(f"Further images: {len(scans) - _MOST_PICTURES}.", 8, 1, width=_COLUMN)

@@ -8,8 +8,9 @@ import numpy as np
 
 from fas_monai.core.eye_words import SIDES
 from fas_monai.deploy.ledger import Ledger
-from fas_monai.deploy.schema import DeployedModel, LedgerImage, Visit
+from fas_monai.deploy.schema import DeployedModel, LedgerImage, Visit, VolumeResult
 from fas_monai.runs.decisions.visits import answer_of, judge
+from fas_monai.runs.threshold_basis import TOO_FEW_B_SCANS
 
 WITHDRAWN = "withdrawn"
 _COMPARED = {"PatientName": "name", "PatientBirthDate": "birth date", "StudyDate": "study date"}
@@ -34,7 +35,8 @@ class Eye(NamedTuple):
 class VisitAnswer(NamedTuple):
     """`others` has an entry for each gradable scan that stands for no eye. `advice` says what a retake needs.
 
-    `date` and `header` are those of the last image to come or to be corrected.
+    `date` and `header` are those of the last image to come or to be corrected. `volumes` has, by its `scan`, each one
+    that was scored by its B-scans.
     """
 
     referral: str
@@ -47,6 +49,13 @@ class VisitAnswer(NamedTuple):
     notes: list[str]
     date: str = ""
     header: Mapping[str, str] = {}
+    volumes: Mapping[str, VolumeResult] = {}
+
+    def deciding_volume(self, eye: Eye) -> VolumeResult | None:
+        """The eye's worst image, if that is a volume and the eye has a result."""
+        if eye.decision is None:
+            return None
+        return self.volumes.get(max(eye.images, key=lambda image: (image.decision, image.probability)).scan)
 
 
 def _conflict(image: LedgerImage, duplicates: Sequence[LedgerImage]) -> str:
@@ -76,6 +85,8 @@ def _distinct(scans: Sequence[LedgerImage]) -> tuple[list[LedgerImage], list[Led
     gradable = [scan for scan in scans if scan.decision is not None]
     seen = {scan.field for scan in gradable} - {""}
     failed = [scan for scan in scans if scan.decision is None and scan.field not in seen]
+    if gradable:  # A single B-scan beside a volume was seen, and has hidden nothing.
+        failed = [scan for scan in failed if scan.reason != TOO_FEW_B_SCANS]
     return _worst_of_each(_worst_of_each(gradable, "pixels"), "field"), failed
 
 
@@ -184,11 +195,20 @@ def answer_for(
     return answer._replace(notes=notes, date=date_of(images), header=header)
 
 
+def _with_volumes(answer: VisitAnswer, ledger: Ledger) -> VisitAnswer:
+    answer = answer._replace(volumes=ledger.volumes(image.scan for image in answer.images))
+    deciding = [(eye.side, answer.deciding_volume(eye)) for eye in (answer.right, answer.left)]
+    notes = [f"In the {side} eye, {volume.sentence}" for side, volume in deciding if volume]
+    cautions = sorted({volume.caution for volume in answer.volumes.values()} - {""})
+    return answer._replace(notes=[*answer.notes, *cautions, *notes])
+
+
 def current_answer(
     ledger: Ledger, visit: Visit, images: Sequence[LedgerImage], models: Mapping[str, DeployedModel]
 ) -> VisitAnswer:
     conflicts = {i.scan: _conflict(i, ledger.images_like(i)) for i in images if i.decision is not None}
-    return answer_for(visit, images, models, {scan: reason for scan, reason in conflicts.items() if reason})
+    answer = answer_for(visit, images, models, {scan: reason for scan, reason in conflicts.items() if reason})
+    return _with_volumes(answer, ledger) if answer.model.threshold_chosen_on else answer
 
 
 def cells_of(visit: Visit, answer: VisitAnswer, notes: Sequence[str]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def image_report(
         groups = [documents.result_group(model, tracking, instance.eye, None, None, images, notes, [codes.UNUSABLE])]
     else:
         groups = [
-            _first_group(uid, instance, exported, images, notes),
+            documents.with_b_scan(_first_group(uid, instance, exported, images, notes), instance.volume),
             *_output_groups(uid, instance, exported, images),
         ]
     number = max(number, 1) if isinstance(number := header.get("InstanceNumber"), int) else 1
@@ -92,7 +92,8 @@ def visit_report(report: Report, number: int, answer: VisitAnswer, predecessors:
         notes = [f"This eye has no result: {eye.reason}."] * bool(eye.reason)
         quality = [codes.UNUSABLE] * (bool(eye.images) and all(image.decision is None for image in eye.images))
         result, tracking = (eye.decision, eye.probability), derived_uid(report.uid, index)
-        groups.append(documents.result_group(model, tracking, eye.side, *result, cite(eye.images), notes, quality))
+        group = documents.result_group(model, tracking, eye.side, *result, cite(eye.images), notes, quality)
+        groups.append(documents.with_b_scan(group, answer.deciding_volume(eye)))
     return documents.structured_report(report, model, number, groups, images, predecessors, answer.header)
 
 

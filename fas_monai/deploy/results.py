@@ -45,6 +45,9 @@ def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
     result |= {"status": status, "note": on_one_line(". ".join(filter(None, [reason, remarks])))}
     result |= {"patient_id": origin.patient, "study_uid": origin.study, "date": origin.date, "device": origin.device}
     result |= {"model": described.label}
+    if described.threshold_chosen_on:
+        result["threshold_chosen_on"] = described.threshold_chosen_on
+        result |= instance.volume_cells
     return [result | {"file": on_one_line(name).strip(), "sop_instance_uid": uid} for name, uid in files.items()]
 
 

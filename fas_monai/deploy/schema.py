@@ -27,6 +27,7 @@ CREATE INDEX images_by_study ON images (study, patient);
 CREATE INDEX images_by_date ON images (patient, date);
 CREATE INDEX images_by_pixels ON images (pixels);
 CREATE TABLE thumbnails (scan TEXT UNIQUE, jpeg BLOB);
+CREATE TABLE volumes (scan TEXT UNIQUE, result TEXT);
 CREATE TABLE visits (
     key TEXT UNIQUE, study TEXT, patient TEXT, known_by TEXT, notes TEXT, number INTEGER, basis TEXT, header TEXT,
     referral TEXT, model TEXT, changed REAL);
@@ -58,6 +59,7 @@ class DeployedModel(NamedTuple):
     `score` names its first output. `finding` has the disease's `name`, `code` and `scheme`, and `title` says what is
     present or absent, which is the finding itself only if a negative result `rules_out_finding`. Where it
     `joins_findings`, as with `--refer`, an image's probability is the highest of theirs, and has no one threshold.
+    Only a model that scores a volume by its highest B-scan has `threshold_chosen_on`.
     """
 
     name: str
@@ -76,6 +78,7 @@ class DeployedModel(NamedTuple):
     label_rule: str = ""
     sentence: str = ""
     image_kind: str | None = None
+    threshold_chosen_on: str = ""
 
     @property
     def key(self) -> str:
@@ -145,6 +148,32 @@ class LedgerImage(NamedTuple):
 
     def has_study_of(self, other: "LedgerImage") -> bool:
         return self.study == other.study and self.has_patient_of(other)
+
+
+class VolumeResult(NamedTuple):
+    """Of a volume's `b_scans`, the one with this `number` decided. It is a `frame` of an instance, or all of it.
+
+    `positive` and `withheld` list numbers of B-scans, and `caution` says if the threshold is too low for so many.
+    """
+
+    b_scans: int
+    number: int
+    file: str
+    uid: str
+    sop_class: str
+    frame: int | None
+    positive: str
+    withheld: str
+    caution: str
+
+    @property
+    def name(self) -> str:
+        return f"B-scan {self.number} of {self.b_scans}"
+
+    @property
+    def sentence(self) -> str:
+        lists = (("Positive B-scans", self.positive), ("Without a result", self.withheld))
+        return " ".join([f"{self.name} decided.", *(f"{title}: {numbers}." for title, numbers in lists if numbers)])
 
 
 class Visit(NamedTuple):

@@ -76,8 +76,8 @@ class Worker:
         logger.info("Images: %s. Waiting: %d.", _counts(Counter(row["status"] for row in rows)), len(self.inbox))
 
     def _score_next(self) -> bool:
-        dims = self.deployment.model.kind.spatial_dims
-        arrivals = self.inbox.oldest(BATCH_SIZES[dims]) if dims == 2 else self.inbox.quiet_patient(self.wait)
+        takes_volumes = self.deployment.model.takes_volumes
+        arrivals = self.inbox.quiet_patient(self.wait) if takes_volumes else self.inbox.oldest(BATCH_SIZES[2])
         if lost := [arrival for arrival in arrivals if not self.inbox.path(arrival).exists()]:
             logger.warning("Files that were taken out of %s before they were scored: %d.", self.inbox.folder, len(lost))
             for arrival in lost:
@@ -89,7 +89,7 @@ class Worker:
     def _answer_visits(self) -> None:
         if time.monotonic() < self._started + self.wait:
             return  # A sender that a stop has cut off gets the same time to go on.
-        quiet = self.wait * (self.deployment.model.kind.spatial_dims == 2)  # Volumes have had their wait in the inbox.
+        quiet = 0 if self.deployment.model.takes_volumes else self.wait  # Volumes have had their wait in the inbox.
         if referrals := Counter(self.deployment.answer_visits(quiet, self.inbox.pending().cannot_affect)):
             logger.info("Visits: %s.", _counts(referrals))
 
