@@ -13,7 +13,7 @@ from fas_monai.runs.decisions import DecisionRule
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.pigment import with_thirds
 from fas_monai.tables.reading import column_key
-from fas_monai.tables.tasks import threshold_column
+from fas_monai.tables.tasks import decision_column, threshold_column
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,24 @@ _OF_A_VIEW = ("score", "label", "positive", "negative")
 
 
 def audit_of_views(
-    manifest: Manifest, predictions: Predictions, rule: DecisionRule, *, in_folds: bool = False, **options: Any
+    manifest: Manifest,
+    predictions: Predictions,
+    rule: DecisionRule,
+    *,
+    in_folds: bool = False,
+    groups: Sequence[str] = (),
+    **options: Any,
 ) -> Audit | ViewsAudit:
-    """The audit of a file that `write_predictions` made. With `in_folds`, it has each row's thresholds in columns."""
+    """The audit of a file that `write_predictions` made. With `in_folds`, it has each row's thresholds in columns.
+
+    `groups` take the place of the manifest's attributes.
+    """
     asked: dict[str, dict[str, Any]] = {
         column_key(view.score): {"threshold": threshold_column(view) if in_folds else rule.thresholds[view.output]}
         for view in rule.task.views
     }
+    if rule.by:
+        asked = {column_key(view.score): {"decision": decision_column(view)} for view in rule.task.views}
     if rule.task.is_compound:
         asked["probability"] = {"decision": "decision"}
     views = [
@@ -43,11 +54,17 @@ def audit_of_views(
         for view in manifest.task.views
     ]
     shared = {key: value for key, value in manifest.audit_options().items() if key not in _OF_A_VIEW}
-    shared["groups"] = with_thirds(shared["groups"], manifest.table)
+    shared["groups"] = with_thirds(groups or shared["groups"], manifest.table)
     agreement = manifest.task.agreement
     audit = audit_views(predictions, views, agreement and ClassColumns(*agreement), **shared, **options)
     basis = [rule.chosen_on.sentence] if rule.chosen_on else []
-    return audit.with_notes([*[rule.sentence] * (rule.task.is_compound and not in_folds), *basis, *manifest.task.notes])
+    states_rule = bool(rule.task.is_compound or rule.by) and not in_folds
+    return audit.with_notes([*[rule.sentence] * states_rule, *basis, *manifest.task.notes])
+
+
+def groups_to_audit(manifest: Manifest, rule: DecisionRule) -> list[str]:
+    """The run's attributes, and that of its thresholds."""
+    return list(dict.fromkeys([*manifest.layout.attribute, *([rule.by.grouping.attribute] if rule.by else [])]))
 
 
 def report(
@@ -59,7 +76,7 @@ def report(
     **options: Any,
 ) -> None:
     """Audit a file of predictions, write the report beside it, and print its verdict."""
-    audit = audit_of_views(manifest, predictions, rule, **options)
+    audit = audit_of_views(manifest, predictions, rule, groups=groups_to_audit(manifest, rule), **options)
     audit = audit.with_notes(notes=[*manifest.notes, *notes], cautions=[*manifest.cautions, *cautions])
     logger.info("The report is %s", audit.save(predictions.parent))
     print(f"\n{audit}")

@@ -16,7 +16,7 @@ from fas_monai.stats.groups import fold
 from fas_monai.tables.columns import read_numbers
 from fas_monai.tables.pigment import with_thirds
 from fas_monai.tables.reading import Table
-from fas_monai.tables.tasks import threshold_column
+from fas_monai.tables.tasks import decision_column, threshold_column
 
 RULE_FLAGS = ("threshold", "decision")
 
@@ -56,6 +56,13 @@ def read_run(source: Any) -> StoredRun | None:
     # The folds of a cross-validation before format 5 have their thresholds alone.
     if task.is_compound and (record.threshold is not None or record.stores_decisions):
         options |= {"threshold": None, "decision": "decision"}
+    if attribute := settings.get("threshold_by"):
+        options |= {"threshold": None, "decision": decision_column(task.views[0])}
+        options["groups"] = list(dict.fromkeys([*layout.attribute, attribute]))
+        cautions.append(
+            f"The run's own decisions use a threshold for each group of {attribute}. "
+            "A threshold that you pass is everyone's, and replaces them."
+        )
     if not task.has_referral:
         cautions.append(f"Of the run's {layout.task}, this is about {layout.levels[0]} alone: see --score and --label.")
     if record.adaptation and record.adaptation.cross_fitted:

@@ -77,14 +77,18 @@ class Probabilitiesd(MapTransform):
     """From calibrated logits to probabilities, which are NaN unless the image's `status` is ok.
 
     The export's TorchScript file has applied the outlier detector, and gives NaN for an image that it refuses.
+    `caution` is logged once.
     """
 
-    def __init__(self, keys: str, softmax: bool = False) -> None:
+    def __init__(self, keys: str, softmax: bool = False, caution: str = "") -> None:
         super().__init__(keys)
-        self.softmax = softmax
+        self.softmax, self.caution = softmax, caution
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         result = dict(data)
+        if self.caution:
+            logger.warning(self.caution)
+            self.caution = ""
         for key in self.keys:
             logits = torch.as_tensor(data[key]).as_subclass(torch.Tensor).cpu().double()
             if data["status"] == "ok" and logits.isnan().all():

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import write_text
+from fas_monai.runs.group_thresholds import GroupThresholds
 from fas_monai.runs.migrations.records import FORMAT_VERSION, migrate
 from fas_monai.runs.threshold_basis import ThresholdBasis
 from fas_monai.tables.manifest import Layout
@@ -89,12 +90,14 @@ class RunRecord(_Validated):
     seen_salt: str = ""
 
     # The results. `threshold` is the main finding's, and `thresholds` has one for each output.
+    # With `group_thresholds`, these are the lowest, which a patient of unknown group gets.
     best_epoch: int | None = None
     val_auc: float | None = None
     calibration: dict[str, float | list[float]] = {}
     threshold: float | None = None
     thresholds: list[float] = []
     cut_points: list[float] = []
+    group_thresholds: GroupThresholds | None = None
     threshold_chosen_on: ThresholdBasis | None = None
     costs: dict[str, int | float] = {}
     notes: list[str] = []

@@ -101,6 +101,8 @@ class TrainedModel:
     def rule(self, threshold: float | None = None, fields: int | None = None) -> DecisionRule:
         """The stored rule, with the main finding's `threshold` and the number of `fields` if they are given."""
         rule = DecisionRule.of(self.record).with_threshold(threshold)
+        if (by := self.record.group_thresholds) and not rule.by:
+            logger.warning("--threshold holds for everyone, in place of the thresholds by %s.", by.grouping.title)
         return replace(rule, fields=fields or rule.fields)
 
     @cached_property

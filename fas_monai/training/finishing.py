@@ -15,6 +15,7 @@ from fas_monai.core.tensors import save_tensors
 from fas_monai.images.admission import SEEN
 from fas_monai.networks import Calibrated
 from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.decisions.by_group import GroupChooser
 from fas_monai.runs.decisions.choosing import RuleChooser
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.outcome import Outcome
@@ -49,6 +50,13 @@ def chooser_of(cohort: Cohort, settings: TrainSettings) -> tuple[RuleChooser, np
     return RuleChooser(manifest.task, manifest.targets[rows], units.take(rows), groups, *aims), rows
 
 
+def group_chooser_of(cohort: Cohort, settings: TrainSettings) -> GroupChooser | None:
+    if not settings.threshold_by:
+        return None
+    chooser, rows = chooser_of(cohort, settings)
+    return GroupChooser.of(chooser, settings.threshold_by, cohort.manifest, rows, cohort.split == "test")
+
+
 @dataclass(frozen=True)
 class Finishing:
     settings: TrainSettings
@@ -65,6 +73,9 @@ class Finishing:
         scores[self.cohort.admitted_rows("val")] = probabilities
         rule, cautions = chooser.choose(scores[rows])
         self.record.cautions += [caution for of_output in cautions.values() for caution in of_output]
+        if by_group := group_chooser_of(self.cohort, self.settings):
+            rule, of_groups = by_group.choose(scores[rows], rule)
+            self.record.cautions += of_groups
         return rule
 
     def _calibrate(self, network: Calibrated, results: Sequence[Result]) -> list[Result]:
@@ -109,6 +120,8 @@ class Finishing:
         title = f"{settings.bundle} ({settings.method}), {data}: test split"
         notes = [outcome.sentence, *cohort.notes(), *record.notes]
         cautions, options = record.cautions + seen_caution(results), {"replicates": settings.replicates}
+        if rule.by:
+            cautions += rule.by.caution(rule.groups_in(cohort.manifest)[cohort.rows("test")])
         report(cohort.manifest, self.folder.predictions, rule, notes, cautions, title=title, **options)
 
     def run(self, network: Calibrated, keeper: EpochKeeper, remarks: tuple[list[str], list[str]]) -> None:
@@ -143,8 +156,8 @@ class Finishing:
         _save_features(tested, folder.features)
         record.costs = self._costs(network, keeper.seconds, scorer.seconds_per_image)
         record.update(best_epoch=keeper.best_epoch, orientation=cohort.as_stored, statuses=cohort.statuses())
-        kept = keeper.best_epoch, record.val_auc, record.threshold
-        logger.info("Kept epoch %d, with validation AUC %.4f. Threshold %.4f.", *kept)
+        decides = rule.sentence if (rule := DecisionRule.of(record)).by else f"Threshold {rule.threshold:.4f}."
+        logger.info("Kept epoch %d, with validation AUC %.4f. %s", keeper.best_epoch, record.val_auc, decides)
         for caution in record.cautions:
             logger.warning(caution)
         if settings.report and can_report:

@@ -68,7 +68,9 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: RunRecord) -> None
     first, parts = folds[0], []
     manifest, task = first.manifest(), first.task
     for number, fold in enumerate(folds, 1):
-        added = {"fold": number} | {threshold_column(view): fold.rule().thresholds[view.output] for view in task.views}
+        rule, added = fold.rule(), dict[str, float](fold=number)
+        if not rule.by:  # Otherwise each row names its own.
+            added |= {threshold_column(view): rule.thresholds[view.output] for view in task.views}
         table = manifest.layout.read(fold.folder.predictions)
         theirs = {name: f"manifest_{name}" for name in filter(None, map(table.find, added))}
         parts.append(table.frame.rename(columns=theirs).assign(**added))
@@ -84,6 +86,7 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: RunRecord) -> None
             "patient. Each model chose its epoch, calibration and decision rule on validation patients of its own.",
             "Evaluation, inference and export take the model of fold 1.",
         ]
+        notes += [f"Fold {n}: {rule.sentence}" for n, fold in enumerate(folds, 1) if (rule := fold.rule()).by]
         cautions = [f"Fold {n}: {text}" for n, fold in enumerate(folds, 1) for text in fold.record.cautions]
         data = "SYNTHETIC phantoms" if record.synthetic else first.outcome.title
         title = f"{settings.bundle} ({settings.method}), {data}: {len(folds)}-fold cross-validation"

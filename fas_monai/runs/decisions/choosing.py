@@ -66,7 +66,7 @@ class RuleChooser:
         scores, labels = units.scores(scores[labelled]), units.labels(labels[labelled])
         return scores[~np.isnan(scores)], labels[~np.isnan(scores)]
 
-    def _floor(self, scores: np.ndarray, labels: np.ndarray) -> Floor:
+    def floor_of(self, scores: np.ndarray, labels: np.ndarray) -> Floor:
         assert self.floor
         units = self.units.take(labelled := ~np.isnan(labels))
         groups = replace(self.groups, codes=units.groups(self.groups.codes[labelled]))
@@ -82,13 +82,13 @@ class RuleChooser:
                 raise InputError(
                     f"By {self.units.unit}, {self.source} lacks a gradable positive or negative case{which}."
                 )
-        if self.floor and (bound := self._floor(scores, task.labels(self.targets)).pooled).threshold is None:
+        if self.floor and (bound := self.floor_of(scores, task.labels(self.targets)).pooled).threshold is None:
             raise InputError(
                 f"--sensitivity_floor {self.floor} needs {bound.needed} positive patients in {self.source}, "
                 f"which has {bound.patients}{bound.why_more}. Enlarge it, or pass --sensitivity."
             )
 
-    def _threshold(self, name: str, scores: np.ndarray, labels: np.ndarray) -> tuple[float, list[str]]:
+    def threshold_of(self, name: str, scores: np.ndarray, labels: np.ndarray) -> tuple[float, list[str]]:
         """The threshold at which one score meets the aim, and any cautions."""
         of_units, classes = self._gradable(scores, labels)
         if len(set(classes)) < 2:
@@ -98,7 +98,7 @@ class RuleChooser:
             ]
         if not self.floor:
             return choose_threshold(of_units, classes, self.specificity, self.sensitivity), []
-        floor = self._floor(scores, labels)
+        floor = self.floor_of(scores, labels)
         too_few = floor.too_few if floor.threshold is not None else {"everyone": floor.pooled}
         cautions = [
             f"The floor on the sensitivity for {name} is not promised for {group}: that needs {bound.needed} positive "
@@ -128,7 +128,7 @@ class RuleChooser:
         )
         return replace(rule, thresholds=tuple(thresholds.tolist()), cut_points=tuple(cut_points.tolist()))
 
-    def _as_a_whole(self, rule: DecisionRule, probabilities: np.ndarray) -> DecisionRule:
+    def as_a_whole(self, rule: DecisionRule, probabilities: np.ndarray) -> DecisionRule:
         """Move the main threshold so that the whole rule meets the aim, with what the other outputs refer."""
         task, main = self.task, self.task.main_view.output
         labels, alone = task.labels(self.targets), rule.threshold
@@ -140,7 +140,7 @@ class RuleChooser:
         thresholds[main] = np.inf
         others = replace(rule, thresholds=tuple(thresholds))
         scores = np.where(others.decide(probabilities) == 1, 1.0, probabilities[:, main])
-        threshold, _ = self._threshold("", scores, labels)
+        threshold, _ = self.threshold_of("", scores, labels)
         # A floor takes no credit for outputs that were tuned on the same cases. Nor may a common finding of --refer
         # use up the aim, and leave the main one undetected.
         if self.floor or (self.sensitivity and task.refer):
@@ -158,10 +158,10 @@ class RuleChooser:
         ):
             keeps = old if output in kept else None
             threshold, cautions[output] = (
-                (keeps.thresholds[output], []) if keeps else self._threshold(name, scores, labels)
+                (keeps.thresholds[output], []) if keeps else self.threshold_of(name, scores, labels)
             )
             thresholds.append(threshold)
             if output < task.ordered_outputs:
                 cut_points.append(keeps.cut_points[output] if keeps else cut_point(scores, labels))
         rule = DecisionRule(task, tuple(thresholds), tuple(cut_points), self.units.fields)
-        return self._as_a_whole(rule, probabilities) if task.is_compound else rule, cautions
+        return self.as_a_whole(rule, probabilities) if task.is_compound else rule, cautions

@@ -36,6 +36,12 @@ def _with_hashes(pattern: Any) -> Any:
     return re.sub(r"(?<!\(\?)::", "#", pattern) if isinstance(pattern, str) else pattern
 
 
+def _crossed(value: Any) -> str | None:
+    """A,B is the cross A+B, as in `--attribute`."""
+    return "+".join(split_option(value)) or None
+
+
+ThresholdBy = Annotated[str | None, BeforeValidator(_crossed)]
 Columns = Annotated[str | None, BeforeValidator(_joined)]
 Plugins = Annotated[list[ResolvedPath], BeforeValidator(split_option)]
 OF_THE_MACHINE: dict[str, Any] = {"affects_model": False, "private": True}

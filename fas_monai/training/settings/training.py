@@ -16,9 +16,10 @@ from fas_monai.networks.classifier import Design
 from fas_monai.networks.names import VOLUME_NETWORKS, resolve
 from fas_monai.runs.finding import Finding, StatedFinding
 from fas_monai.runs.migrations.records import with_image_kind
+from fas_monai.tables.reading import NONE
 from fas_monai.tables.tasks import REFERRING_TASKS, TASKS
 from fas_monai.tables.units import Unit
-from fas_monai.training.settings.common import OF_THE_MACHINE, LabelledSettings, load_plugin_flag
+from fas_monai.training.settings.common import OF_THE_MACHINE, LabelledSettings, ThresholdBy, load_plugin_flag
 
 MAX_INPUT_VOXELS = 512**3
 
@@ -135,6 +136,14 @@ class TrainSettings(LabelledSettings):
         Annotated[float, Field(gt=0, lt=1)] | None,
         About(
             "In place of those: the sensitivity that [every group has](audit.md#operating-points), with 95% confidence."
+        ),
+    ] = None
+    threshold_by: Annotated[
+        ThresholdBy,
+        About(
+            "An attribute of which [each group gets its own thresholds](tasks.md#a-threshold-for-each-group). "
+            "Some laws restrict a decision that uses it.",
+            after_training=True,
         ),
     ] = None
     train_fraction: Annotated[Share, About("Trains on this share of the patients.")] = 1.0
@@ -262,6 +271,10 @@ class TrainSettings(LabelledSettings):
             setattr(self, *TASKS[self.task].default_target)
         if self.refer and self.task not in REFERRING_TASKS:
             raise ValueError(f"--refer is for the tasks {listing(REFERRING_TASKS)}.")
+        if self.threshold_by and self.threshold_by.casefold() == NONE:
+            self.threshold_by = None
+        if self.threshold_by and TASKS[self.task].is_exclusive:
+            raise ValueError(f"--threshold_by is not for --task {self.task}, where the most probable class decides.")
         if (self.fold or 0) > (self.folds or 0):
             raise ValueError("--fold is one of the --folds, from 1 on.")
         self.training_method.check(self.epochs, trains_features=not self.frozen or self.hidden > 0)

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from fas_monai.audit.comparison import compare_predictions
-from fas_monai.audit.run_report import audit_of_views
+from fas_monai.audit.run_report import audit_of_views, groups_to_audit
 from fas_monai.audit.wording import NAMES, count, ends, number
 from fas_monai.core.backends import chosen_device
 from fas_monai.core.errors import InputError, listing
@@ -18,16 +18,19 @@ from fas_monai.core.tensors import save_tensors
 from fas_monai.networks.classifier import ENCODER_KEYS
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.decisions.by_group import GroupChooser
 from fas_monai.runs.decisions.choosing import RuleChooser
 from fas_monai.runs.decisions.stacks import decided
+from fas_monai.runs.group_thresholds import NO_GROUP, Grouping
 from fas_monai.runs.outcome import Outcome, label_of
 from fas_monai.runs.predictions import write_predictions
 from fas_monai.runs.predictor import Result
 from fas_monai.runs.record import AdaptationRecord, RunRecord
 from fas_monai.stats.groups import Groups
 from fas_monai.stats.intervals import FEWEST_PATIENTS
-from fas_monai.tables.reading import Table, read_table
+from fas_monai.tables.reading import NONE, Table, read_table
 from fas_monai.tables.status import EXCLUDING, marked_synthetic
+from fas_monai.tables.tasks import decision_column
 from fas_monai.tables.writing import write_csv
 from fas_monai.workflows.adapt.fitting import (
     Local,
@@ -44,7 +47,7 @@ from fas_monai.workflows.adapt.volumes import basis_of, with_fit
 
 BEFORE_AFTER = "before_after"
 # Fields of the old record that describe its folder, rows and files, and so are not copied.
-_DROPPED = {"format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc"}
+_DROPPED = {"format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc", "group_thresholds"}
 
 
 class Adaptation:
@@ -73,6 +76,7 @@ class Adaptation:
             )
         self.unit, self.units = self.manifest.layout.unit, self.manifest.units()
         check_test_rows(self.units.take(~self.is_fit_row), self.task.labels(self.manifest.targets[~self.is_fit_row]))
+        self.threshold_by = self._threshold_by()
         predictor = trained.predictor(
             chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
         )
@@ -80,6 +84,31 @@ class Adaptation:
         self.basis = basis_of(self.before) if trained.scores_stacks else None
         self.layer = Layer(predictor.network, self.before, self.main_output)
         self._fit()
+
+    def _threshold_by(self) -> str | None:
+        """The flag's attribute, or else the old model's."""
+        if given := self.options.threshold_by:
+            if given.casefold() == NONE:
+                return None
+            layout, table = self.manifest.layout, self.manifest.table
+            Grouping.of(given, table, layout.unknown, layout.known).read(table)  # It refuses before any scoring.
+            return given
+        if (by := self.trained.record.group_thresholds) and not by.grouping.is_in(self.manifest.table):
+            raise InputError(
+                f"The model has a threshold for each group of {by.grouping.attribute}, so the manifest needs "
+                f"{by.grouping.title}. For one threshold, pass --threshold_by {NONE}."
+            )
+        return by.grouping.attribute if by else None
+
+    def _old_rule(self) -> DecisionRule:
+        """Where the site does not record the old model's attribute, every patient's group is unknown."""
+        rule = self.trained.rule()
+        if not rule.by or rule.by.grouping.is_in(self.manifest.table):
+            return rule
+        self.cautions.append(
+            f"The manifest lacks {rule.by.grouping.title}, so before the adaptation everyone has the lowest threshold."
+        )
+        return rule.of_group(NO_GROUP)
 
     def _fit(self) -> None:
         layer, groups = self.layer, self.manifest.groups
@@ -105,9 +134,10 @@ class Adaptation:
             with_fit(result if result.logits is None else result._replace(logits=new_logits), fit, layer)
             for result, new_logits in zip(self.before, logits, strict=True)
         ]
-        self._choose_rule(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names))
+        self._choose_rule(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names), rows)
+        self.old_rule = self._old_rule()
 
-    def _choose_rule(self, probabilities: np.ndarray, groups: Groups) -> None:
+    def _choose_rule(self, probabilities: np.ndarray, groups: Groups, rows: np.ndarray) -> None:
         """With neither flag, the target is that of the old model."""
         local, options, stored = self.local, self.options, self.trained.settings
         self.target = {name: stored.get(name) for name in ("specificity", "sensitivity", "sensitivity_floor")}
@@ -119,13 +149,17 @@ class Adaptation:
             check_floor(local, self.main_output, floor, inherited=self.inherits)
         targets = self.target["specificity"], self.target["sensitivity"], floor
         chooser = RuleChooser(self.task, local.targets, local.units, groups, *targets, source="the local sample")
-        carried = carried_rule(self.trained.rule(), local, self.fit, self.layer.to_old)
+        carried = carried_rule(self.trained.rule().pooled, local, self.fit, self.layer.to_old)
         too_rare = [output for output in range(self.task.outputs) if not local.has_enough(output)]
         self.rule, cautions = chooser.choose(probabilities, carried, too_rare)
         self.rule = replace(self.rule, chosen_on=self.basis)
         for output in sorted({view.output for view in self.task.views}):
             self.cautions += cautions[output]
         self.unpromised_groups = len(cautions[self.main_output])
+        if self.threshold_by:
+            by_group = GroupChooser.of(chooser, self.threshold_by, self.manifest, rows, self.site.is_test)
+            self.rule, of_groups = by_group.choose(probabilities, self.rule, too_rare)
+            self.cautions += of_groups
         threshold = self.layer.network.threshold
         threshold.copy_(torch.tensor(self.rule.thresholds, dtype=torch.float64).view_as(threshold))
 
@@ -133,7 +167,7 @@ class Adaptation:
         trained, options, old = self.trained, self.options, self.trained.record
         layout = asdict(self.manifest.layout) | {"split_column": split_column}
         settings = trained.settings | {name: value for name, value in layout.items() if name in trained.settings}
-        settings |= self.target | {"fold": None}
+        settings |= self.target | {"fold": None, "threshold_by": self.threshold_by}
         settings |= options.model_dump(mode="json", include={"manifest", "dataset_dir", "encoding", "replicates"})
         negative, positive = self.local.patients(self.main_output)
         earlier = old.adaptation
@@ -195,7 +229,10 @@ class Adaptation:
             )
         elif floor:
             aim = f"meets a sensitivity of {floor:g} in new {self.unit}s with 95% confidence"
-        notes.append(f"The threshold, {record.threshold:.4f}, {aim}.")
+        if self.rule.by:
+            notes += [self.rule.sentence, f"A group's own threshold {aim}."]
+        else:
+            notes.append(f"The threshold, {record.threshold:.4f}, {aim}.")
         notes += ["That target is the old model's, since no flag named another."] * self.inherits
         if adaptation.unseparated:
             cautions.append(
@@ -235,7 +272,8 @@ class Adaptation:
         self, results: list[Result], rule: DecisionRule, rows: np.ndarray, path: Path
     ) -> pd.DataFrame:
         indices = np.flatnonzero(rows)
-        chosen = [decided(results[index], rule) for index in indices]
+        groups = rule.groups_in(self.manifest)
+        chosen = [decided(results[index], rule.of_group(groups[index])) for index in indices]
         write_predictions(self.manifest, rule, indices, chosen, path, self.trained.record.synthetic)
         return read_table(path, [self.task.views[0].score]).frame
 
@@ -255,14 +293,21 @@ class Adaptation:
         which = "cross-fitted on the local patients" if self.is_fit_row.all() else "on the local test split"
         after = self._write_predictions(self.after, self.rule, reported, folder.predictions)
         before = self._write_predictions(
-            self.before, self.trained.rule(), reported, folder.path / BEFORE_AFTER / "before.csv"
+            self.before, self.old_rule, reported, folder.path / BEFORE_AFTER / "before.csv"
         )
         title, replicates = f"{Outcome.of(record).title}, adapted: {which}", self.options.replicates
-        audit = audit_of_views(manifest, folder.predictions, self.rule, title=title, replicates=replicates)
+        groups = groups_to_audit(manifest, self.rule)
+        audit = audit_of_views(
+            manifest, folder.predictions, self.rule, groups=groups, title=title, replicates=replicates
+        )
         audit.with_notes([*manifest.notes, *notes], cautions).save(folder.path)
         options = manifest.audit_options() | {"id": manifest.layout.image_column, "replicates": replicates}
-        thresholds = {"threshold": self.trained.rule().threshold, "threshold_b": self.rule.threshold}
-        options |= {"decision": "decision"} if self.task.is_compound else thresholds
+        options["groups"] = groups
+        for rule, suffix in ((self.old_rule, ""), (self.rule, "_b")):
+            if rule.by or self.task.is_compound:
+                options[f"decision{suffix}"] = decision_column(self.task.views[0])
+            else:
+                options[f"threshold{suffix}"] = rule.threshold
         which += f", for {self.task.views[0].name}" * (self.task.outputs > 1)
         labelled = ~np.isnan(self.task.labels(manifest.targets[reported]))
         comparison = compare_predictions(

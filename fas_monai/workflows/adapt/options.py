@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from fas_monai.core.flags import About, Count, Device, ResolvedPath, Seed
 from fas_monai.tables.units import Unit
-from fas_monai.training.settings.common import LabelledSettings
+from fas_monai.training.settings.common import LabelledSettings, ThresholdBy
 
 Share = Annotated[float, Field(gt=0, lt=1)] | None
 
@@ -25,6 +25,10 @@ class AdaptOptions(LabelledSettings):
         Share, About("A floor, such as 0.85, that the threshold is to meet in new patients with 95% confidence.")
     ] = None
     specificity: Annotated[Share, About("What the threshold is to give on these patients, with no promise.")] = None
+    threshold_by: Annotated[
+        ThresholdBy,
+        About("An attribute of which each group gets its own thresholds, or none. By default the model's."),
+    ] = None
     unit: Annotated[
         Unit | None, About("What the threshold and the report count: image, eye or patient. By default the model's.")
     ] = None

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 import fas_monai
 
-_MAIN = '''"""The container's entry point. The packager sets these variables."""
+_MAIN = '''"""The container's entry point. The packager sets the HOLOSCAN variables. FAS_MONAI_GROUP is --group."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,10 @@ from fas_monai.cli import main
 
 models = Path(os.environ["HOLOSCAN_MODEL_PATH"])
 bundle = next(models.rglob("run.json"), models / "run.json").parent
-main(["deploy", str(bundle), "--input", os.environ["HOLOSCAN_INPUT_PATH"], "--out", os.environ["HOLOSCAN_OUTPUT_PATH"]])
+flags = ["--input", os.environ["HOLOSCAN_INPUT_PATH"], "--out", os.environ["HOLOSCAN_OUTPUT_PATH"]]
+if group := os.environ.get("FAS_MONAI_GROUP"):
+    flags += ["--group", group]
+main(["deploy", str(bundle), *flags])
 '''
 
 

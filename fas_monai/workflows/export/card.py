@@ -13,6 +13,8 @@ from fas_monai.audit import wording
 from fas_monai.audit.run_report import audit_of_views
 from fas_monai.core.components import targets
 from fas_monai.runs import TrainedModel
+from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.group_sources import in_deployment
 from fas_monai.runs.migrations.decisions import with_decisions
 from fas_monai.runs.outcome import Outcome
 from fas_monai.runs.record import RunRecord
@@ -23,6 +25,7 @@ from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.reading import read_table
 from fas_monai.tables.splits import SHARES
 from fas_monai.tables.status import read_status
+from fas_monai.workflows.export.configs import WITHOUT_GROUPS
 from fas_monai.workflows.export.disclosure import FEWEST_TO_SHOW, may_show
 
 _HIDDEN = "not shown"
@@ -51,6 +54,26 @@ def _figure(metrics: pd.DataFrame, attribute: str, group: str, metric: str) -> s
         return "undefined"
     interval = wording.ends(row["ci_low"], row["ci_high"])
     return wording.number(row["value"]) + (f" ({interval})" if interval else "")
+
+
+def _by_group(rule: DecisionRule, manifest: Manifest) -> dict[str, Any] | None:
+    """What the card says of `--threshold_by`. It names no group of only a few patients."""
+    if not (by := rule.by):
+        return None
+    names, people = by.names_of(manifest.table), manifest.people()
+    rows = [
+        [name, rule.of_group(name).in_short, "Pooled, for too few cases" if name in by.too_few else ""]
+        for name in by.groups
+        if len(set(people[names == name])) >= FEWEST_TO_SHOW
+    ]
+    return {
+        "title": by.grouping.title,
+        "rows": [*rows, ["Unknown or new", rule.in_short, "The lowest"]],
+        "unnamed": len(by.groups) - len(rows),
+        "pooled": rule.pooled.in_short,
+        "deployment": in_deployment(by),
+        "formats": WITHOUT_GROUPS,
+    }
 
 
 def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[str]) -> str:
@@ -129,6 +152,7 @@ def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[st
         groups=groups,
         task=manifest.task,
         rule=rule,
+        by_group=_by_group(rule, manifest),
         others=others,
         unnamed=unnamed,
         equity={name: [_figure(metrics, name, "", metric) for metric in _OF_ATTRIBUTES] for name in attributes},

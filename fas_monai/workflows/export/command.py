@@ -15,13 +15,14 @@ from fas_monai.core.tensors import save_tensors
 from fas_monai.images.transforms.dictionary import ANY_LENGTH
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.finding import Finding
+from fas_monai.runs.group_sources import in_deployment
 from fas_monai.runs.outcome import Outcome, label_of
 from fas_monai.runs.record import ExportRecord, RunRecord
 from fas_monai.runs.trained import has_standard_preprocessing
 from fas_monai.training.settings import TrainSettings
 from fas_monai.workflows.export.app import write_app
 from fas_monai.workflows.export.card import model_card
-from fas_monai.workflows.export.configs import exported_config, operator_config
+from fas_monai.workflows.export.configs import WITHOUT_GROUPS, exported_config, operator_config
 from fas_monai.workflows.export.formats import write_onnx, write_torchscript
 from fas_monai.workflows.export.options import ExportOptions
 from fas_monai.workflows.export.reference import reference_of
@@ -38,6 +39,7 @@ _KEPT = (
     "statuses",
     "thresholds",
     "cut_points",
+    "group_thresholds",
     "threshold_chosen_on",
     "preprocessing",
     "input_shape",
@@ -100,7 +102,8 @@ def _metadata(template: Path, record: RunRecord) -> dict[str, Any]:
         "numpy_version": version("numpy"),
         "required_packages_version": {package: version(package) for package in packages},
         "task": f"Detection of {Outcome.of(record).title}",
-        "description": f"{record.network_name}, trained on {data} with the method {settings['method']}.",
+        "description": f"{record.network_name}, trained on {data} with the method {settings['method']}."
+        + f" {WITHOUT_GROUPS}" * bool(record.group_thresholds),
         "authors": "Not recorded",
         "copyright": "The weights belong to those who trained them. LICENSE covers the code and the configs.",
         "data_source": data,
@@ -157,4 +160,6 @@ def export_run(run: Path, out: Path, options: ExportOptions) -> None:
     modules = {name.partition(".")[0] for name in targets([record.network, record.preprocessing])}
     if user_modules := sorted(modules - {"fas_monai", "monai", "timm", "torch", "torchvision"}):
         print(f"Wherever the model is used, these modules of yours must be installed: {', '.join(user_modules)}.")
+    if record.group_thresholds:
+        print(WITHOUT_GROUPS, in_deployment(record.group_thresholds))
     print(f"The bundle is {out}. Complete its model card, docs/README.md, where it says 'not recorded'.")

@@ -6,6 +6,12 @@ from typing import Any
 from fas_monai.core.shipped import shipped_config
 from fas_monai.runs import TrainedModel
 
+WITHOUT_GROUPS = (
+    "This model has a threshold for each group, under 'group_thresholds' in run.json. TorchScript, ONNX and MONAI "
+    "Deploy's own operator know no group, and give no decision. The single 'threshold' of the weights and of run.json "
+    "is the lowest, for a patient of unknown group, and refers more patients than the model's rule."
+)
+
 
 def operator_config(trained: TrainedModel) -> dict[str, Any]:
     """The keys that MONAI Deploy's own operator reads. It gives no `bundle_root`, so they refer to no file."""
@@ -17,6 +23,8 @@ def operator_config(trained: TrainedModel) -> dict[str, Any]:
         "keys": "pred",
         "softmax": trained.task.is_exclusive,
     }
+    if trained.record.group_thresholds:
+        probabilities["caution"] = WITHOUT_GROUPS
     return {
         "preprocessing": {
             "_target_": "fas_monai.deploy.stock.ArrayPreprocessing",

@@ -40,6 +40,12 @@ class Evaluation:
         if not len(self.indices):
             raise InputError(f"{manifest.table.source} has no rows in the {self.split} split.")
         check_images(manifest, self.indices)
+        self.rule, self.cautions = trained.rule(settings.threshold), []
+        self.groups = self.rule.groups_in(manifest)[self.indices]
+        if by := self.rule.by:
+            self.cautions = by.caution(self.groups)
+        elif by := trained.record.group_thresholds:
+            self.cautions = [f"--threshold holds for everyone, in place of the thresholds by {by.grouping.title}."]
         logger.info("Scoring %d of %d rows (--split %s).", len(self.indices), len(manifest.rows), self.split)
         images = trained.images([[path] for path in manifest.paths], manifest.table)
         self.images = [images[index] for index in self.indices]
@@ -58,8 +64,8 @@ class Evaluation:
         pigment[self.indices] = [self.trained.kind.pigment(result.measurements) for result in results]
         add_pigment(self.manifest, pigment.tolist())
         results, cautions = without_seen(self.trained, self.manifest, self.indices, results, keep=wants_seen)
-        rule = self.trained.rule(settings.threshold)
-        results = [decided(result, rule) for result in results]
+        rule = self.rule
+        results = [decided(result, rule.of_group(name)) for result, name in zip(results, self.groups, strict=True)]
         cautions += threshold_cautions(results, rule)
         if all(result.verdict.reason for result in results):
             reasons = listing(dict.fromkeys(str(result.verdict) for result in results), most=3)
@@ -80,7 +86,7 @@ class Evaluation:
         title += "all rows" if self.split == "all" else f"{self.split} split"
         title += f" of {settings.manifest.name}" if settings.manifest else ""
         notes = [self.trained.outcome.sentence]
-        cautions += seen_caution(results)
+        cautions += seen_caution(results) + self.cautions
         if lacking := [name for name in rule.task.refer if name not in self.manifest.task.refer]:
             cautions.append(f"The model also refers for {listing(lacking)}, which these labels leave out.")
         report(self.manifest, self.predictions, rule, notes, cautions, replicates=settings.replicates, title=title)

@@ -21,7 +21,7 @@ from fas_monai.stats.strata import stratified_aucs
 from fas_monai.tables.attributes import compact
 from fas_monai.tables.labels import read_classes
 from fas_monai.tables.reading import Table
-from fas_monai.tables.tasks import Task
+from fas_monai.tables.tasks import Task, decision_column
 from fas_monai.workflows.study.data import SIDE
 from fas_monai.workflows.study.grid import Run
 
@@ -172,6 +172,8 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
         threshold = thresholds[view.output] if thresholds and len(runs) == 1 else None
         if threshold is not None and task.is_compound and not name and runs[0].record.stores_decisions:
             threshold, view_flags["decision"] = None, "decision"
+        if threshold is not None and runs[0].settings.threshold_by:
+            threshold, view_flags["decision"] = None, decision_column(view)
         options = Options.model_construct(threshold=threshold, **layout.audit_options() | view_flags)
         try:
             cases = read_cases(table, view.score, options, Problems(table.source))
