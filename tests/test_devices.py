@@ -167,10 +167,10 @@ def test_the_next_epoch_trains_while_the_last_is_saved(tiny, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("bundle", sorted(path.name for path in (ROOT / "bundles").glob("*_fas")))
-def test_the_overlay_for_a_gpu_keeps_the_images_size(bundle, pictures):
+def test_the_overlay_for_a_gpu_keeps_the_images_size(bundle, pictures, volumes):
     parser = ConfigParser()
     parser.read_config([config(bundle, "train"), config(bundle, "gpu")])
-    parser.update({"manifest": str(pictures), "attribute": "group"})
+    parser.update({"manifest": str(volumes if "oct" in bundle else pictures), "attribute": "group"})
     assert parser.get_parsed_content("settings").image_size == ([512, 512] if "fundus" in bundle else [128, 200, 200])
 
 

@@ -141,7 +141,7 @@ def test_a_table_past_the_limit_is_refused_unread(command, tmp_path):
             "'patient' has 60 groups and the limit is 50. If it holds ids",
         ),
         ("fundus_resnet_fas", {"image_size": 4096}, "less than or equal to 2048"),
-        ("oct_resnet_fas", {"image_size": 1024}, "over the limit of 134,217,728 voxels"),
+        ("oct_resnet_fas", {"image_size": 1024, "manifest": None}, "over the limit of 134,217,728 voxels"),
     ],
 )
 def test_a_run_past_a_limit_is_refused_before_it_reads_an_image(bundle, flags, message, tiny, tmp_path):

@@ -92,7 +92,7 @@ def prepare_bscan(scan: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """The retina's band, from -2 for the background to 2 for the brightest layers, as ImageNet's pictures range."""
     found = find_tissue(scan)
     crop = resized(found.pixels[band(found.tissue, len(scan))], size)
-    low, high = np.quantile(crop, [0.2, 0.995])
+    low, high = np.quantile(crop, [0.1, 0.995])  # The margins are background, and a sixth of the crop.
     return (4 * ((crop - low) / max(high - low, 1e-12)).clip(0, 1) - 2).astype(np.float32)
 
 

@@ -63,7 +63,9 @@ class TrainedModel:
         self.design, self.preprocessing = Design(**self.record.design), self.record.preprocessing
         self.spatial_dims: int = self.settings.get("spatial_dims", spatial_dims or 0)
         self._image_kind = self.settings.get("image_kind", image_kind)
-        if spatial_dims not in (None, self.spatial_dims) or image_kind not in (None, self._image_kind):
+        is_of_oct_bundle = (image_kind, self._image_kind) == ("oct_volume", "bscan")
+        is_other = spatial_dims not in (None, self.spatial_dims) or image_kind not in (None, self._image_kind)
+        if is_other and not is_of_oct_bundle:
             raise InputError(f"{self.folder.path} holds a model of {self.settings['bundle']}: use that bundle.")
 
     def require_finished(self) -> None:

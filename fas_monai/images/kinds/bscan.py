@@ -76,7 +76,7 @@ class BScan(ImageKind):
     def preparation_text(self, size: str, preprocess: str) -> str:
         return (
             f"A B-scan is cleared of white wedges and print, cropped to the retina's band and resized to {size}.\n"
-            "Its brightness is stretched between its 20th and 99.5th percentiles."
+            "Its brightness is stretched between its 10th and 99.5th percentiles."
         )
 
     def phantom(self, rng: np.random.Generator, label: int, minority: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -42,6 +42,7 @@ def exported_config(name: str, trained: TrainedModel) -> dict[str, Any]:
     config: dict[str, Any] = shipped_config(trained.kind.template_bundle, name) | {
         "name": trained.record.export.name,
         "image_kind": trained.kind.name,
+        "spatial_dims": trained.spatial_dims,
         "backbone": trained.settings["backbone"],
         "bundle_root": "$fas_monai.training.bundle.bundle_root()",
         "output_dir": "@bundle_root",
