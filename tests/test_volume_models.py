@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 from conftest import run_config, slow
+from dicom_files import ophthalmic, save
 from monai.bundle import ConfigParser, ckpt_export, verify_net_in_out
 from scipy.special import expit
 from torch import nn
@@ -123,7 +124,7 @@ def test_a_volume_is_prepared_alike_at_any_depth_and_brightness_and_with_wedges_
 
 def test_real_macular_volumes_are_admitted_with_severe_oedema_and_wedges(real_data):
     found = {name: examine([real_data / "oct_macula" / name], OCT).measurements for name in ("dme", "amd", "healthy")}
-    for size in ((32, 64, 64), (168, 224)):
+    for size in ((32, 64, 64), (128, 256)):
         for training in ([], ["healthy"], ["amd"], ["dme"], list(found)):
             model = Admission(size, describe([found[name] for name in training]), image_kind=OCT.name)
             assert [str(model.judge(volume)) for volume in found.values()] == ["ok"] * 3
@@ -188,3 +189,37 @@ def test_a_model_of_slices_passes_through_the_other_commands(sliced, uneven, com
         image = read(uneven.parent / name).image[None].float()
         logits = [*(module(image).item() for module in modules), session.run(None, {"image": image.numpy()})[0].item()]
         assert expit(logits) == pytest.approx([probability] * 3, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_model_of_slices_is_adapted_and_deployed(sliced, uneven, volumes, command, tmp_path):
+    pytest.importorskip("holoscan")
+    from fas_monai.deploy import ExportedModel, ScreeningApplication
+
+    rows = pd.read_csv(volumes.with_name("manifest.csv")).query("group == 'majority'")
+    rows = rows[~rows["image"].isin(pd.read_csv(uneven)["image"])].groupby("label").head(25)
+    for index, name in enumerate(rows["image"]):
+        np.save(tmp_path / name, np.load(volumes.parent / name)[8 : 14 + index % 11])
+    rows[["image", "label", "group", "patient"]].to_csv(tmp_path / "site.csv", index=False)
+    command("adapt", sliced, "--manifest", tmp_path / "site.csv", "--out", tmp_path / "new", "--replicates", 20)
+    command("export", tmp_path / "new", "--out", tmp_path / "export")
+    paths = [tmp_path / name for name in sorted(rows["image"])[:4]]
+    for path in paths:
+        save(ophthalmic(np.load(path), volume=True), tmp_path / "in" / f"{path.stem}.dcm")
+    ScreeningApplication(ExportedModel(tmp_path / "export"), tmp_path / "in", tmp_path / "out").run()
+    expected = [expit(result.logits[0]) for result in TrainedModel(tmp_path / "new").predict(paths)]
+    found = pd.read_csv(tmp_path / "out" / "results.csv").sort_values("file")["probability"]
+    assert found.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_frozen_model_of_transformers_takes_slices(tiny, uneven, tmp_path):
+    from transformers import Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    Dinov2Model(config).save_pretrained(tmp_path / "dino")
+    flags = {"manifest": uneven, "volume": "slices", "frozen": True, "backbone": tmp_path / "dino", "pretrained": True}
+    run_config("train", "oct_resnet_fas", output_dir=tmp_path / "run", **tiny | flags | {"image_size": [32, 42]})
+    tested = pd.read_csv(tmp_path / "run" / "predictions.csv")
+    results = TrainedModel(tmp_path / "run").predict([uneven.parent / name for name in tested["image"]])
+    assert [expit(result.logits[0]) for result in results] == pytest.approx(tested["probability"].tolist(), abs=1e-4)

@@ -78,7 +78,7 @@ oct_resnet_fas: &oct
     always:
       {image_size: [32, 64, 64], epochs: 12, pretrained: true, preprocess: retina, spatial_dims: 3, batch_size: 8, learning_rate: 0.0003}
     bscan: {image_size: [128, 256], epochs: 5, preprocess: null, spatial_dims: 2, batch_size: 16, learning_rate: 0.0005}
-    slices: {image_size: [168, 224]}
+    slices: {image_size: [128, 256]}
     phantoms: {image_size: [32, 32, 32], epochs: 4, pretrained: null}
     phantoms+slices: {image_size: [32, 32]}
     phantoms+bscan: {image_size: [48, 64]}
