@@ -143,11 +143,15 @@ class Classifier(Calibrated):
             image = image.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
         return self.backbone(image).flatten(1)
 
+    def head_input(self, encoded: Tensor) -> Tensor:
+        """All that lies between the backbone and the head. An ensemble on a frozen backbone calls it too."""
+        return self.hidden(self.standardise(encoded))
+
     def forward(self, image: Tensor) -> Tensor:
         views = 1 if self.training else self.views
-        features = self.hidden(self.standardise(self.encode(image)))
+        features = self.head_input(self.encode(image))
         # A lesion is smaller than the network's stride, so each rotation of the image sees it a little differently.
         for view in range(1, views):
             turned = image.rot90(view * 4 // views, [2, 3])
-            features = features + self.hidden(self.standardise(self.encode(turned)))
+            features = features + self.head_input(self.encode(turned))
         return self.calibrated(self.head(features / views))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from fas_monai.networks.classifier import Classifier
+from fas_monai.networks.ensemble import Ensemble, members_of
 
 
 class _PackedConv2d(nn.Conv2d):
@@ -43,13 +44,16 @@ def _consecutive(module: nn.Module) -> Iterator[tuple[str, str]]:
 
 def can_optimise(network: nn.Module) -> bool:
     """Whether it is one of our 2D convolutional networks. A transformer's copy would only double its memory."""
+    network = members_of(network)[0]
     if type(network) is not Classifier or not torch.backends.mkldnn.is_available():
         return False
     return any(isinstance(module, nn.BatchNorm2d) for module in network.backbone.modules())
 
 
-def optimised_backbone(network: Classifier) -> nn.Module:
+def optimised_backbone(network: Classifier | Ensemble) -> nn.Module:
     """Batch normalisation is folded into the convolutions before it, and their weights are packed."""
+    if isinstance(network, Ensemble):
+        return nn.ModuleList(map(optimised_backbone, network.members))
     backbone = deepcopy(network.backbone).eval().requires_grad_(False)
     for module in list(backbone.modules()):
         for first, second in list(_consecutive(module)):
@@ -63,8 +67,11 @@ def optimised_backbone(network: Classifier) -> nn.Module:
     return backbone
 
 
-def with_backbone(network: Classifier, backbone: nn.Module) -> Classifier:
+def with_backbone(network: Classifier | Ensemble, backbone: Any) -> Classifier | Ensemble:
     """A network that shares all else with this one, so that a new head or calibration acts on both."""
     twin = copy(network)
-    twin._modules = network._modules | {"backbone": backbone}
+    if isinstance(network, Ensemble):
+        twin._modules = network._modules | {"members": nn.ModuleList(map(with_backbone, network.members, backbone))}
+    else:
+        twin._modules = network._modules | {"backbone": backbone}
     return twin

@@ -24,6 +24,7 @@ from fas_monai.images.transforms import Preparation
 from fas_monai.images.transforms.preparation import check_shape
 from fas_monai.networks import Calibrated, Classifier, OwnClassifier
 from fas_monai.networks.cpu_inference import can_optimise, optimised_backbone, with_backbone
+from fas_monai.networks.ensemble import last_features, members_of
 from fas_monai.networks.outliers import early_features
 from fas_monai.runs.stacks import Stack, StackedScan
 
@@ -91,7 +92,7 @@ class Result(NamedTuple):
 
 
 def unwrapped(network: torch.nn.Module) -> torch.nn.Module:
-    """The network inside a method's wrapper. An early layer's name starts from it."""
+    """The network inside a method's wrapper, or an ensemble's first member. An early layer's name starts from it."""
     return next((part for part in network.modules() if isinstance(part, (Classifier, OwnClassifier))), network)
 
 
@@ -216,7 +217,7 @@ class Predictor:
         else:
             with early_features(inner := unwrapped(network), self.early_layer) as taken:
                 # A wrapper or another inferer may split the batch or change the images, so they get a pass apart.
-                if inner is not network or type(self.inferer) is not SimpleInferer:
+                if inner is not members_of(network)[0] or type(self.inferer) is not SimpleInferer:
                     inner(images)
                 yield taken
 
@@ -225,19 +226,16 @@ class Predictor:
         images = torch.stack(inputs).to(self.device).float()
         codes = [reading.group for reading in readings if reading.group is not None]
         groups = [torch.tensor(codes)] if codes else []
-        taken: list[torch.Tensor] = []
         with torch.no_grad(), full_precision(), ExitStack() as hooks:
             early = hooks.enter_context(self._early(network, readings, images))
-            if features and (head := getattr(network, "head", None)) is not None:
-                hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])))
+            taken = hooks.enter_context(last_features(network)) if features else []
             start = time.perf_counter()
             logits = self.inferer(images, network, *groups).cpu().double().numpy()
             is_outlier = [False] * len(images)
             if self.outliers:
                 is_outlier = (self.outliers(early[0]) > self.outliers.limit).tolist()
         self.seconds, self.scored = self.seconds + time.perf_counter() - start, self.scored + len(images)
-        # A user's network passes its last layer once for each view.
-        kept = list(torch.stack(taken).mean(dim=0).flatten(1).cpu().numpy()) if taken else [None] * len(images)
+        kept = list(taken[0].cpu().numpy()) if taken else [None] * len(images)
         results = []
         for index, row in enumerate(early[0].cpu().numpy() if early else [None] * len(images)):
             if is_outlier[index] or not np.isfinite(logits[index]).all():

@@ -1,11 +1,12 @@
 """The old network's last layer: reading its features and logits, and writing a fit back into it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from fas_monai.networks import Calibrated
+from fas_monai.networks.ensemble import heads_of
 from fas_monai.runs.predictor import Result, logits_of
 from fas_monai.workflows.adapt.fitting import Fit, sources
 
@@ -15,6 +16,7 @@ class Layer:
 
     `features` has no columns unless the network ends in one linear layer, which a user's network may not, and no
     image is a stack of B-scans.
+    An ensemble's members' features stand side by side, so that the mean of their heads is one linear layer.
 
     `scaling` has the slope and intercept that give `logits` from the layer's raw output. Every grade takes those of
     `main_output`, so that one correction keeps the grades in order. `to_old` has the slope and intercept that turn
@@ -26,18 +28,21 @@ class Layer:
         self.logits, self.features = logits_of(results, self.outputs), np.zeros((len(results), 0))
         # Another layer could make another B-scan a volume's highest, so volumes leave the layer as it is.
         has_volumes = any(result.stack for result in results)
-        self.head, self.scaling = None if has_volumes else getattr(network, "head", None), self._calibration
+        self.heads, self.scaling = [] if has_volumes else heads_of(network), self._calibration
         features = {row: result.features for row, result in enumerate(results) if result.features is not None}
-        if self.head is not None and features:
-            self.features = np.zeros((len(results), self.head.in_features), np.float32)
+        if self.heads and features:
+            self.features = np.zeros((len(results), sum(head.in_features for head in self.heads)), np.float32)
             self.features[list(features)] = list(features.values())
-            raw = self.head(torch.from_numpy(self.features)).double().numpy()
+            raw = torch.stack([head(part) for head, part in self._by_head(self.features)]).mean(dim=0).double().numpy()
             raw = raw if raw.shape[1] == self.outputs else raw[:, 1:] - raw[:, :1]
             raw = self.with_ordered_grades(raw)
             self.scaling = self.scaling[:, sources(main_output, network.grades, self.outputs)]
             self.logits = np.where(np.isnan(self.logits), np.nan, raw * self.scaling[0] + self.scaling[1])
         slope = self._calibration[0] / self.scaling[0]
         self.to_old = np.array([slope, self._calibration[1] - slope * self.scaling[1]])
+
+    def _by_head(self, columns: np.ndarray) -> Iterator[tuple[torch.nn.Linear, torch.Tensor]]:
+        return zip(self.heads, torch.from_numpy(columns).float().chunk(len(self.heads), dim=1), strict=True)
 
     @property
     def _calibration(self) -> np.ndarray:
@@ -53,8 +58,9 @@ class Layer:
         slope = np.array([correction.slope for correction in fit.corrections])
         bias = np.array([correction.bias for correction in fit.corrections])
         slope, bias = slope * self.scaling[0], slope * self.scaling[1] + bias
-        if self.head is not None:
+        if self.heads:
             change = np.array([correction.weight for correction in fit.corrections]) / slope[:, None]
-            self.head.weight[-self.outputs :] += torch.from_numpy(change).float()
+            for head, part in self._by_head(change * len(self.heads)):
+                head.weight[-self.outputs :] += part
         new = fit.calibration[0] * [slope, bias] + fit.calibration * [[0], [1]]
         self.network.calibration.copy_(torch.from_numpy(new).view_as(self.network.calibration))

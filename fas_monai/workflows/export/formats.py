@@ -21,6 +21,7 @@ from fas_monai.images.transforms.dictionary import ANY_LENGTH
 from fas_monai.images.transforms.preparation import example_shape
 from fas_monai.networks import Calibrated
 from fas_monai.networks.outliers import OutlierDetector, early_features
+from fas_monai.runs.predictor import unwrapped
 
 TOLERANCE = 1e-4
 
@@ -33,7 +34,7 @@ class _Refusing(torch.nn.Module):
         self.network, self.outliers, self.layer = network, deepcopy(outliers), outliers.layer
 
     def forward(self, image: Tensor) -> Tensor:
-        with early_features(self.network, self.layer) as taken:
+        with early_features(unwrapped(self.network), self.layer) as taken:
             logits = self.network(image)
         return logits.masked_fill((self.outliers(taken[0]) > self.outliers.limit)[:, None], torch.nan)
 
