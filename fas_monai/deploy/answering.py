@@ -22,7 +22,9 @@ _IDENTIFYING = ("PatientID", "IssuerOfPatientID", "StudyInstanceUID")
 
 def _withdrawal(visit: Visit, model: DeployedModel) -> VisitAnswer:
     left, right = (Eye(side, "missing", None, []) for side in ("left", "right"))
-    return VisitAnswer(WITHDRAWN, model, left, right, [], [], [_NO_IMAGE_LEFT], [], header=json.loads(visit.header))
+    return VisitAnswer(
+        WITHDRAWN, model.for_groups([]), left, right, [], [], [_NO_IMAGE_LEFT], [], header=json.loads(visit.header)
+    )
 
 
 def _report_of(visit: Visit, model: DeployedModel, kind: Kind) -> Report:

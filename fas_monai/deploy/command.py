@@ -36,8 +36,9 @@ def start(bundle: Path, out: Path, options: DeployOptions) -> None:
 
 def _run(bundle: Path, out: Path, options: DeployOptions) -> None:
     from fas_monai.deploy import ExportedModel, ScreeningApplication
+    from fas_monai.runs.group_thresholds import GROUP_COLUMN
 
-    model = ExportedModel(bundle, options.threshold, options.device, options.fields)
+    model = ExportedModel(bundle, options.threshold, options.device, options.fields, options.group)
     application = ScreeningApplication(model, options.input, out)
     application.run()
     rows = application.writer.rows
@@ -45,9 +46,13 @@ def _run(bundle: Path, out: Path, options: DeployOptions) -> None:
         raise InputError(f"It stopped after {len(rows):,} files. The same command goes on, and repeats no report.")
     count = Counter(row["status"] for row in rows)
     print(f"Scored {count['ok']:,} files, found {count['ungradable']:,} ungradable, and refused {count['refused']:,}.")
+    if by := model.rule.by:
+        groups = Counter(row[GROUP_COLUMN] for row in rows if row["status"] == "ok")
+        each = ", ".join(f"{amount:,} {name}" for name, amount in sorted(groups.items()))
+        print(f"Scored files by {by.grouping.title}: {each or 'none'}. An unknown group gets the lowest threshold.")
     deployment, referrals = application.writer.deployment, application.writer.referrals
     if previous := deployment.previous:
-        print(f"The folder's earlier results are by {previous.label}, at the threshold {previous.threshold:.4g}.")
+        print(f"The folder's earlier results are by {previous.label}, at the threshold {previous.shown_threshold}.")
     names = "refer", "no referral", "retake", *["withdrawn"] * ("withdrawn" in referrals)
     counts = ", ".join(f"{referrals[name]:,} {name}" for name in names)
     if (task := application.model.task).has_referral:

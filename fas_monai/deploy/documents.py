@@ -121,7 +121,6 @@ def result_group(
 ) -> Any:
     """The decision for one image or one eye. Without one it is indeterminate."""
     question = codes.question(model)
-    threshold = None if model.joins_findings else model.threshold
     return eye_group(
         model,
         tracking,
@@ -132,7 +131,7 @@ def result_group(
         [(question, codes.DECISIONS[decision]), *answers],
         # A viewer shows this as "Finding: ...", which would read as a diagnosis unless that finding is what refers.
         finding_type=codes.finding(model) if decision and not model.joins_findings else None,
-        measurements=None if probability is None else measured(probability, threshold),
+        measurements=None if probability is None else measured(probability, model.stated_threshold),
     )
 
 

@@ -38,7 +38,7 @@ def _images(instance: Instance, exported: ExportedModel) -> dict[str, LedgerImag
             report="",
             features=instance.features,
             pixels=instance.checksums.get(uid),
-            basis=model.uid(instance.identity + instance.variant) if instance.identity else "",
+            basis=model.uid(instance.identity + instance.variant + instance.group) if instance.identity else "",
             header=json.dumps(visit_header(instance.header)),
             model=model.key,
             decision=instance.decision,
@@ -158,6 +158,8 @@ def enter(ledger: Ledger, instance: Instance, exported: ExportedModel, folder: P
             instance.withhold(instance.refusal)
             return enter(ledger, instance, exported, folder)
         ledger.add_report(report, content)
+        if exported.rule.by:
+            ledger.add_threshold(uid, instance.group, exported.rule.of_group(instance.group).threshold)
     images = {name: image._replace(report=uid, scan=uid or image.scan) for name, image in images.items()}
     if is_repeat:  # It keeps its position in the ledger, since the last image to change gives a visit its header.
         for old in earlier:

@@ -60,6 +60,7 @@ class Instance:
         ledger_note: the ledger's remark on a new or corrected image, which may be empty. It is None for a repeat.
         content: a longer digest of the pixels.
         thumbnail: a small JPEG for its visit's PDF.
+        group: the one whose thresholds it gets, for a model of `--threshold_by`.
         stack: the B-scans of a volume that is scored by its highest. `volume` then names the one that decided.
     """
 
@@ -89,6 +90,7 @@ class Instance:
     stack: Stack | None = None
     b_scans: BScanCollector | None = None
     volume: VolumeResult | None = None
+    group: str = ""
 
     @property
     def headers(self) -> list[pydicom.Dataset]:
@@ -239,6 +241,7 @@ class Reader:
                 raise InputError(f"it has no {missing[0]}, so no report could refer to it")
             if any(len(text_of(part, "SOPInstanceUID")) > LONGEST_UID for part in headers):
                 raise InputError(f"its SOP Instance UID has over {LONGEST_UID} characters, which no archive takes")
+        instance.group = self.model.group_of(instance.header)
         return instance
 
     def _checksums(self, header: pydicom.Dataset, paths: Sequence[Path], whole: int) -> dict[str, int]:
@@ -282,17 +285,17 @@ def score(instances: Sequence[Instance], model: ExportedModel) -> None:
     readings = [Reading(instance.verdict, instance.image, stack=instance.stack) for instance in ready]
     results = model.predictor.score(readings, features=True)
     for instance, result in zip(ready, results, strict=True):
-        result = decided(result, model.rule)
+        result = decided(result, rule := model.rule.of_group(instance.group))
         instance.image, instance.logits, instance.stack = None, result.logits, result.stack
         if result.verdict.status == "ungradable":
             instance.ungradable, instance.variant = result.verdict.reason, " ungradable"
-        if instance.b_scans and (volume := instance.b_scans.result(result, model.rule)):
+        if instance.b_scans and (volume := instance.b_scans.result(result, rule)):
             instance.volume, instance.thumbnail = volume, instance.b_scans.thumbnails[volume.number]
             instance.notes += filter(None, [volume.sentence, volume.caution])
         if result.verdict.status == "refused":
             instance.refuse(result.verdict.reason)
         if result.logits is not None and model.rule.has_referral:
             instance.probability = model.probability(result.logits)
-            instance.decision = int(model.rule.refers(result.logits[None])[0])
+            instance.decision = int(rule.refers(result.logits[None])[0])
         if result.features is not None:
             instance.features = sketch(result.features).tobytes()

@@ -120,6 +120,18 @@ class Ledger:
         )
         return {scan: VolumeResult(**json.loads(text)) for scan, text in rows}
 
+    def add_threshold(self, report: str, group: str, threshold: float) -> None:
+        """Record whose threshold an image's report used, for a model that has one for each group."""
+        self._run("INSERT OR REPLACE INTO thresholds VALUES (?, ?, ?)", (report, group, threshold))
+
+    def as_used(self, model: DeployedModel, images: Iterable[LedgerImage]) -> DeployedModel:
+        """The model with the thresholds of the groups by which it decided on these images."""
+        if not model.threshold_by:
+            return model
+        key, query = model.key, "SELECT name FROM thresholds WHERE report = ?"
+        reports = {image.report for image in images if image.model == key and image.decision is not None}
+        return model.for_groups(name for report in reports for (name,) in self._run(query, (report,)))
+
     def visits(self) -> list[Visit]:
         return self._select(Visit, "visits", "1")
 

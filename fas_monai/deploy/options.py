@@ -11,6 +11,10 @@ Threshold = Annotated[
     Field(ge=0, le=1),
     About("A probability at or above it is a positive decision. By default it is the model's own."),
 ]
+Group = Annotated[
+    str | None,
+    About("For a model of --threshold_by, the part of the group that no DICOM header gives, as in site=NAME."),
+]
 FieldsPerEye = Annotated[
     int | None, Field(ge=1), About("How many gradable images clear an eye. By default it is the model's number.")
 ]
@@ -21,5 +25,6 @@ class DeployOptions(Flags):
         ResolvedPath, About("The folder of DICOM files, at any depth and with any names. It is never changed.")
     ]
     threshold: Threshold = None
+    group: Group = None
     fields: FieldsPerEye = None
     device: Device = None

@@ -173,7 +173,7 @@ def page_of(answer: VisitAnswer, number: int, thumbnails: Mapping[str, bytes]) -
     page.line(_MARGIN, _FOOTER, _MARGIN + _WIDTH, _FOOTER)
     page.set_xy(_MARGIN, _FOOTER + 2)
     fields = f" An eye is cleared by {model.fields} gradable images." if (model.fields or 0) > 1 else ""
-    threshold = f", at the threshold {model.threshold:.4g}" * (not model.joins_findings)
+    threshold = f", at the threshold {model.threshold:.4g}" * (model.stated_threshold is not None)
     page.paragraph(f"Model: {model.label}{threshold}.{fields} {model.sentence}", 8, 4)
     made = datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")
     replaces = ", and replaces all earlier ones" * (number > 1)

@@ -10,6 +10,7 @@ from fas_monai.core.eye_words import SIDES
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.schema import DeployedModel, LedgerImage, Visit, VolumeResult
 from fas_monai.runs.decisions.visits import answer_of, judge
+from fas_monai.runs.group_thresholds import GROUP_COLUMN
 from fas_monai.runs.threshold_basis import TOO_FEW_B_SCANS
 
 WITHDRAWN = "withdrawn"
@@ -208,6 +209,7 @@ def current_answer(
 ) -> VisitAnswer:
     conflicts = {i.scan: _conflict(i, ledger.images_like(i)) for i in images if i.decision is not None}
     answer = answer_for(visit, images, models, {scan: reason for scan, reason in conflicts.items() if reason})
+    answer = answer._replace(model=ledger.as_used(answer.model, images))
     return _with_volumes(answer, ledger) if answer.model.threshold_chosen_on else answer
 
 
@@ -224,5 +226,6 @@ def cells_of(visit: Visit, answer: VisitAnswer, notes: Sequence[str]) -> dict[st
         "known_by": visit.known_by,
         "visit_key": visit.key,
         "model": answer.model.label,
-        "threshold": answer.model.threshold,
+        "threshold": None if np.isnan(answer.model.threshold) else answer.model.threshold,
+        **({GROUP_COLUMN: answer.model.group} if answer.model.threshold_by else {}),
     }

@@ -19,10 +19,10 @@ def _first_group(
     uid: str, instance: Instance, exported: ExportedModel, images: Sequence[Dataset], notes: Sequence[str]
 ) -> Any:
     """The decision on a referral and the predicted grade or class, where the model has these."""
-    model, tracking, answers = exported.description, derived_uid(uid, "finding"), []
+    model, tracking, answers = exported.description.for_groups([instance.group]), derived_uid(uid, "finding"), []
     notes = documents.remarks(model, after=notes)
     if (agreement := exported.task.agreement) and instance.logits is not None:
-        predicted = exported.rule.columns(instance.logits[None])[agreement.predicted][0]
+        predicted = exported.rule.of_group(instance.group).columns(instance.logits[None])[agreement.predicted][0]
         question = agreement.predicted.replace("_", " ").capitalize()
         answers = [(local_code(question), local_code(f"{'Grade ' * agreement.ordered}{predicted}"))]
     if not model.has_referral:
@@ -35,14 +35,15 @@ def _output_groups(uid: str, instance: Instance, exported: ExportedModel, images
     """One for each output that the first group does not state. It has a decision if `results.csv` has one."""
     if instance.logits is None:
         return
-    task, columns = exported.task, exported.rule.columns(instance.logits[None])
+    rule = exported.rule.of_group(instance.group)
+    task, columns = exported.task, rule.columns(instance.logits[None])
     # With --refer, two views share the main output. The finding's comes later, so its decision is the one kept.
     decisions = {view.output: columns[name][0] for view in task.views if (name := decision_column(view)) in columns}
     for output, probability in enumerate(task.probabilities(instance.logits)):
         if task.has_referral and not task.refer and output == task.main_view.output:
             continue
         question = local_code(task.output_names[output])
-        threshold = exported.rule.thresholds[output] if output in decisions else None
+        threshold = rule.thresholds[output] if output in decisions else None
         answers = [(question, codes.DECISIONS[int(decisions[output])])] if output in decisions else []
         numbers, tracking = documents.measured(probability, threshold), derived_uid(uid, "output", output)
         yield documents.eye_group(

@@ -8,6 +8,7 @@ import pandas as pd
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.origin import on_one_line, received_name, text_of
 from fas_monai.deploy.tables import RESULTS
+from fas_monai.runs.group_thresholds import GROUP_COLUMN, shown
 from fas_monai.tables.tasks import threshold_column
 
 if TYPE_CHECKING:
@@ -26,11 +27,11 @@ _ROUNDING = 1e-4
 def _outputs(instance: "Instance", model: "ExportedModel") -> Row:
     """The model's columns, under the names that inference gives them, and the threshold of each decision."""
     logits = np.full((1, model.task.outputs), np.nan) if instance.logits is None else instance.logits[None]
-    cells, task = pd.DataFrame(model.rule.columns(logits)), model.task
+    rule = model.rule.of_group(instance.group)
+    cells = pd.DataFrame(rule.columns(logits))
     row = {name: None if pd.isna(column[0]) else column.tolist()[0] for name, column in cells.items()}
-    # With --refer, the first view's probability is the highest of several, and no one threshold applies to it.
-    views = [] if task.is_exclusive else task.views[bool(task.refer) :]
-    return row | {threshold_column(view): float(model.rule.thresholds[view.output]) for view in views}
+    row |= {threshold_column(view): float(rule.thresholds[view.output]) for view in rule.views_with_threshold}
+    return row | ({GROUP_COLUMN: shown(instance.group)} if model.rule.by else {})
 
 
 def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
@@ -54,6 +55,7 @@ def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
 def _repeats(row: Row, old: Row) -> bool:
     return (
         all(old[name] == row[name] for name in ("status", "eye", "decision", "model", "threshold"))
+        and old.get(GROUP_COLUMN) == row.get(GROUP_COLUMN)
         and old["study_uid"] in (row["study_uid"], "")  # A row of format 1 may lack it.
         and abs((old["probability"] or 0) - (row["probability"] or 0)) <= _ROUNDING
     )

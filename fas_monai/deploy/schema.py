@@ -1,6 +1,8 @@
 """The ledger's tables, and the types of their rows."""
 
+import math
 import uuid
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from fas_monai.core.files import digest
@@ -28,6 +30,7 @@ CREATE INDEX images_by_date ON images (patient, date);
 CREATE INDEX images_by_pixels ON images (pixels);
 CREATE TABLE thumbnails (scan TEXT UNIQUE, jpeg BLOB);
 CREATE TABLE volumes (scan TEXT UNIQUE, result TEXT);
+CREATE TABLE thresholds (report TEXT UNIQUE, name TEXT, threshold REAL);
 CREATE TABLE visits (
     key TEXT UNIQUE, study TEXT, patient TEXT, known_by TEXT, notes TEXT, number INTEGER, basis TEXT, header TEXT,
     referral TEXT, model TEXT, changed REAL);
@@ -60,6 +63,9 @@ class DeployedModel(NamedTuple):
     present or absent, which is the finding itself only if a negative result `rules_out_finding`. Where it
     `joins_findings`, as with `--refer`, an image's probability is the highest of theirs, and has no one threshold.
     Only a model that scores a volume by its highest B-scan has `threshold_chosen_on`.
+
+    A model whose thresholds are by the attribute `threshold_by` has each group's in `group_thresholds`, and says it
+    in `group_sentences`. `for_groups` gives the model as one result states it.
     """
 
     name: str
@@ -79,10 +85,41 @@ class DeployedModel(NamedTuple):
     sentence: str = ""
     image_kind: str | None = None
     threshold_chosen_on: str = ""
+    threshold_by: str = ""
+    group_thresholds: dict[str, float] | None = None
+    group_sentences: dict[str, str] | None = None
+    group: str = ""
+
+    @property
+    def _identity(self) -> tuple[Any, ...]:
+        return self.name, self.version, self.group_thresholds or float(self.threshold)
 
     @property
     def key(self) -> str:
-        return digest((self.name, self.version, float(self.threshold)))[:16]
+        return digest(self._identity)[:16]
+
+    def for_groups(self, names: Iterable[str]) -> "DeployedModel":
+        """With the threshold and the sentences of these groups. The threshold is NaN unless they have just one."""
+        if not (self.group_thresholds and self.group_sentences):
+            return self
+        names = sorted(set(names))
+        thresholds = {self.group_thresholds[name] for name in names}
+        return self._replace(
+            threshold=thresholds.pop() if len(thresholds) == 1 else math.nan,
+            sentence=" ".join([*(self.group_sentences[name] for name in names), self.sentence]),
+            group="; ".join(name or "unknown" for name in names),
+        )
+
+    @property
+    def stated_threshold(self) -> float | None:
+        """The threshold that an image's probability is compared with, if there is just one."""
+        return None if self.joins_findings or math.isnan(self.threshold) else self.threshold
+
+    @property
+    def shown_threshold(self) -> str:
+        """The threshold as text, or each group's."""
+        each = (f"{value:.4g} for {name or 'unknown'}" for name, value in (self.group_thresholds or {}).items())
+        return ", ".join(each) or f"{self.threshold:.4g}"
 
     @property
     def label(self) -> str:
@@ -94,7 +131,7 @@ class DeployedModel(NamedTuple):
         return [SYNTHETIC] * self.synthetic
 
     def uid(self, *parts: Any) -> str:
-        return derived_uid(self.name, self.version, float(self.threshold), *parts)
+        return derived_uid(*self._identity, *parts)
 
 
 class LedgerImage(NamedTuple):

@@ -41,7 +41,7 @@ from fas_monai.training.datasets.cache import PreparedImages
 from fas_monai.training.datasets.cohort import Cohort, Selection
 from fas_monai.training.datasets.features import FrozenFeatures
 from fas_monai.training.epochs import EpochKeeper
-from fas_monai.training.finishing import Finishing, chooser_of
+from fas_monai.training.finishing import Finishing, chooser_of, group_chooser_of
 from fas_monai.training.forward import batch_preparation
 from fas_monai.training.manifest_kind import check_bundle, check_not_mixed
 from fas_monai.training.own_parts import as_module, own_network, rehearse, sample_loss, set_views
@@ -150,6 +150,7 @@ class Training:
         if not (manifest.problems.found and unreadable):
             self._check_groups(cohort)  # Until the images can be read, the groups' counts say nothing.
         manifest.problems.raise_any()
+        group_chooser_of(cohort, settings)  # It refuses a bad --threshold_by, which must be a column of the user's.
         add_pigment(manifest, list(map(settings.kind.pigment, cohort.measurements)))
         chooser, rows = chooser_of(cohort, settings)
         chooser.check(np.isin(rows, cohort.admitted_rows("val")))

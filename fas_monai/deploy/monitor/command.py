@@ -14,7 +14,7 @@ from fas_monai.core.report_files import REPORT
 from fas_monai.deploy.migration import reading
 from fas_monai.deploy.monitor import drift, plots, wording
 from fas_monai.deploy.monitor.diagnoses import follow_up
-from fas_monai.deploy.monitor.models import changes, compare_by_model, model_table, reference_of
+from fas_monai.deploy.monitor.models import about_groups, changes, compare_by_model, model_table, reference_of
 from fas_monai.deploy.monitor.months import alert_table, month_table
 from fas_monai.deploy.monitor.options import MonitorOptions
 from fas_monai.deploy.monitor.visits import screenings, visit_table
@@ -77,6 +77,7 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
         f"There are {len(visits):,} visits with {visits['images'].sum():,} images.",
         *[f"Visits without a date, which are left out: {len(undated):,}."] * bool(len(undated)),
         *changes(history),
+        *about_groups(screened, model),
         wording.baselines(source, reference["scores"].n if reference else 0, "features" in reference),
         *not_yet_tested,
         *([] if model.has_referral else [f"The model gives no referral. The scores are those of '{model.score}'."]),
@@ -100,7 +101,7 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
         _drawn(months, audits, source, history),
         account=account,
         options=SimpleNamespace(**dict(options), title=f"Monitor of {model.label}"),
-        threshold=model.threshold if model.has_referral else None,
+        threshold=model.shown_threshold if model.has_referral else None,
         models=history,
         months=months,
         followup=followup,

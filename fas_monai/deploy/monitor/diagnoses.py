@@ -92,7 +92,7 @@ def follow_up(visits: pd.DataFrame, models: Mapping[str, DeployedModel], options
     rows["image_status"] = np.where(diagnosed["referral"] == "retake", "ungradable", "ok")
     rows["@decision"] = diagnosed["referral"].map({"refer": "1", "no referral": "0"})
     if "model" not in groups and diagnosed["model"].nunique() > 1:
-        names = {key: f"{model.label} at {model.threshold:.4g}" for key, model in models.items()}
+        names = {key: f"{model.label} at {model.shown_threshold}" for key, model in models.items()}
         rows["model"], groups = diagnosed["model"].map(names), [*groups, "model"]
     if "device" not in groups:
         busiest = diagnosed["devices"].value_counts().index[:MAX_GROUPS]

@@ -1,11 +1,13 @@
 """A folder that has had several models. Scores are compared only among visits that the same weights scored."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
 
 from fas_monai.deploy.monitor.drift import DriftTest, compare
+from fas_monai.deploy.monitor.visits import Screening
 from fas_monai.deploy.schema import DeployedModel
 from fas_monai.stats.drift import Moments
 
@@ -36,11 +38,27 @@ def _first_date(dates: pd.Series, others: pd.Series) -> str:
     return str(days[misplaced.argmin()])
 
 
+def threshold_of(model: DeployedModel) -> float | str | None:
+    """It is text where each group has its own."""
+    if not model.has_referral:
+        return None
+    return model.shown_threshold if model.threshold_by else model.threshold
+
+
+def about_groups(visits: Iterable[Screening], model: DeployedModel) -> list[str]:
+    """How many of the current model's visits got each group's threshold."""
+    if not model.threshold_by:
+        return []
+    groups = Counter(visit.model.group for visit in visits if visit.model.key == model.key and visit.model.group)
+    each = ", ".join(f"{amount:,} {name}" for name, amount in sorted(groups.items())) or "none"
+    return [f"The decision uses {model.threshold_by}. The visits with a result, by their threshold's group: {each}."]
+
+
 def model_table(visits: pd.DataFrame, models: Mapping[str, DeployedModel]) -> pd.DataFrame:
     """The rows of `models.csv`. The last is the current model."""
     rows = []
     for index, (key, model) in enumerate(models.items()):
-        dates, threshold = visits.loc[visits["model"] == key, "date"], model.threshold if model.has_referral else None
+        dates, threshold = visits.loc[visits["model"] == key, "date"], threshold_of(model)
         first = _first_date(dates, visits.loc[visits["model"].isin(list(models)[:index]), "date"])
         rows.append((model.label, threshold, first, dates.max(), len(dates), key == list(models)[-1]))
     return pd.DataFrame(rows, columns=MODEL_COLUMNS)
@@ -51,7 +69,11 @@ def changes(table: pd.DataFrame) -> list[str]:
     later = table.sort_values("first_date", kind="stable")[1:]
     sentences = [
         f"From {row.first_date} the model is {row.model}"
-        + (f", at the threshold {row.threshold:.4g}." if pd.notna(row.threshold) else ".")
+        + (
+            f", at the threshold {row.threshold:{'' if isinstance(row.threshold, str) else '.4g'}}."
+            if pd.notna(row.threshold)
+            else "."
+        )
         for row in later.itertuples()
     ]
     meaning = (

@@ -41,7 +41,7 @@ def screenings(ledger: Ledger) -> Iterator[Screening]:
             answer = current_answer(ledger, visit, images, models)
             yield Screening(visit, images, answer.referral, answer.model)
         else:
-            yield Screening(visit, images, visit.referral, models[visit.model])
+            yield Screening(visit, images, visit.referral, ledger.as_used(models[visit.model], images))
 
 
 def _summary(images: Sequence[LedgerImage], model: str) -> dict[str, Any]:

@@ -36,11 +36,11 @@ def serve_folder(bundle: Path, out: Path, options: ServeOptions, stop: threading
     from fas_monai.deploy.serve.listener import listening
     from fas_monai.deploy.serve.worker import Worker
 
-    model = ExportedModel(bundle, options.threshold, options.device, options.fields)
+    model = ExportedModel(bundle, options.threshold, options.device, options.fields, options.group)
     deployment = Deployment(out, model)
     if previous := deployment.previous:
         logger.info(
-            "The folder's earlier results are by %s, at the threshold %.4g.", previous.label, previous.threshold
+            "The folder's earlier results are by %s, at the threshold %s.", previous.label, previous.shown_threshold
         )
     (out / INBOX).mkdir(mode=0o700, exist_ok=True)
     with locked(out / INBOX, f"Another fas-monai serve is writing into {out}."), ThreadPoolExecutor(2) as threads:

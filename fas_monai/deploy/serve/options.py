@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
 from fas_monai.core.flags import About, Device, Flags, ResolvedPath
 from fas_monai.core.text import split_option
-from fas_monai.deploy.options import FieldsPerEye, Threshold
+from fas_monai.deploy.options import FieldsPerEye, Group, Threshold
 
 
 def _title(text: str) -> str:
@@ -73,6 +73,7 @@ class ServeOptions(Flags):
         Archive | None, PlainValidator(_archive), About("The archive that gets the reports, as AE@HOST:PORT.")
     ] = None
     threshold: Threshold = None
+    group: Group = None
     fields: FieldsPerEye = None
     device: Device = None
     wait: Annotated[
