@@ -159,7 +159,7 @@ def export(run: str, *, out: str, **flags: Any) -> None:
 
 @command("fas_monai.deploy.options:DeployOptions")
 def deploy(bundle: str, *, out: str, **flags: Any) -> None:
-    """Score a folder of ophthalmic DICOM with MONAI Deploy.
+    """Score a folder of DICOM with MONAI Deploy.
 
     Args:
         bundle: The folder that export wrote.
@@ -173,7 +173,7 @@ def deploy(bundle: str, *, out: str, **flags: Any) -> None:
 
 @command("fas_monai.deploy.serve.options:ServeOptions")
 def serve(bundle: str, *, out: str, **flags: Any) -> None:
-    """Receive ophthalmic DICOM over the network, score it, and send the reports to an archive.
+    """Receive DICOM over the network, score it, and send the reports to an archive.
 
     Args:
         bundle: The folder that export wrote.

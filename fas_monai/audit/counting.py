@@ -72,8 +72,7 @@ def units_of(cases: Cases) -> Units | None:
     return replace(cases.units, patient=cases.patient)
 
 
-def _about_the_units(cases: Cases, units: Units, has_one_eye: np.ndarray) -> Iterator[str]:
-    yield f"The metrics count {count(units.codes.max() + 1, units.unit)}, from {count(len(units.codes), 'row')}."
+def _about_the_eyes(cases: Cases, units: Units, has_one_eye: np.ndarray) -> Iterator[str]:
     if units.eye_column is None and units.unit == "eye":
         yield "No column of eyes was used, so each row counted as an eye of its own."
     elif units.eye_column is None:
@@ -87,6 +86,12 @@ def _about_the_units(cases: Cases, units: Units, has_one_eye: np.ndarray) -> Ite
             yield f"Only one eye was counted for {count(alone, 'patient')}, who need a retake unless it refers them."
     if differing := int(replace(units, unit="eye").varies(cases.label).sum()):
         yield f"In {count(differing, 'eye')} the images' labels differ, and the eye counted as positive."
+
+
+def _about_the_units(cases: Cases, units: Units, has_one_eye: np.ndarray) -> Iterator[str]:
+    yield f"The metrics count {count(units.codes.max() + 1, units.unit)}, from {count(len(units.codes), 'row')}."
+    if units.has_eyes:
+        yield from _about_the_eyes(cases, units, has_one_eye)
     for attribute in cases.attributes:
         if len(mixed := _mixed(units, attribute.codes)):
             yield f"'{attribute.name}' varies within {count(len(mixed), units.unit)}, whose group counted as unknown."

@@ -79,6 +79,20 @@ def sop_class_of(header: Dataset) -> uid.UID:
     return uid.UID(str(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or ""))
 
 
+def modality_of(header: Dataset) -> str:
+    return str(header.get("Modality") or "OT")
+
+
+def anatomic_region(header: Dataset) -> Code | None:
+    """The part of the body that the image shows, if the header gives it a whole code."""
+    for level in _anatomy(header):
+        for item in level.get("AnatomicRegionSequence") or ():
+            parts = [str(item.get(keyword) or "") for keyword in ("CodeValue", "CodingSchemeDesignator", "CodeMeaning")]
+            if all(parts):
+                return Code(parts[0], parts[1], parts[2])
+    return None
+
+
 def check_shows_retina(header: Dataset) -> None:
     """Raise an `InputError` if the header names the front of the eye or another part of the body."""
     devices = list(header.get("AcquisitionDeviceTypeCodeSequence") or ())

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import write_text
+from fas_monai.images.kinds import has_eyes
 from fas_monai.runs.group_thresholds import GroupThresholds
 from fas_monai.runs.migrations.records import FORMAT_VERSION, migrate
 from fas_monai.runs.threshold_basis import ThresholdBasis
@@ -137,7 +138,7 @@ class RunRecord(_Validated):
 
     @property
     def layout(self) -> Layout:
-        return Layout.of(self.settings)
+        return Layout.of(self.settings, has_eyes(self.settings.get("image_kind")))
 
     @property
     def task(self) -> Task:

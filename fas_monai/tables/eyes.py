@@ -11,6 +11,8 @@ from fas_monai.stats.groups import MISSING
 from fas_monai.tables.cells import folded, report_cells
 from fas_monai.tables.reading import NONE, Table, column_key, may_name_files
 
+# In place of a column of eyes, for a kind of image that shows none.
+NO_EYES = "(no eyes)"
 _COLUMN = re.compile(r"(exam|image|which)?(eye|laterality|side)(side|laterality)?|odos|osod")
 _EYE_WORD = rf"(?<![a-z])({'|'.join(SIDE_OF_WORD)})(?:eye)?\d?(?![a-z])"
 
@@ -85,7 +87,7 @@ def read_sides(
     """
     unknown = np.full(len(table.frame), "")
     if named:
-        if named.casefold() == NONE:
+        if named.casefold() in (NONE, NO_EYES):
             return unknown, None
         return _read_column(column := table.column(named), problems, flag), str(column.name)
     names = list(filter(may_name_eyes, table.frame.columns))

@@ -12,6 +12,7 @@ from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.core.text import split_option
 from fas_monai.tables.attributes import Attribute, columns_of, group_key, read_crossed
 from fas_monai.tables.eye_columns import columns_for_eyes, image_rows
+from fas_monai.tables.eyes import NO_EYES
 from fas_monai.tables.labels import UNGRADABLE, Classes, is_unlabelled
 from fas_monai.tables.paths import image_paths, matching_files, one_of
 from fas_monai.tables.patient_patterns import pattern_column, with_patients
@@ -60,10 +61,18 @@ class Layout:
     refer: Sequence[str] = ()
     fields: int | None = None
     finding: Mapping[str, Any] | None = None
+    has_eyes: bool = True
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Layout":
-        return cls(**{field.name: settings[field.name] for field in fields(cls) if settings.get(field.name)})
+    def of(cls, settings: Mapping[str, Any], has_eyes: bool = True) -> "Layout":
+        """`has_eyes` is that of the kind of image."""
+        given = {field.name: settings[field.name] for field in fields(cls) if settings.get(field.name)}
+        return cls(**given, has_eyes=has_eyes)
+
+    @property
+    def eyes(self) -> str | None:
+        """Where each row's eye is read, as `read_sides` takes it."""
+        return self.eye_column if self.has_eyes else NO_EYES
 
     @property
     def classes(self) -> Classes:
@@ -111,6 +120,10 @@ class Layout:
         A `stored` table is one that a run wrote. It is read as the run was trained, with a caution where a new
         manifest would be refused. A table that `trains` a model must say who its patients are.
         """
+        if not self.has_eyes and (self.unit == "eye" or self.eye_column or columns_for_eyes(table, self.image_column)):
+            raise InputError(
+                "These images show no eye: leave out --unit eye and --eye_column, and name one --image_column."
+            )
         table, layout = (self.as_released(table) if stored else self)._by_image(table, trains)
         if layout.folds and not stored:
             table, layout = _without_split(table, layout.split_column), replace(layout, split_column=NONE)
@@ -119,7 +132,13 @@ class Layout:
             patient: str | None = layout.patient_column or images
         else:
             patient = checked_patients(
-                table, layout.patient_column, "patient_column", layout._used, images, trains=trains
+                table,
+                layout.patient_column,
+                "patient_column",
+                layout._used,
+                images,
+                trains=trains,
+                has_eyes=self.has_eyes,
             )
         if stored and not (patient or self.patient_column) and (sign := sign_of_patients(table, layout._used, images)):
             # A model card shows the cautions, and a file name may hold a patient's id.
@@ -163,7 +182,7 @@ class Layout:
         view = view or self.make_task().views[0]
         classes = {name: list(getattr(view.classes, name)) for name in ("positive", "negative", "ungradable")}
         groups = {"groups": list(self.attribute), "unknown": list(self.unknown), "known": list(self.known)}
-        columns = {"score": view.score, "label": view.label, "patient": self.patient_column, "eye": self.eye_column}
+        columns = {"score": view.score, "label": view.label, "patient": self.patient_column, "eye": self.eyes}
         columns["patient_pattern"] = self.patient_pattern
         return classes | groups | columns | {"unit": self.unit, "fields": self.fields, "split": "all"}
 
@@ -243,7 +262,7 @@ class Manifest:
 
     def units(self) -> Units:
         layout = self.layout
-        columns = layout.patient_ids, layout.eye_column, layout.image_column
+        columns = layout.patient_ids, layout.eyes, layout.image_column
         return read_units(self.table, layout.unit, *columns, "eye_column", layout.fields)
 
     def people(self) -> np.ndarray:

@@ -73,7 +73,9 @@ def _repeats(ids: pd.Series) -> bool:
     return distinct < len(ids) and is_personal
 
 
-def sign_of_patients(table: Table, used: Iterable[str], images: str | None = None) -> tuple[str, str | None] | None:
+def sign_of_patients(
+    table: Table, used: Iterable[str], images: str | None = None, has_eyes: bool = True
+) -> tuple[str, str | None] | None:
     """Evidence that several rows share a patient, and the column of file names if the evidence comes from it.
 
     An audit needs no patient column, but it is refused without one where its intervals are seen to be too narrow.
@@ -81,21 +83,28 @@ def sign_of_patients(table: Table, used: Iterable[str], images: str | None = Non
     for name in _unused(table, used):
         if _IDENTIFIER.fullmatch(name) and _repeats(table.column(name)):
             return f"the values of '{name}' repeat", None
-    for name in table.frame.columns:
+    for name in table.frame.columns if has_eyes else ():
         if (name == images or may_name_files(name)) and (pair := fellow_eyes(table.column(name))):
             return f"{pair[0]} and {pair[1]} look like two eyes of one patient", name
     return None
 
 
 def checked_patients(
-    table: Table, named: str | None, flag: str, used: Collection[str], images: str | None, *, trains: bool = False
+    table: Table,
+    named: str | None,
+    flag: str,
+    used: Collection[str],
+    images: str | None,
+    *,
+    trains: bool = False,
+    has_eyes: bool = True,
 ) -> str | None:
     """As `find_patients`, but refuses to take each row for a patient unasked in training, or against the evidence."""
     patient = find_patients(table, named, flag, used, images)
     if patient or named:
         return patient
     why = ("and a model must never be tested on a patient whom it learned from", images) if trains else None
-    if sign := sign_of_patients(table, used, images):
+    if sign := sign_of_patients(table, used, images, has_eyes):
         why = f"but {sign[0]}", sign[1] or images
     if why:
         raise InputError(

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fas_monai.core.errors import InputError, Problems
 from fas_monai.stats.groups import MISSING, UNKNOWN, fold
-from fas_monai.tables.eyes import read_sides
+from fas_monai.tables.eyes import NO_EYES, read_sides
 from fas_monai.tables.patients import read_patients
 from fas_monai.tables.reading import NONE, Table
 
@@ -41,6 +41,7 @@ class Units:
     side: np.ndarray
     eye_column: str | None = None
     fields: int | None = None
+    has_eyes: bool = True
 
     def take(self, rows: np.ndarray) -> "Units":
         return replace(self, patient=self.patient[rows], side=self.side[rows])
@@ -115,7 +116,7 @@ def read_units(
     """Without a `patient_column`, each row is a patient. `eye` and `images` name the columns of eyes and of files."""
     problems, rows = Problems(table.source), len(table.frame)
     if not patient_column or patient_column.casefold() == NONE:
-        return Units(unit, np.arange(rows), np.full(rows, ""), None, fields)
+        return Units(unit, np.arange(rows), np.full(rows, ""), None, fields, eye != NO_EYES)
     patients = pd.Categorical(read_patients(table.column(patient_column), problems))
     side, column = read_sides(table, NONE if unit == "image" else eye, problems, images, eye_flag)
     problems.raise_any()
@@ -126,4 +127,4 @@ def read_units(
             f"--unit eye needs to know which eye each row shows, and no column or file name of {table.source} says. "
             f"Name the column with --{eye_flag}, or pass --{eye_flag} {NONE} if each row is one eye."
         )
-    return Units(unit, patients.codes.astype(np.intp), side, column, fields)
+    return Units(unit, patients.codes.astype(np.intp), side, column, fields, eye != NO_EYES)

@@ -29,10 +29,9 @@ def _common_values(values: Sequence[bool]) -> list[bool]:
     return [value for value in (False, True) if _is_common(values.count(value), len(values))]
 
 
-def _modalities(images: Sequence[ImageMeasurements]) -> dict[str, list[str]]:
+def common_modalities(images: Sequence[ImageMeasurements]) -> list[str]:
     counts = Counter(image.modality for image in images if image.modality)
-    common = sorted(name for name, count in counts.items() if _is_common(count, counts.total()))
-    return {"modalities": common} if common else {}
+    return sorted(name for name, count in counts.items() if _is_common(count, counts.total()))
 
 
 def describe(images: Sequence[ImageMeasurements], has_detector: bool = False) -> dict[str, Any]:
@@ -58,7 +57,7 @@ def describe(images: Sequence[ImageMeasurements], has_detector: bool = False) ->
         "has_angiograms": _is_common(sum(image.angiogram for image in images), len(images)),
         "colours": np.quantile(shares, [0.005, 0.995], axis=0).round(2).tolist() if shares else None,
         "quartiles": {name: _quartiles(members) for name, members in families.items()},
-        **_modalities(images),
+        **({"modalities": modalities} if (modalities := common_modalities(images)) else {}),
     }
 
 

@@ -1,10 +1,11 @@
 """The one decision on an image, for the test split, evaluation, inference and deployment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from fas_monai.core.errors import listing
 from fas_monai.images.admission.examination import Examination, ImageMeasurements, examine
 from fas_monai.images.decode import AsStored
 from fas_monai.images.kinds import kind_of
@@ -58,6 +59,20 @@ class Admission:
         """Whether the model learned from images that were decoded with `fixed_scale`."""
         return self.appearance.get("fixed_scale", False)
 
+    @property
+    def modalities(self) -> list[str]:
+        """Those of its DICOM training images, for a kind that leaves them to each model. With none it takes any."""
+        return self.appearance.get("modalities", [])
+
+    def with_modalities(self, modalities: Sequence[str]) -> "Admission":
+        return replace(self, appearance=self.appearance | {"modalities": list(modalities)})
+
+    def other_modality(self, modality: str) -> str:
+        """Why the model refuses this modality, if it does. A file that is not DICOM has none."""
+        if not (modality and self.modalities) or modality in self.modalities:
+            return ""
+        return f"wrong modality: it is {modality}, and the model was trained on {listing(self.modalities)}"
+
     def read(self, paths: Sequence[Path]) -> tuple[Verdict, Examination]:
         found = examine(paths, self.kind, self.as_stored)
         return self.judge(found.measurements), found
@@ -65,6 +80,8 @@ class Admission:
     def judge(self, measurements: ImageMeasurements) -> Verdict:
         if measurements.problem:
             return Verdict("refused", measurements.problem)
+        if reason := self.other_modality(measurements.modality):
+            return Verdict("refused", reason)
         if measurements.angiogram and not self.appearance.get("has_angiograms"):
             return Verdict("refused", "it is an angiogram, and the model was not trained on those")
         return next(self.kind.faults(measurements, self), Verdict())

@@ -27,6 +27,11 @@ def kind_named(name: str) -> "ImageKind":
     return KINDS[name]()
 
 
+def has_eyes(name: str | None) -> bool:
+    """Of the kind that a record names, if it names one. The first kinds are known without the image libraries."""
+    return name is None or name in IMPLIED_KINDS.values() or kind_named(name).has_eyes
+
+
 def kind_of(name: str | None, spatial_dims: int) -> "ImageKind":
     """For a component that a stored config may build without naming its kind."""
     return kind_named(name or IMPLIED_KINDS[spatial_dims])

@@ -1,23 +1,23 @@
 """Any 2D image, such as dermoscopy or a radiograph. Nothing is assumed of what it shows."""
 
+import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydicom import Dataset, uid
-from pydicom.sr.coding import Code
 from scipy import ndimage
 
-from fas_monai.core.errors import InputError, listing
 from fas_monai.images.admission import Admission, Examination, ImageMeasurements, Verdict
 from fas_monai.images.admission.appearance import COLOURS
 from fas_monai.images.admission.examination import BLANK, content_digest
 from fas_monai.images.decode import AsStored, decoding, is_dicom_file
 from fas_monai.images.dicom import frame_count, read_header, read_stored
 from fas_monai.images.display import as_displayed
-from fas_monai.images.headers import sop_class_of
+from fas_monai.images.headers import modality_of
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.phantoms import phantom_lesions
 
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
 
 _SAMPLE = 64
 # A detector's raw output has the Modality of the finished picture, and other values.
-_RAW = "For Processing"
+_NOT_TAKEN = re.compile("For Processing|Video")
 
 
 def _storage_classes() -> tuple[uid.UID, ...]:
     classes = {value for value in vars(uid).values() if isinstance(value, uid.UID)}
-    return tuple(sorted(name for name in classes if "Image Storage" in name.name and _RAW not in name.name))
+    return tuple(sorted(name for name in classes if "Image Storage" in name.name and not _NOT_TAKEN.search(name.name)))
 
 
 def _is_one_grey_frame(header: Dataset) -> bool:
@@ -43,19 +43,16 @@ class GeneralImage(ImageKind):
     spatial_dims = 2
     channels = 3
     has_eyes = False
+    is_square = False
     preprocess_options = ("colour",)
-    quality_measure = "contrast"
+    quality_measure = None
     template_bundle = "general_resnet_fas"
     plural = "2D images"
-    anatomy = Code("123037004", "SCT", "Body structure")
-    dicom_name = "images for presentation"
+    anatomy = None
+    dicom_name = "still images for presentation"
     sop_classes = _storage_classes()
     modalities = ()
-
-    def check_header(self, header: Dataset) -> None:
-        """The modality is the model's, so `faults` judges it."""
-        if (sop_class := sop_class_of(header)) and sop_class not in self.sop_classes:
-            raise InputError(f"wrong modality: it is {sop_class.name}, and the model takes {self.dicom_name}")
+    applies_window = True
 
     def decode(
         self, source: str | Path | Sequence[Path], as_stored: AsStored | None = None, fixed_scale: bool = False
@@ -70,7 +67,7 @@ class GeneralImage(ImageKind):
         if not np.ptp(pixels, axis=(1, 2)).any():
             return BLANK
         sample = pixels[(slice(None), *(slice(None, None, -(-length // _SAMPLE)) for length in pixels.shape[1:]))]
-        measures = {"contrast": float(sample.mean(axis=0).std())}
+        measures = {"brightest": float(pixels.max())}
         if np.ptp(sample, axis=0).any():
             means = sample.mean(axis=(1, 2))
             measures |= dict(zip(COLOURS, (means / means.sum()).tolist(), strict=True))
@@ -78,13 +75,16 @@ class GeneralImage(ImageKind):
         return Examination(ImageMeasurements(shape=shape, measures=measures, content=content), pixels)
 
     def with_header(self, image: ImageMeasurements, header: Dataset) -> ImageMeasurements:
-        return replace(image, modality=str(header.get("Modality") or "OT"))
+        return replace(image, modality=modality_of(header))
 
     def faults(self, image: ImageMeasurements, admission: Admission) -> Iterator[Verdict]:
-        """A model that learned from no DICOM file knows no modality, and leaves all to its outlier detector."""
-        if image.modality and (known := admission.appearance.get("modalities")) and image.modality not in known:
-            reason = f"wrong modality: it is {image.modality}, and the model was trained on {listing(known)}"
-            yield Verdict("refused", reason)
+        """There is no hand-set test. All is left to the outlier detector."""
+        return iter(())
+
+    def white_level(self, appearance: dict[str, Any]) -> float:
+        """A 16-bit file often holds 10 or 12 bits, and does not say so. One level serves all of a model's images."""
+        upper = (family.get("brightest", [1])[-1] for family in appearance.get("quartiles", {}).values())
+        return min(2.0 ** math.ceil(math.log2(max(upper, default=1) or 1)), 1.0)
 
     def prepare(self, image: "Tensor", size: Sequence[int], preprocess: str, mask: np.ndarray | None) -> "Tensor":
         from torch.nn import functional as F

@@ -16,6 +16,7 @@ from fas_monai.networks.classifier import Design
 from fas_monai.networks.names import VOLUME_NETWORKS, resolve
 from fas_monai.runs.finding import Finding, StatedFinding
 from fas_monai.runs.migrations.records import with_image_kind
+from fas_monai.tables.manifest import Layout
 from fas_monai.tables.reading import NONE
 from fas_monai.tables.tasks import REFERRING_TASKS, TASKS
 from fas_monai.tables.units import Unit
@@ -102,11 +103,11 @@ class TrainSettings(LabelledSettings):
         About("The network's input: one number, or `ROWS,COLUMNS` for a B-scan or `slices`, or three for a volume."),
     ]
     preprocess: Annotated[
-        Literal["contrast", "colour", "retina"] | None,
+        str | None,
         About(
             "A photograph's local `contrast`, or its own `colour`. A volume is cropped to its `retina`, or keeps its "
             "whole frame with `contrast`.",
-            default="`colour` for a frozen pretrained backbone, `retina` for a volume, else `contrast`",
+            default="`colour` for a frozen pretrained backbone or any 2D image, `retina` for a volume, else `contrast`",
         ),
     ] = None
     views: Annotated[
@@ -197,6 +198,9 @@ class TrainSettings(LabelledSettings):
     def kind(self) -> ImageKind:
         return kind_named(self.image_kind)
 
+    def layout(self) -> Layout:
+        return Layout.of(dict(self), self.kind.has_eyes)
+
     @property
     def training_method(self) -> Method:
         return METHODS[self.method](**self.model_extra or {})
@@ -217,15 +221,14 @@ class TrainSettings(LabelledSettings):
         if self.spatial_dims != kind.spatial_dims:
             raise ValueError(f"This bundle is for {kind.plural}, whose 'spatial_dims' is {kind.spatial_dims}.")
         if self.preprocess not in (None, *kind.preprocess_options):
-            raise ValueError(f"--preprocess {self.preprocess} is not for {kind.plural}.")
+            options = " or ".join(kind.preprocess_options)
+            raise ValueError(f"--preprocess {self.preprocess} is not for {kind.plural}: use {options}.")
         if self.volume and kind.spatial_dims != 3:
             raise ValueError(f"--volume is not for {kind.plural}.")
         if self.volume == "slices" and self.preprocess not in (None, "retina"):
             raise ValueError("--volume slices crops each B-scan to its retina: it needs --preprocess retina.")
         if self.views > 1 and not kind.can_rotate:
             raise ValueError(f"--views is not for {kind.plural}, which cannot be rotated.")
-        if not kind.has_eyes and (self.unit == "eye" or self.eye_column):
-            raise ValueError(f"--unit eye and --eye_column are not for {kind.plural}, which show no eye.")
         return self
 
     @model_validator(mode="after")
@@ -244,7 +247,7 @@ class TrainSettings(LabelledSettings):
             raise ValueError("--views is not for a --frozen backbone.")
         options = ("retina",) if self.volume == "slices" else self.kind.preprocess_options
         keeps_colours = "colour" in options and self.frozen and self.pretrained
-        self.preprocess = self.preprocess or ("colour" if keeps_colours else options[0])  # type: ignore[assignment]
+        self.preprocess = self.preprocess or ("colour" if keeps_colours else options[0])
         return self
 
     @model_validator(mode="after")

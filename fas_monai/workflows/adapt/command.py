@@ -195,7 +195,7 @@ class Adaptation:
             groups=self.manifest.groups.names,
             # The local label is taken to mean what the old one did, however it is written.
             label=(old.label or label_of(trained.manifest())).model_copy(update={"graded": trained.outcome.is_graded}),
-            appearance=trained.admission.appearance,
+            appearance=self.site.admission.appearance,
             orientation=trained.admission.as_stored,
             calibration=dict(zip(("slope", "intercept"), self.layer.network.calibration.tolist(), strict=True)),
             statuses={

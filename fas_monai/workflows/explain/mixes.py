@@ -63,7 +63,9 @@ def image_quality(evidence: Evidence, question: Question) -> CauseTest:
     """Quality fits only if the worse group has the poorer images, judged on negatives since lesions add detail."""
     gradable, measure = evidence.cases.ranked, evidence.quality
     if measure is None and (question.metric == "auc" or gradable.all()):
-        return CauseTest("image quality", "not tested", "It needs the images, and so a run's folder.")
+        return CauseTest(
+            "image quality", "not tested", "It needs a run's folder, and a kind of image whose quality is measured."
+        )
     test = replace(_at_one_mix(evidence, question, quality_bands(evidence), "image quality"), factor="")
     rows, is_better = np.concatenate(question.rows), np.isin(np.arange(len(gradable)), question.rows[1])
     quality = np.where(gradable, 0 if measure is None else measure, -np.inf)

@@ -44,7 +44,7 @@ class Remedies:
             return balance
         model = shlex.quote(str(self.run.folder)) if self.run else "RUN"
         return (
-            "If the groups are sites or cameras, fit the model to each on its own patients: "
+            "If the groups are sites or devices, fit the model to each on its own patients: "
             f"`fas-monai adapt {model} --manifest site.csv --out adapted`. {balance}"
         )
 
@@ -52,7 +52,7 @@ class Remedies:
         report = "the AUCs at one mix, which are in explanation.csv, beside the plain ones."
         if test.may_be_a_shortcut:
             return (
-                f"If {test.factor} is no sign of the disease, as a camera is not, the model is at fault: "
+                f"If {test.factor} is no sign of the disease, as a device is not, the model is at fault: "
                 f"{self._train('fas', test.factor)}. Only if it is one, as severity is, report {report}"
             )
         return (
@@ -63,7 +63,7 @@ class Remedies:
     def __call__(self, test: CauseTest, question: Question) -> str:
         return {
             "case mix": self._case_mix(test),
-            "image quality": f"Retake the poor images of {question.worse}, and check its camera and how it is used.",
+            "image quality": f"Retake the poor images of {question.worse}, and check its device and how it is used.",
             "shifted scores": self._shifted(question),
             "shortcut": f"To make it useless, {self._train('fas', test.factor)}.",
             "too few examples": f"Add images of {question.worse} to the training split, and train again.",

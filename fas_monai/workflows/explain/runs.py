@@ -94,7 +94,9 @@ class _Run:
 
         def measured(row: int) -> Reading:
             reading = read(self.images[row])
-            quality[row] = reading.examination.measurements.measures.get(measure, 0.0) if reading.examination else 0.0
+            quality[row] = (
+                reading.examination.measurements.measures.get(measure or "", 0.0) if reading.examination else 0.0
+            )
             return reading
 
         self.predictor.read = measured
@@ -122,8 +124,9 @@ class _Run:
         others = np.flatnonzero((manifest.split != "test") & (case < 0) & ~np.isnan(label))
         rows = np.r_[self.rows, _sample(others, patient, groups, options.training_images, options.seed)]
         results, quality = self._encode(rows)
-        evidence = replace(self.evidence, quality=quality[: len(self.rows)], specs=specs)
-        notes = [f"Quality is the measure '{self.trained.kind.quality_measure}' of the admission test."]
+        measure = self.trained.kind.quality_measure
+        evidence = replace(self.evidence, quality=quality[: len(self.rows)] if measure else None, specs=specs)
+        notes = [f"Quality is the measure '{measure}' of the admission test."] * bool(measure)
         # An older run scored images that are withheld today, and they are left out here.
         kept = {
             row: result.features

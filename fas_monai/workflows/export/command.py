@@ -80,6 +80,7 @@ def _metadata(template: Path, record: RunRecord) -> dict[str, Any]:
     assert model
     data = "SYNTHETIC phantoms" if record.synthetic else "the developers' own images"
     image = metadata["network_data_format"]["inputs"]["image"]
+    image["modality"] = ", ".join(record.appearance.get("modalities", ())) or image["modality"]
     image["num_channels"], *image["spatial_shape"] = ("*" if n == ANY_LENGTH else n for n in record.input_shape)
     if not has_standard_preprocessing(record):
         channels = {str(channel): "as the preprocessing gives it" for channel in range(image["num_channels"])}

@@ -85,7 +85,7 @@ def read_labelled(
     table = read_table(
         settings.manifest or trained.folder.split, parts, encoding=settings.encoding if settings.manifest else None
     )
-    layout = replace(Layout.of(flags), **_of_the_run(stored, flags, table))
+    layout = replace(Layout.of(flags, trained.kind.has_eyes), **_of_the_run(stored, flags, table))
     if not needs_attributes and not settings.attribute:
         has = [
             spec
