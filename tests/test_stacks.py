@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pydicom
 import pytest
-from conftest import run_config
+from conftest import omits, run_config
 from dicom_files import in_stack, ophthalmic, save
 from PIL import Image
 from scipy.special import expit, logit
@@ -99,7 +99,7 @@ def infer(run, folder, names=None, **flags):
     return pd.read_csv(out, dtype=str, keep_default_na=False).set_index("image")
 
 
-def test_every_form_of_a_volume_has_the_probability_of_its_highest_b_scan(run, scans, tmp_path, caplog):
+def test_every_form_of_a_volume_has_the_probability_of_its_highest_b_scan(run, scans, tmp_path, capfd):
     volume, root = scans.volume(high=[10, 3, 4], blinks=[1]), tmp_path / "in"
     as_folder(volume, root / "folder")
     first, *others = map(Image.fromarray, volume)
@@ -116,7 +116,7 @@ def test_every_form_of_a_volume_has_the_probability_of_its_highest_b_scan(run, s
     assert rows[columns].to_numpy().tolist() == [["1", "12", "10", "3 to 4; 10", "1"]] * 6 + [["1", "", "", "", ""]]
     assert rows["deciding_file"].tolist() == ["10.png", "", "", "", "", "1.3.1-891.dcm", ""]
     assert rows["deciding_frame"].tolist() == ["", "", "", "", "3", "", ""]
-    assert set(rows["threshold_chosen_on"]) == {"single B-scans"} and "Such volumes: 6." in caplog.text
+    assert set(rows["threshold_chosen_on"]) == {"single B-scans"} and "Such volumes: 6." in "".join(capfd.readouterr())
 
 
 def test_a_volume_of_which_too_little_was_seen_can_refer_and_is_not_cleared(run, scans, tmp_path):
@@ -222,7 +222,7 @@ def adapted(run, site):
     return adapt(run, site, site.with_name("adapted"))
 
 
-def test_a_threshold_from_volumes_is_recorded_and_clears_no_single_b_scan(run, adapted, site, scans, tmp_path, caplog):
+def test_a_threshold_from_volumes_is_recorded_and_clears_no_single_b_scan(run, adapted, site, scans, tmp_path, capfd):
     record = json.loads((adapted / "run.json").read_text())
     assert record["threshold_chosen_on"] == {"images": "volumes", "fewest_b_scans": 6, "most_b_scans": 6}
     np.save(site.with_name("low.npy"), scans.pixels[0])
@@ -231,8 +231,9 @@ def test_a_threshold_from_volumes_is_recorded_and_clears_no_single_b_scan(run, a
     rows = infer(adapted, site.parent, [*reported["image"], "high.npy", "low.npy"])
     assert rows["probability"][:12].astype(float).tolist() == pytest.approx(reported["probability"].tolist(), abs=1e-3)
     assert rows["decision"].tolist() == ["0", "1"] * 6 + ["1", ""]
-    assert "too few B-scans" in rows.loc["low.npy", "status"] and "too high for a single B-scan" in caplog.text
-    assert "Such volumes" not in caplog.text
+    said = "".join(capfd.readouterr())
+    assert "too few B-scans" in rows.loc["low.npy", "status"] and "too high for a single B-scan" in said
+    assert omits(said, "Such volumes")
     site.with_name("mixed.csv").write_text(site.read_text() + "low.npy,0,other,majority\n")
     with pytest.raises((InputError, SystemExit), match="no one threshold suits both"):
         adapt(run, site.with_name("mixed.csv"), tmp_path / "new")
@@ -242,10 +243,10 @@ def test_an_explanation_shows_the_highest_b_scan(run, scans, tmp_path):
     from fas_monai.workflows.explain.maps import views_of_volume
 
     np.save(tmp_path / "volume.npy", volume := scans.volume(high=[9], blinks=[1, 2]))
-    np.save(tmp_path / "alone.npy", volume[[8, 8]])
+    np.save(tmp_path / "alone.npy", volume[[0, 8]])
     predictor = TrainedModel(run).predictor()
     views, alone = (views_of_volume(predictor, predictor.read(tmp_path / f"{n}.npy"), 0) for n in ("volume", "alone"))
-    assert views["B-scan 9 of 12"] == alone["B-scan 1 of 2"]
+    assert views["B-scan 9 of 12"] == alone["B-scan 2 of 2"]
 
 
 def exported_model(run, **options):

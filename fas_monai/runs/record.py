@@ -149,7 +149,7 @@ class RunRecord(_Validated):
         """None unless the model scores volumes by their highest B-scan, which a choice among classes does not have."""
         if self.settings.get("image_kind") != "bscan" or self.task.is_exclusive:
             return None
-        return self.threshold_chosen_on or ThresholdBasis()
+        return self.threshold_chosen_on or ThresholdBasis.of([1])
 
     @property
     def has_folds(self) -> bool:

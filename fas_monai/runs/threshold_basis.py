@@ -23,7 +23,7 @@ class ThresholdBasis(BaseModel):
     def of(cls, counts: Collection[int]) -> Self:
         """From the number of B-scans in each image that chooses a threshold."""
         if max(counts) == 1:
-            return cls()
+            return cls(images="single B-scans", fewest_b_scans=1, most_b_scans=1)  # A record leaves out what is unset.
         if singles := sum(count == 1 for count in counts):
             raise InputError(
                 f"The manifest has single B-scans ({singles:,}) and volumes ({len(counts) - singles:,}), and no one "
