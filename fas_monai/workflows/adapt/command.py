@@ -273,6 +273,7 @@ class Adaptation:
     ) -> pd.DataFrame:
         indices = np.flatnonzero(rows)
         groups = rule.groups_in(self.manifest)
+        rule = replace(rule, chosen_on=self.basis)  # The old model too is compared on every image that it scores.
         chosen = [decided(results[index], rule.of_group(groups[index])) for index in indices]
         write_predictions(self.manifest, rule, indices, chosen, path, self.trained.record.synthetic)
         return read_table(path, [self.task.views[0].score]).frame
