@@ -67,7 +67,7 @@ def main(seeds=(0, 1, 2)):
         means = mean_of_seeds(problem, method, size, share, seeds[:1] if size == 2 and problem != "control" else seeds)
         result = "  ".join(f"{name} {value:.3f}" for name, value in means.items())
         print(f"{problem:8} {method:20} batch {size:<4} minority {share:<4.0%} {result}", flush=True)
-    for size, method in product((8000, 2000), ("plain", "fas", "balance", "bare fas")):
+    for size, method in product((8000, 2000), ("plain", "fas", "fas by weights")):
         means = pd.DataFrame([with_many_features(method, size, seed) for seed in seeds]).mean()
         print(f"swapped, 400 features, {size} samples, {method}: {means.round(3).to_dict()}", flush=True)
 

@@ -12,23 +12,16 @@ from sklearn.model_selection import GroupKFold
 
 from benchmarks.fundus_features import features
 from benchmarks.methods import METHODS, Recipe, train
-from benchmarks.planted_gaps import planted_rows
 
 RECIPE = Recipe(batch_size=64, learning_rate=0.001, epochs=12, bundle_like=True)
 FLIPPED = {"noisy": 0.3, "swapped": 1.0}
-PROBLEMS = (*FLIPPED, "sites", "confounded", "shortcut")
+PROBLEMS = (*FLIPPED, "sites", "confounded")
 
 
 def table(problem, data, seed):
     """The rows of a problem. `used` and `train_label` say how a row takes part in training."""
-    if problem == "shortcut":
-        rows = pd.read_csv(data / "odir5k" / "manifest.csv", dtype={"patient": str})
-        half = rows["patient"].drop_duplicates().sample(frac=0.5, random_state=0)  # Its images need more features.
-        rows = planted_rows(rows[rows["patient"].isin(half)], "shortcut")
-        rows = rows.assign(image="odir5k/" + rows["image"], red_free=rows["look"] == "red_free")
-        return rows.query("split != 'val'").assign(used=True, train_label=rows["label"]).reset_index(drop=True)
     rng, rows = np.random.default_rng(seed), pd.read_csv(data / "sites.csv")
-    rows = rows.assign(label=rows["grade"] >= 2, group=rows["site"], used=True, red_free=False)
+    rows = rows.assign(label=rows["grade"] >= 2, group=rows["site"], used=True)
     rows["train_label"] = rows["label"]
     if problem == "confounded":
         rows["used"] = (rows["site"] == "odir") | rows["label"] | (rng.random(len(rows)) < 0.1)
@@ -39,13 +32,6 @@ def table(problem, data, seed):
         rows["group"] = np.where(chosen, "mislabelled", "others")
         rows["train_label"] ^= chosen & (rng.random(len(rows)) < FLIPPED[problem])
     return rows
-
-
-def features_of(rows, data, cache):
-    x = np.zeros((len(rows), 1152), np.float32)
-    for red_free, own in rows.groupby("red_free"):
-        x[own.index] = features(data, own["image"].tolist(), cache, red_free)
-    return torch.from_numpy(x)
 
 
 def predictions(method, rows, x, on, seed):
@@ -66,12 +52,10 @@ def metrics(problem, rows):
     """The odds gap is the larger range over the sites, of sensitivity and of specificity, at 85% pooled sensitivity."""
     label, logit, group = rows["label"].to_numpy(bool), rows["logit"].to_numpy(), rows["group"].to_numpy()
     members = {name: group == name for name in sorted(set(group))}
-    found = {} if problem == "shortcut" else {"auc": roc_auc_score(label, logit)}
+    found = {"auc": roc_auc_score(label, logit)}
     if problem in FLIPPED:
         return found
     aucs = {name: roc_auc_score(label[own], logit[own]) for name, own in members.items()}
-    if problem == "shortcut":
-        return aucs
     right = (logit >= np.quantile(logit[label], 0.15, method="lower")) == label
     odds_gap = max(np.ptp([right[own & (label == side)].mean() for own in members.values()]) for side in (True, False))
     excess = {f"excess_{name}": expit(logit[own]).mean() - label[own].mean() for name, own in members.items()}
@@ -93,23 +77,24 @@ def intervals(problem, runs, plain, replicates=200):
     return differences.quantile([0.025, 0.975]).set_axis(["fas minus plain, from", "to"])
 
 
-def main(data, cache, on="folds", problems=PROBLEMS, methods=METHODS, seeds=(0, 1, 2)):
+def main(data, cache, on="folds", problems=PROBLEMS, methods=METHODS, seeds=(0, 1, 2), backbone="dinov2"):
     """Print a table for each problem.
 
     Args:
-        data: the folder with sites.csv and odir5k/manifest.csv.
+        data: the folder with sites.csv.
         cache: a folder for the features.
         on: folds, to choose settings without the test rows, or test, to report them.
-        problems: several of noisy, swapped, sites, confounded and shortcut. The shortcut is scored on test alone.
+        problems: several of noisy, swapped, sites and confounded.
         methods: several of those in benchmarks/methods.py.
         seeds: of the order of the samples, and of the rows that are mislabelled or dropped.
+        backbone: dinov2, or resnet18, whose features are poorer and take a fifth of the time.
     """
     if on not in ("folds", "test") or set(problems) - set(PROBLEMS) or set(methods) - set(METHODS):
         raise SystemExit(f"Give --on folds or test, a list of --problems in {PROBLEMS} and of --methods in {METHODS}.")
     torch.set_num_threads(1)
-    for problem in (problem for problem in problems if on == "test" or problem != "shortcut"):
+    for problem in problems:
         tables = {seed: table(problem, Path(data), seed) for seed in seeds}
-        x = features_of(tables[seeds[0]], data, cache)
+        x = torch.from_numpy(features(data, tables[seeds[0]]["image"].tolist(), cache, backbone))
         runs = {m: [predictions(m, rows, x, on, seed) for seed, rows in tables.items()] for m in methods}
         result = pd.DataFrame({method: mean_metrics(problem, own) for method, own in runs.items()}).T
         result["gave_up"] = [pd.concat(own)["gave_up"].mean() for own in runs.values()]

@@ -13,8 +13,7 @@ from fas_monai.fairness.losses.baselines import AdversarialLoss, GroupDROLoss
 FAS_OPTIONS = {
     "fas": {},
     "balance": {"budget": 0},
-    "fas without balance": {"balance": False},
-    "bare fas": {"budget": 1, "balance": False, "beta_bound": 3},
+    "fas by weights": {"c": 0.5, "offsets": False, "excess": False},
     "fas divergence": {"mode": "divergence"},
     "fas released": {"mode": "released"},
 }

@@ -99,7 +99,7 @@ def test_the_card_is_filled_from_the_run(exported, trained):
     # Each group has three patients of each class in validation and in the test split.
     assert "| group | minority | 36 / 18 / 18 | not shown | not shown |" in card
     assert "| group | minority | not shown | not shown | not shown |" in card and "ES-AUC" not in card
-    assert "weighted to the same mix of classes" in card
+    assert "balanced the groups' mixes of classes" in card
     assert {"Abstract", "Methods", "Open science", "Results", "Discussion"} <= set(re.findall(r"^## (.*)", card, re.M))
 
 

@@ -14,7 +14,7 @@ from benchmarks.library_speed import operations_per_step
 from fas_monai import FASLossWrapper
 
 MODES = ["error", "divergence", "released"]
-BARE = {"budget": 1, "balance": False, "beta_bound": 3}
+BARE = {"budget": 1, "balance": False, "beta_bound": 3, "c": 0.5, "excess": False}
 
 
 def wrapper(groups=2, samples=None, **options):
@@ -60,7 +60,7 @@ def test_only_the_released_mode_has_parameters(mode):
 
 
 def test_beta_follows_the_error_and_stays_bounded():
-    feed(fas := wrapper(beta_step=0.2, beta_bound=3), [3.0, -1.0])
+    feed(fas := wrapper(beta_step=0.2, beta_bound=3, excess=False), [3.0, -1.0])
     assert fas.beta.tolist() == [-3, 3]
     feed(fas, [-1.0, 3.0], steps=200)
     assert fas.beta[0] > 0 > fas.beta[1]
@@ -73,14 +73,14 @@ def test_acts_on_a_batch_of_one():
 
 
 def test_beta_moves_alike_at_any_batch_size():
-    feed(small := wrapper(), [2.0, 0.0], steps=1024, batch=4)
-    feed(large := wrapper(), [2.0, 0.0], steps=64, batch=64)
+    feed(small := wrapper(excess=False), [2.0, 0.0], steps=1024, batch=4)
+    feed(large := wrapper(excess=False), [2.0, 0.0], steps=64, batch=64)
     assert small.beta.tolist() == pytest.approx(large.beta.tolist(), rel=0.05)
 
 
 @pytest.mark.parametrize("mode", ["error", "divergence"])
 def test_prevalence_is_not_error(mode):
-    fas, group = wrapper(mode=mode), torch.arange(64) % 2
+    fas, group = wrapper(mode=mode, excess=False), torch.arange(64) % 2
     for _ in range(100):
         y = (torch.rand(64) < torch.tensor([0.05, 0.5])[group]).float()
         fas(2 * y - 3, y, group)
@@ -97,7 +97,7 @@ def test_divergence_is_the_wasserstein_distance():
 
 
 def test_a_sample_is_weighted_by_its_past_loss():
-    fas, y = wrapper(1, 2, budget=1), torch.ones(2)
+    fas, y = wrapper(1, 2, budget=1, c=0.5), torch.ones(2)
     fas(torch.tensor([-2.0, 2.0]), y, [0, 0], [0, 1])
     first = fas.last_step
     fas(torch.zeros(2), y, [0, 0], [0, 1])
@@ -313,6 +313,7 @@ def test_wraps_any_unreduced_loss(mode, make, shape, target):
         (lambda x: wrapper()(x, x, [0, 1], mask=[0.5, 1]), "mask must be true or 1"),
         (lambda x: wrapper(budget=2), "budget must be from 0 to 1"),
         (lambda x: wrapper(balance="no"), "balance must be True or False"),
+        (lambda x: wrapper(offsets="no"), "offsets must be True or False"),
         (lambda x: wrapper(tau=0), "tau must be above 0"),
         (lambda x: wrapper(mode="eror"), "mode must be"),
     ],

@@ -23,7 +23,7 @@ def _seed():
 
 @pytest.mark.parametrize("form", ["mask", "NaN", "own"])
 def test_the_worse_group_gets_more_weight_though_most_of_its_labels_are_missing(form):
-    fas = FASLossWrapper((lambda x, y: BCE(x, y) * (y >= 0)) if form == "own" else BCE, 2)
+    fas = FASLossWrapper((lambda x, y: BCE(x, y) * (y >= 0)) if form == "own" else BCE, 2, excess=False)
     group = torch.arange(200) % 2
     for _ in range(30):
         y, labelled = torch.rand(200, 5).round(), torch.rand(200, 5) >= 0.6 * group[:, None]

@@ -117,6 +117,7 @@ def test_an_unfinished_run_continues(archive, bundle, command, tmp_path):
     assert fas.beta_bound == ended["fas_beta_bound"] == began["fas_beta_bound"]
     assert fas.budget == ended["fas_budget"] == began.get("fas_budget", 1)
     assert fas.balance == ended["fas_balance"] == began.get("fas_balance", False)
+    assert (fas.c, fas.offsets, fas.excess) == (0.5, began.get("fas_offsets", False), began.get("fas_excess", False))
     history = pd.read_csv(folder / "history.csv")
     assert len(history) == 2 and history.iloc[0].dropna().to_dict() == pytest.approx(first_epoch)
     assert TrainedModel(folder).finished
@@ -318,10 +319,16 @@ def test_a_study_of_format_4_keeps_its_runs_though_flags_were_added(command, tmp
     study.write_text(f"{text.replace('hidden: 4', 'hidden: 4, fields: 2')}bundle: bundle\n")
     with pytest.raises(SystemExit, match=r"no key 'fields'.*fas-monai upgrade"):
         command("study", study, "--out", tmp_path / "out", "--dry_run")
+    study.write_text(f"{text}bundle: bundle\nseeds: [0, 1]\n")  # The copy goes on with its own rule of FAS.
+    command("study", study, "--out", tmp_path / "out", "--dry_run")
+    assert "4 runs, and 2 are still to do" in capsys.readouterr().out
     command("upgrade", own.parent)
+    earlier_fas = "fas_c: 0.5, fas_offsets: false, fas_excess: false"
     for changed, counts in (
         (f"{text}bundle: bundle\n", "2 runs, and 0"),
-        (f"{text}seeds: [0, 1]\n", "4 runs, and 2"),
+        (f"{text}seeds: [0, 1]\n", "4 runs, and 3"),  # The stored run of FAS is of another rule than a new one.
+        (f"{text.replace('hidden: 4', f'hidden: 4, {earlier_fas}')}seeds: [0, 1]\n", "4 runs, and 2"),
+        (text.replace("hidden: 4", "hidden: 4, fas_offsets: true"), "2 runs, and 1"),
         (text.replace("hidden: 4", "hidden: 4, fields: 2"), "2 runs, and 2"),
     ):
         study.write_text(changed)

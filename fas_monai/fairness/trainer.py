@@ -17,6 +17,7 @@ from torch.utils.data import Subset
 from fas_monai.fairness.datalist import add_groups
 from fas_monai.fairness.handlers import ESAUC, FASHandler
 from fas_monai.fairness.losses import FASLossWrapper
+from fas_monai.fairness.losses.offsets import takes_logits
 
 _GROUP, _INDEX = "fas_group", "fas_index"
 
@@ -75,7 +76,8 @@ def _keep_sum(fas: FASLossWrapper, loss: nn.Module) -> None:
     values = [0]
 
     def count(module: nn.Module, inputs: Any, output: Tensor) -> None:
-        values[0] += output.numel()
+        # A loss of logits is called again with the offsets, and any other may be called on parts of the batch.
+        values[0] = output.numel() + (0 if takes_logits(loss) else values[0])
 
     def scale(module: nn.Module, inputs: Any, mean: Tensor) -> Tensor:
         total, values[0] = mean * values[0], 0

@@ -8,12 +8,12 @@ from fas_monai.methods.fas import Weighting
 
 @register
 class Balance(Weighting):
-    """Samples are weighted so that every group has the same mix of classes."""
+    """The network is kept from learning each group's mix of classes."""
 
     name, title = "balance", "the balance"
 
     def arguments(self) -> dict[str, Any]:
-        return {"budget": 0.0, "balance": True}
+        return super().arguments() | {"budget": 0.0, "balance": True}
 
     @property
     def balances_classes(self) -> bool:

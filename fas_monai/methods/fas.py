@@ -19,6 +19,10 @@ class Weighting(Method):
 
     title: ClassVar[str]
 
+    fas_offsets: Annotated[
+        bool, About("Balances by offsets to the logits where the loss allows it. With `false`, always by weights.")
+    ] = True
+
     def loss(self, loss: LossFunction, network: Any, samples: Samples) -> FASLossWrapper:
         return FASLossWrapper(loss, len(samples.names), len(samples.groups), **self.arguments())
 
@@ -46,17 +50,18 @@ class Weighting(Method):
 
 @register
 class FAS(Weighting):
-    """Fair Adaptive Scaling: samples and groups with a high loss get more weight, within a budget."""
+    """Fair Adaptive Scaling: the balance, and more weight for groups and samples that are fitted badly."""
 
     name, title = "fas", "FAS"
 
     fas_budget: Annotated[float, Field(ge=0, le=1), About("The share of the weight that follows the losses.")] = 1 / 3
-    fas_balance: Annotated[bool, About("Gives every group the same mix of classes.")] = True
+    fas_balance: Annotated[bool, About("Keeps each group's mix of classes out of the scores.")] = True
     fas_mode: Annotated[
         Literal["error", "divergence", "released"],
         About("How a group's weight is learned: `error`, `divergence`, or `released` as in the authors' code."),
     ] = "error"
-    fas_c: Annotated[float, Field(ge=0, le=1), About("The part of the group's term, against the sample's.")] = 0.5
+    fas_excess: Annotated[bool, About("A group's error is its excess loss. With `false`, its whole loss.")] = True
+    fas_c: Annotated[float, Field(ge=0, le=1), About("The part of the group's term, against the sample's.")] = 0.9
     fas_tau: Annotated[float, Field(gt=0), About("The temperature. A lower one gives more uneven weights.")] = 1.0
     fas_beta_step: Annotated[float, Field(ge=0), About("How fast a group's term moves.")] = 0.05
     fas_beta_bound: Annotated[float, Field(ge=0), About("How far a group's term may move from zero.")] = 6.0

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fas_monai.core.components import Description, build, is_local_file, without
 from fas_monai.core.errors import InputError
+from fas_monai.fairness.losses.offsets import takes_logits
 from fas_monai.networks import Calibrated, Design, OwnClassifier
 
 
@@ -103,7 +104,7 @@ class _TwoClasses(nn.Module):
 
     def __init__(self, loss: nn.Module) -> None:
         super().__init__()
-        self.loss = loss
+        self.loss, self.takes_logits = loss, takes_logits(loss)
 
     def forward(self, logit: Tensor, target: Tensor) -> Tensor:
         return self.loss(torch.cat([-logit, logit], dim=1) / 2, torch.cat([1 - target, target], dim=1))[:, None]
@@ -114,7 +115,7 @@ class _OfLabelled(nn.Module):
 
     def __init__(self, loss: Any) -> None:
         super().__init__()
-        self.loss = loss
+        self.loss, self.takes_logits = loss, takes_logits(loss)
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
         return self.loss(logits, targets.nan_to_num()) * ~targets.isnan()

@@ -10,16 +10,27 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fas_monai.fairness.losses.collectives import averaging_gradient, gather_scalars, over_processes, several_processes
-from fas_monai.fairness.losses.entries import Entries, sort_into_classes
+from fas_monai.fairness.losses.entries import Entries, shaped, sort_into_classes
+from fas_monai.fairness.losses.excess import ExcessLoss
 from fas_monai.fairness.losses.giving_up import PATIENCE, GivingUp, at_chance, at_limit, ranked_backwards
 from fas_monai.fairness.losses.history import swap_past_losses, without_repeats
 from fas_monai.fairness.losses.inputs import checked_codes
 from fas_monai.fairness.losses.migration import migrate_loss
 from fas_monai.fairness.losses.normaliser import MEAN_WINDOW, Normaliser
+from fas_monai.fairness.losses.offsets import logit_offsets, takes_logits
 from fas_monai.fairness.losses.record import WINDOW, GroupRecord, Means
 from fas_monai.fairness.losses.schedule import Schedule
 from fas_monai.fairness.losses.tables import Tables, tabulate
-from fas_monai.fairness.losses.wrapped import LossFunction, as_rows, check_unreduced, evaluate, plain_mean, row_means
+from fas_monai.fairness.losses.wrapped import (
+    LossFunction,
+    Values,
+    as_rows,
+    check_unreduced,
+    evaluate,
+    plain_mean,
+    row_means,
+    unreduced_losses,
+)
 
 _STEP_SAMPLES = 32  # `beta_step` is the step for this many samples.
 _ABSENT_AFTER = 1000  # A group that was in none of this many samples counts as absent.
@@ -38,23 +49,29 @@ class Step(NamedTuple):
 class FASLossWrapper(nn.Module):
     """Weights a per-sample loss by sample and by group (Shi et al., medRxiv 2024.04.13.24305759).
 
-    Sample i in group a gets the weight ``(1 - budget) * b_i + budget * f_i``. The base weight ``b_i`` gives every
-    group the same mix of classes, and ``f_i`` is proportional to ``b_i * exp(((1 - c) * s_i + c * beta[a]) / tau)``.
-    Both have mean 1. A group that stays ranked backwards, or at chance under all the weight that it can get, goes back
-    to a weight of 1, with a warning.
+    Sample i in group a gets the weight ``(1 - budget) * b_i + budget * f_i``, where ``f_i`` has mean 1 and is
+    proportional to ``b_i * exp(((1 - c) * s_i + c * beta[a]) / tau)``. The balance keeps the network from learning
+    each group's mix of classes: by offsets to the logits in training where it can, and else by the base weight ``b_i``.
+    A group that stays ranked backwards, or at chance under all the weight that it can get, goes back to plain
+    training, with a warning.
 
     Args:
         loss: any loss that keeps the batch axis, usually one with ``reduction="none"``. Other axes are averaged.
         num_groups: groups are coded 0 to ``num_groups - 1``, and -1 for unknown.
         num_samples: the size of the data set. With it and ``index``, ``s_i`` is the sample's loss at its last visit.
         budget: the share of the weight that follows the losses, from 0 to 1. At 0 only the balance is left.
-        balance: whether ``b_i`` is ``P(class) / P(class | group)``, or 1. Without it, a budget of 1 never gives up.
+        balance: whether to balance the groups' classes. Without it, a budget of 1 never gives up.
+        offsets: whether the balance adds ``log P(class | group) - log P(class)`` to the logits, and leaves ``b_i`` at
+            1. That takes hard labels, and torch's cross-entropy of logits or a loss whose attribute ``takes_logits``
+            is true. Otherwise ``b_i`` is ``P(class) / P(class | group)``.
         c: the share of the group term, from 0 to 1.
         tau: the temperature. A lower one gives more unequal weights.
         mode: ``"error"`` raises ``beta`` while a group's error is above the others'. ``"divergence"`` sets it from
             the distance between the group's losses and everyone's. ``"released"`` is the authors' code: ``beta``
             is a parameter for the optimiser, the softmax is over the batch, and neither the budget, the balance nor
             the four limits below apply.
+        excess: whether a group's error in the mode ``"error"`` is its excess loss, which a calibration of its own
+            would remove, or its whole loss. A loss without classes always takes the whole.
         individual: ``s_i`` is the ``"loss"``, or its ``"deviation"`` from the mean loss.
         beta_step: how far ``beta`` moves for every 32 samples, for each unit of error above the groups' mean.
         beta_bound: ``beta`` stays within this distance of zero.
@@ -82,9 +99,11 @@ class FASLossWrapper(nn.Module):
         *,
         budget: float = 1 / 3,
         balance: bool = True,
-        c: float = 0.5,
+        offsets: bool = True,
+        c: float = 0.9,
         tau: float = 1.0,
         mode: Literal["error", "divergence", "released"] = "error",
+        excess: bool = True,
         individual: Literal["loss", "deviation"] = "loss",
         beta_step: float = 0.05,
         beta_bound: float = 6.0,
@@ -98,6 +117,8 @@ class FASLossWrapper(nn.Module):
             ("num_samples", num_samples, num_samples is None or num_samples >= 1, "1 or more"),
             ("budget", budget, 0 <= budget <= 1, "from 0 to 1"),
             ("balance", balance, balance in (True, False), "True or False"),
+            ("offsets", offsets, offsets in (True, False), "True or False"),
+            ("excess", excess, excess in (True, False), "True or False"),
             ("c", c, 0 <= c <= 1, "from 0 to 1"),
             ("tau", tau, tau > 0, "above 0"),
             ("mode", mode, mode in ("error", "divergence", "released"), "'error', 'divergence' or 'released'"),
@@ -111,7 +132,7 @@ class FASLossWrapper(nn.Module):
                 raise ValueError(f"{name} must be {rule}, got {value!r}.")
         self.loss, self.num_groups, self.num_samples = loss, num_groups, num_samples
         self.budget, self.balance, self.c, self.tau = budget, balance, c, tau
-        self.mode, self.individual = mode, individual
+        self.mode, self.individual, self.offsets, self.excess = mode, individual, offsets, excess
         self.beta_step, self.beta_bound, self.loss_cap, self.max_weight = beta_step, beta_bound, loss_cap, max_weight
         self.group_names = [str(code) for code in range(num_groups)]
         span = max(num_samples or _ASSUMED_SAMPLES, WINDOW)
@@ -123,12 +144,13 @@ class FASLossWrapper(nn.Module):
             self.register_buffer("beta", torch.zeros(num_groups))
         self.register_buffer("past_loss", torch.zeros(num_samples or 0))
         self.register_buffer("visited", torch.zeros(num_samples or 0, dtype=torch.bool))
-        self.normaliser = Normaliser()
+        self.normaliser, self.excess_loss = Normaliser(), ExcessLoss()
         self.register_buffer("base_weights", torch.ones(num_groups + 1, 0))
         self.register_buffer("samples_since_update", torch.tensor(0.0))
         self.register_buffer("samples_absent", torch.zeros(num_groups))
         self._queued_samples: list[Tensor] = []
         self._tables: Tables | None = None
+        self._offsets: Tensor | None = None
         self._last: tuple[Tensor, Tensor | None, Tensor, Tensor] | None = None
         self._next_batch: tuple[Any, Any, Any] | None = None
 
@@ -141,7 +163,7 @@ class FASLossWrapper(nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._flush()
-        self._tables = None
+        self._tables = self._offsets = None
         return super()._apply(*args, **kwargs)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -150,7 +172,7 @@ class FASLossWrapper(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         self._flush()
-        self._tables = None
+        self._tables = self._offsets = None
         migrate_loss(state_dict, prefix, self.state_dict())
         if (stored := state_dict.get(f"{prefix}base_weights")) is not None:
             self.base_weights = self.base_weights.new_ones(self.num_groups + 1, stored.shape[1])
@@ -216,11 +238,28 @@ class FASLossWrapper(nn.Module):
             if self.mode == "released":
                 weights = _by_sample(self._released_weights(row_means(values)[:, 0], entries, codes.group), entries)
             else:
+                by_offsets = self._can_offset(y_pred, entries)
                 with torch.no_grad():
-                    weights = self._running_weights(entries, batch, codes)
+                    weights = self._running_weights(entries, batch, codes, by_offsets=by_offsets)
+                if by_offsets:  # The statistics stay those of the network's own logits.
+                    entries = entries._replace(losses=self._losses_with_offsets(values, entries, codes.group))
             detached = weights.detach() if weights.requires_grad else weights
             self._last = entries.known_losses, entries.labelled, detached, codes.group
             return _weighted_mean(entries, weights)
+
+    def _can_offset(self, y_pred: Tensor | Sequence[Tensor], entries: Entries) -> bool:
+        is_possible = isinstance(y_pred, Tensor) and entries.classes > 1 and takes_logits(self.loss)
+        return self.balance and self.offsets and is_possible
+
+    def _losses_with_offsets(self, values: Values, entries: Entries, group: Tensor) -> Tensor:
+        shape = values.y_pred.shape[1:]
+        if self._offsets is None or self._offsets.shape[1:] != shape:
+            offsets = logit_offsets(self.base_weights, by_label=entries.by_label)
+            self._offsets = offsets.masked_fill(self.record.has_soft_labels(), 0).view(-1, *shape)
+        losses = unreduced_losses(self.loss, values.y_pred + self._offsets[group], values.y)
+        if losses.numel() > entries.losses.numel():
+            return row_means(values._replace(losses=as_rows(losses)))
+        return shaped(losses, entries.losses)
 
     def _codes(self, group: Any, index: Any, samples: int) -> "_Codes":
         if group is None:
@@ -246,7 +285,7 @@ class FASLossWrapper(nn.Module):
         if entries.classes != self.base_weights.shape[1]:
             self.record.resize(entries.classes)
             self.base_weights = torch.ones_like(self.record.counts)
-            self._tables = None
+            self._tables = self._offsets = None
         cells = torch.add(entries.class_index, _by_sample(group, entries), alpha=entries.classes)
         counted = entries.counted if entries.width == 1 else entries.counted.any(dim=1, keepdim=True)
         samples, size = counted.sum(), len(group)
@@ -267,7 +306,7 @@ class FASLossWrapper(nn.Module):
     def _update(self, due: Tensor | bool, entries: int) -> None:
         """Update the running statistics, `beta` and the base weights. Where `due` is false, nothing changes."""
         self._flush()
-        self._tables = None
+        self._tables = self._offsets = None
         samples = self.samples_since_update * due
         self.samples_since_update.sub_(samples)
         appeared = self.record.merge_pending(samples, due)
@@ -281,7 +320,7 @@ class FASLossWrapper(nn.Module):
             held = (
                 self._give_up(means, present & has_classes, samples) if self._has_safeguards else self.giving_up.groups
             )
-            self._move_beta(means, present, held, samples)
+            self._move_beta(means, present, held, samples, has_classes)
         if self.balance:
             # A group that was given up may have wrong labels, which balancing would weight up.
             self.base_weights.copy_(self.record.balance(entries, has_classes))
@@ -299,19 +338,21 @@ class FASLossWrapper(nn.Module):
         self.giving_up.announce(self.group_names)
         return self.giving_up.groups | is_reversed
 
-    def _move_beta(self, means: Means, present: Tensor, held: Tensor, samples: Tensor) -> None:
+    def _move_beta(self, means: Means, present: Tensor, held: Tensor, samples: Tensor, has_classes: Tensor) -> None:
         active = present & ~held
         shares = active / active.sum().clamp(min=1)
         measure = means.error() if self.mode == "error" else means.divergence()
-        excess = (measure - measure.dot(shares)) * active
+        if self.mode == "error" and self.excess:
+            measure = self.excess_loss(means, active, self.num_samples).where(has_classes, measure)
+        above_mean = (measure - measure.dot(shares)) * active
         if self.mode == "error":
-            excess.clamp_(-self.loss_cap, self.loss_cap)
-            self.beta.addcmul_(excess, samples, value=self.beta_step / _STEP_SAMPLES)
+            above_mean.clamp_(-self.loss_cap, self.loss_cap)
+            self.beta.addcmul_(above_mean, samples, value=self.beta_step / _STEP_SAMPLES)
             # An absent group's beta decays to zero, and so does the mean beta of the groups that remain.
             fade = torch.expm1(samples / -MEAN_WINDOW) * ((means.sizes > 0) & ~present).any()
             self.beta.addcmul_(torch.where(active, self.beta.dot(shares), self.beta), fade)
         else:
-            self.beta.copy_(excess)
+            self.beta.copy_(above_mean)
         self.beta.clamp_(-self.beta_bound, self.beta_bound)
 
     def _released_weights(self, losses: Tensor, entries: Entries, group: Tensor) -> Tensor:
@@ -326,16 +367,18 @@ class FASLossWrapper(nn.Module):
         local_total = z.logsumexp(dim=0)
         return samples * z.softmax(dim=0) * (local_total - gather_scalars(local_total).logsumexp(dim=0)).exp()
 
-    def _current_tables(self, entries: int) -> Tables:
+    def _current_tables(self, entries: int, *, by_offsets: bool) -> Tables:
         if self._tables is None:
             base = self.base_weights if self.balance else torch.ones_like(self.base_weights)
+            if by_offsets:
+                base = base.where(self.record.has_soft_labels(), 1)
             self._tables = tabulate(
                 base, self.beta, self.giving_up.groups, budget=self.budget, scale=self.c / self.tau, entries=entries
             )
         return self._tables
 
-    def _running_weights(self, entries: Entries, batch: "_Batch", codes: "_Codes") -> Tensor:
-        tables, normaliser = self._current_tables(entries.width), self.normaliser
+    def _running_weights(self, entries: Entries, batch: "_Batch", codes: "_Codes", *, by_offsets: bool) -> Tensor:
+        tables, normaliser = self._current_tables(entries.width, by_offsets=by_offsets), self.normaliser
         if not self.budget:
             return tables.fixed.take(batch.cells).clamp(max=self.max_weight)
         individual = losses = _sample_means(entries)

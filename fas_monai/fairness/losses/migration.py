@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fas_monai.fairness.losses.record import SOFT
+
 _FIRST_BUFFERS = ("beta", "past_loss", "visited", "normaliser.")
 _RENAMED = {
     "waiting": "samples_since_update",
@@ -20,6 +22,7 @@ def migrate_loss(stored: dict[str, Any], prefix: str, current: dict[str, Tensor]
             stored[prefix + new] = stored.pop(prefix + old)
     _move_normaliser(stored, prefix)
     _add_running_statistics(stored, prefix, current)
+    _add_soft_labels(stored, prefix, current)
 
 
 def _move_normaliser(stored: dict[str, Any], prefix: str) -> None:
@@ -43,3 +46,11 @@ def _add_running_statistics(stored: dict[str, Any], prefix: str, current: dict[s
     added |= {"record.totals": totals, "record.pending": torch.zeros_like(totals), "record.counts": totals[..., 0]}
     added["base_weights"] = torch.ones_like(totals[..., 0])
     stored.update({prefix + name: tensor for name, tensor in added.items()})
+
+
+def _add_soft_labels(stored: dict[str, Any], prefix: str, current: dict[str, Tensor]) -> None:
+    """The record used to have no count of them."""
+    for name in ("record.totals", "record.pending"):
+        if (sums := stored.get(prefix + name)) is not None and sums.shape[2] + 1 == current[name].shape[2]:
+            blank = torch.zeros_like(sums[..., :1])
+            stored[prefix + name] = torch.cat([sums[..., :SOFT], blank, sums[..., SOFT:]], dim=2)

@@ -15,7 +15,7 @@ BINS = 256
 TOP_LOSS = 1000.0
 _PRIOR_SAMPLES = 10
 # The columns of the totals. A histogram of the losses may follow them.
-COUNT, LOSS, MARGIN, MARGIN_SQUARED, NOT_A_CLASS, HISTOGRAM = range(6)
+COUNT, LOSS, MARGIN, MARGIN_SQUARED, NOT_A_CLASS, SOFT, HISTOGRAM = range(7)
 
 
 class GroupRecord(nn.Module):
@@ -56,20 +56,23 @@ class GroupRecord(nn.Module):
             self.flush()
             self._layout = layout
         not_a_class = () if entries.not_a_class is None else (entries.not_a_class,)
-        self._queue.append((cells, entries.counted, entries.finite_losses, entries.scores, *not_a_class))
+        self._queue.append(
+            (cells, entries.counted, entries.finite_losses, entries.scores, entries.targets, *not_a_class)
+        )
 
     def flush(self) -> None:
         """Sum the queue into `pending`. Unless the queue is empty, every process must call this together."""
         if not self._queue:
             return
-        cells, counted, losses, scores, *marks = (_joined(parts) for parts in zip(*self._queue, strict=True))
+        cells, counted, losses, scores, targets, *marks = (_joined(parts) for parts in zip(*self._queue, strict=True))
         self._queue.clear()
         cells = cells.remainder(self.counts.numel())
         count, margins, (*_, by_label) = counted.float(), scores.nan_to_num(0, 0, 0), self._layout
         if by_label:
             margins = margins.where(cells.remainder(2).bool(), -margins)
         not_a_class = marks[0].float() if marks else torch.zeros_like(count)
-        rows = torch.stack([count, losses, margins, margins * margins, not_a_class], dim=-1)
+        soft = (targets.remainder(1) > 0).float()
+        rows = torch.stack([count, losses, margins, margins * margins, not_a_class, soft], dim=-1)
         if self.totals.shape[2] > HISTOGRAM:
             position = losses.clamp(0, TOP_LOSS).log1p()[..., None] * ((BINS - 1) / math.log1p(TOP_LOSS))
             rows = torch.cat(
@@ -94,6 +97,9 @@ class GroupRecord(nn.Module):
         if self.totals.shape[1] == 1:
             return self.totals.new_zeros((), dtype=torch.bool)
         return self.totals[..., NOT_A_CLASS].sum() == 0
+
+    def has_soft_labels(self) -> Tensor:
+        return self.totals[..., SOFT].any()
 
     def balance(self, entries: int, has_classes: Tensor) -> Tensor:
         """P(class) / P(class | group) for each group and class, scaled so that every group keeps its total weight."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fas_monai.fairness.losses.collectives import several_processes
 
-INTERVAL = 256
+INTERVAL = 512
 
 
 class Schedule(nn.Module):

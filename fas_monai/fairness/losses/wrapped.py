@@ -34,6 +34,10 @@ def function_of(loss: LossFunction) -> Any:
     return loss.func if isinstance(loss, partial) else loss
 
 
+def is_one_of(loss: LossFunction, kinds: tuple) -> bool:
+    return function_of(loss) in kinds or type(loss) in kinds
+
+
 def option(loss: LossFunction, name: str, default: Any = None) -> Any:
     """A module's attribute, or the keyword of a `functools.partial`."""
     return loss.keywords.get(name, default) if isinstance(loss, partial) else getattr(loss, name, default)

@@ -16,6 +16,8 @@ _BEFORE_THE_SETTING: dict[str, Any] = {
     **{"task": "binary", "levels": [], "unit": "image", "eye_column": None, "folds": None, "fold": None},
 }
 _BEFORE_IN_FAS = {"fas_beta_step": 0.02, "fas_beta_bound": 2.5, "fas_budget": 1.0, "fas_balance": False}
+# Up to format 4, FAS balanced by weights and followed a group's whole loss, and no flag said so.
+EARLIER_FAS = {"fas_offsets": False, "fas_excess": False}
 _MAY_BE_NULL = ("preprocessing", "orientation")
 ASSUMED_FINDING = {"name": "diabetic retinopathy", "code": "4855003", "scheme": "SCT"}
 
@@ -46,11 +48,16 @@ def with_image_kind(stored: dict[str, Any]) -> dict[str, Any]:
     return {"image_kind": implied[0]} | stored if implied else stored
 
 
+def _with_earlier_fas(settings: dict[str, Any]) -> dict[str, Any]:
+    flags = {"fas": list(EARLIER_FAS), "balance": ["fas_offsets"]}.get(settings.get("method", ""), [])
+    return {flag: EARLIER_FAS[flag] for flag in flags} | settings
+
+
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """A copy that says all that the run did. Its `format_version` stays that of its writer."""
     # An export has null for what its run lacked.
     record = {key: value for key, value in record.items() if value is not None or key in _MAY_BE_NULL}
-    record["settings"] = with_image_kind(record["settings"])
+    record["settings"] = _with_earlier_fas(with_image_kind(record["settings"]))
     if "preprocessing" in record:
         return record | {key: with_todays_paths(record[key]) for key in ("preprocessing", "network") if key in record}
     if record["settings"].get("folds"):

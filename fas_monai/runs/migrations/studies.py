@@ -3,12 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from fas_monai.core.files import digest
 from fas_monai.images.kinds import IMPLIED_KINDS
+from fas_monai.runs.migrations.records import EARLIER_FAS
 
 _OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
 _NO_EFFECT = {"manifest", "dataset_dir", "weights", "cache_dir", "output_dir", "num_workers", "report", "replicates"}
@@ -66,16 +68,29 @@ def _name_in_format_4(recipe: Any, config: dict[str, Any]) -> str:
     left_out = {*_NO_EFFECT, "encoding", "plugin", "compile", "repeatable", *unset, *recipe.other_methods_flags}
     if recipe.settings["image_kind"] == IMPLIED_KINDS[recipe.settings["spatial_dims"]]:
         left_out.add("image_kind")
+    left_out |= {flag for flag, value in EARLIER_FAS.items() if recipe.settings.get(flag) == value}
     values = (config | recipe.flags | recipe.settings | recipe.changes).items()
     identity = sorted((key, value) for key, value in values if key not in left_out)
     return f"{recipe.settings['method']}_{digest((identity, recipe.data_stamp, recipe.weights))[:12]}"
 
 
-def names_of_format_4(recipes: Mapping[str, Any], runs: Path, configs: Sequence[dict[str, Any]]) -> dict[str, str]:
-    """The name of each recipe's run that that release began, unless today's has one too."""
+def _with_earlier_fas(recipe: Any, config: dict[str, Any]) -> Any:
+    """The recipe with that release's defaults of FAS, where the study's file names no others."""
+    defaults = EARLIER_FAS | {"fas_c": config["fas_c"]}
+    unnamed = {flag: value for flag, value in defaults.items() if flag in recipe.settings and flag not in recipe.flags}
+    return replace(recipe, settings=recipe.settings | unnamed)
+
+
+def names_of_format_4(
+    recipes: Mapping[str, Any], runs: Path, configs: Sequence[dict[str, Any]], *, earlier_fas: bool = False
+) -> dict[str, str]:
+    """The name of each recipe's run that that release began, unless today's has one too.
+
+    A run of that release's default FAS is another model than today's, and counts only with `earlier_fas`.
+    """
     names = {}
     for (name, recipe), config in product(recipes.items(), configs):
-        earlier = _name_in_format_4(recipe, config)
+        earlier = _name_in_format_4(_with_earlier_fas(recipe, config) if earlier_fas else recipe, config)
         if (runs / earlier / "run.json").exists() and not (runs / name).exists():
             names[name] = earlier
     return names

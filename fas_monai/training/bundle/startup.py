@@ -23,6 +23,7 @@ from fas_monai.core.flags import Flags
 from fas_monai.methods import method_flags
 from fas_monai.runs import RunFolder
 from fas_monai.runs.migrations.configs import upgrade_advice
+from fas_monai.runs.migrations.records import EARLIER_FAS
 from fas_monai.training import Training
 from fas_monai.training.bundle.overrides import EPOCHS, as_typed, changed_flags, unknown_keys, verbatim
 from fas_monai.training.folds import cross_validate
@@ -90,6 +91,8 @@ def read_settings(kind: str) -> Flags:
         "epochs": EPOCHS,
     }
     flags = {name: _value(config, key) for name, key in keys.items() if key in config}
+    if "fas_c" in flags:  # A copy of an earlier bundle has that release's `fas_c`, and keeps the rule that it was for.
+        flags = EARLIER_FAS | flags
     # Only the command's own arguments tell a flag that repeats its default from one that was left out.
     command = next((frame for frame in _frames() if frame.f_code is create_workflow.__code__), None)
     given = {"epochs" if key == EPOCHS else key for key in command.f_locals["kwargs"]} if command else set()
