@@ -1,7 +1,7 @@
 """A threshold for each group, from the run to the clinic."""
 
 import json
-import logging
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import pytest
 import torch
 from conftest import omits, run_config
 from dicom_files import ophthalmic
+from monai.bundle import ConfigParser
 from sklearn.metrics import recall_score
 
 from benchmarks import group_thresholds
@@ -114,7 +115,7 @@ def test_a_bad_attribute_is_refused_before_training(flags, tmp_path):
         assert not (tmp_path / "run" / "history.csv").exists()
 
 
-def test_inference_takes_the_group_from_the_manifest(run, rows, pictures, tmp_path, caplog):
+def test_inference_takes_the_group_from_the_manifest(run, rows, pictures, tmp_path):
     rows = rows.query("split == 'test'")
     rows.assign(site=rows["site"].str.upper()).to_csv(tmp_path / "m.csv", index=False)
     given = {"output_dir": run, "dataset_dir": pictures.parent, "predictions": tmp_path / "out.csv"}
@@ -127,11 +128,9 @@ def test_inference_takes_the_group_from_the_manifest(run, rows, pictures, tmp_pa
             run_config("inference", **given, **source)
     run_config("inference", manifest=tmp_path / "m.csv", threshold=0, **given)
     assert set(pd.read_csv(tmp_path / "out.csv")["decision"]) == {1}
-    with caplog.at_level(logging.WARNING):
-        logging.getLogger("fas_monai.runs.trained").addHandler(caplog.handler)
+    with patch("fas_monai.runs.trained.logger") as log:
         assert TrainedModel(run).rule(0.5).by is None
-        logging.getLogger("fas_monai.runs.trained").removeHandler(caplog.handler)
-    assert "in place of the thresholds by age and site" in caplog.text
+    assert "in place of the thresholds by" in log.warning.call_args.args[0]
 
 
 @pytest.mark.slow
@@ -141,6 +140,11 @@ def test_an_export_says_what_the_decision_uses_and_evaluates_as_the_run(export, 
     assert f"| {OLD} | {thresholds[OLD]:.4f} |" in card and omits(card, "The model is given no demographics.")
     for name in ("docs/README.md", "configs/metadata.json", "configs/inference.json"):
         assert "know no group, and give no decision" in (export / name).read_text()
+    after = ConfigParser(json.loads((export / "configs" / "inference.json").read_text())["postprocessing"])
+    with patch("fas_monai.deploy.stock.logger") as log:
+        step = after.get_parsed_content()
+        assert [step({"pred": torch.zeros(1), "status": "ok"})["pred"].item() for _ in range(2)] == [0.5, 0.5]
+    assert ["know no group" in call.args[0] for call in log.warning.call_args_list] == [True]
     given = {name: flags[name] for name in ("manifest", "dataset_dir", "replicates")}
     run_config("evaluate", output_dir=export, eval_dir=tmp_path, **given)
     check_table(table := pd.read_csv(tmp_path / "predictions.csv"), run)
@@ -343,6 +347,10 @@ def test_folds_of_several_outputs_by_patient(flags, rows, task, command, tmp_pat
         assert overall(metrics, "positive_rate") == pytest.approx(patients.mean().item())
     command("export", tmp_path / "run", "--out", tmp_path / "model")
     assert "for oedema |" in (tmp_path / "model" / "docs" / "README.md").read_text()
+    path = tmp_path / "run" / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"finished": False}))
+    with pytest.raises(InputError, match="finished with --threshold_by age:50, which every fold must share"):
+        run_config("train", output_dir=tmp_path / "run", folds=2, **flags | task | given | {"threshold_by": "none"})
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from fas_monai.core import processes
 from fas_monai.core.errors import InputError
 from fas_monai.runs import RunFolder, TrainedModel
 from fas_monai.runs.record import RunRecord
+from fas_monai.tables.reading import NONE
 from fas_monai.tables.tasks import threshold_column
 from fas_monai.tables.writing import write_csv
 from fas_monai.training.job import Training, first_record
@@ -36,6 +37,7 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
         for fold in range(1, settings.folds + 1):
             fold_folder = folder.fold(fold)
             if earlier and fold_folder.finished:
+                _check_same_groups(fold_folder, settings)
                 continue
             logger.info("Fold %d of %d.", fold, settings.folds)
             flags = {"fold": fold, "output_dir": str(fold_folder.path), "report": False, "overwrite": not earlier}
@@ -46,6 +48,15 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
             idist.barrier()
         if processes.leads():
             _pool(settings, folder, record)
+
+
+def _check_same_groups(finished: RunFolder, settings: TrainSettings) -> None:
+    """One table of predictions cannot hold folds whose thresholds are by different attributes."""
+    if (record := finished.read_record()) and (then := record.settings.get("threshold_by")) != settings.threshold_by:
+        raise InputError(
+            f"{finished.path} has finished with --threshold_by {then or NONE}, which every fold must share. "
+            "Pass that, another --output_dir, or --overwrite true to start again."
+        )
 
 
 def _claim(folder: RunFolder, record: RunRecord, fingerprint: str) -> None:

@@ -16,6 +16,7 @@ from fas_monai.stats.intervals import FEWEST_PATIENTS
 from fas_monai.stats.power import patients_by_class
 from fas_monai.tables.attributes import compact
 from fas_monai.tables.manifest import Manifest
+from fas_monai.tables.reading import NONE
 
 
 def _patients(chooser: RuleChooser, scores: np.ndarray, labels: np.ndarray) -> tuple[int, int]:
@@ -93,7 +94,10 @@ class GroupChooser:
         groups = grouping.read(manifest.table)
         learned = compact(np.where(is_test, -1, groups.codes), groups.names, groups.name)
         if len(learned.names) < 2:
-            raise InputError(f"--threshold_by {attribute} needs two known groups or more outside the test split.")
+            raise InputError(
+                f"--threshold_by {attribute} needs two known groups or more outside the test split. "
+                f"For one threshold, pass --threshold_by {NONE}."
+            )
         return cls(chooser, grouping, Groups(learned.codes[rows], learned.names))
 
     def _with(self, pooled: DecisionRule, rules: dict[str, DecisionRule], too_few: list[str]) -> DecisionRule:
