@@ -8,8 +8,9 @@ import pandas as pd
 import pydicom
 import pytest
 import torch
-from conftest import config, omits, run_config
+from conftest import FORKS, config, omits, run_config
 from dicom_files import ophthalmic, save
+from monai.data import MetaTensor
 from monai.transforms import RandRotated, Rotate
 from PIL import Image
 from pydicom import Dataset, uid
@@ -17,10 +18,13 @@ from radiographs import grey, radiograph
 
 from fas_monai import InputError
 from fas_monai.cli import main
+from fas_monai.deploy.stock import ArrayPreprocessing
 from fas_monai.images.admission import Admission
 from fas_monai.images.kinds import kind_named
 from fas_monai.images.transforms.batches import batched
 from fas_monai.runs import TrainedModel
+from tests.clinic import Archive, Service, calling
+from tests.hospital import until
 
 KIND, BUNDLE = kind_named("general"), "general_resnet_fas"
 BUNDLED = Path(pydicom.__file__).parent / "data" / "test_files"
@@ -162,7 +166,7 @@ def write_site(folder, first_seed=0, **changes):
 def knees(tmp_path_factory):
     """A folder with `images`, the `run` that counts patients, and its exported `model`."""
     root = tmp_path_factory.mktemp("knees")
-    flags = FLAGS | {"image_size": [40, 32], "unit": "patient"}
+    flags = FLAGS | {"image_size": [40, 32], "unit": "patient", "epochs": 2, "batch_size": 8, "learning_rate": 0.01}
     run_config("train", BUNDLE, manifest=write_site(root / "images"), output_dir=root / "run", **flags)
     main(["export", str(root / "run"), "--out", str(root / "model")])
     return root
@@ -197,3 +201,115 @@ def test_adapting_to_another_modality_moves_the_model_to_it(knees, command, caps
     files = [knees / "images" / "0_left0.dcm", tmp_path / "site" / "0_left0.dcm"]
     for run, expected in ((knees / "run", ["ok", "refused"]), (tmp_path / "new", ["refused", "ok"])):
         assert [result.verdict.status for result in TrainedModel(run).predict(files)] == expected
+
+
+def test_12_bits_in_a_16_bit_file_reach_the_backbone_as_8_bits_do(knees, tmp_path):
+    rows = pd.read_csv(knees / "images" / "site.csv").head(40).assign(image=lambda rows: rows["image"] + ".png")
+    for index, name in enumerate(rows["image"]):
+        Image.fromarray(picture_of(index).astype(np.uint16) * 16).save(tmp_path / name)
+    rows.to_csv(tmp_path / "dark.csv", index=False)
+    run_config("train", BUNDLE, manifest=tmp_path / "dark.csv", output_dir=tmp_path / "run", report=False, **FLAGS)
+    dark, bright = (TrainedModel(run).predictor().network.adapter for run in (tmp_path / "run", knees / "run"))
+    image = torch.rand(1, 3, 8, 8)
+    torch.testing.assert_close(dark(image / 16), bright(image))
+
+
+def test_monai_deploys_series_is_refused_since_it_has_no_window(knees):
+    trained = TrainedModel(knees / "model")
+    admission = {"image_size": [40, 32], "appearance": trained.admission.appearance, "image_kind": "general"}
+    prepare = ArrayPreprocessing(trained.preprocessing["transforms"], (3, 40, 32), admission)
+    images = (MetaTensor(picture_of(0), meta=meta) for meta in ({}, {"SeriesInstanceUID": "1.2"}))
+    assert [prepare({"image": image})["status"] for image in images] == ["ok", "refused"]
+
+
+@pytest.fixture(scope="module")
+def clinic(knees):
+    """The model with a threshold between its scores, a negative picture and a positive one."""
+    pytest.importorskip("holoscan")
+    from fas_monai.deploy.model import ExportedModel
+
+    pictures = [picture_of(500 + index, index % 2) for index in range(6)]
+    files = [save(radiograph(picture), knees / "new" / f"{index}.dcm") for index, picture in enumerate(pictures)]
+    results = TrainedModel(knees / "model").predict(files)
+    scored = sorted((result.logits[0], index) for index, result in enumerate(results) if result.logits is not None)
+    threshold = float(torch.tensor(scored[-1][0] + scored[-2][0]).div(2).sigmoid())
+    return ExportedModel(knees / "model", threshold), pictures[scored[0][1]], pictures[scored[-1][1]]
+
+
+def test_a_study_is_a_visit_with_one_answer_and_no_eye(clinic, command, tmp_path):
+    from test_deploy import assert_valid, comments, hd
+    from test_referrals import deploy
+    from test_visit_pdf import page_in, pictures_on
+
+    model, negative, positive = clinic
+    raw = {"SOPClassUID": uid.DigitalXRayImageStorageForProcessing}
+    studies = {
+        "1.1": [(negative, {}), (negative, raw), (negative, {"Modality": "CT", "SOPClassUID": uid.CTImageStorage})],
+        "1.2": [(negative, {}), (positive, {"ImageLaterality": "R"})],
+        "1.3": [(negative, {}), (negative * 0, {})],
+        "1.4": [(positive, {"Modality": "CR"})],
+    }
+    for study, images in studies.items():  # All are of one patient, day and device.
+        for index, (picture, changes) in enumerate(images):
+            save(radiograph(picture, StudyInstanceUID=study, **changes), tmp_path / "in" / f"{study}.{index}.dcm")
+    visits, out = deploy(tmp_path, model).set_index("study_uid"), tmp_path / "out"
+    assert visits["referral"].to_dict() == {"1.1": "no referral", "1.2": "refer", "1.3": "retake"}
+    assert visits.loc["1.3", "note"].startswith("Take the study again: an image was refused (the image is blank).")
+    results = pd.read_csv(out / "results.csv", index_col="file")
+    assert results.loc["1.4.0.dcm", "note"] == "wrong modality: it is CR, and the model was trained on DX"
+    assert not {"eye", "left", "right"} & {*results, *visits}
+
+    def sites(report):
+        groups = report.content.get_image_measurement_groups()
+        return [(site.value.meaning, site.laterality.meaning) for group in groups for site in group.finding_sites]
+
+    of_images, of_visits = (list(map(hd.sr.srread, folder.glob("*.dcm"))) for folder in (out, out / "referrals"))
+    assert sorted(site for report in of_images for site in sites(report)) == [("Knee", "Left")] * 3 + [
+        ("Knee", "Right")
+    ]
+    assert not any(map(sites, of_visits)) and not any("eye" in comments(report) for report in of_images + of_visits)
+    for path in (out / "pdf").glob("*.dcm"):
+        if pydicom.dcmread(path).StudyInstanceUID != "1.2":
+            path.unlink()
+    _, page, text = page_in(out / "pdf")
+    assert "REFER to a specialist" in text and "Study: positive" in text and "eye" not in text
+    assert len(pictures_on(page)) == 2
+    command("monitor", out, "--out", tmp_path / "monitor")
+    assert " eye" not in (tmp_path / "monitor" / "report.html").read_text(encoding="utf-8").partition("<body")[2]
+    assert_valid(out)
+    assert_valid(out / "referrals")
+
+
+@pytest.mark.slow
+def test_serve_takes_radiographs_and_says_why_not_another_modality(clinic, knees, tmp_path):
+    model, _, positive = clinic
+    images = [radiograph(positive, PatientID="SECRET1"), pydicom.dcmread(BUNDLED / "CT_small.dcm")]
+    images[0].compress(uid.RLELossless)
+    flags = "--threshold", model.rule.threshold
+    with (
+        Archive() as archive,
+        Service(FORKS, knees / "model", tmp_path / "out", *flags, "--forward", archive.address) as service,
+    ):
+        for image in images[::-1]:
+            with calling(service.port, kind=image.SOPClassUID, syntax=image.file_meta.TransferSyntaxUID) as link:
+                assert link.send_c_store(image).Status == 0
+        service.answer(1, "refer")
+        until(lambda: archive.answers(1) == archive.answers(1, 9002) == ["refer"], 60)
+    assert pd.read_csv(tmp_path / "out" / "results.csv")["note"][0].startswith("wrong modality: it is CT")
+
+
+def test_the_service_knows_each_storage_class_that_it_accepts():
+    from pynetdicom.service_class import StorageServiceClass
+    from pynetdicom.sop_class import uid_to_service_class
+
+    assert {uid.DermoscopicPhotographyImageStorage, uid.MRImageStorage} <= set(KIND.sop_classes)
+    assert [name.name for name in KIND.sop_classes if uid_to_service_class(name) is not StorageServiceClass] == []
+
+
+@pytest.mark.slow
+def test_explain_takes_a_kind_without_a_measure_of_quality(knees, command, tmp_path):
+    flags = FLAGS | {"manifest": knees / "images" / "site.csv"}
+    run_config("train", BUNDLE, output_dir=tmp_path / "run", report=False, **flags)
+    command("explain", tmp_path / "run", "--out", tmp_path / "why", "--replicates", 20)
+    (page,) = (path.read_text(encoding="utf-8") for path in (tmp_path / "why").glob("*.html"))
+    assert omits(page, "Quality is the measure") and "The tests on features used" in page

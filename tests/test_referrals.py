@@ -81,7 +81,7 @@ def answer_to(results, threshold=0.5, fields=None):
 )
 def test_the_rule(results, expected):
     answer = answer_to(results)
-    assert (answer.left.state, answer.right.state, answer.referral) == expected
+    assert (*(eye.state for eye in answer.eyes), answer.referral) == expected
 
 
 @given(

@@ -1,6 +1,8 @@
 """The words for the left and the right eye, in tables, file names and DICOM headers."""
 
 SIDES = ("left", "right")
+# The side of an image of a kind without eyes. All such images of a visit count as one eye's do.
+NO_EYE = "none"
 # These mean an eye in any column, so the groups L and left are one.
 PLAIN_SPELLINGS = {"left": ("l", "os"), "right": ("r", "od")}
 # These mean an eye only where one is expected. OI is Spanish, OE Portuguese and OG French for the Latin OS.

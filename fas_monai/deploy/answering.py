@@ -21,9 +21,9 @@ _IDENTIFYING = ("PatientID", "IssuerOfPatientID", "StudyInstanceUID")
 
 
 def _withdrawal(visit: Visit, model: DeployedModel) -> VisitAnswer:
-    left, right = (Eye(side, "missing", None, []) for side in ("left", "right"))
+    eyes = [Eye(side, "missing", None, []) for side in model.sides]
     return VisitAnswer(
-        WITHDRAWN, model.for_groups([]), left, right, [], [], [_NO_IMAGE_LEFT], [], header=json.loads(visit.header)
+        WITHDRAWN, model.for_groups([]), eyes, [], [], [_NO_IMAGE_LEFT], [], header=json.loads(visit.header)
     )
 
 

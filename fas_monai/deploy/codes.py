@@ -48,7 +48,7 @@ def local_code(name: str) -> Code:
     return Code(hashlib.sha256(name.casefold().encode()).hexdigest()[:12].upper(), LOCAL_SCHEME, long_string(name))
 
 
-def anatomy(model: DeployedModel) -> Code:
+def anatomy(model: DeployedModel) -> Code | None:
     """An early ledger does not say what kind of image its model took, and all of them showed a retina."""
     return kind_named(model.image_kind).anatomy if model.image_kind else RETINA
 

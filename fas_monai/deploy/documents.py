@@ -12,6 +12,7 @@ from pydicom.valuerep import DA, TM
 from fas_monai import __version__
 from fas_monai.deploy import codes
 from fas_monai.deploy.schema import DeployedModel, Report, VolumeResult, derived_uid
+from fas_monai.images.headers import anatomic_region, read_eye
 
 RESEARCH = "Made by research software, which is not a medical device."
 _MAY_BE_EMPTY = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID")
@@ -90,6 +91,16 @@ def measured(probability: float, threshold: float | None = None) -> list[Any]:
     return [hd.sr.Measurement(name, float(value), codes.NO_UNITS) for name, value in values if value is not None]
 
 
+def _finding_sites(model: DeployedModel, eye: str, images: Sequence[Dataset]) -> list[Any] | None:
+    """The kind's own anatomy, or else what a single image's header states. A study may show several sites."""
+    if anatomy := codes.anatomy(model):
+        return [hd.sr.FindingSite(anatomy, codes.EYES.get(eye))]
+    if len(images) == 1 and (region := anatomic_region(images[0])):
+        region = region._replace(meaning=codes.long_string(region.meaning))
+        return [hd.sr.FindingSite(region, codes.EYES.get(read_eye(images[0])))]
+    return None
+
+
 def eye_group(
     model: DeployedModel,
     tracking: str,
@@ -100,10 +111,10 @@ def eye_group(
     answers: Sequence[tuple[Code, Code]],
     **items: Any,
 ) -> Any:
-    """A group about one retina, with these questions and their answers."""
-    answers = [*answers[:1], *[codes.UNKNOWN_LATERALITY] * (eye not in codes.EYES), *answers[1:]]
+    """A group about one eye, image or study, with these questions and their answers."""
+    answers = [*answers[:1], *[codes.UNKNOWN_LATERALITY] * (model.has_eyes and eye not in codes.EYES), *answers[1:]]
     evaluations = [hd.sr.QualitativeEvaluation(*answer) for answer in answers] or None
-    sites = [hd.sr.FindingSite(codes.anatomy(model), codes.EYES.get(eye))]
+    sites = _finding_sites(model, eye, images)
     return group(
         model, tracking, title, images, notes, finding_sites=sites, qualitative_evaluations=evaluations, **items
     )

@@ -1,9 +1,13 @@
-"""Which images are one visit: a patient's study, with their other studies of that day on that device."""
+"""Which images are one visit: a patient's study, with their other studies of that day on that device.
+
+For a kind of image without eyes it is the study alone, since another study may be of another part of the body.
+"""
 
 import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
+from fas_monai.core.eye_words import NO_EYE
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.schema import LedgerImage, Visit
 
@@ -11,7 +15,7 @@ from fas_monai.deploy.schema import LedgerImage, Visit
 def _occasion(study: Sequence[LedgerImage]) -> Hashable:
     """A key that the studies of one visit share. It has the name, since several people may have been given one id."""
     last = next((image for image in reversed(study) if not image.is_doubted), study[-1])
-    if not (last.patient and last.date):
+    if last.eye == NO_EYE or not (last.patient and last.date):
         return last.study
     header = json.loads(last.header)
     return last.date, last.device, header.get("PatientName", "").rstrip("^= "), header.get("PatientBirthDate")

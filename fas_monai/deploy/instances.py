@@ -17,6 +17,7 @@ import torch
 from PIL import Image
 
 from fas_monai.core.errors import InputError
+from fas_monai.core.eye_words import NO_EYE
 from fas_monai.deploy.model import ExportedModel
 from fas_monai.deploy.origin import Origin, retinal_field, text_of
 from fas_monai.deploy.schema import LONGEST_UID, VolumeResult
@@ -24,7 +25,7 @@ from fas_monai.deploy.volumes import BScanCollector, volume_cells
 from fas_monai.images.admission import Verdict
 from fas_monai.images.dicom import is_dicom, read_frames, read_header
 from fas_monai.images.discovery import group_volumes, walk
-from fas_monai.images.headers import read_eye
+from fas_monai.images.headers import modality_of, read_eye
 from fas_monai.images.series import natural_order
 from fas_monai.images.stack_discovery import group_b_scans
 from fas_monai.runs.decisions.stacks import decided
@@ -55,7 +56,7 @@ class Instance:
         identity: its patient, UIDs, eye and checksum as one string. It is empty unless it was judged by its pixels.
         variant: marks an ungradable or reframed image, whose report then gets another UID.
         others: the header of each further file of a volume, by the file's name.
-        is_of_visit: whether it was taken to screen an eye, so that its visit needs an answer even if it is refused.
+        is_of_visit: whether it was taken for this screening, so that its visit needs an answer even if it is refused.
         checksum: the CRC-32 of all its pixels. `checksums` has that of each SOP instance, by UID.
         ledger_note: the ledger's remark on a new or corrected image, which may be empty. It is None for a repeat.
         content: a longer digest of the pixels.
@@ -227,15 +228,18 @@ class Reader:
         with instance.refusing("it cannot be read"):
             instance.header = header = _header(self._last_copy.get(paths[0], paths[0]))
             instance.origin, instance.retinal_field = Origin.of(header), retinal_field(header)
-            instance.sop_instance_uid, instance.eye = text_of(header, "SOPInstanceUID"), read_eye(header)
+            instance.sop_instance_uid = text_of(header, "SOPInstanceUID")
+            instance.eye = read_eye(header) if self.model.kind.has_eyes else NO_EYE
             instance.others = {self._name(path): _header(self._last_copy.get(path, path)) for path in paths[1:]}
             headers = header, *instance.others.values()
             missing = [keyword for part in headers for keyword in _UIDS if not part.get(keyword)]
             # Where the retina cannot be seen, a photographer takes the front of the eye.
             has_study = bool(instance.origin.study)
-            instance.is_of_visit = has_study and header.get("Modality") == self.model.kind.modalities[0]
+            instance.is_of_visit = has_study and header.get("Modality") in self.model.kind.modalities[:1]
             for part in headers:
                 self.model.kind.check_header(part)
+                if reason := self.model.admission.other_modality(modality_of(part)):
+                    raise InputError(reason)
             instance.is_of_visit = has_study
             if missing:
                 raise InputError(f"it has no {missing[0]}, so no report could refer to it")

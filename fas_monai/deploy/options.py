@@ -16,7 +16,9 @@ Group = Annotated[
     About("For a model of --threshold_by, the part of the group that no DICOM header gives, as in site=NAME."),
 ]
 FieldsPerEye = Annotated[
-    int | None, Field(ge=1), About("How many gradable images clear an eye. By default it is the model's number.")
+    int | None,
+    Field(ge=1),
+    About("How many gradable images clear an eye, or a study without eyes. By default it is the model's number."),
 ]
 
 

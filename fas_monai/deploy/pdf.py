@@ -11,7 +11,6 @@ from fpdf import FPDF
 from pydicom import Dataset, uid
 from pydicom.valuerep import DA, TM
 
-from fas_monai.core.eye_words import SIDES
 from fas_monai.deploy import codes, documents
 from fas_monai.deploy.fonts import printable
 from fas_monai.deploy.origin import on_one_line
@@ -22,14 +21,14 @@ from fas_monai.deploy.schema import LedgerImage, Report
 logging.getLogger("fontTools").setLevel(logging.ERROR)  # It names each table that it leaves out of an embedded font.
 
 _BANNERS = {
-    "refer": ("REFER to an eye specialist", (176, 32, 32)),
+    "refer": ("REFER to {}", (176, 32, 32)),
     "no referral": ("NO REFERRAL", (24, 110, 60)),
     "retake": ("RETAKE: no result yet", (160, 90, 0)),
     "withdrawn": ("WITHDRAWN: earlier answers do not hold", (80, 80, 80)),
 }
 # In millimetres. The page fits both A4 and Letter.
 _MARGIN, _WIDTH, _COLUMN, _PICTURE, _FOOTER = 15, 180, 88, 42, 243
-_MOST_PICTURES = 4
+_ABBREVIATIONS = {"left": " (OS)", "right": " (OD)"}
 
 
 class _Page(FPDF):
@@ -105,13 +104,13 @@ def _patient(page: _Page, answer: VisitAnswer) -> None:
             page.set_xy(_MARGIN, max(page.y, top + 4.5) + 0.5)
 
 
-def _banner(page: _Page, referral: str) -> None:
-    title, colour = _BANNERS[referral]
+def _banner(page: _Page, answer: VisitAnswer) -> None:
+    title, colour = _BANNERS[answer.referral]
     page.ln(2)
     page.set_font("helvetica", "B", 18)
     page.set_text_shaping(False)
     with page.local_context(fill_color=colour, text_color=(255, 255, 255)):
-        page.cell(_WIDTH, 12, f" {title}", fill=True, new_x="LMARGIN", new_y="NEXT")
+        page.cell(_WIDTH, 12, f" {title.format(answer.model.specialist)}", fill=True, new_x="LMARGIN", new_y="NEXT")
     page.ln(2)
 
 
@@ -127,15 +126,15 @@ def _eye(page: _Page, eye: Eye, answer: VisitAnswer, thumbnails: Mapping[str, by
     """Draw one eye's result and its images, the worst first. Returns the y position below them."""
     page.set_xy(left, top)
     state = "no image" if eye.state == "missing" else eye.state
-    page.paragraph(
-        f"{eye.side.capitalize()} eye ({'OS' if eye.side == 'left' else 'OD'}): {state}", 13, 1, True, _COLUMN
-    )
+    page.paragraph(f"{eye.name.capitalize()}{_ABBREVIATIONS.get(eye.side, '')}: {state}", 13, 1, True, _COLUMN)
+    across = 4 // len(answer.eyes)
+    most = 2 * across
     scans = scans_of([image for image in answer.images if image.eye == eye.side])
     scans.sort(key=lambda scan: (scan.decision or 0, scan in eye.images, scan.probability or 0), reverse=True)
     top = page.y + 1
     side = 2 * _PICTURE + 2 if len(scans) == 1 and scans[0].scan in answer.volumes else _PICTURE
-    for index, scan in enumerate(scans[:_MOST_PICTURES]):
-        x, y = left + 1 + index % 2 * (_PICTURE + 2), top + index // 2 * (_PICTURE + 6)
+    for index, scan in enumerate(scans[:most]):
+        x, y = left + 1 + index % across * (_PICTURE + 2), top + index // across * (_PICTURE + 6)
         page.rect(x, y, side, side)
         if jpeg := thumbnails.get(scan.scan):
             page.image(io.BytesIO(jpeg), x, y, side, side, keep_aspect_ratio=True)
@@ -145,9 +144,9 @@ def _eye(page: _Page, eye: Eye, answer: VisitAnswer, thumbnails: Mapping[str, by
         page.set_xy(x - 1, y + side + 0.5)
         b_scan = f", {volume.name}" if (volume := answer.volumes.get(scan.scan)) else ""
         page.paragraph(_caption(scan, eye) + b_scan, 8, 1, width=side + 2)
-    if len(scans) > _MOST_PICTURES:
+    if len(scans) > most:
         page.set_x(left)
-        page.paragraph(f"Further images: {len(scans) - _MOST_PICTURES}.", 8, 1, width=_COLUMN)
+        page.paragraph(f"Further images: {len(scans) - most}.", 8, 1, width=_COLUMN)
     return page.y
 
 
@@ -158,21 +157,22 @@ def page_of(answer: VisitAnswer, number: int, thumbnails: Mapping[str, bytes]) -
     page.paragraph(" ".join([documents.RESEARCH, *model.notes]), 9, 2)
     page.ln(2)
     _patient(page, answer)
-    _banner(page, answer.referral)
+    _banner(page, answer)
     for sentence in answer.advice:
         page.paragraph(sentence, 11, 2)
     top = page.y + 3
     if answer.images:
         # As a clinician faces the patient, the right eye is on the left.
-        columns = (answer.right, _MARGIN), (answer.left, _MARGIN + _WIDTH - _COLUMN)
+        columns = zip(reversed(answer.eyes), (_MARGIN, _MARGIN + _WIDTH - _COLUMN), strict=False)
         top = max(_eye(page, eye, answer, thumbnails, left, top) for eye, left in columns) + 3
     page.set_xy(_MARGIN, top)
-    unknown = sum(scan.eye not in SIDES for scan in scans_of(answer.images))
+    unknown = sum(scan.eye not in model.sides for scan in scans_of(answer.images))
     notes = [*answer.notes, *[f"Images of no one known eye, which are not shown: {unknown}."] * bool(unknown)]
     page.paragraph(" ".join(notes), 9, max(int((_FOOTER - top) / 4.1), 1))
     page.line(_MARGIN, _FOOTER, _MARGIN + _WIDTH, _FOOTER)
     page.set_xy(_MARGIN, _FOOTER + 2)
-    fields = f" An eye is cleared by {model.fields} gradable images." if (model.fields or 0) > 1 else ""
+    cleared = "An eye" if model.has_eyes else "A study"
+    fields = f" {cleared} is cleared by {model.fields} gradable images." if (model.fields or 0) > 1 else ""
     threshold = f", at the threshold {model.threshold:.4g}" * (model.stated_threshold is not None)
     page.paragraph(f"Model: {model.label}{threshold}.{fields} {model.sentence}", 8, 4)
     made = datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fas_monai.core.eye_words import SIDES
+from fas_monai.core.eye_words import NO_EYE, SIDES
 from fas_monai.deploy.ledger import Ledger
 from fas_monai.deploy.schema import DeployedModel, LedgerImage, Visit, VolumeResult
 from fas_monai.runs.decisions.visits import answer_of, judge
@@ -16,11 +16,14 @@ from fas_monai.runs.threshold_basis import TOO_FEW_B_SCANS
 WITHDRAWN = "withdrawn"
 _COMPARED = {"PatientName": "name", "PatientBirthDate": "birth date", "StudyDate": "study date"}
 _UNTRUSTED = "has the UID of an earlier one and other pixels"
-_IF_RETAKE_FAILS = "If that gives no result either, refer the patient to an eye specialist."
+_IF_RETAKE_FAILS = "If that gives no result either, refer the patient to {}."
 
 
 class Eye(NamedTuple):
-    """`state` is positive, negative, ungradable or missing. `probability` is the highest of the images that count."""
+    """`state` is positive, negative, ungradable or missing. `probability` is the highest of the images that count.
+
+    For a kind of image without eyes, one of these stands for the whole study.
+    """
 
     side: str
     state: str
@@ -29,12 +32,18 @@ class Eye(NamedTuple):
     reason: str = ""
 
     @property
+    def name(self) -> str:
+        return "study" if self.side == NO_EYE else f"{self.side} eye"
+
+    @property
     def decision(self) -> int | None:
         return {"positive": 1, "negative": 0}.get(self.state)
 
 
 class VisitAnswer(NamedTuple):
-    """`others` has an entry for each gradable scan that stands for no eye. `advice` says what a retake needs.
+    """`eyes` has an entry for each of the model's `sides`, and `others` for each gradable scan that stands for none.
+
+    `advice` says what a retake needs.
 
     `date` and `header` are those of the last image to come or to be corrected. `volumes` has, by its `scan`, each one
     that was scored by its B-scans.
@@ -42,8 +51,7 @@ class VisitAnswer(NamedTuple):
 
     referral: str
     model: DeployedModel
-    left: Eye
-    right: Eye
+    eyes: list[Eye]
     others: list[Eye]
     images: Sequence[LedgerImage]
     advice: list[str]
@@ -102,7 +110,9 @@ def _why_undecided(
     ]
     reasons += (f"an image {reason}" for reason in left_out)
     if gradable and len(gradable) < (model.fields or 0):
-        reasons.append(f"it has gradable images of {len(gradable)} of the {model.fields} fields that are needed")
+        share = f"{len(gradable)} of the {model.fields}"
+        has = f"gradable images of {share} fields" if model.has_eyes else f"{share} gradable images"
+        reasons.append(f"it has {has} that are needed")
     return ", and ".join(sorted(set(reasons))) or "the visit has no image of it"
 
 
@@ -115,17 +125,17 @@ def _by_one_model(images: Sequence[LedgerImage], model: DeployedModel, conflicts
     by_other_model = {scan.scan for scan in scans if scan.decision is not None and scan.model != model.key}
     doubts = {scan.scan: _UNTRUSTED for scan in scans if scan.is_doubted} | dict(conflicts)
     left_out = doubts | dict.fromkeys(by_other_model, "was scored by another model")
-    unassigned = [s for s in scans if (s.scan in doubts or s.eye not in SIDES) and s.scan not in by_other_model]
-    counted = {side: _distinct([s for s in scans if s.eye == side and s.scan not in left_out]) for side in SIDES}
+    unassigned = [s for s in scans if (s.scan in doubts or s.eye not in model.sides) and s.scan not in by_other_model]
+    counted = {side: _distinct([s for s in scans if s.eye == side and s.scan not in left_out]) for side in model.sides}
     judged = [("", scan.decision) for scan in unassigned]
     for side, (gradable, failed) in counted.items():
         lacks_field = any(scan.field for scan in failed)
         judged += [(side, scan.decision) for scan in (*gradable, *failed) if scan.decision or not lacks_field]
     sides, decisions = zip(("", None), *judged, strict=True)  # The placeholder lets a visit have no images.
-    found = judge(np.zeros(len(sides), int), np.array(sides), np.array(decisions, float), model.fields)
+    found = judge(np.zeros(len(sides), int), np.array(sides), np.array(decisions, float), model.fields, model.sides)
 
     eyes = []
-    for side, decision in zip(SIDES, (found.left[0], found.right[0]), strict=True):
+    for side, (decision,) in zip(model.sides, found.eyes, strict=True):
         (gradable, failed), all_images = counted[side], [image for image in images if image.eye == side]
         if np.isnan(decision):
             causes = {left_out[image.scan] for image in all_images if image.scan in left_out}
@@ -142,19 +152,19 @@ def _by_one_model(images: Sequence[LedgerImage], model: DeployedModel, conflicts
     ]
 
     referral = answer_of(found.patient[0])
-    advice = [f"Take the {eye.side} eye again: {eye.reason}." for eye in eyes if eye.reason]
+    advice = [f"Take the {eye.name} again: {eye.reason}." for eye in eyes if eye.reason]
     if referral == "no referral" and (unread := [s for s in unassigned if s.is_doubted and s.decision is None]):
-        which = f"the {unread[0].eye} eye" if {s.eye for s in unread} in ({"left"}, {"right"}) else "both eyes"
+        which = next((f"the {eye.name}" for eye in eyes if {s.eye for s in unread} == {eye.side}), "both eyes")
         referral, advice = "retake", [f"Take {which} again: an image {_UNTRUSTED}, and has no result."]
-    notes = [f"The {eye.side} eye has no result: {eye.reason}." for eye in eyes if eye.reason and referral == "refer"]
+    notes = [f"The {eye.name} has no result: {eye.reason}." for eye in eyes if eye.reason and referral == "refer"]
     kinds = [(doubts.get(s.scan, "is not of one known eye"), s.decision) for s in unassigned if s.decision is not None]
     for kind in dict(kinds):
         of_kind = [decision for name, decision in kinds if name == kind]
         plural = kind.replace("has ", "have ").replace("is ", "are ")
         notes.append(f"Images that {plural}: {len(of_kind)}, of which positive: {sum(of_kind)}.")
     notes += [f"Images that another model scored, which do not count: {len(by_other_model)}."] * bool(by_other_model)
-    advice = [*advice, _IF_RETAKE_FAILS] if referral == "retake" else []
-    return VisitAnswer(referral, model, eyes[0], eyes[1], others, images, advice, notes)
+    advice = [*advice, _IF_RETAKE_FAILS.format(model.specialist)] if referral == "retake" else []
+    return VisitAnswer(referral, model, eyes, others, images, advice, notes)
 
 
 def _trusted(images: Sequence[LedgerImage]) -> Sequence[LedgerImage]:
@@ -198,7 +208,7 @@ def answer_for(
 
 def _with_volumes(answer: VisitAnswer, ledger: Ledger) -> VisitAnswer:
     answer = answer._replace(volumes=ledger.volumes(image.scan for image in answer.images))
-    deciding = [(eye.side, answer.deciding_volume(eye)) for eye in (answer.right, answer.left)]
+    deciding = [(eye.side, answer.deciding_volume(eye)) for eye in reversed(answer.eyes)]
     notes = [f"In the {side} eye, {volume.sentence}" for side, volume in deciding if volume]
     cautions = sorted({volume.caution for volume in answer.volumes.values()} - {""})
     return answer._replace(notes=[*answer.notes, *cautions, *notes])
@@ -219,8 +229,7 @@ def cells_of(visit: Visit, answer: VisitAnswer, notes: Sequence[str]) -> dict[st
         "patient_id": visit.patient,
         "study_uid": visit.study,
         "date": answer.date,
-        "left": answer.left.state,
-        "right": answer.right.state,
+        **{eye.side: eye.state for eye in answer.eyes if eye.side != NO_EYE},
         "referral": answer.referral,
         "note": " ".join(notes),
         "known_by": visit.known_by,

@@ -85,12 +85,12 @@ def _recommendation(
 
 
 def visit_report(report: Report, number: int, answer: VisitAnswer, predecessors: Sequence[Report]) -> bytes:
-    """A group with the referral, which cites every image, and then one for each eye."""
+    """A group with the referral, which cites every image, and then one for each eye, or for the study."""
     model, images = answer.model, cite(answer.images)
     notes = documents.remarks(model, [*answer.advice, *answer.notes])
     groups = [_recommendation(report, model, answer.referral, images, notes)]
-    for index, eye in enumerate((answer.left, answer.right, *answer.others) if answer.images else ()):
-        notes = [f"This eye has no result: {eye.reason}."] * bool(eye.reason)
+    for index, eye in enumerate((*answer.eyes, *answer.others) if answer.images else ()):
+        notes = [f"This {'eye' if model.has_eyes else 'study'} has no result: {eye.reason}."] * bool(eye.reason)
         quality = [codes.UNUSABLE] * (bool(eye.images) and all(image.decision is None for image in eye.images))
         result, tracking = (eye.decision, eye.probability), derived_uid(report.uid, index)
         group = documents.result_group(model, tracking, eye.side, *result, cite(eye.images), notes, quality)

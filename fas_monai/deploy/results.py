@@ -46,6 +46,8 @@ def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
     result |= {"status": status, "note": on_one_line(". ".join(filter(None, [reason, remarks])))}
     result |= {"patient_id": origin.patient, "study_uid": origin.study, "date": origin.date, "device": origin.device}
     result |= {"model": described.label}
+    if not described.has_eyes:
+        del result["eye"]
     if described.threshold_chosen_on:
         result["threshold_chosen_on"] = described.threshold_chosen_on
         result |= instance.volume_cells
@@ -54,7 +56,7 @@ def rows_of(instance: "Instance", model: "ExportedModel") -> list[Row]:
 
 def _repeats(row: Row, old: Row) -> bool:
     return (
-        all(old[name] == row[name] for name in ("status", "eye", "decision", "model", "threshold"))
+        all(old.get(name) == row.get(name) for name in ("status", "eye", "decision", "model", "threshold"))
         and old.get(GROUP_COLUMN) == row.get(GROUP_COLUMN)
         and old["study_uid"] in (row["study_uid"], "")  # A row of format 1 may lack it.
         and abs((old["probability"] or 0) - (row["probability"] or 0)) <= _ROUNDING

@@ -5,7 +5,9 @@ import uuid
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
+from fas_monai.core.eye_words import NO_EYE, SIDES
 from fas_monai.core.files import digest
+from fas_monai.images.kinds import has_eyes
 
 FORMAT_VERSION = 3
 LONGEST_UID = 64
@@ -97,6 +99,19 @@ class DeployedModel(NamedTuple):
     @property
     def key(self) -> str:
         return digest(self._identity)[:16]
+
+    @property
+    def has_eyes(self) -> bool:
+        return has_eyes(self.image_kind)
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """The values of an image's `eye` that a visit must clear."""
+        return SIDES if self.has_eyes else (NO_EYE,)
+
+    @property
+    def specialist(self) -> str:
+        return "an eye specialist" if self.has_eyes else "a specialist"
 
     def for_groups(self, names: Iterable[str]) -> "DeployedModel":
         """With the threshold and the sentences of these groups. The threshold is NaN unless they have just one."""

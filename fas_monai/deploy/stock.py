@@ -55,6 +55,8 @@ class ArrayPreprocessing(Compose):
     def _read(self, image: MetaTensor) -> tuple[Verdict, torch.Tensor | None]:
         try:
             values = _decoded(image, self.admission.kind.spatial_dims)
+            if self.admission.kind.applies_window and len(values) == 1 and "SeriesInstanceUID" in image.meta:
+                raise InputError("the SDK has not applied its window: hand over what the kind's `decode` gives")
             if as_stored := self.admission.as_stored:
                 values = np.flip(values, tuple(np.flatnonzero(as_stored["flips"]) + 1))
             values = np.ascontiguousarray(values)

@@ -137,6 +137,13 @@ class Classifier(Calibrated):
         fits = not design.hidden and design.outputs == 1
         self.head = parts.head if fits else zero_head(design.hidden or self.width, design.outputs)
 
+    def take_as_white(self, level: float) -> None:
+        """For images whose values end at this level, and not at 1. It is stored with the weights."""
+        for layer in self.adapter:
+            if isinstance(layer, Standardise):
+                layer.centre.mul_(level)
+                layer.scale.mul_(level)
+
     def encode(self, image: Tensor) -> Tensor:
         image = self.adapter(image)
         if self.is_2d:

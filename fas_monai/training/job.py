@@ -185,6 +185,8 @@ class Training:
             raise InputError("Choose a Classifier's network with --backbone, and leave its 'network_def' as it is.")
         elif self.settings.frozen:
             network.standardise.fit(torch.stack([self.images(item)["image"] for item in items]))  # type: ignore[operator]
+        elif self._preparation.standard_step:
+            network.take_as_white(self.settings.kind.white_level(self.cohort.appearance))
         wrapped = self.method.wrap(network, len(self.samples.names))
         set_views(wrapped, False)
         self.record.update(network=description, design=asdict(network.design))

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SAMPLE = 64
-# A detector's raw output has the Modality of the finished picture, and other values.
-_NOT_TAKEN = re.compile("For Processing|Video")
+# A detector's raw output has the Modality of the finished picture, and other values. The last two are not medical.
+_NOT_TAKEN = re.compile("For Processing|Video|DICOS|Eddy Current")
 
 
 def _storage_classes() -> tuple[uid.UID, ...]:

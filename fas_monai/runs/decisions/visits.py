@@ -1,5 +1,6 @@
 """From the decisions on images to those on eyes and patients. The worst image decides."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,7 @@ class Judgement(NamedTuple):
     """A decision for each patient, and for each of their eyes. It is NaN where a retake is needed."""
 
     patient: np.ndarray
-    left: np.ndarray
-    right: np.ndarray
+    eyes: list[np.ndarray]
 
 
 def answer_of(decision: float) -> str:
@@ -35,7 +35,9 @@ def judge_eyes(eye: np.ndarray, decision: np.ndarray, fields: int | None = None,
     return np.select([positive > 0, gradable >= (fields or 1 + (failed > 0))], [1.0, 0.0], np.nan)
 
 
-def judge(patient: np.ndarray, side: np.ndarray, decision: np.ndarray, fields: int | None = None) -> Judgement:
+def judge(
+    patient: np.ndarray, side: np.ndarray, decision: np.ndarray, fields: int | None = None, sides: Sequence[str] = SIDES
+) -> Judgement:
     """A patient is referred if any image is positive, is cleared if both eyes are negative, and else needs a retake.
 
     Args:
@@ -43,14 +45,15 @@ def judge(patient: np.ndarray, side: np.ndarray, decision: np.ndarray, fields: i
         side: each image's `left` or `right`. An image with any other text can refer, and clears no eye.
         decision: each image's. An image that is ungradable or refused has NaN.
         fields: how many gradable images clear an eye.
+        sides: those that must all be negative. A kind of image without eyes has just one.
 
     >>> judge(np.array([0, 0, 1, 2]), np.array(["left", "right", "left", ""]), np.array([0.0, 0, 0, 1])).patient
     array([ 0., nan,  1.])
     """
     patients = int(patient.max(initial=-1)) + 1
-    left, right = (judge_eyes(patient[side == name], decision[side == name], fields, patients) for name in SIDES)
+    eyes = [judge_eyes(patient[side == name], decision[side == name], fields, patients) for name in sides]
     is_referred = np.bincount(patient[decision == 1], minlength=patients) > 0
-    return Judgement(np.where(is_referred, 1.0, np.maximum(left, right)), left, right)
+    return Judgement(np.where(is_referred, 1.0, np.max(eyes, axis=0)), eyes)
 
 
 def judge_units(units: Units, decision: np.ndarray) -> np.ndarray:
