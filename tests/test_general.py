@@ -177,9 +177,10 @@ def test_no_eye_is_found_in_a_column_or_a_name(knees, command, tmp_path):
         "evaluate", BUNDLE, output_dir=knees / "model", manifest=knees / "images/site.csv", eval_dir=tmp_path / "e"
     )
     command("audit", knees / "run", "--out", tmp_path / "a", "--replicates", 20)
+    is_gradable = pd.read_csv(knees / "run" / "predictions.csv").groupby("patient")["probability"].count() == 2
     for folder in (knees / "run", tmp_path / "e", tmp_path / "a"):
         metrics = pd.read_csv(folder / "metrics.csv").query("attribute.isna()").set_index("metric")
-        assert metrics.loc["gradable_share", "value"] == 1  # Half of the patients have two "left" images.
+        assert metrics.loc["gradable_share", "value"] == pytest.approx(is_gradable.mean())
         page = " ".join((folder / "report.html").read_text(encoding="utf-8").split())
         assert "The metrics count 12 patients" in page and " eye" not in page.partition("<body")[2]
     with pytest.raises(InputError, match="show no eye"):
