@@ -20,7 +20,8 @@ from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.planted_causes import PLANTED, diagnoses, named_first, planted
-from fas_monai.cli import main
+from fas_monai.cli import load_command, main
+from fas_monai.core.arguments import parse
 from fas_monai.core.errors import Problems
 from fas_monai.core.text import split_option
 from fas_monai.runs.predictor import Predictor, Reading
@@ -98,6 +99,47 @@ def test_shifted_logits_name_adapt(milder, explain):
     score = np.random.default_rng(1).normal(size=3000) + 2 * milder["label"] - (milder["group"] == "b")
     line = explain(milder.assign(score=score), "--groups", "group")
     assert "likeliest cause is shifted scores" in line and "fas-monai adapt" in line
+
+
+@pytest.fixture
+def advice(command, tmp_path, capsys):
+    """Returns the line that opens the explanation of a run with these predictions and settings."""
+
+    def run(rows, *flags, **settings):
+        settings = {"method": "plain", "task": "binary", "attribute": ["age:50"], "image_column": "id"} | settings
+        record = {"format_version": 5, "settings": settings, "finished": True, "threshold": 0.7, "preprocessing": None}
+        (folder := tmp_path / "my run").mkdir(exist_ok=True)
+        (folder / "run.json").write_text(json.dumps(record | {"balances_classes": settings["method"] == "fas"}))
+        rows = rows.assign(id=rows.index, patient=rows.index, age=np.where(rows["group"] == "a", 70, 30))
+        rows.rename(columns={"score": "probability"}).to_csv(folder / "predictions.csv", index=False)
+        command("explain", folder, "--out", tmp_path / "out", "--unit", "patient", "--replicates", 100, *flags)
+        return capsys.readouterr().out.split("\n\n")[1]
+
+    return run
+
+
+def test_shifted_scores_name_a_threshold_for_each_group_and_no_remedy_that_the_run_has(milder, advice, tmp_path):
+    score = np.random.default_rng(1).normal(size=3000) + 2 * milder["label"] - (milder["group"] == "b")
+    rows = milder.assign(score=expit(score), pigment_third=milder["group"])
+    line = advice(rows, "--unknown", "0,-9")
+    assert "`--method fas --attribute age:50" in line and "`--threshold_by age:50 --unknown" in line
+    words = shlex.split(re.search(r"`fas-monai adapt ([^`]*--threshold_by[^`]*)`", line)[1])
+    flags = parse("adapt", load_command("adapt"), words)
+    assert (flags["threshold_by"], flags["unknown"]) == ("age:50", "0,-9") and words[0] == str(tmp_path / "my run")
+    assert omits(line, "An ensemble tends")
+    line = advice(rows, method="fas")
+    assert omits(line, "To narrow it") and "--threshold_by" in line
+    line = advice(rows, "--groups", "pigment_third")
+    assert "split.csv as --manifest" in line and omits(line, "--threshold_by")
+    with pytest.raises(SystemExit, match="`--groups pigment_third`"):
+        advice(rows, attribute=[])
+
+
+def test_an_unexplained_gap_in_auc_names_an_ensemble_where_one_can_help(milder, advice):
+    assert "new --output_dir and `--members 3`" in advice(milder)
+    for settings in ({"members": 3}, {"frozen": True, "hidden": 0}):
+        line = advice(milder, **settings)
+        assert "unexplained" in line and omits(line, "An ensemble tends")
 
 
 def test_ungradable_images_explain_a_groups_false_alarms(milder, explain):

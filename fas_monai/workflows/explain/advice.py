@@ -32,7 +32,7 @@ def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Conclusion:
             f" Name {'a' if 'case mix' in lacking else 'another'} column in which the groups may differ with `--by`."
         )
         text += " A run's folder in place of the table allows more tests." * (remedies.run is None)
-        return Conclusion("open", f"By {question.attribute}: unexplained.", text)
+        return Conclusion("open", f"By {question.attribute}: unexplained.", text + remedies.ensemble(question))
     first, *others = diagnosis.causes
     lead, text = f"By {question.attribute}, the likeliest cause is {first.title}", f"{gap} {first.text}"
     if first.left.low > 0:

@@ -24,6 +24,7 @@ from fas_monai.runs.record import RunRecord
 from fas_monai.stats.bootstrap import decide
 from fas_monai.stats.roc import observed
 from fas_monai.tables.attributes import CROSS, Attribute, columns_of, compact
+from fas_monai.tables.pigment import THIRD
 from fas_monai.tables.reading import Table
 from fas_monai.workflows.explain.evidence import Evidence
 from fas_monai.workflows.explain.factors import factor_by_unit, is_derived_from_score
@@ -126,7 +127,11 @@ def explanation_of(source: Path, out: Path, flags: dict[str, Any]) -> Explanatio
     known = options_of_one(run, {"unit": "image", "title": f"Explanation of {run.name}"} | flags)
     options = ExplainOptions(**{name: value for name, value in known.items() if name in ExplainOptions.model_fields})
     if not options.groups:
-        raise InputError("The run was trained with no --attribute. Name the groups to compare with --groups.")
+        pigment = f" Without demographics, `--groups {THIRD}` compares thirds by the colour of the fundus."
+        raise InputError(
+            "The run was trained with no --attribute. Name the groups to compare with --groups."
+            + pigment * (THIRD in run.reported_groups)
+        )
     evidence, table_rows, notes = read_evidence(run.predictions, options)
     evidence = replace(evidence, cases=replace(evidence.cases, synthetic=run.synthetic))
     if run.options["unit"] != options.unit:
