@@ -73,6 +73,8 @@ def _run(folder: Path, name: str) -> bool:
     settings = json.loads((folder / "run.json").read_text(encoding="utf-8"))["settings"]
     if settings.get("folds") and not settings.get("fold"):
         return name == "predictions.csv"
+    if name == "before_after/before.csv":
+        return _has_header(folder / name, ".*,probability.*")
     return name in _RUN_FILES or bool(settings.get(_RUN_FILES_BY_FLAG.get(name)))
 
 

@@ -1,8 +1,9 @@
 """The files of one training run."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from pathlib import Path
 
 import ignite.distributed as idist
@@ -24,29 +25,50 @@ class RunFolder:
         self.model = path / "models" / "model.pt"
         self.backbone = path / "models" / "backbone.pt"
         self.features = path / "features.npy"
-        self.checkpoint = path / "checkpoint.pt"
         self.rows = path / "checkpoint_rows.pt"
         self.seen = path / "seen_images.txt"
         self.split = path / "split.csv"
         self.predictions = path / "predictions.csv"
         self.validation = path / "val_predictions.csv"
         self.validation_features = path / "val_features.npy"
-        self.history = path / "history.csv"
-        self.curves = path / "curves.svg"
-        self.tensorboard = path / "tensorboard"
+        self.before = path / "before_after" / "before.csv"
+        self._keep_epochs_in(path)
         self.cache = path / "cache" / "prepared_images"
         self.phantoms = path / "phantoms"
         self._written = WrittenFiles(path, "run")
         self._written_phantoms = WrittenFiles(self.phantoms, "phantoms")
 
+    def _keep_epochs_in(self, folder: Path) -> None:
+        self.checkpoint = folder / "checkpoint.pt"
+        self.history = folder / "history.csv"
+        self.curves = folder / "curves.svg"
+        self.tensorboard = folder / "tensorboard"
+
     def fold(self, number: int) -> "RunFolder":
         return RunFolder(self.path / "folds" / str(number))
 
-    def outputs(self) -> list[Path]:
-        """What a run leaves, and so all that an overwrite may remove."""
-        files = [self.model, self.checkpoint, self.split, self.predictions, self.validation, self.history, self.curves]
+    def member(self, number: int) -> "RunFolder":
+        """This run's folder for one member of its ensemble, which has only its epochs' files to itself."""
+        member = copy(self)
+        member._keep_epochs_in(self.path / "members" / str(number))
+        return member
+
+    def _of_networks(self, members: int | None) -> list["RunFolder"]:
+        """The folder for each network that a run trains."""
+        return [self.member(number) for number in range(1, members + 1)] if members else [self]
+
+    def _folds(self) -> list["RunFolder"]:
+        record = self.read_record()
+        return [self.fold(n) for n in range(1, record.settings["folds"] + 1)] if record and record.has_folds else []
+
+    def outputs(self, members: int | None = None) -> list[Path]:
+        """What a training run leaves, which is an ensemble's if it has `members`."""
+        files = [self.model]
+        for network in self._of_networks(members):
+            files += [network.checkpoint, network.history, network.curves, network.tensorboard]
+        files += [self.split, self.predictions, self.validation]
         files += [self.backbone, self.features, self.validation_features, self.rows, self.seen]
-        return [*files, self.tensorboard, *(self.path / name for name in AUDIT_FILES), self.record]
+        return [*files, *(self.path / name for name in AUDIT_FILES), self.record]
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.path).as_posix()
@@ -57,24 +79,27 @@ class RunFolder:
             return [self._name(self.predictions)]
         optional = {self.backbone: "frozen", self.features: "save_features"}
         unwritten = {self.record, *(path for path, flag in optional.items() if not record.settings.get(flag))}
-        return [
-            name for path in self.outputs() if path not in unwritten and (name := self._name(path)) not in AUDIT_FILES
-        ]
+        files = [*self.outputs(record.settings.get("members")), *[self.before] * bool(record.adaptation)]
+        return [name for path in files if path not in unwritten and (name := self._name(path)) not in AUDIT_FILES]
 
     def _written_outputs(self) -> list[Path]:
-        """The outputs that are there as the folder's run wrote them. Its record is the last."""
-        if self.read_record() is None:
+        """The outputs that are there as the folder's run and its folds wrote them. Its record is the last."""
+        if (record := self.read_record()) is None:
             return []
-        report = WrittenFiles(self.path, "report")
-        names = [self._name(path) for path in self.outputs() if path != self.record]
-        written = [name for name in names if name in (report if name in AUDIT_FILES else self._written)]
-        return [*(self.path / name for name in written), self.record]
+        report, comparison = WrittenFiles(self.path, "report"), WrittenFiles(self.before.parent, "report")
+        files = [path for fold in self._folds() for path in fold._written_outputs()]
+        if record.adaptation:
+            files += [path for path in self.before.parent.glob("*") if path.name in comparison]
+        own = [*self.outputs(record.settings.get("members")), *[self.before] * bool(record.adaptation)]
+        names = [self._name(path) for path in own if path != self.record]
+        files += [self.path / name for name in names if name in (report if name in AUDIT_FILES else self._written)]
+        return [*files, self.record]
 
-    def check_free(self, *inputs: Path | None, phantoms: bool) -> None:
+    def check_free(self, *inputs: Path | None, phantoms: bool, members: int | None = None) -> None:
         """Refuse a folder in which a run would replace an input, or a file that no run wrote."""
-        outputs, written = self.outputs(), self._written_outputs()
+        outputs, written = self.outputs(members), self._written_outputs()
         for path in filter(None, inputs):
-            if path in outputs or (phantoms and path.parent == self.phantoms):
+            if path in (*outputs, *written) or (phantoms and path.parent == self.phantoms):
                 raise InputError(f"The run would replace its own input, {path}: move or copy it.")
         foreign = [path for path in outputs if path.exists() and path not in written]
         if phantoms:
@@ -90,15 +115,36 @@ class RunFolder:
         yield
         self._written_phantoms.seal([_PHANTOM_MANIFEST])
 
-    def clear(self) -> None:
-        if (record := self.read_record()) and record.has_folds:
-            for number in range(1, record.settings["folds"] + 1):
-                self.fold(number).clear()
+    def _clear_phantoms(self, inputs: Sequence[Path]) -> None:
+        if _PHANTOM_MANIFEST not in self._written_phantoms:
+            return
+        if not any(path.resolve().is_relative_to(self.phantoms.resolve()) for path in inputs):
+            for path in (*self.phantoms.glob("synthetic_[0-9][0-9][0-9][0-9].npy"), self.phantoms / _PHANTOM_MANIFEST):
+                path.unlink()
+
+    def clear(self, inputs: Sequence[Path] = ()) -> None:
+        """Remove what the folder's run wrote, but for phantoms among which are some of the new run's `inputs`."""
+        if (record := self.read_record()) is None:
+            return
+        folds, networks = self._folds(), self._of_networks(record.settings.get("members"))
+        for fold in folds:
+            fold.clear(inputs)
+        self._clear_phantoms(inputs)
         for path in self._written_outputs():
-            for file in self.tensorboard.glob("events.out.tfevents*") if path == self.tensorboard else [path]:
+            for file in path.glob("events.out.tfevents*") if path.is_dir() else [path]:
                 file.unlink(missing_ok=True)
-            if path == self.tensorboard and path.is_dir() and not any(path.iterdir()):
-                path.rmdir()
+        emptied = [network.tensorboard for network in networks] + [fold.path for fold in folds]
+        for folder in (*emptied, self.before.parent, self.phantoms, self.model.parent):
+            self._remove_if_empty(folder)
+
+    def _remove_if_empty(self, folder: Path) -> None:
+        """And so those above it. A lock and the records of files that are gone do not count."""
+        while folder != self.path and not folder.is_symlink():
+            if folder.is_dir():
+                if not all(path.name == ".lock" or path.match(".fas_monai.*.json") for path in folder.iterdir()):
+                    return
+                shutil.rmtree(folder)
+            folder = folder.parent
 
     def begin(self, record: RunRecord) -> None:
         """Write the record of a run that starts or continues, and reserve the names of its files."""
@@ -116,7 +162,8 @@ class RunFolder:
             self.cache.parent.rmdir()
         record.finished = True
         record.write(self.record)
-        self.checkpoint.unlink(missing_ok=True)
+        for network in self._of_networks(record.settings.get("members")):
+            network.checkpoint.unlink(missing_ok=True)
         self.rows.unlink(missing_ok=True)
         self.seal(record)
 
@@ -139,7 +186,7 @@ class RunFolder:
         refusal = f"Another run is training in {self.path}. Wait, or pass another --output_dir."
         with locked(self.path, refusal) if processes.leads() else nullcontext():
             if processes.leads():
-                for folder in (self.model.parent, self.tensorboard, self.phantoms):
+                for folder in (self.model.parent, self.tensorboard, self.phantoms, *self.path.glob("members/*")):
                     remove_partial(folder)
             idist.barrier()
             yield

@@ -56,6 +56,13 @@ class AdaptationRecord(_Validated):
     label: Label
 
 
+class MemberRecord(_Validated):
+    """One network of an ensemble."""
+
+    seed: int
+    best_epoch: int
+
+
 class RunRecord(_Validated):
     """It fills as the run goes on. `format_version` is that of its writer, and the fields are in today's form."""
 
@@ -92,7 +99,8 @@ class RunRecord(_Validated):
 
     # The results. `threshold` is the main finding's, and `thresholds` has one for each output.
     # With `group_thresholds`, these are the lowest, which a patient of unknown group gets.
-    best_epoch: int | None = None
+    best_epoch: int | None = None  # An ensemble has none: each of its `members` has its own.
+    members: list[MemberRecord] = []
     val_auc: float | None = None
     calibration: dict[str, float | list[float]] = {}
     threshold: float | None = None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.transforms import Preparation
 from fas_monai.methods import METHODS, Method
 from fas_monai.networks import Calibrated, Classifier, Design, OwnClassifier
+from fas_monai.networks.ensemble import ensemble_of
 from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.migrations.orientation import stored_orientation
@@ -129,11 +131,20 @@ class TrainedModel:
 
     def network_def(self, untrained_backbone: str = "") -> Calibrated:
         """The network without its weights, which takes `models/model.pt` as it is stored."""
+        members = [self._member(untrained_backbone)]
+        while len(members) < len(self.record.members):
+            # A frozen backbone is held once, by the first member.
+            members.append(self._member(untrained_backbone, members[0].width if self.design.frozen else None))
+        return ensemble_of(members)
+
+    def _member(self, untrained_backbone: str, width: Any = None) -> Calibrated:
         if self.record.network:
             return OwnClassifier(build(self.record.network), self.design)
-        network = Classifier(self.settings.get("backbone", untrained_backbone), self.spatial_dims, design=self.design)
+        network = Classifier(
+            self.settings.get("backbone", untrained_backbone), self.spatial_dims, design=self.design, width=width
+        )
         encoder = cache(lambda: load_tensors(self.folder.backbone))
-        lacks_encoder = self.design.frozen and not self.record.export
+        lacks_encoder = self.design.frozen and not self.record.export and not width
 
         def complete(module: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
             if lacks_encoder:
@@ -150,7 +161,10 @@ class TrainedModel:
 
     def load(self, network_def: torch.nn.Module) -> Calibrated:
         """That network as the method had it, with the weights if the run has finished."""
-        network = network_def if isinstance(network_def, Calibrated) else OwnClassifier(network_def, self.design)
+        network = network_def
+        if not isinstance(network, Calibrated):
+            copies = [network, *(deepcopy(network) for _ in self.record.members[1:])]
+            network = ensemble_of([OwnClassifier(member, self.design) for member in copies])
         if self.finished:
             network = self.wrapper.wrap(network, len(self.record.groups)) if self.wrapper else network
             try:

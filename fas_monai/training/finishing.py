@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,12 +27,21 @@ from fas_monai.stats.roc import observed
 from fas_monai.training.datasets.cache import PreparedImages
 from fas_monai.training.datasets.cohort import Cohort
 from fas_monai.training.datasets.features import FrozenFeatures
-from fas_monai.training.epochs import EpochKeeper
 from fas_monai.training.own_parts import set_views
 from fas_monai.training.scoring import NO_DETECTOR, CohortScorer
 from fas_monai.training.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
+
+
+class TrainedNetwork(NamedTuple):
+    """A network with the weights of its best epoch, the time that its epochs took, and its method's remarks."""
+
+    network: Calibrated
+    best_epoch: int | None
+    seconds: float
+    notes: list[str]
+    cautions: list[str]
 
 
 def _save_features(results: Sequence[Result], path: Path) -> None:
@@ -124,16 +134,10 @@ class Finishing:
             cautions += rule.by.caution(rule.groups_in(cohort.manifest)[cohort.rows("test")])
         report(cohort.manifest, self.folder.predictions, rule, notes, cautions, title=title, **options)
 
-    def run(self, network: Calibrated, keeper: EpochKeeper, remarks: tuple[list[str], list[str]]) -> None:
-        """`remarks` are the method's notes and cautions."""
+    def run(self, trained: TrainedNetwork) -> None:
         folder, settings, cohort, record = self.folder, self.settings, self.cohort, self.record
-        network.load_state_dict(keeper.best_weights)
-        set_views(network, True)
-        record.notes, record.cautions = remarks
-        if keeper.best_epoch < keeper.first_kept_epoch:
-            record.cautions.append(
-                f"Training stopped before epoch {keeper.first_kept_epoch}, where the method's last stage begins."
-            )
+        set_views(network := trained.network, True)
+        record.update(notes=trained.notes, cautions=trained.cautions)
         scorer = CohortScorer(network.eval(), settings, cohort, self.images, self.device)
         validated = self._calibrate(network, scorer.validate())
         if settings.spatial_dims == 2 and not network.outliers:
@@ -154,10 +158,11 @@ class Finishing:
         write_text(folder.seen, "\n".join(sorted(cohort.contents("train", "val"))))
         _save_features(validated, folder.validation_features)
         _save_features(tested, folder.features)
-        record.costs = self._costs(network, keeper.seconds, scorer.seconds_per_image)
-        record.update(best_epoch=keeper.best_epoch, orientation=cohort.as_stored, statuses=cohort.statuses())
+        record.costs = self._costs(network, trained.seconds, scorer.seconds_per_image)
+        record.update(best_epoch=trained.best_epoch, orientation=cohort.as_stored, statuses=cohort.statuses())
         decides = rule.sentence if (rule := DecisionRule.of(record)).by else f"Threshold {rule.threshold:.4f}."
-        logger.info("Kept epoch %d, with validation AUC %.4f. %s", keeper.best_epoch, record.val_auc, decides)
+        epochs = ", ".join(str(member.best_epoch) for member in record.members) or trained.best_epoch
+        logger.info("Kept epoch %s, with validation AUC %.4f. %s", epochs, record.val_auc, decides)
         for caution in record.cautions:
             logger.warning(caution)
         if settings.report and can_report:

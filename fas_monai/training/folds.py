@@ -43,7 +43,7 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
             flags = {"fold": fold, "output_dir": str(fold_folder.path), "report": False, "overwrite": not earlier}
             flags["cache_dir"] = str(settings.cache_dir or folder.cache.parent)
             job, train = start_fold(given | flags)
-            _claim(folder, record, job.cohort.rows_fingerprint)
+            _claim(folder, record, job)
             train()
             idist.barrier()
         if processes.leads():
@@ -59,13 +59,14 @@ def _check_same_groups(finished: RunFolder, settings: TrainSettings) -> None:
         )
 
 
-def _claim(folder: RunFolder, record: RunRecord, fingerprint: str) -> None:
+def _claim(folder: RunFolder, record: RunRecord, job: Training) -> None:
     """Nothing of an earlier run is removed until the first fold has passed its checks."""
+    fingerprint = job.cohort.rows_fingerprint
     if not record.rows_fingerprint:
         record.rows_fingerprint = fingerprint
         idist.barrier()
         if processes.leads():
-            folder.clear()
+            folder.clear(job.inputs)
             folder.begin(record)
     elif record.rows_fingerprint != fingerprint:
         raise InputError(

@@ -4,9 +4,12 @@ import json
 import logging
 import platform
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import ignite.distributed as idist
@@ -41,7 +44,7 @@ from fas_monai.training.datasets.cache import PreparedImages
 from fas_monai.training.datasets.cohort import Cohort, Selection
 from fas_monai.training.datasets.features import FrozenFeatures
 from fas_monai.training.epochs import EpochKeeper
-from fas_monai.training.finishing import Finishing, chooser_of, group_chooser_of
+from fas_monai.training.finishing import Finishing, TrainedNetwork, chooser_of, group_chooser_of
 from fas_monai.training.forward import batch_preparation
 from fas_monai.training.manifest_kind import check_bundle, check_not_mixed
 from fas_monai.training.own_parts import as_module, own_network, rehearse, sample_loss, set_views
@@ -82,7 +85,8 @@ class Training:
         preprocessing = describe(config, "preprocessing")
         self.record.update(preprocessing=preprocessing, balances_classes=self.method.balances_classes)
         with self.folder.locked():
-            self.folder.check_free(settings.manifest, settings.weights, phantoms=settings.manifest is None)
+            inputs = settings.manifest, settings.weights
+            self.folder.check_free(*inputs, phantoms=settings.manifest is None, members=settings.members)
             self.earlier = None if settings.overwrite else run_to_continue(self.folder, self.record)
             self.manifest = self._read_manifest()
         # A run that an earlier release began goes on with the images that it had, read as they were.
@@ -212,29 +216,49 @@ class Training:
         logits, targets = (output[key].detach().cpu()[:, self.task.selecting] for key in ("pred", "label"))
         return logits, targets
 
-    def run(self, trainer: SupervisedTrainer, keeper: EpochKeeper) -> None:
+    @contextmanager
+    def running(self) -> Iterator[None]:
         with self.folder.locked(), for_training(self.settings.repeatable), warnings.catch_warnings():
             # The report says which groups have no AUC, by name. Here they are codes.
             warnings.filterwarnings("ignore", "ES-AUC is undefined|These groups lack a class")
             # The schedule counts batches, also those of which only the gradients are kept.
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-            trainer.state.max_epochs = self.settings.epochs  # A run that continues has its own.
-            if type(trainer.network) is not Classifier or not self._preparation.standard_step:
-                rehearse(trainer, keeper.validator)
-            if self.earlier:
-                keeper.restore(trainer)
-            if processes.leads():
-                self._begin()
-            if trainer.state.epoch < self.settings.epochs:
-                with keeper.while_training:
-                    trainer.run()
-            finishing = Finishing(self.settings, self.folder, self.record, self.cohort, self.images, self.device)
-            finishing.run(trainer.network, keeper, self.method.remarks(keeper.history[-1], self.samples))  # type: ignore[arg-type]
+            yield
 
-    def _begin(self) -> None:
+    def run(self, trainer: SupervisedTrainer, keeper: EpochKeeper) -> None:
+        with self.running():
+            self.finish(self.train(trainer, keeper))
+
+    def train(self, trainer: SupervisedTrainer, keeper: EpochKeeper) -> TrainedNetwork:
+        """Take the epochs that are still to do."""
+        network: Any = trainer.network
+        trainer.state.max_epochs = self.settings.epochs  # A run that continues has its own.
+        if type(network) is not Classifier or not self._preparation.standard_step:
+            rehearse(trainer, keeper.validator)
+        if self.earlier and self.folder.checkpoint.exists():  # A later member of an ensemble may have none yet.
+            keeper.restore(trainer)
+        if processes.leads():
+            self.begin()
+        if trainer.state.epoch < self.settings.epochs:
+            with keeper.while_training:
+                trainer.run()
+        network.load_state_dict(keeper.best_weights)
+        notes, cautions = self.method.remarks(keeper.history[-1], self.samples)
+        if keeper.best_epoch < (first := keeper.first_kept_epoch):
+            cautions = [*cautions, f"Training stopped before epoch {first}, where the method's last stage begins."]
+        return TrainedNetwork(network, keeper.best_epoch, keeper.seconds, notes, cautions)
+
+    def finish(self, trained: TrainedNetwork) -> None:
+        Finishing(self.settings, self.folder, self.record, self.cohort, self.images, self.device).run(trained)
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [*filter(None, [self.settings.manifest]), *self.manifest.paths]
+
+    def begin(self) -> None:
         folder, cohort, manifest, record = self.folder, self.cohort, self.manifest, self.record
         if not self.earlier:
-            folder.clear()
+            folder.clear(self.inputs)
         record.update(
             device=str(self.device),
             processes=idist.get_world_size(),

@@ -25,14 +25,18 @@ def _differs(folder: RunFolder, what: str) -> InputError:
     )
 
 
+def _has_an_epoch(folder: RunFolder, record: RunRecord) -> bool:
+    return (folder.member(1) if record.settings.get("members") else folder).checkpoint.exists()
+
+
 def _unfinished(folder: RunFolder) -> RunRecord | None:
     """The record of a run that has an epoch to continue from."""
     record = folder.read_record()
     if record is None or record.finished:
         return None
     if record.has_folds:
-        return record if any(path.exists() for path in (folder.fold(1).checkpoint, folder.fold(1).model)) else None
-    if not folder.checkpoint.exists():
+        return record if _has_an_epoch(folder.fold(1), record) or folder.fold(1).model.exists() else None
+    if not _has_an_epoch(folder, record):
         return None
     if record.format_version < OLDEST_TO_CONTINUE:
         raise InputError(
@@ -82,7 +86,7 @@ def run_to_continue(folder: RunFolder, record: RunRecord) -> RunRecord | None:
     if (earlier := _unfinished(folder)) is None:
         return None
     fixed = {key for key, about in TrainSettings.about().items() if about.affects_model and not about.after_training}
-    then, now = earlier.settings, record.settings
+    then, now = {"members": None} | earlier.settings, record.settings
     changed = [key for key in now if key in fixed | method_flags() and then.get(key, now[key]) != now[key]]
     if changed:
         raise _differs(folder, listing(f"{key} (it was {then[key]!r})" for key in changed))

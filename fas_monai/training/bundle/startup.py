@@ -27,6 +27,7 @@ from fas_monai.runs.migrations.records import EARLIER_FAS
 from fas_monai.training import Training
 from fas_monai.training.bundle.overrides import EPOCHS, as_typed, changed_flags, unknown_keys, verbatim
 from fas_monai.training.folds import cross_validate
+from fas_monai.training.members import Member, train_ensemble
 from fas_monai.training.resuming import continued_settings
 from fas_monai.training.settings import SETTINGS, TrainSettings, load_plugin_flag
 
@@ -129,15 +130,30 @@ def start(distributed: bool = False) -> None:
             seed_all(settings.seed)
 
 
+def _run_member(config: dict[str, Any], key: str, member: Member) -> None:
+    parser, settings = ConfigParser(deepcopy(config)), member.settings
+    flags = {"seed": settings.seed, "output_dir": str(settings.output_dir)}  # A user's own keys may refer to these.
+    parser.update(flags | {"job": member, "settings": settings})
+    seed_all(settings.seed)
+    parser.get_parsed_content(key)
+
+
+def _evaluate(config: ConfigParser, key: str) -> None:
+    if isinstance(settings := config.get_parsed_content("settings"), TrainSettings) and settings.members:
+        train_ensemble(config.get_parsed_content("job"), partial(_run_member, config.get(), key))
+    else:
+        config.get_parsed_content(key)
+
+
 def _start_fold(config: dict[str, Any], key: str, flags: dict[str, Any]) -> tuple[Training, Callable[[], object]]:
     parser = ConfigParser(deepcopy(config))
     parser.update({"name" if name == "bundle" else name: verbatim(value) for name, value in flags.items()})
     seed_all(flags["seed"])
-    return parser.get_parsed_content("job"), partial(parser.get_parsed_content, key)
+    return parser.get_parsed_content("job"), partial(_evaluate, parser, key)
 
 
 def run(key: str) -> None:
-    """Evaluate a key of the running config, with all that it refers to. With `--folds` that is once for each fold."""
+    """Evaluate a key of the running config, with all that it refers to. That is once for each fold and member."""
     with _refusals_as_messages():
         config = running_config()
         settings = config.get_parsed_content("settings")
@@ -146,4 +162,4 @@ def run(key: str) -> None:
         if isinstance(settings, TrainSettings) and settings.folds and not settings.fold:
             cross_validate(settings, config.get(), partial(_start_fold, config.get(), key))
         else:
-            config.get_parsed_content(key)
+            _evaluate(config, key)

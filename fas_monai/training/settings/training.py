@@ -64,6 +64,10 @@ class TrainSettings(LabelledSettings):
         About("[Cross-validates](tasks.md#cross-validation) by patient in this many folds, and ignores any split."),
     ] = None
     fold: Annotated[Count | None, About("Trains only this one of the folds, as an ordinary run.")] = None
+    members: Annotated[
+        Annotated[Count, Field(le=20)] | None,
+        About("Trains [an ensemble](tasks.md#ensembles) of this many networks as one model.", default="One network"),
+    ] = None
     finding: Annotated[
         StatedFinding,
         About(
@@ -205,6 +209,12 @@ class TrainSettings(LabelledSettings):
     def training_method(self) -> Method:
         return METHODS[self.method](**self.model_extra or {})
 
+    @property
+    def member_seeds(self) -> range:
+        """Ensembles of one size and different `seed` share none."""
+        count = self.members or 1
+        return range(self.seed * count, (self.seed + 1) * count)
+
     def design(self) -> Design:
         preprocess = self.preprocess or "contrast"
         return Design(self.image_size, preprocess, self.frozen, self.hidden, views=self.views, volume=self.volume)
@@ -248,6 +258,18 @@ class TrainSettings(LabelledSettings):
         options = ("retina",) if self.volume == "slices" else self.kind.preprocess_options
         keeps_colours = "colour" in options and self.frozen and self.pretrained
         self.preprocess = self.preprocess or ("colour" if keeps_colours else options[0])
+        return self
+
+    @model_validator(mode="after")
+    def _fit_the_members(self) -> Self:
+        if self.members == 1:
+            self.members = None  # It is the run without the flag, also by its name in a study.
+        if self.members and METHODS[self.method].wrap is not Method.wrap:
+            raise ValueError(
+                f"--members is not for --method {self.method}, which wraps the network in a model of its own."
+            )
+        if self.member_seeds[-1] >= 2**32:
+            raise ValueError(f"With --members {self.members}, --seed must be below {2**32 // len(self.member_seeds)}.")
         return self
 
     @model_validator(mode="after")

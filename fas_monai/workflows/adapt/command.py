@@ -45,7 +45,6 @@ from fas_monai.workflows.adapt.options import AdaptOptions
 from fas_monai.workflows.adapt.site import Site
 from fas_monai.workflows.adapt.volumes import basis_of, with_fit
 
-BEFORE_AFTER = "before_after"
 # Fields of the old record that describe its folder, rows and files, and so are not copied.
 _DROPPED = {"format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc", "group_thresholds"}
 
@@ -258,8 +257,9 @@ class Adaptation:
     def _write_model(self, folder: RunFolder) -> None:
         weights = {name: tensor.contiguous() for name, tensor in self.layer.network.state_dict().items()}
         if self.trained.design.frozen:
-            encoder = [name for name in weights if name.startswith(ENCODER_KEYS)]
-            save_tensors({name: weights.pop(name) for name in encoder}, folder.backbone)
+            inner = {name.removeprefix("members.0."): name for name in weights}  # An ensemble's first member has it.
+            encoder = {key: weights.pop(name) for key, name in inner.items() if key.startswith(ENCODER_KEYS)}
+            save_tensors(encoder, folder.backbone)
         save_tensors(weights, folder.model)
         scored = self.is_fit_row & [result.logits is not None for result in self.before]
         contents = {content for row in np.flatnonzero(self.is_fit_row) for content in self.before[row].contents}
@@ -293,9 +293,7 @@ class Adaptation:
         reported = self.is_fit_row if self.is_fit_row.all() else ~self.is_fit_row
         which = "cross-fitted on the local patients" if self.is_fit_row.all() else "on the local test split"
         after = self._write_predictions(self.after, self.rule, reported, folder.predictions)
-        before = self._write_predictions(
-            self.before, self.old_rule, reported, folder.path / BEFORE_AFTER / "before.csv"
-        )
+        before = self._write_predictions(self.before, self.old_rule, reported, folder.before)
         title, replicates = f"{Outcome.of(record).title}, adapted: {which}", self.options.replicates
         groups = groups_to_audit(manifest, self.rule)
         audit = audit_of_views(
@@ -314,7 +312,7 @@ class Adaptation:
         comparison = compare_predictions(
             before[labelled], after[labelled], title=f"Before (A) and after (B) adaptation, {which}", **options
         )
-        comparison.save(folder.path / BEFORE_AFTER)
+        comparison.save(folder.before.parent)
         record.write(folder.record)
         folder.seal(record)
         notes = [*notes, self.basis.sentence] if self.basis else notes
@@ -336,4 +334,4 @@ def adapt_model(model: Path, out: Path, options: AdaptOptions) -> None:
         raise InputError(f"The new run must not lie inside {model}. Pass another --out.")
     with new_folder(out) as scratch:
         summary = Adaptation(TrainedModel(model), options).write(RunFolder(scratch), out)
-    print(f"{summary}\n\nThe new run is {out}. See its report.html, and {BEFORE_AFTER}/report.html.")
+    print(f"{summary}\n\nThe new run is {out}. See its report.html, and before_after/report.html.")

@@ -35,6 +35,7 @@ _KEPT = (
     "calibration",
     "threshold",
     "best_epoch",
+    "members",
     "val_auc",
     "statuses",
     "thresholds",
@@ -79,6 +80,7 @@ def _metadata(template: Path, record: RunRecord) -> dict[str, Any]:
     settings, model = record.settings, record.export
     assert model
     data = "SYNTHETIC phantoms" if record.synthetic else "the developers' own images"
+    network = record.network_name + f" as an ensemble of {len(record.members)} members" * bool(record.members)
     image = metadata["network_data_format"]["inputs"]["image"]
     image["modality"] = ", ".join(record.appearance.get("modalities", ())) or image["modality"]
     image["num_channels"], *image["spatial_shape"] = ("*" if n == ANY_LENGTH else n for n in record.input_shape)
@@ -103,7 +105,7 @@ def _metadata(template: Path, record: RunRecord) -> dict[str, Any]:
         "numpy_version": version("numpy"),
         "required_packages_version": {package: version(package) for package in packages},
         "task": f"Detection of {Outcome.of(record).title}",
-        "description": f"{record.network_name}, trained on {data} with the method {settings['method']}."
+        "description": f"{network}, trained on {data} with the method {settings['method']}."
         + f" {WITHOUT_GROUPS}" * bool(record.group_thresholds),
         "authors": "Not recorded",
         "copyright": "The weights belong to those who trained them. LICENSE covers the code and the configs.",
