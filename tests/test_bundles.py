@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from fas_monai.networks import Classifier
 
-BUNDLES = ["fundus_densenet_fas", "fundus_resnet_fas", "oct_densenet_fas", "oct_resnet_fas"]
+BUNDLES = ["fundus_densenet_fas", "fundus_resnet_fas", "general_resnet_fas", "oct_densenet_fas", "oct_resnet_fas"]
 
 
 def read(bundle, name):
@@ -84,7 +84,7 @@ def test_the_fundus_densenet_bundle_trains(quick, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bundle", ["fundus_densenet_fas", "fundus_resnet_fas", "oct_resnet_fas"])
+@pytest.mark.parametrize("bundle", ["fundus_densenet_fas", "fundus_resnet_fas", "general_resnet_fas", "oct_resnet_fas"])
 def test_the_other_bundles_learn_the_phantoms(bundle, tmp_path):
     run_config("train", bundle, output_dir=tmp_path / "run", replicates=50)
     rows = pd.read_csv(tmp_path / "run" / "predictions.csv")
