@@ -1,5 +1,8 @@
 """`--volume`, inflated weights, and a volume's preprocessing."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,8 +22,12 @@ from fas_monai.images.admission import Admission, describe, examine
 from fas_monai.images.kinds import kind_named
 from fas_monai.images.transforms import PrepareRetinad
 from fas_monai.networks import Classifier, Design, slices
-from fas_monai.runs import TrainedModel
+from fas_monai.networks.cpu_inference import can_optimise, optimised_backbone, with_backbone
+from fas_monai.runs import RunFolder, TrainedModel
+from fas_monai.runs.migrations import studies
 from fas_monai.runs.migrations.configs import released_bundles
+from fas_monai.workflows.study.grid import Grid
+from fas_monai.workflows.study.spec import Study
 
 OCT = kind_named("oct_volume")
 
@@ -67,6 +74,21 @@ def test_new_runs_get_the_new_defaults_and_a_stored_config_keeps_its_own(volumes
     assert chosen(released_bundles(4)["oct_resnet_fas"]["train"], manifest=volumes) == (False, "contrast", None)
 
 
+def test_a_finished_study_of_random_weights_on_whole_frames_stays_finished(volumes, tmp_path):
+    def grid(*seeds):
+        flags = {"bundle": "oct_resnet_fas", "methods": "plain", "attributes": "group", "seeds": list(seeds)}
+        return Grid(Study(settings={"manifest": str(volumes)}, **flags), tmp_path, tmp_path)
+
+    (today,), released = grid(0)._recipes.values(), released_bundles(4)["oct_resnet_fas"]["train"]
+    then = settings(released, manifest=volumes, method="plain").model_dump(include={"pretrained", "preprocess"})
+    name = studies._name_in_format_4(replace(today, settings=today.settings | then), released)
+    (folder := RunFolder(tmp_path / "runs" / name)).path.mkdir(parents=True)
+    folder.predictions.touch(), folder.validation.touch()
+    record = {"format_version": 4, "finished": True, "settings": {"method": "plain"}, "preprocessing": None}
+    folder.record.write_text(json.dumps(record))
+    assert list(grid(0).runs) == [name] and name not in grid(0, 1).runs
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -101,6 +123,16 @@ def test_slices_pool_each_volume_s_own_b_scans_in_any_batch_and_in_chunks(pixels
     first = next(flat.parameters())
     gradients = [torch.autograd.grad(features.square().sum(), first)[0] for features in (found, expected)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_the_faster_copy_for_a_cpu_pools_slices_alike():
+    torch.manual_seed(0)
+    network = Classifier("test_resnet", 3, design=Design([32, 32], volume="slices")).eval()
+    assert can_optimise(network) == torch.backends.mkldnn.is_available()
+    faster = with_backbone(network, optimised_backbone(network)) if can_optimise(network) else network
+    with torch.no_grad():
+        for volume in (torch.randn(1, 1, count, 32, 32) for count in (5, 2)):
+            torch.testing.assert_close(faster.encode(volume), network.encode(volume), rtol=1e-4, atol=1e-4)
 
 
 def layered(top, rows=128):

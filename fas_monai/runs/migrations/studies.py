@@ -10,6 +10,7 @@ from typing import Any
 
 from fas_monai.core.files import digest
 from fas_monai.images.kinds import IMPLIED_KINDS
+from fas_monai.networks.names import VOLUME_NETWORKS
 from fas_monai.runs.migrations.records import EARLIER_FAS
 
 _OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
@@ -74,23 +75,27 @@ def _name_in_format_4(recipe: Any, config: dict[str, Any]) -> str:
     return f"{recipe.settings['method']}_{digest((identity, recipe.data_stamp, recipe.weights))[:12]}"
 
 
-def _with_earlier_fas(recipe: Any, config: dict[str, Any]) -> Any:
-    """The recipe with that release's defaults of FAS, where the study's file names no others."""
+def _with_earlier_defaults(recipe: Any, config: dict[str, Any]) -> Any:
+    """The recipe with that release's defaults for FAS and for volumes, where the study's file names no others."""
     defaults = EARLIER_FAS | {"fas_c": config["fas_c"]}
+    if (settings := recipe.settings)["image_kind"] == "oct_volume":
+        defaults |= {"preprocess": "contrast"}
+        if settings["backbone"] in VOLUME_NETWORKS:
+            defaults |= {"pretrained": False}
     unnamed = {flag: value for flag, value in defaults.items() if flag in recipe.settings and flag not in recipe.flags}
     return replace(recipe, settings=recipe.settings | unnamed)
 
 
 def names_of_format_4(
-    recipes: Mapping[str, Any], runs: Path, configs: Sequence[dict[str, Any]], *, earlier_fas: bool = False
+    recipes: Mapping[str, Any], runs: Path, configs: Sequence[dict[str, Any]], *, earlier_defaults: bool = False
 ) -> dict[str, str]:
     """The name of each recipe's run that that release began, unless today's has one too.
 
-    A run of that release's default FAS is another model than today's, and counts only with `earlier_fas`.
+    A run of that release's defaults may be another model than today's, and then counts only with `earlier_defaults`.
     """
     names = {}
     for (name, recipe), config in product(recipes.items(), configs):
-        earlier = _name_in_format_4(_with_earlier_fas(recipe, config) if earlier_fas else recipe, config)
+        earlier = _name_in_format_4(_with_earlier_defaults(recipe, config) if earlier_defaults else recipe, config)
         if (runs / earlier / "run.json").exists() and not (runs / name).exists():
             names[name] = earlier
     return names
