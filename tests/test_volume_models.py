@@ -12,6 +12,7 @@ from conftest import run_config, slow
 from dicom_files import ophthalmic, save
 from monai.bundle import ConfigParser, ckpt_export, verify_net_in_out
 from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn import functional as F
 
@@ -224,16 +225,29 @@ def test_a_model_of_slices_passes_through_the_other_commands(sliced, uneven, com
 
 
 @pytest.mark.slow
-def test_a_model_of_slices_is_adapted_and_deployed(sliced, uneven, volumes, command, tmp_path):
+def test_fine_tuned_slices_learn_and_are_adapted_and_deployed(tiny, volumes, command, tmp_path):
     pytest.importorskip("holoscan")
     from fas_monai.deploy import ExportedModel, ScreeningApplication
 
-    rows = pd.read_csv(volumes.with_name("manifest.csv")).query("group == 'majority'")
-    rows = rows[~rows["image"].isin(pd.read_csv(uneven)["image"])].groupby("label").head(25)
-    for index, name in enumerate(rows["image"]):
-        np.save(tmp_path / name, np.load(volumes.parent / name)[8 : 14 + index % 11])
-    rows[["image", "label", "group", "patient"]].to_csv(tmp_path / "site.csv", index=False)
-    command("adapt", sliced, "--manifest", tmp_path / "site.csv", "--out", tmp_path / "new", "--replicates", 20)
+    every = pd.read_csv(volumes.with_name("manifest.csv")).query("group == 'majority'")
+    own = every.groupby(["split", "label"]).head(24)
+    rows = every.drop(own.index).groupby("label").head(20).drop(columns="split")
+    for index, name in enumerate([*own["image"], *rows["image"]]):
+        np.save(tmp_path / name, np.load(volumes.parent / name)[index % 5 :: 2])
+    own.to_csv(tmp_path / "own.csv", index=False), rows.to_csv(tmp_path / "site.csv", index=False)
+    flags = {
+        "manifest": tmp_path / "own.csv",
+        "volume": "slices",
+        "method": "plain",
+        "epochs": 8,
+        "learning_rate": 0.003,
+    }
+    run_config("train", "oct_resnet_fas", output_dir=tmp_path / "run", **tiny | flags)
+    tested = pd.read_csv(tmp_path / "run" / "predictions.csv")
+    assert roc_auc_score(tested["label"], tested["probability"]) > 0.8
+    command(
+        "adapt", tmp_path / "run", "--manifest", tmp_path / "site.csv", "--out", tmp_path / "new", "--replicates", 20
+    )
     command("export", tmp_path / "new", "--out", tmp_path / "export")
     paths = [tmp_path / name for name in sorted(rows["image"])[:4]]
     for path in paths:

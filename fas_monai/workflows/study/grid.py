@@ -144,7 +144,7 @@ class Grid:
             of_3 = [old for old in kept if is_outdated(old) and upgraded(old, bundle_origins("train"))[0] == today]
             of_4 = [old for old in (self._config, *kept) if with_todays_keys("train", old) == today]
         runs = self.out / "runs"
-        # A finished study stays finished, and its report says whose defaults it has. No other mixes two releases' defaults.
+        # A finished study stays finished, and its report says whose defaults it has. No other mixes old and new ones.
         names = studies.names_of_format_4(self._recipes, runs, of_4, earlier_defaults=True)
         if len(names) < len(self.runs) or not all(RunFolder(runs / name).finished for name in names.values()):
             # Those runs predicted grades without cut points, so their kappa must not be compared with a new run's.
