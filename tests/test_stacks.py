@@ -302,6 +302,7 @@ def test_the_service_cites_and_shows_the_deciding_b_scan_and_a_second_run_adds_n
     assert_valid(out / "referrals")
 
 
+@pytest.mark.slow
 def test_a_single_b_scan_neither_clears_nor_holds_up_an_eye_at_a_threshold_for_volumes(adapted, scans, tmp_path):
     model, card = exported_model(adapted)
     from test_referrals import deploy
