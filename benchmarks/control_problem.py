@@ -54,20 +54,13 @@ def mean_of_seeds(problem, method, batch_size=32, share=None, seeds=(0, 1, 2)):
     return pd.DataFrame(runs).mean()
 
 
-def main(seeds=(0, 1, 2)):
-    """Every method at a batch of 32, and then plain training and FAS at each batch size and size of the minority.
-
-    A batch of 2 is slow, so outside the control problem it runs with the first seed alone.
-    """
+def main(methods=METHODS, seeds=(0, 1, 2), batch_size=32):
+    """Print each method's results on each problem, and then with swapped labels that can be learned by heart."""
     torch.set_num_threads(1)
-    cases = [(problem, method, 32, share) for problem, share in SHARES.items() for method in METHODS]
-    grid = [("control", SHARES["control"])] + [(name, share) for name in list(SHARES)[1:] for share in (0.02, 0.2)]
-    cases += [(name, method, size, share) for name, share in grid for size in RECIPES for method in ("plain", "fas")]
-    for problem, method, size, share in dict.fromkeys(cases):
-        means = mean_of_seeds(problem, method, size, share, seeds[:1] if size == 2 and problem != "control" else seeds)
-        result = "  ".join(f"{name} {value:.3f}" for name, value in means.items())
-        print(f"{problem:8} {method:20} batch {size:<4} minority {share:<4.0%} {result}", flush=True)
-    for size, method in product((8000, 2000), ("plain", "fas", "fas by weights")):
+    for problem, method in product(SHARES, methods):
+        means = mean_of_seeds(problem, method, batch_size, seeds=seeds)
+        print(f"{problem}, {method}: {means.round(3).to_dict()}", flush=True)
+    for size, method in product((8000, 2000), methods):
         means = pd.DataFrame([with_many_features(method, size, seed) for seed in seeds]).mean()
         print(f"swapped, 400 features, {size} samples, {method}: {means.round(3).to_dict()}", flush=True)
 
