@@ -171,7 +171,8 @@ def test_the_overlay_for_a_gpu_keeps_the_images_size(bundle, pictures, volumes):
     parser = ConfigParser()
     parser.read_config([config(bundle, "train"), config(bundle, "gpu")])
     parser.update({"manifest": str(volumes if "oct" in bundle else pictures), "attribute": "group"})
-    assert parser.get_parsed_content("settings").image_size == ([512, 512] if "fundus" in bundle else [128, 200, 200])
+    sizes = {"fundus": [512, 512], "general": [448, 448], "oct": [128, 200, 200]}
+    assert parser.get_parsed_content("settings").image_size == sizes[bundle.partition("_")[0]]
 
 
 def test_a_run_trains_with_the_overlay(tiny, tmp_path):

@@ -65,9 +65,12 @@ general_resnet_fas:
 oct_resnet_fas: &oct
   network: 3D ResNet18
   image_kind: oct_volume
-  training_kind: >-
-    $fas_monai.training.bundle.oct_kind(manifest=@manifest, dataset_dir=@dataset_dir, image_column=@image_column,
-    encoding=@encoding)
+  training_kind:
+    _target_: fas_monai.training.bundle.oct_kind
+    manifest: "@manifest"
+    dataset_dir: "@dataset_dir"
+    image_column: "@image_column"
+    encoding: "@encoding"
   detects: diabetic retinopathy
   images: OCT volumes
   start: |-
