@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import signal
 
 import numpy as np
 import pandas as pd
 import pytest
+import test_crashes
 import torch
 import yaml
 from conftest import config, run_config, slow
@@ -110,6 +112,16 @@ def test_it_continues_in_a_member_between_members_and_after_the_last(ensemble, f
     run_config("train", **{key: value for key, value in flags.items() if key != "members"})
     assert not trained and len(examined) == 120
     assert table(tmp_path).equals(table(ensemble))
+
+
+@pytest.mark.slow
+def test_it_ends_the_same_after_kills_in_its_saves(ensemble, flags, tmp_path):
+    flags = flags | {"output_dir": tmp_path}
+    codes = [test_crashes.attempt(test_crashes.train, flags, in_save=save)[0] for save in (6, 9, 9, None)]
+    assert codes == [-signal.SIGKILL] * 3 + [0]
+    assert table(tmp_path).equals(table(ensemble)) and not list(tmp_path.rglob(".partial*"))
+    for member in ("members/1", "members/2"):
+        assert table(tmp_path / member, "history.csv").equals(table(ensemble / member, "history.csv"))
 
 
 def test_an_unfinished_run_of_a_release_without_members_does_not_become_an_ensemble(tiny, tmp_path, monkeypatch):
