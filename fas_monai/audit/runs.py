@@ -48,7 +48,7 @@ def read_run(source: Any) -> StoredRun | None:
     predictions, layout = folder / "predictions.csv", record.layout
     rows, layout, cautions = layout.fitted(layout.read(predictions), stored=True)
     task = layout.make_task()
-    options = {
+    options: dict[str, Any] = {
         "id": layout.image_column,
         "threshold": threshold_column(task.views[0]) if record.threshold is None else record.threshold,
         "decision": None,

@@ -56,7 +56,9 @@ def _through_table(values: np.ndarray, table: Dataset, data: Dataset) -> np.ndar
 def _through_window(values: np.ndarray, stated: Dataset) -> np.ndarray:
     """pydicom's output has the range of the stored values, which for one unsigned bit is 0 to 1."""
     window = Dataset()
-    window.update({keyword: stated.get(keyword) for keyword in _WINDOW if stated.get(keyword) not in (None, "")})
+    for keyword in _WINDOW:
+        if stated.get(keyword) not in (None, ""):
+            setattr(window, keyword, stated.get(keyword))
     window.PhotometricInterpretation, window.BitsStored, window.PixelRepresentation = "MONOCHROME2", 1, 0
     return apply_windowing(values, window)
 

@@ -74,7 +74,7 @@ def _neighbours_are_alike(files: Sequence[Path], kind: ImageKind) -> bool:
         with suppress(InputError):
             if np.ptp(pixels := kind.decode(file).mean(axis=0)):
                 shapes.add(pixels.shape)
-                small.append(np.ravel(Image.fromarray(pixels).resize(_SMALL, Image.Resampling.BOX)))
+                small.append(np.asarray(Image.fromarray(pixels).resize(_SMALL, Image.Resampling.BOX)).ravel())
     if len(shapes) != 1 or len(small) < FEWEST_B_SCANS:
         return False
     first, second = np.triu_indices(len(small), 1)

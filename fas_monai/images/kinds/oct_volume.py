@@ -79,7 +79,9 @@ class OCTVolume(ImageKind):
         smallest = admission.appearance.get("smallest")
         if len(admission.image_size) == 2:  # The model takes any number of B-scans.
             if (2 * shape[1:] <= np.minimum(admission.image_size, smallest[1:] if smallest else np.inf)).any():
-                yield Verdict("refused", f"its B-scans, of {_times(shape[1:])}, are half the model's size or less")
+                yield Verdict(
+                    "refused", f"its B-scans, of {_times(image.shape[1:])}, are half the model's size or less"
+                )
         elif smallest:
             usual, largest = f"the training volumes are {_times(smallest)}", admission.appearance["largest"]
             misfits = [np.abs(np.log(axes / np.clip(axes, smallest, largest))).sum() for axes in permutations(shape)]

@@ -23,9 +23,9 @@ def _with_deciding(stack: Stack, rule: DecisionRule) -> Stack:
     """The deciding B-scan lies furthest above a limit, or nearest below one. With one output that is the highest."""
     scored, limits = stack.scored, rule.limits if rule.has_referral else np.array(rule.thresholds)
     logits = np.array([scan.logits for scan in scored])
-    passes = (rule.task.probabilities(logits) >= limits).any(axis=1)
+    passing = np.flatnonzero((rule.task.probabilities(logits) >= limits).any(axis=1))
     margins = np.where(np.isfinite(limits), logits - logit(limits.clip(1e-12, 1 - 1e-12)), -np.inf).max(axis=1)
-    positive = tuple(scan.number for scan, is_positive in zip(scored, passes, strict=True) if is_positive)
+    positive = tuple(scored[index].number for index in passing)
     return replace(stack, deciding=scored[margins.argmax()], positive=positive)
 
 

@@ -11,7 +11,7 @@ from fas_monai.core.errors import listing
 from fas_monai.images.admission import Verdict
 from fas_monai.images.admission.appearance import common_modalities
 from fas_monai.runs import TrainedModel
-from fas_monai.runs.predictor import Predictor, Result
+from fas_monai.runs.predictor import ImageReader, Predictor, Result
 from fas_monai.tables.pigment import add_pigment
 from fas_monai.tables.status import COPY
 from fas_monai.workflows.adapt.detector import fit_detector, without_outliers
@@ -54,6 +54,7 @@ class Site:
         The predictor's network then has an outlier detector that suits the site, and the results have its refusals.
         """
         predictor.outliers = None
+        assert isinstance(predictor.read, ImageReader)
         predictor.read = replace(predictor.read, admission=self.trained.admission.with_modalities(()))
         results = predictor.predict(self.manifest.paths, features=True)
         add_pigment(self.manifest, [self.trained.kind.pigment(result.measurements) for result in results])
