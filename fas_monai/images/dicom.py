@@ -100,7 +100,9 @@ def read_frames(path: Path) -> np.ndarray:
         if shape[0] > 1 and (padding := data.get("PixelPaddingValue")):
             pixels = without_gaps(pixels, pixels == padding)
         lowest = -(2 ** (data.BitsStored - 1)) if data.PixelRepresentation else 0
-        values = (pixels.astype(np.float32) - lowest) / (2**data.BitsStored - 1)
+        values = pixels.astype(np.float32)
+        values -= lowest  # In place, since a volume may take hundreds of megabytes.
+        values /= 2**data.BitsStored - 1
         values = 1 - values if data.PhotometricInterpretation == "MONOCHROME1" else values
     values, positions = values.reshape(*shape, -1), stack_positions(data)
     return values if positions == sorted(positions) else values[np.argsort(positions, kind="stable")]
