@@ -141,6 +141,14 @@ def test_the_augmentation_neither_mirrors_nor_turns_an_image_on_its_side():
     assert steps["RandRotated"]["range_x"] < np.radians(20)
 
 
+def test_it_trains_on_phantoms_without_a_manifest(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(KIND), "phantom_counts", dict.fromkeys(("train", "val", "test"), 40))
+    run_config("train", BUNDLE, output_dir=tmp_path, backbone="test_resnet", epochs=1, report=False)
+    trained = TrainedModel(tmp_path)
+    assert trained.record.synthetic and not trained.settings["pretrained"] and not trained.admission.modalities
+    assert pd.read_csv(tmp_path / "predictions.csv")["probability"].notna().mean() > 0.9
+
+
 def picture_of(seed, label=0):
     return (KIND.phantom(np.random.default_rng(seed), label, False)[0][..., 0].clip(0, 1) * 255).astype(np.uint8)
 
