@@ -166,11 +166,11 @@ def test_grey_photographs_are_not_taken_for_bscans(real_data, tmp_path):
     for number, path in enumerate(sorted((real_data / "odir5k" / "preprocessed_images").iterdir())[:7]):
         Image.open(path).getchannel("G").save(tmp_path / f"{number}.png")
     for photographs in (sorted(tmp_path.iterdir()), sorted((real_data / "dicom").iterdir())):
-        check_bundle(photographs, "fundus", False)
+        check_bundle(photographs, "fundus")
         with pytest.raises(InputError, match="no OCT B-scans"):
-            check_bundle(photographs, "bscan", False)
+            check_bundle(photographs, "bscan")
     with pytest.raises(InputError, match="are OCT B-scans"):
-        check_bundle(sorted((real_data / "bscans" / "octdl").iterdir()), "fundus", False)
+        check_bundle(sorted((real_data / "bscans" / "octdl").iterdir()), "fundus")
 
 
 def test_a_run_on_bscans_scores_single_frame_dicom_as_it_was_tested(run, bscans, pictures, tmp_path):

@@ -242,7 +242,7 @@ def test_a_feature_cache_without_early_features_opens(flags, tmp_path, monkeypat
 def test_a_model_of_b_scans_refuses_grey_photographs(flags, tmp_path):
     photographs = {"round": retina(0, SIDE)[..., 1], "slo": retina(1, SIDE, whole_frame=True)[..., 1]}
     manifest = write_manifest(tmp_path, b_scan, photographs | {"blurred": FAULTS["blurred"](retina(2, SIDE))[..., 1]})
-    run_config("train", output_dir=tmp_path / "run", **flags | {"manifest": manifest})
+    run_config("train", "oct_resnet_fas", output_dir=tmp_path / "run", **flags | {"manifest": manifest})
     found = statuses(tmp_path / "run" / "predictions.csv")
     assert [status.partition(":")[0] for status in found.values()] == ["ok"] * 8 + ["refused"] * 3
 

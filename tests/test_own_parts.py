@@ -23,6 +23,7 @@ from fas_monai.images.decode import decode
 
 SMALL = {"spatial_dims": 2, "out_channels": 2, "init_features": 8, "growth_rate": 4, "block_config": [1, 1]}
 RESIZE = {"_target_": "Resized", "keys": "image", "spatial_size": "$@settings.image_size"}
+TWICE = {"_target_": "RepeatChanneld", "keys": "image", "repeats": 2}
 WIDE = {
     "_target_": "timm.models.VisionTransformer",
     "img_size": [32, 48],
@@ -121,7 +122,7 @@ def test_a_network_written_as_a_call_is_stored(tiny, tmp_path):
         ({"loss": "$lambda logits, y: logits * y"}, "must be lower for right logits"),
         ({"network_def": {"_target_": "DenseNet12"}}, "names DenseNet12"),
         ({"network_def": "$torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 1))"}, "is a Sequential"),
-        ({"preprocessing": OWN["preprocessing"]}, "cannot take what 'preprocessing' gives"),
+        ({"preprocessing": [RESIZE, TWICE]}, "cannot take what 'preprocessing' gives"),
         ({"preprocessing": [RESIZE | {"spatial_size": [32, 48]}]}, "what 'augment' makes"),
         (
             {"preprocessing": [RESIZE | {"spatial_size": [32, 48]}], "augment": [], "views": 4, "network_def": WIDE},

@@ -142,8 +142,8 @@ class Training:
         settings, manifest = self.settings, self.manifest
         selection = Selection(*(getattr(settings, field.name) for field in fields(Selection)))
         as_stored = stored_orientation(self.earlier, lambda: manifest.paths) if self.earlier else None
-        if settings.manifest and not self.earlier:
-            check_bundle(manifest.paths, settings.image_kind, not self._preparation.standard_step)
+        if settings.manifest and self._preparation.standard_step and not self.earlier:
+            check_bundle(manifest.paths, settings.image_kind)
         # Its loaders draw random numbers, and how many depends on what is cached.
         with self.folder.locked(), torch.random.fork_rng(devices=[]):
             earlier = as_stored, self._format_3_run, self._has_scene_tests

@@ -79,7 +79,7 @@ def check_not_mixed(manifest: Manifest, kind: str, unreadable: Sequence[int]) ->
             return
 
 
-def check_bundle(paths: Sequence[Path], kind: str, has_own_preprocessing: bool) -> None:
+def check_bundle(paths: Sequence[Path], kind: str) -> None:
     """Refuse B-scans for a fundus bundle, and other pictures for an OCT bundle. Each would learn from them, badly."""
     if kind not in ("fundus", "bscan"):
         return
@@ -92,7 +92,7 @@ def check_bundle(paths: Sequence[Path], kind: str, has_own_preprocessing: bool) 
             "The manifest's images are OCT B-scans, and this bundle is for fundus images. "
             "Train on them with oct_resnet_fas or oct_densenet_fas."
         )
-    if values and kind == "bscan" and not has_own_preprocessing and np.median(values) < _LEAST_OF_BSCANS:
+    if values and kind == "bscan" and np.median(values) < _LEAST_OF_BSCANS:
         raise InputError(
             "The manifest's images are no OCT B-scans: they show no layers that run from left to right. "
             "Use fundus_resnet_fas for fundus images, and general_resnet_fas for others."
