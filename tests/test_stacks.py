@@ -1,6 +1,7 @@
 """A model of single B-scans on whole volumes. The reference is always its result for each B-scan alone."""
 
 import json
+import shutil
 from pathlib import Path
 
 import nibabel
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pydicom
 import pytest
+import torch
 from conftest import omits, run_config
 from dicom_files import in_stack, ophthalmic, save
 from PIL import Image
@@ -117,6 +119,16 @@ def test_every_form_of_a_volume_has_the_probability_of_its_highest_b_scan(run, s
     assert rows["deciding_file"].tolist() == ["10.png", "", "", "", "", "1.3.1-891.dcm", ""]
     assert rows["deciding_frame"].tolist() == ["", "", "", "", "3", "", ""]
     assert set(rows["threshold_chosen_on"]) == {"single B-scans"} and "Such volumes: 6." in "".join(capfd.readouterr())
+
+
+def test_a_line_in_colour_leaves_the_pages_of_a_tiff_as_it_does_a_single_b_scan(run, scans, tmp_path):
+    volume = np.stack([scans.volume(2)] * 3, axis=-1)
+    volume[:, 40] = 255, 0, 0
+    first, second = map(Image.fromarray, volume)
+    first.save(tmp_path / "pages.tif", save_all=True, append_images=[second])
+    read = TrainedModel(run).predictor().read
+    alone = [read(as_folder(volume, tmp_path) / f"{number}.png").image for number in (1, 2)]
+    assert torch.equal(read(tmp_path / "pages.tif").image, torch.stack(alone))
 
 
 def test_a_volume_of_which_too_little_was_seen_can_refer_and_is_not_cleared(run, scans, tmp_path):

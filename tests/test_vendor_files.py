@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from fas_monai.core.errors import InputError
 from fas_monai.images.decode import decode
 from fas_monai.images.discovery import find_images
 from fas_monai.images.kinds import kind_named
+from fas_monai.images.stack_discovery import find_scans
 from tests.vendor_files import reflectance, write_e2e, write_fda, write_vol, write_xml
 
 GREY = np.random.default_rng(0).integers(1, 250, (7, 24, 40), dtype=np.uint8)
@@ -64,6 +66,17 @@ def test_the_folder_of_an_xml_export_is_read_in_the_exports_order(tmp_path):
     with pytest.raises(InputError, match="2 Heidelberg exports"):
         decode(first.parent, 3)
     assert [source.name for source in find_images(tmp_path, kind_named("oct_volume"))] == [first, second]
+
+
+def test_the_folder_of_a_line_scan_is_that_scan(tmp_path):
+    assert np.array_equal(np.rint(255 * decode(write_xml(tmp_path, GREY[:1]).parent, 2)[0]), GREY[0])
+
+
+@pytest.mark.parametrize(("find", "kind"), [(find_images, "oct_volume"), (find_scans, "bscan")])
+def test_a_picture_that_no_export_names_is_not_lost(tmp_path, find, kind):
+    export = write_xml(tmp_path, GREY)
+    Image.fromarray(GREY[0]).save(other := tmp_path / "other patient.tif")
+    assert [source.name for source in find(tmp_path, kind_named(kind))] == [export, other]
 
 
 def test_without_eyepy_the_message_names_the_extra(tmp_path, monkeypatch):

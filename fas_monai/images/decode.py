@@ -161,7 +161,7 @@ def _frames(path: Path, spatial_dims: int, by_affine: bool, fixed_scale: bool) -
     if not path.exists():
         raise InputError("there is no such file")
     if path.is_dir():
-        if spatial_dims == 2:
+        if spatial_dims == 2 and not heyex_exports(path):
             raise InputError("it is a folder, and this model takes 2D images")
         return _folder(path, fixed_scale)
     if not path.is_file():
@@ -195,6 +195,12 @@ def decoding() -> Iterator[None]:
         raise InputError("it cannot be decoded: it is damaged, or in no supported image format") from error
     except Exception as error:
         raise InputError(f"it cannot be decoded ({' '.join(str(error).split())[:200]})") from error
+
+
+def decode_b_scans(path: Path, fixed_scale: bool = False) -> np.ndarray:
+    """As (B-scans, 1 or 3, rows, columns). They keep their colours, by which a line that was drawn on them is known."""
+    with decoding():
+        return np.moveaxis(_frames(path, 3, True, fixed_scale), -1, 1)
 
 
 def decode(

@@ -13,7 +13,7 @@ from fas_monai.images.decode import PICTURES, b_scan_files, decoding, has_suffix
 from fas_monai.images.dicom import read_header
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.series import Part, natural_order, volumes_of
-from fas_monai.images.vendors import heyex_exports
+from fas_monai.images.vendors import without_heyex_pictures
 
 
 class Source(NamedTuple):
@@ -63,8 +63,7 @@ def find_images(root: Path, kind: ImageKind, b_scans: int = 0) -> list[Source]:
     folders = dict(walk(root, hidden=False))
     found, loose = [], []
     for folder, files in folders.items():
-        if kind.spatial_dims == 3 and heyex_exports(folder):  # The pictures are the exports' B-scans and localizers.
-            files = [file for file in files if not has_suffix(file, PICTURES)]
+        files = without_heyex_pictures(folder, files) if kind.spatial_dims == 3 else files
         pictures = set(filter(_is_one_picture, files)) if kind.spatial_dims == 3 else set()
         if len(pictures) > 1 and pictures == set(b_scan_files(folder)):
             found.append(Source(folder, (folder,)))

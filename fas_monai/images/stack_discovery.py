@@ -11,13 +11,13 @@ import numpy as np
 from PIL import Image
 
 from fas_monai.core.errors import InputError
-from fas_monai.images.decode import PICTURES, b_scan_files, decoding, has_suffix, is_dicom_file
+from fas_monai.images.decode import b_scan_files, decoding, is_dicom_file
 from fas_monai.images.dicom import read_header
 from fas_monai.images.discovery import Source, walk
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.series import Part, natural_order, volumes_of
 from fas_monai.images.stacks import is_single_picture
-from fas_monai.images.vendors import heyex_exports
+from fas_monai.images.vendors import heyex_exports, without_heyex_pictures
 from fas_monai.stats.roc import observed
 
 logger = logging.getLogger(__name__)
@@ -95,8 +95,8 @@ def find_scans(root: Path, kind: ImageKind) -> list[Source]:
     """Each volume under a folder, and every other file that is not hidden."""
     found, loose = [], []
     for folder, files in walk(root, hidden=False):
-        if heyex_exports(folder):  # The pictures are the exports' B-scans and localizers.
-            files = [file for file in files if not has_suffix(file, PICTURES)]
+        if heyex_exports(folder):
+            files = without_heyex_pictures(folder, files)
         elif is_folder_of_a_volume(folder, kind):
             found.append(Source(folder, (folder,)))
             files = list(set(files) - set(b_scan_files(folder)))

@@ -10,7 +10,7 @@ from pydicom import Dataset
 
 from fas_monai.core.errors import InputError, listing
 from fas_monai.images.admission import Examination, ImageMeasurements
-from fas_monai.images.decode import PICTURES, b_scan_files, decode, decoding, has_suffix, is_dicom_file, pages
+from fas_monai.images.decode import PICTURES, b_scan_files, decode_b_scans, decoding, has_suffix, is_dicom_file, pages
 from fas_monai.images.dicom import frame_count, read_frames, read_header, stack_positions
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.series import Part, check_names, check_whole, frame_order, volumes_of
@@ -106,14 +106,16 @@ def is_single_picture(path: Path) -> bool:
 def _whole_file(path: Path, kind: ImageKind, fixed_scale: bool) -> Volume | None:
     """Only its shape tells an array of B-scans from one B-scan, so both readings are tried."""
     try:
-        volume = decode(path, 3, fixed_scale=fixed_scale)
+        scans = decode_b_scans(path, fixed_scale)
     except InputError as as_volume:
         try:
             kind.decode(path)
         except InputError:
             raise as_volume from None
         return None
-    return Volume(BScan(index + 1, path, pixels=volume[:, index].copy()) for index in range(volume.shape[1]))
+    if len(scans) == 1:
+        return None
+    return Volume(BScan(number, path, pixels=pixels.copy()) for number, pixels in enumerate(scans, 1))
 
 
 def open_volume(paths: Sequence[Path], kind: ImageKind, fixed_scale: bool = False) -> Volume | None:

@@ -1,6 +1,7 @@
 """The files of OCT devices: Heidelberg's E2E, VOL and XML exports, through eyepy, and Topcon's FDA."""
 
 import io
+import re
 import struct
 from pathlib import Path
 from typing import BinaryIO
@@ -93,6 +94,13 @@ def is_heyex_xml(path: Path) -> bool:
 
 def heyex_exports(folder: Path) -> list[Path]:
     return sorted(filter(is_heyex_xml, folder.glob("[!.]*.xml")))
+
+
+def without_heyex_pictures(folder: Path, files: list[Path]) -> list[Path]:
+    """A folder's files, but for the B-scans and localizers that its XML exports name."""
+    text = "".join(path.read_text(encoding="utf-8", errors="replace") for path in heyex_exports(folder))
+    named = {re.split(r"[\\/]", url)[-1].casefold() for url in re.findall("<ExamURL>([^<]*)<", text)}
+    return [file for file in files if file.name.casefold() not in named]
 
 
 def heyex_pictures(path: Path) -> list[Path]:
