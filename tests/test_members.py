@@ -24,7 +24,7 @@ from fas_monai.runs.predictor import logits_of
 from fas_monai.training import epochs, members
 from fas_monai.training.datasets.cache import PreparedImages
 from fas_monai.workflows.adapt.fitting import Fit
-from fas_monai.workflows.adapt.layer import Layer
+from fas_monai.workflows.adapt.layer import Layer, without_calibration
 from fas_monai.workflows.adapt.refit import Correction
 from fas_monai.workflows.study.grid import Grid
 from fas_monai.workflows.study.spec import read_study
@@ -157,9 +157,10 @@ def test_it_is_exported_as_one_model(ensemble, pictures, command, tmp_path):
 
 def test_a_change_of_its_last_layer_reaches_every_member(ensemble, pictures):
     predictor, paths = TrainedModel(ensemble).predictor(), [pictures.parent / name for name in table(ensemble)["image"]]
-    before = predictor.predict(paths, features=True)
-    layer = Layer(predictor.network, before, 0)
-    assert layer.logits == pytest.approx(logits_of(before, 1), abs=1e-3)
+    with without_calibration(predictor.network):
+        raw = predictor.predict(paths, features=True)
+    layer = Layer(predictor.network, raw, 0)
+    assert layer.logits == pytest.approx(logits_of(predictor.predict(paths), 1), abs=1e-3)
     change = np.random.default_rng(0).normal(size=layer.features.shape[1])
     layer.apply(Fit([Correction(1, 2, change, 3, ())], np.array([[1.0], [0.0]]), layer.logits))
     expected = 2 * layer.logits[:, 0] + layer.features @ change + 3

@@ -251,6 +251,28 @@ def test_a_threshold_from_volumes_is_recorded_and_clears_no_single_b_scan(run, a
         adapt(run, site.with_name("mixed.csv"), tmp_path / "new")
 
 
+def test_grades_that_are_adapted_on_volumes_are_reported_as_the_new_model_gives_them(run, site, tmp_path):
+    """The old calibration lifts the second grade's logit above the first's, so the network cuts it off there."""
+    shutil.copytree(run, graded := tmp_path / "graded")
+    record, weights = json.loads((run / "run.json").read_text()), torch.load(run / "models" / "model.pt")
+    record["settings"] |= {"task": "grades", "levels": ["0", "1", "2"], "positive": ["1", "2"]}
+    record["design"] |= {"outputs": 2, "ordered": True}
+    (graded / "run.json").write_text(json.dumps(record | {"thresholds": [0.5, 0.5], "cut_points": [0.5, 0.5]}))
+    weights |= {
+        "head.weight": weights["head.weight"] * torch.tensor([[1.0], [-1.0]]),
+        "head.bias": weights["head.bias"] + torch.tensor([0, -20]),
+        "calibration": torch.tensor([[1.0, 1.0], [0.0, 40.0]]),
+        "threshold": weights["threshold"].repeat(2),
+    }
+    torch.save(weights, graded / "models" / "model.pt")
+    pd.read_csv(site).eval("label = 2 * label").to_csv(manifest := site.with_name("graded.csv"), index=False)
+    new = adapt(graded, manifest, tmp_path / "new")
+    for model, table in ((new, "predictions.csv"), (graded, "before_after/before.csv")):
+        reported = pd.read_csv(new / table)[:4]
+        given = [expit(row.logits) for row in TrainedModel(model).predict([site.parent / n for n in reported["image"]])]
+        assert reported[["probability_1", "probability_2"]].to_numpy() == pytest.approx(np.array(given), abs=1e-3)
+
+
 def test_an_explanation_shows_the_highest_b_scan(run, scans, tmp_path):
     from fas_monai.workflows.explain.maps import views_of_volume
 

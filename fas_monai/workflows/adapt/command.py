@@ -24,7 +24,7 @@ from fas_monai.runs.decisions.stacks import decided
 from fas_monai.runs.group_thresholds import NO_GROUP, Grouping
 from fas_monai.runs.outcome import Outcome, label_of
 from fas_monai.runs.predictions import write_predictions
-from fas_monai.runs.predictor import Result
+from fas_monai.runs.predictor import Result, logits_of
 from fas_monai.runs.record import AdaptationRecord, RunRecord
 from fas_monai.stats.groups import Groups
 from fas_monai.stats.intervals import FEWEST_PATIENTS
@@ -40,10 +40,10 @@ from fas_monai.workflows.adapt.fitting import (
     check_test_rows,
     fit_outputs,
 )
-from fas_monai.workflows.adapt.layer import Layer
+from fas_monai.workflows.adapt.layer import Layer, without_calibration
 from fas_monai.workflows.adapt.options import AdaptOptions
 from fas_monai.workflows.adapt.site import Site
-from fas_monai.workflows.adapt.volumes import basis_of, with_fit
+from fas_monai.workflows.adapt.volumes import basis_of, with_logits
 
 # Fields of the old record that describe its folder, rows and files, and so are not copied.
 _DROPPED = {"format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc", "group_thresholds"}
@@ -79,10 +79,12 @@ class Adaptation:
         predictor = trained.predictor(
             chosen_device(options.device), batch_size=options.batch_size, num_workers=options.num_workers
         )
-        self.before, self.cautions = self.site.score(predictor)
-        self.basis = basis_of(self.before) if trained.scores_stacks else None
-        self.layer = Layer(predictor.network, self.before, self.main_output)
-        self._fit()
+        with without_calibration(predictor.network):
+            raw, self.cautions = self.site.score(predictor)
+        self.basis = basis_of(raw) if trained.scores_stacks else None
+        self.layer = Layer(predictor.network, raw, self.main_output)
+        self.before = [with_logits(result, self.layer.as_before) for result in raw]
+        self._fit(raw)
 
     def _threshold_by(self) -> str | None:
         """The flag's attribute, or else the old model's."""
@@ -109,7 +111,7 @@ class Adaptation:
         )
         return rule.of_group(NO_GROUP)
 
-    def _fit(self) -> None:
+    def _fit(self, raw: list[Result]) -> None:
         layer, groups = self.layer, self.manifest.groups
         # An image without a result needs a retake, and so counts toward the floor.
         rows = self.is_fit_row & self.units.without(np.array([old.verdict.reason in EXCLUDING for old in self.before]))
@@ -128,12 +130,19 @@ class Adaptation:
         logits = fit(layer.logits, layer.features)
         logits[rows] = fit.cross_fitted
         layer.apply(fit)
-        logits = layer.with_ordered_grades(logits)
+
+        def calibrated(scans: np.ndarray) -> np.ndarray:
+            """With volumes the fit is a calibration alone."""
+            return layer.with_ordered_grades(fit(layer.scaled(scans), np.zeros((len(scans), 0))))
+
         self.after = [
-            with_fit(result if result.logits is None else result._replace(logits=new_logits), fit, layer)
-            for result, new_logits in zip(self.before, logits, strict=True)
+            with_logits(result, calibrated)
+            if result.stack
+            else result._replace(logits=None if result.logits is None else new_logits)
+            for result, new_logits in zip(raw, layer.with_ordered_grades(logits), strict=True)
         ]
-        self._choose_rule(self.task.probabilities(logits[rows]), Groups(groups.codes[rows], groups.names), rows)
+        probabilities = self.task.probabilities(logits_of(self.after, self.task.outputs)[rows])
+        self._choose_rule(probabilities, Groups(groups.codes[rows], groups.names), rows)
         self.old_rule = self._old_rule()
 
     def _choose_rule(self, probabilities: np.ndarray, groups: Groups, rows: np.ndarray) -> None:

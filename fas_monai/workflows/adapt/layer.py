@@ -1,6 +1,7 @@
 """The old network's last layer: reading its features and logits, and writing a fit back into it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -11,8 +12,21 @@ from fas_monai.runs.predictor import Result, logits_of
 from fas_monai.workflows.adapt.fitting import Fit, sources
 
 
+@contextmanager
+def without_calibration(network: Calibrated) -> Iterator[None]:
+    """Calibrated grades are put in order, which loses logits that a new calibration may need."""
+    stored = network.calibration.clone()
+    network.calibration[0], network.calibration[1] = 1, 0
+    try:
+        yield
+    finally:
+        network.calibration.copy_(stored)
+
+
 class Layer:
-    """`logits` are linear in `features`, and NaN for an image without a result.
+    """Its results were scored `without_calibration`.
+
+    `logits` are linear in `features`, and NaN for an image without a result.
 
     `features` has no columns unless the network ends in one linear layer, which a user's network may not, and no
     image is a stack of B-scans.
@@ -25,7 +39,7 @@ class Layer:
 
     def __init__(self, network: Calibrated, results: Sequence[Result], main_output: int) -> None:
         self.network, self.outputs = network.cpu().requires_grad_(False), network.design.outputs
-        self.logits, self.features = logits_of(results, self.outputs), np.zeros((len(results), 0))
+        raw, self.features = logits_of(results, self.outputs), np.zeros((len(results), 0))
         # Another layer could make another B-scan a volume's highest, so volumes leave the layer as it is.
         has_volumes = any(result.stack for result in results)
         self.heads, self.scaling = [] if has_volumes else heads_of(network), self._calibration
@@ -33,13 +47,17 @@ class Layer:
         if self.heads and features:
             self.features = np.zeros((len(results), sum(head.in_features for head in self.heads)), np.float32)
             self.features[list(features)] = list(features.values())
-            raw = torch.stack([head(part) for head, part in self._by_head(self.features)]).mean(dim=0).double().numpy()
-            raw = raw if raw.shape[1] == self.outputs else raw[:, 1:] - raw[:, :1]
-            raw = self.with_ordered_grades(raw)
             self.scaling = self.scaling[:, sources(main_output, network.grades, self.outputs)]
-            self.logits = np.where(np.isnan(self.logits), np.nan, raw * self.scaling[0] + self.scaling[1])
+        self.logits = self.scaled(raw)
         slope = self._calibration[0] / self.scaling[0]
         self.to_old = np.array([slope, self._calibration[1] - slope * self.scaling[1]])
+
+    def scaled(self, raw: np.ndarray) -> np.ndarray:
+        return raw * self.scaling[0] + self.scaling[1]
+
+    def as_before(self, raw: np.ndarray) -> np.ndarray:
+        """The old model's calibrated logits."""
+        return self.with_ordered_grades(self.scaled(raw) * self.to_old[0] + self.to_old[1])
 
     def _by_head(self, columns: np.ndarray) -> Iterator[tuple[torch.nn.Linear, torch.Tensor]]:
         return zip(self.heads, torch.from_numpy(columns).float().chunk(len(self.heads), dim=1), strict=True)

@@ -1,27 +1,22 @@
 """What labelled volumes add to the adaptation of a model of single B-scans."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from fas_monai.runs.predictor import Result
-from fas_monai.runs.stacks import StackedScan
 from fas_monai.runs.threshold_basis import ThresholdBasis
-from fas_monai.workflows.adapt.fitting import Fit
-from fas_monai.workflows.adapt.layer import Layer
 
 
 def basis_of(results: Sequence[Result]) -> ThresholdBasis:
     return ThresholdBasis.of([result.b_scan_count for result in results if result.logits is not None] or [1])
 
 
-def with_fit(result: Result, fit: Fit, layer: Layer) -> Result:
-    """A volume's result with the new model's logits for each B-scan. The fit is then a calibration alone."""
-
-    def calibrated(scan: StackedScan) -> StackedScan:
-        if scan.logits is None:
-            return scan
-        return scan._replace(logits=layer.with_ordered_grades(fit(scan.logits[None], np.zeros((1, 0))))[0])
-
-    stack = result.stack
-    return result._replace(stack=stack.with_scans(map(calibrated, stack.scans))) if stack else result
+def with_logits(result: Result, change: Callable[[np.ndarray], np.ndarray]) -> Result:
+    """`change` takes logits in rows. A volume's are changed in each B-scan, and their highest is taken anew."""
+    if not (stack := result.stack):
+        return result if result.logits is None else result._replace(logits=change(result.logits[None])[0])
+    scans = (
+        scan if scan.logits is None else scan._replace(logits=change(scan.logits[None])[0]) for scan in stack.scans
+    )
+    return Result.of_stack(stack.with_scans(scans))
