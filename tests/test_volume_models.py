@@ -187,10 +187,11 @@ def test_a_model_of_slices_scores_any_number_of_b_scans_as_its_test_split(sliced
     alone = [expit(model.predict([uneven.parent / name])[0].logits[0]) for name in tested["image"]]
     assert alone == pytest.approx(tested["probability"].tolist(), abs=1e-4)
     scans = np.load(volumes.parent / tested["image"][0])[14:16]
-    for name, copies in (("two", 1), ("many", 64)):
-        np.save(tmp_path / f"{name}.npy", np.repeat(scans, copies, axis=0))
-    two, many = model.predict([tmp_path / "two.npy", tmp_path / "many.npy"])
-    assert two.logits == pytest.approx(many.logits, abs=1e-3)
+    for copies in (1, 3, 64):
+        np.save(tmp_path / f"{copies}.npy", np.repeat(scans, copies, axis=0))
+    cross, six, many = model.predict([tmp_path / f"{copies}.npy" for copies in (1, 3, 64)])
+    assert six.logits == pytest.approx(many.logits, abs=1e-3)
+    assert str(cross.verdict).startswith("refused: it has only 2 B-scans, and the training volumes have 3 or more")
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from fas_monai.core.errors import InputError, listing
 from fas_monai.images.dicom import frame_count, stack_positions, stacks
 from fas_monai.images.headers import read_eye
 
+FEWEST_B_SCANS = 5  # The smallest raster that devices offer. A cross or a repeat has fewer.
+
 
 class Part(NamedTuple):
     """What one DICOM file says of its volume. Files can share one only if they agree on `scan` and `series`."""

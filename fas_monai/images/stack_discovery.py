@@ -15,14 +15,13 @@ from fas_monai.images.decode import b_scan_files, decoding, is_dicom_file
 from fas_monai.images.dicom import read_header
 from fas_monai.images.discovery import Source, walk
 from fas_monai.images.kinds.base import ImageKind
-from fas_monai.images.series import Part, natural_order, volumes_of
+from fas_monai.images.series import FEWEST_B_SCANS, Part, natural_order, volumes_of
 from fas_monai.images.stacks import is_single_picture
 from fas_monai.images.vendors import heyex_exports, without_heyex_pictures
 from fas_monai.stats.roc import observed
 
 logger = logging.getLogger(__name__)
 
-FEWEST_B_SCANS = 5  # The smallest raster that devices offer. A cross or a repeat has fewer.
 _COMPARED, _SMALL = 256, (32, 64)
 # How often two neighbours are more alike than two other B-scans. Unrelated scans give 0.5, and volumes 0.7 to 1.
 _NEIGHBOURS_ALIKE = 0.65

@@ -15,6 +15,7 @@ from fas_monai.images.admission import Admission, Examination, ImageMeasurements
 from fas_monai.images.admission.examination import BLANK, content_digest
 from fas_monai.images.kinds.base import ImageKind
 from fas_monai.images.phantoms import phantom_lesions
+from fas_monai.images.series import FEWEST_B_SCANS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,6 +83,9 @@ class OCTVolume(ImageKind):
                 yield Verdict(
                     "refused", f"its B-scans, of {_times(image.shape[1:])}, are half the model's size or less"
                 )
+            if smallest and shape[0] < min(FEWEST_B_SCANS, smallest[0]):
+                few = f"it has only {shape[0]} B-scans, and the training volumes have {smallest[0]} or more"
+                yield Verdict("refused", f"{few}: it may be a cross, repeats of a line, or part of a volume")
         elif smallest:
             usual, largest = f"the training volumes are {_times(smallest)}", admission.appearance["largest"]
             misfits = [np.abs(np.log(axes / np.clip(axes, smallest, largest))).sum() for axes in permutations(shape)]
