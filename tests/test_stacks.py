@@ -265,7 +265,8 @@ def test_grades_that_are_adapted_on_volumes_are_reported_as_the_new_model_gives_
         "threshold": weights["threshold"].repeat(2),
     }
     torch.save(weights, graded / "models" / "model.pt")
-    pd.read_csv(site).eval("label = 2 * label").to_csv(manifest := site.with_name("graded.csv"), index=False)
+    rows = pd.read_csv(site).assign(label=[0, 1] + [0, 2] * 5)  # Each grade then gets a calibration of its own.
+    rows.to_csv(manifest := site.with_name("graded.csv"), index=False)
     new = adapt(graded, manifest, tmp_path / "new")
     for model, table in ((new, "predictions.csv"), (graded, "before_after/before.csv")):
         reported = pd.read_csv(new / table)[:4]
