@@ -72,7 +72,7 @@ def test_new_runs_get_the_new_defaults_and_a_stored_config_keeps_its_own(volumes
 
     assert chosen(manifest=volumes) == (False, "retina", None)
     assert chosen(manifest=volumes, volume="slices") == (True, "retina", "slices")
-    assert chosen() == (False, "retina", None)
+    assert chosen() == (False, "contrast", None)
     assert chosen(released_bundles(4)["oct_resnet_fas"]["train"], manifest=volumes) == (False, "contrast", None)
 
 

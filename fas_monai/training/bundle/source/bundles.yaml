@@ -82,8 +82,9 @@ oct_resnet_fas: &oct
       {image_size: [32, 64, 64], epochs: 12, preprocess: retina, spatial_dims: 3, batch_size: 8, learning_rate: 0.0003}
     bscan: {image_size: [128, 256], epochs: 5, preprocess: null, spatial_dims: 2, batch_size: 16, learning_rate: 0.0005}
     slices: {image_size: [128, 256]}
-    phantoms: {image_size: [32, 32, 32], epochs: 4}
-    phantoms+slices: {image_size: [32, 32]}
+    # A synthetic volume has nothing to crop, and the search for its retina would take a minute.
+    phantoms: {image_size: [32, 32, 32], epochs: 4, preprocess: contrast}
+    phantoms+slices: {image_size: [32, 32], preprocess: retina}
     phantoms+bscan: {image_size: [48, 64]}
   augment:
     - {_target_: RandFlipd, _disabled_: &in_2d "$@settings.spatial_dims == 2", keys: image, prob: 0.5, spatial_axis: 0}
