@@ -72,7 +72,9 @@ def cautions(measured: Measured, replicates: int, whose: str = "The") -> Iterato
     if are_decisions(score):
         yield f"{whose} scores take at most two values. An AUC needs the model's scores, not its decisions."
     if threshold is not None and has_one_decision(measured):
-        yield f"{whose} scores run from {low:.4g} to {high:.4g}, so {at_threshold(threshold)} gives all one decision."
+        is_beyond = np.all(threshold <= low) or np.all(threshold > high)
+        cause = f"so {at_threshold(threshold)} gives" if is_beyond else "and the model gives"
+        yield f"{whose} scores run from {low:.4g} to {high:.4g}, {cause} all one decision."
     if replicates < _STEADY_REPLICATES:
         yield f"With {replicates} replicates the intervals and p-values are rough. Use 2,000 for a publication."
 
