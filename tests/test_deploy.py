@@ -198,6 +198,7 @@ def test_independent_validators_find_no_error(hospital):
     assert_valid(hospital / "out")
 
 
+@pytest.mark.slow
 def test_the_containers_entry_point_repeats_no_report(hospital, exported, tmp_path):
     out = shutil.copytree(hospital / "out", tmp_path / "out")
     lost, *kept = sorted(out.glob("*.dcm"))

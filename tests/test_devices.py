@@ -115,6 +115,7 @@ def test_cudnn_chooses_its_kernels_unless_asked_and_every_setting_is_put_back(re
     assert set(seen) == {(not repeatable, repeatable, repeatable, True)} and process_settings() == before
 
 
+@pytest.mark.slow
 def test_loader_workers_start_once_and_a_resumed_run_ends_the_same(tiny, tmp_path, monkeypatch):
     # This transform has no batched form, so the workers draw for it.
     flags = tiny | {

@@ -108,7 +108,7 @@ def test_a_wrapper_must_calibrate_and_its_code_must_not_change_within_a_run(tiny
 def test_a_new_field_is_a_flag_of_every_bundle(monkeypatch):
     monkeypatch.setitem(SETTINGS, "train", create_model("More", __base__=SETTINGS["train"], warm_up=(int, 3)))
     trains = [text for path, text in generate.generated(ROOT).items() if path.name == "train.json"]
-    assert [json.loads(text)["warm_up"] for text in trains] == [3] * 4
+    assert [json.loads(text)["warm_up"] for text in trains] == [3] * 5
 
 
 def test_one_more_entry_in_the_source_is_a_bundle_that_trains_and_exports(tiny, command, tmp_path, monkeypatch):

@@ -60,3 +60,7 @@ def test_a_run_and_an_evaluation_without_demographics_are_audited_by_thirds(tiny
         metrics = pd.read_csv(tmp_path / name / "metrics.csv")
         assert set(metrics[metrics["attribute"] == "pigment_third"]["group"].dropna()) >= set(NAMES)
         assert "and no ethnicity" in (tmp_path / name / "report.html").read_text()
+
+
+def test_pictures_of_one_colour_have_no_thirds(trained):
+    assert not {"pigment", "pigment_third"} & set(pd.read_csv(trained / "split.csv"))

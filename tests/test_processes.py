@@ -179,6 +179,7 @@ def test_a_run_of_one_process_continues_on_two(flags, odd, monkeypatch):
     assert_one_process_scores_the_same(odd["output_dir"])
 
 
+@pytest.mark.slow
 def test_a_run_of_two_processes_continues_on_one_at_its_place_in_the_schedule(odd, monkeypatch):
     flags, rates = odd | {"method": "group_dro", "epochs": 3}, []
     step = torch.optim.AdamW.step

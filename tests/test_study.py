@@ -214,6 +214,7 @@ def test_a_shipped_study_is_valid_and_says_if_its_gap_is_planted(path):
 
 
 @pytest.mark.usefixtures("forked_workers")
+@pytest.mark.slow
 def test_the_synthetic_study_runs_and_says_that_it_is_synthetic(command, tmp_path):
     study = yaml.safe_load((ROOT / "studies" / "synthetic.yaml").read_text()) | {"umap": False, "seeds": [0]}
     command("study", write(tmp_path / "s.yaml", study), "--out", tmp_path)

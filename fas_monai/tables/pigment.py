@@ -11,6 +11,7 @@ from fas_monai.tables.reading import Table
 
 PIGMENT, THIRD = "pigment", "pigment_third"
 _THIRDS = np.array(["1 (least)", "2", "3 (most)", ""])
+_JUST_NOTICEABLE = 2.3  # in CIELAB. Images of one colour, such as phantoms, differ by their rounding alone.
 PIGMENT_NOTE = (
     f"'{THIRD}' divides the patients into thirds by the colour of the fundus, within each site if the manifest has a "
     "column 'site'. It is a property of the image, which the camera and a cataract move too, and no ethnicity."
@@ -28,14 +29,15 @@ def thirds(scores: pd.Series, patients: np.ndarray, sites: np.ndarray) -> np.nda
 def add_pigment(manifest: Manifest, scores: Sequence[float]) -> None:
     """`scores` has one for each row, which is NaN for an image without one. A table's own columns are kept."""
     table = manifest.table
-    if table.find(PIGMENT) or table.find(THIRD):
+    pigment = pd.Series(scores, table.frame.index, float)
+    if table.find(PIGMENT) or table.find(THIRD) or not pigment.max() - pigment.min() > _JUST_NOTICEABLE:
         return
     sites = folded(table.column("site")).to_numpy() if table.find("site") else np.zeros(len(scores))
-    pigment = pd.Series(scores, table.frame.index, float)
-    third = thirds(pigment, manifest.people(), sites)
-    if len(set(third) - {""}) > 1:
-        columns = {PIGMENT: pigment.map("{:.1f}".format, na_action="ignore").fillna(""), THIRD: third}
-        manifest.table = Table(table.frame.assign(**columns), table.source, [*table.header, *columns])
+    columns = {
+        PIGMENT: pigment.map("{:.1f}".format, na_action="ignore").fillna(""),
+        THIRD: thirds(pigment, manifest.people(), sites),
+    }
+    manifest.table = Table(table.frame.assign(**columns), table.source, [*table.header, *columns])
 
 
 def with_thirds(attributes: Sequence[str], table: Table) -> list[str]:
