@@ -92,11 +92,11 @@ def b_scan(seed):
     return (60 + layers + 60 * gaussian_filter(rng.normal(size=depth.shape), 1)).clip(0, 255).astype(np.uint8)
 
 
-def write_manifest(folder, image, others):
+def write_manifest(folder, image, others, **header):
     """36 images by their seed, with the `others` added to the test split."""
     splits = ["train"] * 20 + ["val"] * 8 + ["test"] * (8 + len(others))
     images = {f"own_{seed}": image(seed) for seed in range(36)} | others
-    names = [save(ophthalmic(pixels), folder / "in" / f"{name}.dcm") for name, pixels in images.items()]
+    names = [save(ophthalmic(pixels, **header), folder / "in" / f"{name}.dcm") for name, pixels in images.items()]
     rows = pd.DataFrame({"image": names, "split": splits})
     rows = rows.assign(label=rows.index % 2, patient=rows.index, group=np.where(rows.index % 4 < 2, "a", "b"))
     rows.to_csv(folder / "m.csv", index=False)
@@ -241,7 +241,8 @@ def test_a_feature_cache_without_early_features_opens(flags, tmp_path, monkeypat
 
 def test_a_model_of_b_scans_refuses_grey_photographs(flags, tmp_path):
     photographs = {"round": retina(0, SIDE)[..., 1], "slo": retina(1, SIDE, whole_frame=True)[..., 1]}
-    manifest = write_manifest(tmp_path, b_scan, photographs | {"blurred": FAULTS["blurred"](retina(2, SIDE))[..., 1]})
+    photographs["blurred"] = FAULTS["blurred"](retina(2, SIDE))[..., 1]
+    manifest = write_manifest(tmp_path, b_scan, photographs, volume=True)  # Their headers call them all OCT.
     run_config("train", "oct_resnet_fas", output_dir=tmp_path / "run", **flags | {"manifest": manifest})
     found = statuses(tmp_path / "run" / "predictions.csv")
     assert [status.partition(":")[0] for status in found.values()] == ["ok"] * 8 + ["refused"] * 3

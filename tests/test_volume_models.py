@@ -70,7 +70,7 @@ def test_new_runs_get_the_new_defaults_and_a_stored_config_keeps_its_own(volumes
         found = settings(config, attribute="group", **flags)
         return found.pretrained, found.preprocess, found.volume
 
-    assert chosen(manifest=volumes) == (False, "retina", None)
+    assert chosen(manifest=volumes) == (True, "retina", None)
     assert chosen(manifest=volumes, volume="slices") == (True, "retina", "slices")
     assert chosen() == (False, "contrast", None)
     assert chosen(released_bundles(4)["oct_resnet_fas"]["train"], manifest=volumes) == (False, "contrast", None)

@@ -10,6 +10,7 @@ from typing import Any
 
 from fas_monai.core.files import digest
 from fas_monai.images.kinds import IMPLIED_KINDS
+from fas_monai.networks.names import VOLUME_NETWORKS
 from fas_monai.runs.migrations.records import EARLIER_FAS
 
 _OWNERS = {"fas_": "fas", "adversary_": "adversarial", "dro_": "group_dro", "transfer_": "transfer"}
@@ -77,8 +78,10 @@ def _name_in_format_4(recipe: Any, config: dict[str, Any]) -> str:
 def _with_earlier_defaults(recipe: Any, config: dict[str, Any]) -> Any:
     """The recipe with that release's defaults for FAS and for volumes, where the study's file names no others."""
     defaults = EARLIER_FAS | {"fas_c": config["fas_c"]}
-    if recipe.settings["image_kind"] == "oct_volume":
+    if (settings := recipe.settings)["image_kind"] == "oct_volume":
         defaults |= {"preprocess": "contrast"}
+        if settings["backbone"] in VOLUME_NETWORKS:
+            defaults |= {"pretrained": False}
     unnamed = {flag: value for flag, value in defaults.items() if flag in recipe.settings and flag not in recipe.flags}
     return replace(recipe, settings=recipe.settings | unnamed)
 

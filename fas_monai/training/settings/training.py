@@ -88,10 +88,7 @@ class TrainSettings(LabelledSettings):
     ] = None
     pretrained: Annotated[
         bool | None,
-        About(
-            "Starts from published weights, which a 3D network inflates.",
-            default="`true` for a 2D network with a manifest",
-        ),
+        About("Starts from published weights, which a 3D network inflates.", default="`true` with a manifest"),
     ] = None
     weights: Annotated[
         ResolvedPath | None,
@@ -252,6 +249,7 @@ class TrainSettings(LabelledSettings):
         if self.weights and self.pretrained is False:
             raise ValueError("--weights and --pretrained false contradict each other.")
         if self.pretrained is None:
+            # The OCT bundles ask for a 3D network's weights. A copy of one in format 4 does not.
             self.pretrained = bool(self.weights or (self.manifest and not volume_network))
         if self.spatial_dims == 3 and self.frozen and not volume_network and self.volume != "slices":
             raise ValueError("A learned map to channels cannot be --frozen: pass --volume slices.")

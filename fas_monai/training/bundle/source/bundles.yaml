@@ -74,16 +74,16 @@ oct_resnet_fas: &oct
   detects: diabetic retinopathy
   images: OCT volumes
   start: |-
-    It starts from random weights, or from inflated ImageNet weights with `--pretrained true` or `--weights FILE`.
-    Given a manifest of single B-scans, it trains the 2D network from ImageNet weights instead, at a size of 128 x 256.
+    It starts from ImageNet weights, inflated to 3D: the hub's, or `--weights FILE`. `--pretrained false` uses none.
+    Given a manifest of single B-scans, it trains the 2D network on those instead, at a size of 128 x 256.
   flags: &oct_flags {backbone: resnet18, views: 1, freeze_early: true}
   defaults:
     always:
-      {image_size: [32, 64, 64], epochs: 12, preprocess: retina, spatial_dims: 3, batch_size: 8, learning_rate: 0.0003}
+      {image_size: [32, 64, 64], epochs: 12, pretrained: true, preprocess: retina, spatial_dims: 3, batch_size: 8, learning_rate: 0.0003}
     bscan: {image_size: [128, 256], epochs: 5, preprocess: null, spatial_dims: 2, batch_size: 16, learning_rate: 0.0005}
     slices: {image_size: [128, 256]}
     # A synthetic volume has nothing to crop, and the search for its retina would take a minute.
-    phantoms: {image_size: [32, 32, 32], epochs: 4, preprocess: contrast}
+    phantoms: {image_size: [32, 32, 32], epochs: 4, pretrained: null, preprocess: contrast}
     phantoms+slices: {image_size: [32, 32], preprocess: retina}
     phantoms+bscan: {image_size: [48, 64]}
   augment:
