@@ -100,8 +100,8 @@ def compare(bundle, folder, images, device):
             timm.create_model({"resnet": "resnet18", "densenet": "densenet121"}[backbone]).state_dict(), folder / "w.pt"
         )
         flags |= {"weights": str(folder / "w.pt"), "freeze_early": True}
-    elif on_gpu:
-        flags["batch_size"] = 2
+    else:
+        flags |= {"pretrained": False, **({"batch_size": 2} if on_gpu else {})}
     part = components(bundle, manifest, **flags)
     trainer, halves, waiting = part("train#trainer"), bare(part, device), Timer()
     trainer.add_event_handler(Events.EPOCH_STARTED, lambda: waiting.reset().pause())
