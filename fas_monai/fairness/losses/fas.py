@@ -80,7 +80,8 @@ class FASLossWrapper(nn.Module):
 
     Example:
         >>> fas = FASLossWrapper(nn.BCEWithLogitsLoss(reduction="none"), num_groups=2, num_samples=100)
-        >>> round(fas(torch.zeros(2), torch.tensor([0.0, 1.0]), group=[0, 1], index=[5, 9]).item(), 4)
+        >>> y = torch.tensor([0.0, 1.0, 0.0, 1.0])
+        >>> round(fas(torch.zeros(4), y, group=[0, 0, 1, 1], index=[5, 9, 2, 7]).item(), 4)
         0.6931
     """
 
