@@ -50,6 +50,7 @@ def write_release(root):
     main(["bundle", "fundus_resnet_fas", "--out", str(root / "bundle")])
     flags = FLAGS | {"manifest": str(root / "manifest.csv"), "weights": str(root / "start.pt")}
     flags["config_file"] = str(root / "bundle" / "configs" / "train.json")
+    flags["fas_excess"] = False  # So few images show no excess loss, and would store a beta of zero.
     run(output_dir=str(root / "run"), **flags)
     main(["export", str(root / "run"), "--out", str(root / "export")])
     with patch("fas_monai.training.epochs.write_history", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
