@@ -16,7 +16,7 @@ from scipy import ndimage
 
 from fas_monai import InputError
 from fas_monai.images.admission import Admission
-from fas_monai.images.bscans import prepare_bscans, stack_band
+from fas_monai.images.bscans import band, find_tissue, prepare_bscans
 from fas_monai.images.kinds import kind_named
 from fas_monai.images.phantoms import write_phantoms
 from fas_monai.runs import TrainedModel
@@ -25,6 +25,10 @@ from fas_monai.training.manifest_kind import check_bundle
 
 BSCAN, SIZE = kind_named("bscan"), (64, 128)
 OCT_BUNDLES = ["oct_resnet_fas", "oct_densenet_fas"]
+
+
+def stack_band(scans):
+    return band(np.stack([find_tissue(scan).tissue for scan in scans]), scans.shape[1])
 
 
 def scan(surface=150, swelling=0):

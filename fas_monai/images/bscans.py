@@ -83,11 +83,6 @@ def band(tissue: np.ndarray, rows: int) -> slice:
     return slice(int(top), int(np.ceil(bottom)))
 
 
-def stack_band(scans: np.ndarray) -> slice:
-    """The rows that hold the retina in all the B-scans of a volume, of shape (N, rows, columns)."""
-    return band(np.stack([find_tissue(scan).tissue for scan in scans]), scans.shape[1])
-
-
 def prepare_bscan(scan: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """The retina's band, from -2 for the background to 2 for the brightest layers, as ImageNet's pictures range."""
     found = find_tissue(scan)

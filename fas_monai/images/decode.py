@@ -14,7 +14,15 @@ from fas_monai.core.errors import InputError, listing
 from fas_monai.images.dicom import is_dicom, read_frames, read_header
 from fas_monai.images.nifti import NIFTI, read_nifti
 from fas_monai.images.pixels import check_size, over_black, stack, unit_range, without_gaps
-from fas_monai.images.series import Part, check_ends, check_names, check_whole, frame_order, natural_order, volumes_of
+from fas_monai.images.series import (
+    Part,
+    check_ends,
+    check_names,
+    check_one_volume,
+    check_whole,
+    frame_order,
+    natural_order,
+)
 from fas_monai.images.vendors import VENDOR_READERS, heyex_exports, heyex_pictures, is_heyex_xml
 
 PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".j2k", ".jpx", ".jpf", ".j2c")
@@ -137,11 +145,7 @@ def _folder(folder: Path, fixed_scale: bool) -> np.ndarray:
     if not (files := b_scan_files(folder)):
         raise InputError("the folder holds no B-scans")
     if all(map(is_dicom_file, files)):
-        # To name a folder is to say that its instances belong together, unless their headers disagree.
-        found = volumes_of([Part.of(file, read_header(file)) for file in files], b_scans=2**31)
-        if len(found) > 1:
-            starts = listing((volume[0].path.name for volume in found), most=3)
-            raise InputError(f"the folder holds {len(found)} series or eyes ({starts}): give each a folder of its own")
+        check_one_volume([Part.of(file, read_header(file)) for file in files])
         return _dicom_volume(files)
     check_names(files)
     frames: list[np.ndarray] = []

@@ -140,3 +140,10 @@ def check_ends(frames: np.ndarray, names: Sequence[str]) -> None:
         # The test of brightness spares a B-scan that a blink has emptied.
         if alike[end] < 0.6 and np.median(alike) > 0.95 and frames[end].mean() > frames[len(frames) // 2].mean():
             raise InputError(f"{names[end]} is unlike the B-scans beside it: take a localizer out of the volume")
+
+
+def check_one_volume(parts: Sequence[Part]) -> None:
+    """To name a folder is to say that its instances belong together, unless their headers disagree."""
+    if len(found := volumes_of(parts, b_scans=2**31)) > 1:
+        starts = listing((volume[0].path.name for volume in found), most=3)
+        raise InputError(f"the folder holds {len(found)} series or eyes ({starts}): give each a folder of its own")

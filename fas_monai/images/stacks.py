@@ -8,12 +8,12 @@ import numpy as np
 from PIL import Image
 from pydicom import Dataset
 
-from fas_monai.core.errors import InputError, listing
+from fas_monai.core.errors import InputError
 from fas_monai.images.admission import Examination, ImageMeasurements
 from fas_monai.images.decode import PICTURES, b_scan_files, decode_b_scans, decoding, has_suffix, is_dicom_file, pages
 from fas_monai.images.dicom import frame_count, read_frames, read_header, stack_positions
 from fas_monai.images.kinds.base import ImageKind
-from fas_monai.images.series import Part, check_names, check_whole, frame_order, volumes_of
+from fas_monai.images.series import Part, check_names, check_one_volume, check_whole, frame_order
 from fas_monai.images.vendors import heyex_exports
 
 
@@ -81,10 +81,8 @@ def _dicom_volume(files: Sequence[Path], kind: ImageKind) -> Volume:
     headers, gap = {file: read_header(file) for file in files}, ""
     kind.check_header(headers[files[0]])
     parts = [Part.of(*pair) for pair in headers.items()]
-    # To name a folder is to say that its instances belong together, unless their headers disagree.
-    if len({part.path.parent for part in parts}) == 1 and len(found := volumes_of(parts, b_scans=2**31)) > 1:
-        starts = listing((volume[0].path.name for volume in found), most=3)
-        raise InputError(f"the folder holds {len(found)} series or eyes ({starts}): give each a folder of its own")
+    if len({part.path.parent for part in parts}) == 1:
+        check_one_volume(parts)
     try:
         check_whole(headers)
         paths, order = frame_order(parts)
