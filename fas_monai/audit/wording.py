@@ -1,7 +1,9 @@
 """How the reports name metrics and print numbers."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 import numpy as np
@@ -11,6 +13,9 @@ from fas_monai.stats.metrics import METRICS
 
 LEVEL = 0.05
 MARGIN = 0.05  # The smallest gap that matters, unless the user says otherwise.
+
+# The three questions that a report's first screen answers.
+HOW_GOOD, FOR_WHOM, WHAT_NEXT = "How good is it?", "For whom is it worse?", "What to do next"
 
 NAMES = {
     **{name: title for metric in METRICS.values() for name, title in metric.columns.items()},
@@ -35,16 +40,23 @@ NAMES = {
 class Conclusion:
     """`shown` is a gap or a difference, `bounded` one that is no larger than a stated size.
 
-    `subject` stands for the conclusion in a verdict that lists several.
+    `subject` stands for the conclusion in a verdict that lists several. In a page's verdict it stands under
+    `heading`, and ends with a `command` to copy.
     """
 
     kind: Literal["fact", "shown", "bounded", "open", "caution"]
     lead: str
     text: str
     subject: str = ""
+    heading: str = ""
+    command: str = ""
 
     def __str__(self) -> str:
-        return f"{self.lead} {self.text}".strip()
+        return " ".join(filter(None, (self.lead, self.text, self.command)))
+
+
+def under_headings(verdict: Iterable[Conclusion]) -> list[tuple[str, list[Conclusion]]]:
+    return [(heading, list(lines)) for heading, lines in groupby(verdict, lambda line: line.heading)]
 
 
 def number(value: float, sign: str = "") -> str:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The dashes do that job on a grey printer.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+GREY = "#56606A"
 SIGNATURE = "<!-- Drawn by fas_monai -->"
 PDF_CREATOR = "Drawn by fas_monai"
 _DASHES = ("-", "--", "-.", ":")
@@ -30,6 +31,12 @@ def plot_style() -> AbstractContextManager[None]:
             "legend.frameon": False,
         }
     )
+
+
+def shortened(text: str, most: int = 44) -> str:
+    """A user's text as a label of one line."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return text if len(text) <= most else f"{text[: most // 2]}\N{HORIZONTAL ELLIPSIS}{text[1 - most // 2 :]}"
 
 
 def line_style(index: int) -> dict[str, Any]:
