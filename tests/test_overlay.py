@@ -131,7 +131,7 @@ def test_a_data_set_that_changes_its_order_is_refused():
 
 
 def test_the_guide_shows_the_shipped_overlay():
-    assert OVERLAY.read_text() in (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
+    assert OVERLAY.read_text() in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
 
 def test_a_key_that_the_transforms_drop_stays_out():

@@ -1,4 +1,18 @@
-"""A MONAI Deploy application for ophthalmic DICOM, and its operators. The names load on first use."""
+"""A MONAI Deploy application for ophthalmic DICOM, and its operators. The names load on first use.
+
+    from fas_monai.deploy import ExportedModel, ScreeningApplication
+
+    ScreeningApplication(ExportedModel("model"), "dicom", "results").run()
+
+Import these names before `monai`, and start the process with `ulimit -s 32768`, as the SDK asks. The application joins
+three operators. They pass lists of instances, each with `file`, `header`, `eye`, `probability`, `refusal`,
+`ungradable` and `notes`.
+
+    Operator                  Arguments                                  In         Out
+    OphthalmicReaderOperator  folder, model                                         instances
+    ClassifierOperator        model                                      instances  scored
+    ReportWriterOperator      folder, model, file_count (the reader's)   scored
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

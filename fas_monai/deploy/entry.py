@@ -1,6 +1,16 @@
 """How an image enters the ledger: as a new one, a repeat, a correction, or other pixels under a known UID.
 
 Only the same pixels under the same SOP Instance UID are the same image. Nothing else withdraws a result.
+
+    What comes under a known UID               What happens
+    The same image                             Nothing
+    The same, with another eye, name or date   It and its visit get new reports, which name the earlier ones
+    The same, with another patient or study    It moves to that visit, and its earlier report is withdrawn
+    Other pixels in another visit              They count for that visit, and the earlier visit does not change
+    Other pixels in the same visit             They can cause a referral or a retake, and clear no eye
+    A damaged or blank file in the same visit  It is refused, and the earlier result stands
+
+A copy that was compressed again with loss has other pixels.
 """
 
 import json

@@ -1,6 +1,27 @@
 """An export's `preprocessing` and `postprocessing`, for MONAI Deploy's own `MonaiBundleInferenceOperator`.
 
 That operator hands over an array and not a file, and does not say where the bundle is. So these need no file.
+
+    MonaiBundleInferenceOperator(
+        self,
+        app_context=app_context,
+        bundle_path="model/models/model.ts",
+        input_mapping=[IOMapping("image", Image, IOType.IN_MEMORY)],
+        output_mapping=[IOMapping("pred", np.ndarray, IOType.IN_MEMORY)],
+    )
+
+`bundle_path` is the export's folder, or its `model.ts` under that name. `fas_monai` must be installed.
+
+`image` is `Image(dcmread(path).pixel_array)`, or what `DICOMSeriesToVolumeOperator` gives for one photograph or one
+volume. Its axes are rows, columns and channels, or B-scans, rows and columns. `pred` has each output's probability, or
+NaN for an image that is ungradable or refused. The thresholds are in the export's `run.json`.
+
+The operator sees no header and writes no report, so the application must:
+
+- check the modality, invert MONOCHROME1, and scale values of fewer bits than their type to that type's range;
+- keep two photographs of one series apart, and give a model of single B-scans one B-scan at a time;
+- apply a grey image's window for a model of any 2D image, as `Image(kind_named("general").decode(path)[0])` does with
+  `kind_named` from `fas_monai.images.kinds`.
 """
 
 import logging

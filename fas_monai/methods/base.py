@@ -76,7 +76,11 @@ class Method(Flags):
         """
 
     def wrap(self, network: Calibrated, num_groups: int) -> Calibrated:
-        """The network to train and to store. A model whose method wraps it cannot be exported."""
+        """The network to train and to store. A model whose method wraps it cannot be exported.
+
+        A wrapper subclasses `Calibrated`, calls `super().__init__(network.design)`, and returns
+        `self.calibrated(logits)` from its forward pass.
+        """
         return network
 
     def loss(self, loss: LossFunction, network: Calibrated, samples: Samples) -> LossFunction:
@@ -84,7 +88,7 @@ class Method(Flags):
         return loss
 
     def sampler(self, samples: Samples) -> Sampler | None:
-        """The order of an epoch, or None for every sample once."""
+        """The order of an epoch, or None for every sample once. It must divide the samples among the processes."""
         return None
 
     def handlers(self, loss: LossFunction, network: nn.Module, samples: Samples) -> list[Any]:

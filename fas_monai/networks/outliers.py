@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# In medians of the distance. docs/admission.md has the measurements on either side of it.
+# In medians of the distance. benchmarks/README.md has the measurements on either side of it.
 LIMIT = 2.6
 FEWEST_IMAGES = 10
 _FOLDS = 5

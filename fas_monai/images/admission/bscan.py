@@ -27,7 +27,7 @@ def layering(picture: np.ndarray) -> float:
 
 
 def measure_bscan(scan: np.ndarray) -> dict[str, float]:
-    """docs/admission.md defines each measure."""
+    """`empty` and `cut_off` are the shares of columns with no tissue, and whose retina the frame cuts off."""
     pixels, level, tissue = find_tissue(scan)
     picture = resized(pixels, [min(_SIDE, *scan.shape)] * 2)
     weights = np.square(level * tissue)

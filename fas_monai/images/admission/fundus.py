@@ -80,7 +80,16 @@ def _streaks(band: np.ndarray, inside: np.ndarray) -> float:
 
 
 def measure_fundus(image: np.ndarray, retina: Retina) -> dict[str, float]:
-    """docs/admission.md defines each measure. A mere sliver has only those of its outline."""
+    """The measures that `FundusLimits` bounds. A mere sliver has only those of its outline.
+
+    levels: the median of the brightest channel, in the file's own steps.
+    clipped, shadow: the shares of pixels at full brightness, and under a quarter of the lit pixels' brightness.
+    detail: the median local contrast of the green channel, between blurs of 0.8 and 2 pixels.
+    grain: the contrast of finer structure, over the detail. Noise has much of it.
+    sharpness: the detail, over the contrast of coarser structure.
+    patchiness: how much the hue varies, as under a flare.
+    dark_lines: the share of pixels on long dark lines, as vessels are.
+    """
     window = bounds(retina.mask)
     mask, cropped = retina.mask[window], image[:, *window]
     measures = {"side": max(mask.shape), "field": _field(retina), "round": float(retina.outline is not None)}

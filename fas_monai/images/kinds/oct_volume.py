@@ -24,7 +24,12 @@ _SAMPLE = 64
 
 
 def _measures(volume: np.ndarray) -> dict[str, float]:
-    """docs/admission.md defines each measure."""
+    """The measures of a volume, of which two are taken along each axis.
+
+    signal: the share of the variance that smoothing leaves.
+    layering: the share of the variance that the mean profile along the axis explains.
+    empty: the share of lines along the axis that hold no signal.
+    """
     sample = volume[0][tuple(slice(None, None, -(-length // _SAMPLE)) for length in volume.shape[1:])].astype(float)
     sample -= sample.mean()
     variance = sample.var() + 1e-30

@@ -1,4 +1,9 @@
-"""The files that `monai-deploy package` builds a container from."""
+"""The files that `monai-deploy package` builds a container from.
+
+The tests run the entry point outside a container, and give `app.yaml` to the packager's reader. Building is untested:
+
+    monai-deploy package model/app --config model/app/app.yaml --models model --tag NAME:VERSION --platform x86_64
+"""
 
 import shutil
 from importlib.metadata import requires
