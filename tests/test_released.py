@@ -284,13 +284,18 @@ def test_a_released_run_is_never_scored_with_other_preprocessing_than_its_own(st
         TrainedModel(stored / "run").reader(migrate(record)["preprocessing"])
 
 
+def means_of(folder, metrics):
+    rows = pd.read_csv(folder / "out" / "results.csv")
+    return rows.loc[rows["metric"].isin(metrics), "mean"].tolist()
+
+
 def test_a_study_that_a_release_finished_trains_nothing(old_bundle, command, tmp_path, capsys):
     """The archive has the records and the predictions of that release's study on synthetic phantoms."""
     unpack("study1", tmp_path)
     then = pd.read_csv(tmp_path / "out" / "results.csv")
     command("study", tmp_path / "study.yaml", "--out", tmp_path / "out")
     assert "4 runs, and 0 are still to do" in capsys.readouterr().out
-    assert pd.read_csv(tmp_path / "out" / "results.csv")["mean"].tolist() == pytest.approx(then["mean"].tolist())
+    assert means_of(tmp_path, then["metric"]) == pytest.approx(then["mean"].tolist())
     text = (tmp_path / "study.yaml").read_text()
     (tmp_path / "study.yaml").write_text(f"{text}bundle: bundle\n")
     command("upgrade", old_bundle.parent)
@@ -312,7 +317,7 @@ def test_a_study_of_format_4_keeps_its_runs_though_flags_were_added(command, tmp
     command("study", study, "--out", tmp_path / "out")
     said = capsys.readouterr().out
     assert "2 runs, and 0 are still to do" in said and "An earlier release trained these runs" in said
-    assert pd.read_csv(tmp_path / "out" / "results.csv")["mean"].tolist() == pytest.approx(then["mean"].tolist())
+    assert means_of(tmp_path, then["metric"]) == pytest.approx(then["mean"].tolist())
     (own := tmp_path / "bundle" / "configs").mkdir(parents=True)
     for name, content in released_bundles(4)["fundus_resnet_fas"].items():
         (own / f"{name}.json").write_text(json.dumps(content))

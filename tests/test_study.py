@@ -12,8 +12,9 @@ import torch
 import yaml
 from conftest import ROOT, slow
 from scipy.stats import ttest_rel
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import recall_score, roc_auc_score
 
+from fas_monai.stats.paired import holm
 from fas_monai.workflows.study.grid import Grid
 from fas_monai.workflows.study.launch import devices_for
 from fas_monai.workflows.study.spec import Study, read_study
@@ -84,13 +85,39 @@ def test_settings_are_chosen_on_validation_and_figures_match_scikit_learn(finish
         chosen = own.query("chosen == 1")
         assert merits[chosen["settings"].iloc[0]] == pytest.approx(max(merits.values()))
         tested[method] = aucs(chosen["run"], "predictions.csv", "minority")
-        query = "method == @method and split == 'test' and group == 'minority' and fraction == 1"
+        query = "method == @method and split == 'test' and group == 'minority' and fraction == 1 and metric == 'auc'"
         (row,) = table(finished, "results").query(query).itertuples()
         assert (row.mean, row.sd) == pytest.approx((tested[method].mean(), tested[method].std(ddof=1)))
-    (row,) = table(finished, "comparisons").query("group == 'minority'").itertuples()
+    (row,) = table(finished, "comparisons").query("group == 'minority' and metric == 'auc'").itertuples()
     assert row.difference == pytest.approx((tested["fas"] - tested["plain"]).mean())
     assert row.p_seeds == pytest.approx(ttest_rel(tested["fas"], tested["plain"]).pvalue, nan_ok=True)
     assert row.ci_low <= row.difference <= row.ci_high and row.verdict == "too few cases"
+
+
+def test_sensitivity_specificity_and_the_summaries_of_the_groups_match_scikit_learn(finished):
+    def metrics(run):
+        rows, found = pd.read_csv(finished / run / "predictions.csv"), {}
+        rows["referred"] = ~(rows["probability"] < json.loads((finished / run / "run.json").read_text())["threshold"])
+        for group, part in [("", rows), *rows.groupby("group")]:
+            for metric, label in (("sensitivity", 1), ("specificity", 0)):
+                found[metric, group] = recall_score(part["label"], part["referred"], pos_label=label)
+        found["equal_opportunity", ""] = abs(found["sensitivity", "minority"] - found["sensitivity", "majority"])
+        aucs = [roc_auc_score(part["label"], part["probability"]) for _, part in rows.groupby("group")]
+        return found | {("mean_group_auc", ""): np.mean(aucs)}
+
+    chosen = table(finished, "runs").query("attribute == 'group' and fraction == 1 and chosen == 1")
+    means = {method: pd.DataFrame(map(metrics, runs)).mean() for method, runs in chosen.groupby("method")["run"]}
+    results = table(finished, "results").query("attribute == 'group' and fraction == 1 and split == 'test'")
+    for method, rows in results.set_index(["metric", "group"]).groupby("method"):
+        rows = rows.loc[list(means[method].index)]
+        assert rows["mean"].tolist() == pytest.approx(means[method].tolist())
+        assert rows.eval("ci_low <= mean <= ci_high and ci_low < ci_high").all()
+    tests = table(finished, "comparisons").query("attribute == 'group'").set_index(["metric", "group"])
+    gains = means["fas"] - means["plain"]
+    assert tests["difference"][list(gains.index)].tolist() == pytest.approx(gains.tolist())
+    for _, family in tests.dropna(subset="p_seeds").groupby(lambda key: "auc" in key[0]):
+        adjusted = holm(family[["p_bootstrap", "p_seeds"]].max(axis=1).to_numpy())
+        assert family["p_holm"].tolist() == pytest.approx(adjusted)
 
 
 def test_the_page_has_every_plot_and_keeps_text_as_text(finished, browser):

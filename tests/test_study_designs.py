@@ -66,6 +66,8 @@ def test_each_fold_chooses_on_its_own_validation_rows_and_the_test_rows_are_pool
         (chosen,) = own.query("chosen == 1").itertuples()
         assert chosen.val_auc == pytest.approx(max(merits))
         tested.append(read(folds / chosen.run / "predictions.csv"))
+        thresholds = json.loads((folds / chosen.run / "run.json").read_text())["thresholds"]
+        tested[-1][["referred_a", "referred_b"]] = ~(tested[-1][["probability_a", "probability_b"]] < thresholds)
         assert not set(tested[-1]["patient"]) & set(validated[0]["patient"])
     pooled = pd.concat(tested)
     assert len(pooled) == pooled["image"].nunique() == 120
@@ -75,6 +77,8 @@ def test_each_fold_chooses_on_its_own_validation_rows_and_the_test_rows_are_pool
         own = pooled.query("group == 'minority'").dropna(subset=[view, f"probability_{view}"])
         assert row.mean == pytest.approx(auc(own, view)) and row.ci_low < row.mean <= row.ci_high
         assert (row.n, row.positives, row.patients) == (len(own), own[view].sum(), own["patient"].nunique())
+        (row,) = read(folds / "results.csv", query.replace("auc", "sensitivity")).itertuples()
+        assert row.mean == pytest.approx(recall_score(own[view], own[f"referred_{view}"]))
 
 
 def test_a_lost_fold_alone_runs_again_and_only_our_plots_are_replaced(folds, capsys):

@@ -103,7 +103,7 @@ def test_a_study_counts_the_images_that_all_its_runs_scored(predictions, tmp_pat
         folder = SimpleNamespace(predictions=tmp_path / f"{cell.method}.csv", features=tmp_path / f"{cell.method}.npy")
         rows.to_csv(folder.predictions)
         np.save(folder.features, rows.index[rows.status == "ok"].to_numpy())
-        run = SimpleNamespace(folder=folder, settings=settings, record=RunRecord(settings={}))
+        run = SimpleNamespace(folder=folder, settings=settings, record=RunRecord(settings={}, threshold=0.5))
         test[cell], chosen[cell] = read_scored([run], "race", "test", 20)[""], [SimpleNamespace(run=run)]
     methods = [SimpleNamespace(name="fas", settings={"method": "fas"})]
     grid = SimpleNamespace(study=SimpleNamespace(methods=methods))
@@ -111,6 +111,9 @@ def test_a_study_counts_the_images_that_all_its_runs_scored(predictions, tmp_pat
     results = SimpleNamespace(test=test, chosen=chosen, grid=grid)
     both = predictions[(tables[0].status == "ok") & (tables[1].status == "ok")]
     assert results.test[cells[1]][0].figures["auc", ""] == pytest.approx(roc_auc_score(both.label, both.score))
+    alone = indexed(audit_predictions(tables[1], **OPTIONS | {"score": "probability", "threshold": 0.5}).metrics)
+    for metric in ("sensitivity", "specificity"):  # The other run's refusals are no referrals of this one.
+        assert results.test[cells[1]][0].figures[metric, "b"] == pytest.approx(alone.value["race", "b", metric])
     assert f"uses only the {len(both):,} that all runs scored" in str(next(withheld_findings(results)))
     monkeypatch.setattr(Embeddings, "_embed", lambda _, features: features)
     monkeypatch.setattr("fas_monai.workflows.study.plots.embeddings", lambda points, groups: (points, groups))

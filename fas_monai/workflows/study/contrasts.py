@@ -14,7 +14,7 @@ from fas_monai.stats.intervals import make_draws
 from fas_monai.stats.paired import holm, paired_difference
 from fas_monai.workflows.study.grid import Cell
 from fas_monai.workflows.study.results import Results
-from fas_monai.workflows.study.scoring import Scored
+from fas_monai.workflows.study.scoring import AT_THRESHOLD, SHARES, Scored
 
 COLUMNS = [*Cell._fields, "group", "metric", "difference", "ci_low", "ci_high", "p_bootstrap", "p_seeds", "seeds"]
 
@@ -40,10 +40,11 @@ class Contrasts:
                 for by_seed in (first, second)
             )
             means = x.mean(axis=0), y.mean(axis=0)
-            if metric == "auc":
-                auc, rng = first[seeds[0]].aucs[group], np.random.default_rng(0)
-                before, after = (make_draws(mean, auc.cases, auc.variance, rng) for mean in means)
-                estimate = difference_with_p(before, after)
+            if draws := first[seeds[0]].draws.get((metric, group)):
+                rng = np.random.default_rng(0)
+                before, after = (make_draws(mean, draws.cases, draws.variance, rng) for mean in means)
+                # Newcombe's (1998) correction for paired shares, as in `compare`.
+                estimate = difference_with_p(before, after, 1 / draws.cases**2 if metric in SHARES else 0)
             else:
                 estimate = paired_difference(*means)
             with warnings.catch_warnings():
@@ -58,13 +59,14 @@ class Contrasts:
         return _judged(rows).drop(columns="fraction")
 
     def more_data(self) -> pd.DataFrame:
-        """What each cell that was trained on a fraction gains from all the data."""
+        """What each cell that was trained on a fraction gains in AUC from all the data."""
         return _judged(
             [
                 row | {"fraction": cell.fraction}
                 for cell in self.results.test
                 if cell.fraction < 1
                 for row in self.between(cell, cell._replace(fraction=1.0))
+                if row["metric"] not in AT_THRESHOLD
             ]
         )
 
@@ -90,8 +92,13 @@ def _verdict(row: Any) -> str:
 
 
 def _judged(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    """The p-value is the larger of the two tests'. Holm's correction is within each backbone and attribute."""
+    """The p-value is the larger of the two tests'.
+
+    Each backbone and attribute has two of Holm's families, as it asks two questions: whether a method ranks the cases
+    better (the AUCs), and whether it refers other patients (the metrics at the threshold).
+    """
     table = pd.DataFrame(rows, columns=[*COLUMNS, "enough"])
     both = table[["p_bootstrap", "p_seeds"]].astype(float).max(axis=1, skipna=False)
-    table["p_holm"] = both.groupby([table["backbone"], table["attribute"]]).transform(lambda p: holm(p.to_numpy()))
+    families = [table["backbone"], table["attribute"], table["metric"].isin(AT_THRESHOLD)]
+    table["p_holm"] = both.groupby(families).transform(lambda p: holm(p.to_numpy()))
     return table.assign(verdict=[_verdict(row) for row in table.itertuples()]).drop(columns="enough")

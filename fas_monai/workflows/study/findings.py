@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.wording import NAMES, Conclusion, count, ends, number
+from fas_monai.audit.wording import Conclusion, count, ends, number
 from fas_monai.core.errors import listing
 from fas_monai.runs.migrations.records import FORMAT_VERSION
 from fas_monai.tables.attributes import group_key
 from fas_monai.workflows.study.results import Results
+from fas_monai.workflows.study.scoring import TITLES
 
 _GAINS = ("higher", "may be higher")
 _LOSSES = ("lower", "may be lower")
@@ -21,7 +22,7 @@ def _change(row: Any) -> str:
 
 
 def _figure(row: Any) -> str:
-    name = f"AUC for {row.group}" if row.group else NAMES[row.metric]
+    name = f"{TITLES[row.metric]} for {row.group}" if row.group else TITLES[row.metric]
     return f"{name} ({row.view})" if row.view else name
 
 
@@ -121,6 +122,7 @@ def data_findings(
             table = table[(table["backbone"] == key[0]) & (table["attribute"] == key[1]) & (table["view"] == key[2])]
             if not group:
                 return table[table["metric"] == "worst_group_auc"]
+            table = table[table["metric"] == "auc"]
             return table.loc[[group_key(name) == group_key(group) for name in table["group"]]]
 
         if (rows := target(rows)).empty:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from fas_monai.audit.wording import NAMES
 from fas_monai.core.plots import COLOURS, line_style, new_figure
 from fas_monai.stats.groups import Groups
-from fas_monai.workflows.study.scoring import KAPPA
+from fas_monai.workflows.study.scoring import TITLES
 
 _MARKERS = "os^DvP*X"
 _HATCHES = ("", "///", "...", "xxx")
@@ -31,12 +31,12 @@ def _legend(figure: Figure, handles: dict[str, Any]) -> None:
 
 
 def title(metric: str, group: str) -> str:
-    return f"AUC, {group}" if group else "Quadratic kappa" if metric == KAPPA else NAMES[metric]
+    return f"{TITLES[metric]}, {group}" if group else TITLES[metric]
 
 
 def bars(figures: pd.DataFrame, along: str, colour: str) -> Figure:
     """A panel for each figure, with a cluster of bars for each value of the column `along`."""
-    figures = figures[figures["metric"] != KAPPA]  # It has another scale.
+    figures = figures[figures["metric"].isin(["auc", "es_auc"])]
     panels = list(figures[figures["metric"] != "worst_group_auc"].groupby(["metric", "group"], sort=False))
     clusters, kinds = list(figures[along].unique()), list(figures[colour].unique())
     figure, axes_list = _panels(len(panels[:_MOST_PANELS]), 1 if len(clusters) * len(kinds) > 24 else 2, 2.6)
@@ -73,7 +73,9 @@ def trade_off(figures: pd.DataFrame) -> Figure:
 
 
 def sample_size(figures: pd.DataFrame, whose: str) -> Figure:
-    panels = list(figures[figures["group"] != ""].groupby(["backbone", "group"], sort=False))[:_MOST_PANELS]
+    panels = list(figures.query("metric == 'auc' and group != ''").groupby(["backbone", "group"], sort=False))[
+        :_MOST_PANELS
+    ]
     figure, axes_list = _panels(len(panels), 2, 3)
     methods, handles = list(figures["method"].unique()), {}
     for axes, ((backbone, group), rows) in zip(axes_list, panels, strict=True):

@@ -24,7 +24,7 @@ from fas_monai.workflows.study.findings import (
 )
 from fas_monai.workflows.study.gallery import Gallery
 from fas_monai.workflows.study.results import Results
-from fas_monai.workflows.study.scoring import OVERALL
+from fas_monai.workflows.study.scoring import OVERALL, TITLES
 from fas_monai.workflows.study.spec import Study
 
 _CELL = ["backbone", "attribute", "fraction", "method"]
@@ -125,6 +125,7 @@ def write_study(results: Results, out: Path) -> str:
         options={"title": study.title, "replicates": study.replicates, "seed": 0},
         by_patient=all(seeds[min(seeds)].cases.patients is not None for seeds in results.test.values()),
         study=study,
+        titles=TITLES,
         tested_on=_tested_on(study),
         account=account,
         sections=sections.made,

@@ -11,22 +11,36 @@ import pandas as pd
 from fas_monai.audit.cases import EXCLUDED, Cases, OneClassError, read_cases
 from fas_monai.audit.counting import counted_cases
 from fas_monai.audit.options import Options
+from fas_monai.audit.wording import NAMES
 from fas_monai.core.errors import Problems
+from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.migrations.decisions import with_decisions
 from fas_monai.stats import intervals
 from fas_monai.stats.agreement import agreements
-from fas_monai.stats.equity import equity_scaled, worst_group
-from fas_monai.stats.intervals import Draws, Estimate, allowing_for_folds
+from fas_monai.stats.bootstrap import ModelScores, bootstrap, decide
+from fas_monai.stats.equity import equity_scaled, spread, worst_group
+from fas_monai.stats.intervals import Draws, Estimate, allowing_for_folds, make_draws
+from fas_monai.stats.pairwise import widest_range
 from fas_monai.stats.power import auc_variance, patients_by_class, score_interval
 from fas_monai.stats.strata import stratified_aucs
 from fas_monai.tables.attributes import compact
-from fas_monai.tables.labels import read_classes
+from fas_monai.tables.labels import read_classes, read_yes_or_no
+from fas_monai.tables.manifest import Layout
 from fas_monai.tables.reading import Table
-from fas_monai.tables.tasks import Task, decision_column
+from fas_monai.tables.tasks import BinaryTarget, Task, decision_column
 from fas_monai.workflows.study.data import SIDE
 from fas_monai.workflows.study.grid import Run
 
 OVERALL = ("auc", "es_auc", "worst_group_auc")
-KAPPA = "quadratic_kappa"
+MEAN_GROUP_AUC, KAPPA = "mean_group_auc", "quadratic_kappa"
+SHARES = ("sensitivity", "specificity")
+SENSITIVITY_RANGE = "equal_opportunity"  # The audit's name for the highest minus the lowest group's sensitivity.
+AT_THRESHOLD = (*SHARES, SENSITIVITY_RANGE)
+TITLES = NAMES | {
+    MEAN_GROUP_AUC: "Mean of the groups' AUCs",
+    KAPPA: "Quadratic kappa",
+    SENSITIVITY_RANGE: "Gap in sensitivity",
+}
 Figures = dict[tuple[str, str], float]
 Key = TypeVar("Key", bound=Hashable)
 
@@ -37,6 +51,11 @@ class Resampled(NamedTuple):
     estimate: Estimate
     draws: np.ndarray
     enough: bool
+
+
+def _members(cases: Cases) -> dict[str, np.ndarray]:
+    attribute = cases.attributes[0]
+    return {name: np.flatnonzero(attribute.codes == code) for code, name in enumerate(attribute.names)}
 
 
 def counts(cases: Cases, rows: np.ndarray | slice = slice(None)) -> dict[str, int | str]:
@@ -89,31 +108,55 @@ class Scored:
     def figures(self) -> Figures:
         """By metric and group."""
         keys = [(metric, "") for metric in (*OVERALL, *[KAPPA] * (self.grades is not None))]
-        keys += [("auc", name) for name in self.table.attributes[0].names]
+        groups = self.table.attributes[0].names
+        keys += [*(("auc", name) for name in groups), (MEAN_GROUP_AUC, "")]
+        keys += [*((metric, name) for metric in SHARES for name in ("", *groups)), (SENSITIVITY_RANGE, "")]
         return {key: self.estimate(*key).value for key in keys}
 
     @cached_property
-    def aucs(self) -> dict[str, Draws]:
-        """Everyone's, under the empty name, and then each group's."""
-        cases, (attribute, *sites), replicates = self.cases, self.cases.attributes, self.options.replicates
-        members = [np.flatnonzero(attribute.codes == code) for code in range(len(attribute.names))]
-        strata = sites[0].codes if sites else np.zeros(len(cases.label))
-        aucs = stratified_aucs(cases.scores[0], cases.label, cases.patient, strata, members, replicates)
-        aucs = [replace(auc, estimate=allowing_for_folds(auc.estimate)) if cases.in_folds else auc for auc in aucs]
-        return dict(zip(["", *attribute.names], aucs, strict=True))
+    def draws(self) -> dict[tuple[str, str], Draws]:
+        """The AUC, sensitivity and specificity of everyone, under the empty name, and of each group."""
+        return self._aucs() | self._shares()
+
+    def _aucs(self) -> dict[tuple[str, str], Draws]:
+        cases, (_, *sites), groups = self.cases, self.cases.attributes, _members(self.cases)
+        strata, replicates = sites[0].codes if sites else np.zeros(len(cases.label)), self.options.replicates
+        aucs = stratified_aucs(cases.scores[0], cases.label, cases.patient, strata, [*groups.values()], replicates)
+        return {("auc", name): self._allowing_for_folds(auc) for name, auc in zip(["", *groups], aucs, strict=True)}
+
+    def _allowing_for_folds(self, auc: Draws) -> Draws:
+        return replace(auc, estimate=allowing_for_folds(auc.estimate)) if self.table.in_folds else auc
+
+    def _shares(self) -> dict[tuple[str, str], Draws]:
+        """As in the audit, they count the cases without a result too, and a retake counts as referred."""
+        units, groups = self.units, _members(self.units)
+        model = ModelScores(units.scores[0], ranked=units.ranked, decisions=units.decided[0])
+        (tallies,) = bootstrap([model], units.label, units.patient, [*groups.values()], self.options.replicates, 0, int)
+        named = dict(zip(["", *groups], tallies, strict=True))
+        return {(metric, name): tally[metric] for metric in SHARES for name, tally in named.items()}
+
+    def of_groups(self, metric: str) -> dict[str, Draws]:
+        """The groups for which the metric is defined."""
+        return {name: draws for (kind, name), draws in self.draws.items() if kind == metric and name and draws.defined}
 
     @cached_property
     def resampled(self) -> dict[tuple[str, str], Resampled]:
-        """The AUCs that are defined. Every model of one test set sees the same draws of patients."""
-        attribute, (everyone, *groups) = self.cases.attributes[0], self.aucs.values()
-        found = {("auc", ""): Resampled(everyone.estimate, everyone.plain, everyone.enough)}
-        if defined := [group for group in groups if group.defined]:
-            table, enough = np.stack([group.plain for group in defined], -1), all(group.enough for group in defined)
-            scaled = equity_scaled(everyone.plain, table)
-            found["es_auc", ""] = Resampled(intervals.equity(everyone, defined), scaled, enough)
-            found["worst_group_auc", ""] = Resampled(intervals.worst(defined), worst_group(table), enough)
-        named = zip(attribute.names, groups, strict=True)
-        return found | {("auc", name): Resampled(g.estimate, g.plain, g.enough) for name, g in named if g.defined}
+        """The metrics that are defined. Every model of one test set sees the same draws of patients."""
+        found = {key: Resampled(d.estimate, d.plain, d.enough) for key, d in self.draws.items() if d.defined}
+        everyone = self.draws["auc", ""]
+        if aucs := list(self.of_groups("auc").values()):
+            table, enough = np.stack([auc.plain for auc in aucs], -1), all(auc.enough for auc in aucs)
+            widened = np.mean([auc.widened for auc in aucs], axis=0)
+            mean = make_draws(widened, everyone.cases, everyone.variance, np.random.default_rng(0))
+            found["es_auc", ""] = Resampled(
+                intervals.equity(everyone, aucs), equity_scaled(everyone.plain, table), enough
+            )
+            found["worst_group_auc", ""] = Resampled(intervals.worst(aucs), worst_group(table), enough)
+            found[MEAN_GROUP_AUC, ""] = Resampled(self._allowing_for_folds(mean).estimate, table.mean(axis=-1), enough)
+        if len(shares := list(self.of_groups("sensitivity").values())) > 1:
+            table, enough = np.stack([share.plain for share in shares], -1), all(share.enough for share in shares)
+            found[SENSITIVITY_RANGE, ""] = Resampled(widest_range({"sensitivity": shares}), spread(table), enough)
+        return found
 
     def estimate(self, metric: str, group: str) -> Estimate:
         if metric == KAPPA:
@@ -123,10 +166,8 @@ class Scored:
     def counts(self, metric: str, group: str) -> dict[str, int | str]:
         if metric == KAPPA:
             return counts(self.table, self.counted)
-        attribute = self.cases.attributes[0]
-        if not group:
-            return counts(self.cases)
-        return counts(self.cases, np.isin(attribute.codes, np.flatnonzero(np.array(attribute.names, object) == group)))
+        cases = self.units if metric in AT_THRESHOLD else self.cases
+        return counts(cases, _members(cases).get(group, slice(0)) if group else slice(None))
 
     @property
     def lowest_auc(self) -> float:
@@ -145,6 +186,24 @@ def view_names(task: Task) -> list[str]:
     return [""] if task.has_referral else [view.name for view in task.views]
 
 
+def _predictions(run: Run, layout: Layout, split: str) -> Table:
+    table = layout.read(path := run.folder.validation if split == "val" else run.folder.predictions)
+    if isinstance(migrated := with_decisions(path, run.record), pd.DataFrame):
+        table = replace(table, frame=table.frame.assign(decision=migrated["decision"].astype("string").fillna("")))
+    return table
+
+
+def _decisions(run: Run, table: Table, view: BinaryTarget, score: np.ndarray) -> np.ndarray:
+    """What the run decided on its own images. Folds and sites each have a threshold of their own."""
+    rule = DecisionRule.of(run.record)
+    if not (rule.by or rule.task.is_compound):
+        return decide(score, rule.thresholds[view.output])
+    decisions, scored, problems = np.full(len(score), np.nan), ~np.isnan(score), Problems(table.source)
+    decisions[scored] = read_yes_or_no(table.column(decision_column(view))[scored], problems)
+    problems.raise_any()
+    return decisions
+
+
 def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int) -> dict[str, Scored]:
     """The pooled rows of these runs, for each view that picks the epoch and has both classes in them.
 
@@ -152,15 +211,16 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
     """
     task = task_of(runs[0])
     layout = replace(runs[0].settings.layout(), attribute=[attribute], levels=task.levels)
-    tables = [layout.read(run.folder.validation if split == "val" else run.folder.predictions) for run in runs]
+    tables = [_predictions(run, layout, split) for run in runs]
     table = Table(pd.concat([part.frame for part in tables], ignore_index=True), tables[0].source, tables[0].header)
     table, layout, _ = layout.fitted(table, stored=True)
     of_run = np.repeat(np.arange(len(runs)), [len(part.frame) for part in tables])
     rows = np.full(len(of_run), True) if split in ("val", "test") else (table.column(SIDE) == split).to_numpy()
     if (table := table.select(rows)).frame.empty:
         return {}
-    sites = [compact(of_run[rows], [run.name for run in runs], "site")] if split == "outside" else []
-    grades, thresholds, found = None, runs[0].record.thresholds, {}
+    of_run = of_run[rows]
+    sites = [compact(of_run, [run.name for run in runs], "site")] if split == "outside" else []
+    grades, found = None, {}
     if task.agreement and task.is_ordered:
         true, predicted, names, _ = task.agreement
         grades = np.stack([read_classes(table.column(c), names, (), Problems("")) for c in (true, predicted)])
@@ -169,23 +229,25 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
             key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")
         }
         view_flags |= {"score": view.score, "label": view.label, "replicates": replicates}
-        threshold = thresholds[view.output] if thresholds and len(runs) == 1 else None
-        if threshold is not None and task.is_compound and not name and runs[0].record.stores_decisions:
-            threshold, view_flags["decision"] = None, "decision"
-        if threshold is not None and runs[0].settings.threshold_by:
-            threshold, view_flags["decision"] = None, decision_column(view)
-        options = Options.model_construct(threshold=threshold, **layout.audit_options() | view_flags)
+        options = Options.model_construct(**layout.audit_options() | view_flags)
         try:
             cases = read_cases(table, view.score, options, Problems(table.source))
         except OneClassError:
             continue
-        cases = replace(cases, in_folds=len(runs) > 1, attributes=cases.attributes + sites)
+        parts = [(run, of_run == index) for index, run in enumerate(runs)]
+        decided = np.concatenate(
+            [_decisions(run, table.select(part), view, cases.scores[0][part]) for run, part in parts]
+        )
+        cases = replace(cases, in_folds=len(runs) > 1, attributes=cases.attributes + sites, decisions=[decided])
         found[name] = Scored(cases, table.column(layout.image_column).tolist(), options, grades)
     return {name: scored for name, scored in found.items() if scored.is_defined}
 
 
 def on_common_rows(test: Mapping[Key, Scored]) -> dict[Key, Scored]:
-    """Keep the images that every run of a test set scored. Otherwise a model would gain by refusing hard images."""
+    """Rank only the images that every run of a test set scored. Otherwise a model would gain by refusing hard images.
+
+    The decisions stay each run's own. They count a refusal as a referral, which its specificity pays for.
+    """
     withheld: dict[tuple[str, ...], np.ndarray] = {}
     for scored in test.values():
         table, images = scored.table, tuple(scored.images)
@@ -195,7 +257,6 @@ def on_common_rows(test: Mapping[Key, Scored]) -> dict[Key, Scored]:
     def narrowed(scored: Scored) -> Scored:
         (unscored, excluded), table = withheld[tuple(scored.images)], scored.table
         scores, left_out = [np.where(unscored, np.nan, table.scores[0])], table.left_out | {"excluded": excluded}
-        decisions = [None if decided is None else np.where(unscored, np.nan, decided) for decided in table.decisions]
-        return replace(scored, table=replace(table, scores=scores, decisions=decisions, left_out=left_out))
+        return replace(scored, table=replace(table, scores=scores, left_out=left_out))
 
     return {key: narrow for key, scored in test.items() if (narrow := narrowed(scored)).is_defined}
