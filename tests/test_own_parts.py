@@ -95,7 +95,7 @@ def test_an_own_loss_is_the_one_that_is_weighted_and_a_run_continues_only_with_i
 
 
 def test_the_overlay_of_the_guide_trains(tiny, tmp_path):
-    (tmp_path / "own.json").write_text(blocks(ROOT / "docs" / "bundles.md", "json")[0])
+    (tmp_path / "own.json").write_text(blocks(ROOT / "docs" / "training.md", "json")[0])
     files = [config("fundus_resnet_fas", "train"), str(tmp_path / "own.json")]
     run(config_file=files, output_dir=str(tmp_path / "run"), **tiny | {"epochs": 1, "batch_size": 36})
     assert json.loads((tmp_path / "run" / "run.json").read_text())["network"]["_target_"].endswith("DenseNet121")

@@ -21,7 +21,8 @@ from fas_monai.training.settings.common import Columns
 T = TypeVar("T")
 
 _SAMPLE = 7
-# The median `layering` of a sample. Between the two, either bundle takes it. docs/oct.md has the measurements.
+# The median `layering` of a sample is 0.43 for real B-scans, and about 0 for fundus and skin images. Between these two
+# limits either bundle takes the images.
 _LEAST_OF_BSCANS, _MOST_OF_PHOTOGRAPHS = 0.1, 0.2
 
 

@@ -38,8 +38,8 @@ def flags_page() -> str:
     parts = [
         "# The bundles' flags",
         "`python -m fas_monai.training.bundle.generate` writes this page from the code.\n"
-        "[Bundles](bundles.md) shows the "
-        "commands, and [Your own data](data.md) explains the flags of a manifest. Every config also takes `--device`,\n"
+        "[Training](training.md) shows the "
+        "commands, and [Your data](data.md) explains the flags of a manifest. Every config also takes `--device`,\n"
         "which is `cuda:0` where there is one, and otherwise `cpu`.",
         "## Training",
         "\n".join([_HEADER, *_rows(TrainSettings)]),

@@ -77,7 +77,7 @@ class TrainSettings(LabelledSettings):
         ),
     ] = None
     method: Annotated[str, About("One of [the methods](#methods).")] = "fas"
-    backbone: Annotated[str, About("The network, by [its name](bundles.md#backbones).")]
+    backbone: Annotated[str, About("The network, by [its name](training.md#backbones).")]
     volume: Annotated[
         Literal["3d", "slices", "channels"] | None,
         About(
@@ -172,7 +172,7 @@ class TrainSettings(LabelledSettings):
     cache_dir: Annotated[
         ResolvedPath | None,
         About(
-            "A place for [the cache](speed.md#the-cache) that runs share.",
+            "A place for [the cache](training.md#the-cache) that runs share.",
             default="`OUTPUT_DIR/cache`",
             **OF_THE_MACHINE,
         ),
