@@ -36,7 +36,9 @@ def part(report, view):
 
 def test_one_view_is_a_plain_audit(predictions, tmp_path):
     audit_views(predictions, [View("x", "X", "score", "label", threshold=0.4)], **SHARED).save(tmp_path / "a")
-    audit_predictions(predictions, score="score", label="label", threshold=0.4, **SHARED).save(tmp_path / "b")
+    audit_predictions(predictions, score="score", label="label", threshold=0.4, finding="X", **SHARED).save(
+        tmp_path / "b"
+    )
     a, b = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in "ab")
     assert a == b
 

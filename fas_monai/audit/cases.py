@@ -55,7 +55,7 @@ class Cases:
     notes: tuple[str, ...] = ()
     thresholds: list[Threshold] = field(default_factory=list)
     units: Units | None = None
-    noun: str = "row"
+    noun: str = "image"
     in_folds: bool = False
     decisions: list[np.ndarray | None] = field(default_factory=list)
     incomplete: np.ndarray | None = None  # The first model's eyes or patients that no threshold could clear.

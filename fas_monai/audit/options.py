@@ -22,6 +22,7 @@ from fas_monai.core.flags import (
     UnknownValues,
     Values,
 )
+from fas_monai.tables.labels import name_of_finding
 from fas_monai.tables.patient_patterns import PatientPattern
 from fas_monai.tables.reading import NONE
 from fas_monai.tables.units import Unit
@@ -39,7 +40,10 @@ class Options(Flags):
     label: Annotated[str, About("The column of true labels.")]
     groups: Annotated[
         Values, About("The attributes: columns (sex), columns cut into bands (age:40:60) or crosses (race+sex).")
-    ]
+    ] = []
+    finding: Annotated[
+        str | None, About("What the report calls a positive label, such as glaucoma. By default the label names it.")
+    ] = None
     patient: PatientColumn = None
     patient_pattern: Annotated[
         PatientPattern | None,
@@ -93,9 +97,14 @@ class Options(Flags):
             self.unit, self.eye = "patient", NONE
         return self
 
+    @model_validator(mode="after")
+    def _name_the_finding(self) -> Self:
+        self.finding = self.finding or name_of_finding(self.label, self.positive)
+        return self
+
 
 class AuditOptions(Options):
-    found_elsewhere = ("score", "label", "groups")  # A run's folder knows them.
+    found_elsewhere = ("score", "label")  # A run's folder knows them.
 
     sensitivity: Annotated[
         Annotated[float, Field(gt=0, lt=1)] | None,
@@ -105,7 +114,7 @@ class AuditOptions(Options):
 
 
 class CompareOptions(Options):
-    found_elsewhere = ("id", "score", "label", "groups")  # A run's folder knows them.
+    found_elsewhere = ("id", "score", "label")  # A run's folder knows them.
 
     id: Annotated[str, About("The column that names each row in both tables.")]
     score_b: Annotated[str | None, About("B's column of scores, if it has another name.")] = None

@@ -27,7 +27,7 @@ def render(template: str, **content: Any) -> str:
     )
     pages.globals.update(words=wording, version=__version__, format_version=FORMAT_VERSION)
     pages.globals.update(fewest_patients=FEWEST_PATIENTS, widest_interval=WIDEST_INTERVAL)
-    return pages.get_template(template).render({"prefix": ""} | content)
+    return pages.get_template(template).render({"prefix": "", "preface": ""} | content)
 
 
 def write_report(

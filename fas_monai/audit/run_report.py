@@ -17,7 +17,7 @@ from fas_monai.tables.tasks import decision_column, threshold_column
 
 logger = logging.getLogger(__name__)
 
-_OF_A_VIEW = ("score", "label", "positive", "negative")
+_OF_A_VIEW = ("score", "label", "positive", "negative", "finding")
 
 
 def audit_of_views(
@@ -44,7 +44,7 @@ def audit_of_views(
     views = [
         View(
             view.name,
-            view.name,
+            manifest.layout.finding_of(view),
             view.score,
             view.label,
             view.classes.positive,

@@ -117,7 +117,7 @@ def _options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any])
             stored |= {f"{name}_b": b.options[name] for name in RULE_FLAGS}
     if given.get("label") or given.get("positive"):  # The runs' classes hold only for their label.
         is_same = not given.get("positive") and fold(given.get("label")) == fold(stored.get("label"))
-        stored |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable"))
+        stored |= {} if is_same else dict.fromkeys(("positive", "negative", "ungradable", "finding"))
     if given.get("patient") or given.get("patient_pattern"):  # These replace both of the runs' flags for patients.
         stored |= {"patient": stored.get("id") if given.get("patient_pattern") else None, "patient_pattern": None}
     if given.get("worse_eye"):  # It replaces the runs' unit.
@@ -132,9 +132,9 @@ def _require(options: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def options_of_two(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:
-    return _require(_options_of(a, b, given), "id", "score", "label", "groups")
+    return _require(_options_of(a, b, given), "id", "score", "label")
 
 
 def options_of_one(run: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:
-    options = _require(_options_of(run, run, given), "score", "label", "groups")
+    options = _require(_options_of(run, run, given), "score", "label")
     return {name: value for name, value in options.items() if name not in ("id", "threshold_b", "decision_b")}

@@ -159,11 +159,18 @@ class Audit:
         """The report as a part of another page, with this prefix for its ids."""
         return render("audit/audit.html", prefix=prefix, **self._content())
 
-    def save(self, folder: str | Path) -> Path:
-        """Write `report.html`, `metrics.csv` and the plots. Returns the report's path."""
+    def save(self, folder: str | Path, preface: str = "") -> Path:
+        """Write `report.html`, `metrics.csv` and the plots. Returns the report's path.
+
+        Args:
+            folder: where to write them.
+            preface: HTML that stands before the report. It is not escaped.
+        """
         folder = Path(folder).expanduser()
         check_folder(folder, AUDIT_FILES, [self._source])
-        return write_report(folder, "audit/audit.html", {"metrics.csv": self.metrics}, **self._content())
+        return write_report(
+            folder, "audit/audit.html", {"metrics.csv": self.metrics}, preface=preface, **self._content()
+        )
 
 
 def source_of(data: Predictions) -> Path | None:

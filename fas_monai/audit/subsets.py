@@ -29,7 +29,7 @@ class Subset:
     ranked: np.ndarray
     ranked_positives: int
     figures: dict[str, Draws]
-    noun: str = "row"
+    noun: str = "image"
 
     @property
     def n(self) -> int:

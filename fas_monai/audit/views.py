@@ -44,7 +44,7 @@ class View:
 
     def options(self, shared: dict[str, Any]) -> AuditOptions:
         names = "score", "label", "positive", "negative", "threshold", "decision"
-        return AuditOptions(**shared, **{name: getattr(self, name) for name in names})
+        return AuditOptions(**{"finding": self.title} | shared, **{name: getattr(self, name) for name in names})
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class ViewsAudit:
         parts = (self._account.opening, [table], [f"{first.view.title}:", first.audit.auc_table], self._account.notes)
         return "\n\n".join([self._options.title or "", *map("\n".join, parts)])
 
-    def save(self, folder: str | Path) -> Path:
+    def save(self, folder: str | Path, preface: str = "") -> Path:
         """Write `report.html`, which holds the plots, and `metrics.csv`. Returns the report's path."""
         folder = Path(folder).expanduser()
         check_folder(folder, AUDIT_FILES, [self._source])
@@ -144,6 +144,7 @@ class ViewsAudit:
             "audit/views.html",
             {"metrics.csv": self.metrics},
             dict.fromkeys(AUDIT_PLOTS),
+            preface=preface,
             account=self._account,
             parts=self._parts,
             sections=[part.audit.section(f"view{position}-") for position, part in enumerate(self._parts, 1)],

@@ -1,6 +1,7 @@
 """Cells and flags as tidy text."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 _WHOLE_NUMBER = re.compile(r"-?\d+\.0+")
@@ -17,6 +18,11 @@ def as_text(value: Any) -> str:
     if _EXPONENT.fullmatch(text):
         text = str(float(text))
     return text.partition(".")[0] if _WHOLE_NUMBER.fullmatch(text) else text
+
+
+def either(values: Sequence[str]) -> str:
+    """Such as "2, 3 or 4"."""
+    return " or ".join(filter(None, [", ".join(values[:-1]), values[-1]]))
 
 
 def split_option(value: Any) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fas_monai.core.text import as_text
+from fas_monai.core.text import as_text, either
 from fas_monai.runs.record import Label, RunRecord
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.tasks import TASKS
@@ -15,10 +15,6 @@ def label_of(manifest: Manifest) -> Label:
     column, labels = manifest.table.column(view.label), manifest.targets[:, view.output]
     values = [sorted({as_text(cell).casefold() for cell in column[labels == label]}) for label in (0, 1)]
     return Label(column=str(column.name), positive=list(manifest.layout.positive) or values[1], negative=values[0])
-
-
-def _either(values: Sequence[str]) -> str:
-    return " or ".join(filter(None, [", ".join(values[:-1]), values[-1]]))
 
 
 @dataclass(frozen=True)
@@ -52,8 +48,8 @@ class Outcome:
     @property
     def rule(self) -> str:
         if self.several:
-            return _either(self.refer) if self.refer else f"the {self.several} {', '.join(self.positive)}"
-        return ", or ".join([f"{self.column} {_either(self.positive)}", *self.refer])
+            return either(self.refer) if self.refer else f"the {self.several} {', '.join(self.positive)}"
+        return ", or ".join([f"{self.column} {either(self.positive)}", *self.refer])
 
     @property
     def rules_out_finding(self) -> bool:
@@ -72,6 +68,6 @@ class Outcome:
             refers = f" It refers for {self.rule}." * bool(self.refer)
             return f"The model learned to detect the {self.several} {', '.join(self.positive)}.{refers}"
         milder = " A negative result does not rule out the other grades." * self.is_graded
-        further = f" It also refers for {_either(self.refer)}." if self.refer else ""
-        label = f"whose label '{self.column}' is {_either(self.positive)}"
+        further = f" It also refers for {either(self.refer)}." if self.refer else ""
+        label = f"whose label '{self.column}' is {either(self.positive)}"
         return f"The model learned to detect images {label}.{milder}{further}"

@@ -8,12 +8,15 @@ import numpy as np
 import pandas as pd
 
 from fas_monai.core.errors import InputError, Problems, listing
+from fas_monai.core.text import either
 from fas_monai.stats.groups import MISSING, fold
 from fas_monai.tables.cells import NUMBER, folded, report_cells
 
 FAULTY, UNGRADABLE = -1, -2
 _NEGATIVE = {"0", "false", "f", "no", "n", "negative", "neg", "absent"}
 _POSITIVE = {"1", "true", "t", "yes", "y", "positive", "pos", "present"}
+_NAMELESS = {"label", "labels", "y", "y_true", "target", "class", "truth", "ground_truth", "outcome"}
+UNNAMED_FINDING = "the finding"
 _UNGRADABLE = re.compile(
     r"(un|non|not)[ _-]?(grade?able|readable|assessable)|inadequate|(poor|insufficient)[ _-](image[ _-])?quality"
 )
@@ -120,6 +123,22 @@ def read_classes(
     lacking = keys.str.fullmatch(_UNGRADABLE) | keys.isin([*map(fold, ungradable)]) | is_unlabelled(column, names)
     report_cells(column[codes.isna() & ~(lacking & optional)], problems, f"not one of {listing(names)}")
     return codes.fillna(FAULTY).to_numpy(np.intp)
+
+
+def name_of_finding(column: str, positive: Sequence[str], disease: str | None = None) -> str:
+    """What a report calls the positive cases, after "patients with". `disease` is what the user called them.
+
+    >>> name_of_finding("DME", ["yes"]), name_of_finding("diagnosis", ["CNV", "DME"]), name_of_finding("y_true", [])
+    ('DME', 'CNV or DME', 'the finding')
+    >>> name_of_finding("grade", ["3", "4"], "retinopathy")
+    'retinopathy of grade 3 or 4'
+    """
+    keys = set(map(fold, positive))
+    if keys <= _POSITIVE:
+        return disease or (UNNAMED_FINDING if fold(column) in _NAMELESS else column)
+    if all(map(_is_word, keys)):
+        return disease or either(positive)
+    return f"{f'{disease} of ' if disease else ''}{column} {either(positive)}"
 
 
 def describe_labels(column: pd.Series, labels: np.ndarray) -> str:

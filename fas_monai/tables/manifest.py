@@ -13,7 +13,7 @@ from fas_monai.core.text import split_option
 from fas_monai.tables.attributes import Attribute, columns_of, group_key, read_crossed
 from fas_monai.tables.eye_columns import columns_for_eyes, image_rows
 from fas_monai.tables.eyes import NO_EYES
-from fas_monai.tables.labels import UNGRADABLE, Classes, is_unlabelled
+from fas_monai.tables.labels import UNGRADABLE, Classes, is_unlabelled, name_of_finding
 from fas_monai.tables.paths import image_paths, matching_files, one_of
 from fas_monai.tables.patient_patterns import pattern_column, with_patients
 from fas_monai.tables.patients import (
@@ -28,6 +28,7 @@ from fas_monai.tables.reading import NONE, Table, read_table
 from fas_monai.tables.released import WITHOUT_EYE
 from fas_monai.tables.splits import find_split, read_split
 from fas_monai.tables.tasks import REFERRING_TASKS, TASKS, BinaryTarget, Findings, Task
+from fas_monai.tables.tasks.referral import REFERRAL_LABEL
 from fas_monai.tables.units import Unit, Units, read_units
 
 __all__ = ["Layout", "Manifest", "image_paths"]
@@ -177,13 +178,26 @@ class Layout:
         table, images = image_rows(table, self.image_column, labels)
         return table, replace(self, image_column=images, label_column=label, patient_column=patient)
 
+    def finding_of(self, view: BinaryTarget) -> str:
+        """What a report calls the view's positive cases. `--finding` names those of the main label."""
+        task = self.make_task()
+        if view.label == REFERRAL_LABEL:
+            parts = {part.output: part for part in task.views[1:]}
+            names = [self.finding_of(parts[output]) for output in task.findings_referred]
+            return (", or " if " or " in names[0] else " or ").join(names)
+        is_main = view.label == self.label_column and TASKS[self.task].has_referral
+        disease = self.finding["name"] if self.finding and is_main else None
+        if view.name == view.label:
+            return name_of_finding(view.label, view.classes.positive, disease)
+        return f"{disease} of {view.name}" if disease else view.name
+
     def audit_options(self, view: BinaryTarget | None = None) -> dict[str, Any]:
         """Of a fitted layout: the keywords with which an audit reads all its rows. By default for the first view."""
         view = view or self.make_task().views[0]
         classes = {name: list(getattr(view.classes, name)) for name in ("positive", "negative", "ungradable")}
         groups = {"groups": list(self.attribute), "unknown": list(self.unknown), "known": list(self.known)}
         columns = {"score": view.score, "label": view.label, "patient": self.patient_column, "eye": self.eyes}
-        columns["patient_pattern"] = self.patient_pattern
+        columns |= {"patient_pattern": self.patient_pattern, "finding": self.finding_of(view)}
         return classes | groups | columns | {"unit": self.unit, "fields": self.fields, "split": "all"}
 
 
@@ -199,10 +213,9 @@ def _without_split(table: Table, named: str | None) -> Table:
 class Manifest:
     """A table read as labelled images. The faults of its rows are in `problems`, for the caller to add to and raise.
 
-    `table` and `layout` are the fitted ones, without the rows whose label is ungradable or missing.
-    `notes` and `cautions` are
-    sentences for the report. So is `reading`, which an audit would say by itself. `targets` has a column for each of
-    the task's outputs, and `labels` is that of its first view.
+    `table` and `layout` are the fitted ones, without the rows whose label is ungradable or missing, which
+    `unlabelled` counts. `notes` and `cautions` are sentences for the report. So is `reading`, which an audit would say
+    by itself. `targets` has a column for each of the task's outputs, and `labels` is that of its first view.
     """
 
     def __init__(self, table: Table, layout: Layout, root: Path, *, stored: bool = False, trains: bool = False) -> None:
@@ -212,7 +225,8 @@ class Manifest:
         self.task = task = layout.make_task()
         targets = task.read(table, problems)
         read_as, is_labelled = task.describe(table, targets), ~np.isnan(targets).all(axis=1)
-        if left_out := np.count_nonzero(~is_labelled):
+        self.unlabelled = left_out = int(np.count_nonzero(~is_labelled))
+        if left_out:
             why = "ungradable or missing"
             if task.outputs == 1 and not is_unlabelled(table.column(task.main_view.label)[~is_labelled], ()).any():
                 why = "ungradable"
