@@ -1,6 +1,7 @@
 """Forest plots: rows of estimates with their intervals, in one panel or several."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,19 +10,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.transforms import offset_copy
 
 from fas_monai.core.plots import COLOURS, GREY, new_figure, plot_style, shortened, to_svg
 
 # In inches.
 _LETTER, _ROW, _GUTTER, _AXIS, _NARROWEST_PANEL = 0.074, 0.225, 0.16, 0.28, 0.9
 _SERIES = ((GREY, "s"), (COLOURS[0], "o"))
+_MARKED = (COLOURS[1], "D")  # Its shape tells it apart on a grey printer.
 
 
 @dataclass(frozen=True)
 class Point:
     """An estimate and its interval. `text` stands beside it, in place of its value.
 
-    `hollow` marks too few cases to judge, and `marked` what the verdict reports. `band` is a grey range behind it.
+    `hollow` marks too few cases to judge, `marked` what the verdict reports, and `muted` a baseline. `band` is a grey
+    range behind it.
     """
 
     value: float
@@ -30,6 +34,7 @@ class Point:
     text: str | None = None
     hollow: bool = False
     marked: bool = False
+    muted: bool = False
     band: tuple[float, float] | None = None
 
 
@@ -66,33 +71,37 @@ class Panel:
         return " \N{RIGHTWARDS ARROW} ".join(map(of, points))
 
 
-def _draw_point(axes: Axes, point: Point, y: float, colour: str, marker: str) -> None:
-    colour = COLOURS[1] if point.marked else colour
-    marker = "D" if point.marked else marker  # A grey printer loses the colour.
-    if point.band:
-        axes.plot(point.band, [y, y], color="#D5D9DD", linewidth=10, solid_capstyle="butt", zorder=1)
-    axes.plot([point.low, point.high], [y, y], color=colour, linewidth=1.4, solid_capstyle="butt")
-    axes.plot(point.value, y, marker, color=colour, mfc="white" if point.hollow else colour, ms=4.6, clip_on=False)
+def _draw_points(axes: Axes, cells: Sequence[Sequence[Point]]) -> None:
+    """With one artist for each look, since many are slow to draw."""
+    lines, markers = defaultdict(list), defaultdict(list)
+    for row, points in enumerate(cells):
+        for index, point in enumerate(points):
+            y = row + 0.36 * (index - (len(points) - 1) / 2)
+            colour, marker = _MARKED if point.marked else _SERIES[0 if point.muted else index - len(points)]
+            if point.band:
+                axes.plot(point.band, [y, y], color="#D5D9DD", linewidth=10, solid_capstyle="butt", zorder=1)
+            lines[colour] += [(point.low, y), (point.high, y), (math.nan, y)]
+            markers[colour, marker, "white" if point.hollow else colour].append((point.value, y))
+    for colour, ends in lines.items():
+        axes.plot(*zip(*ends, strict=True), color=colour, linewidth=1.4, solid_capstyle="butt")
+    for (colour, marker, face), places in markers.items():
+        axes.plot(*zip(*places, strict=True), marker, color=colour, mfc=face, ms=4.6, clip_on=False)
 
 
-def _draw_panel(axes: Axes, panel: Panel, cells: Sequence[Sequence[Point]]) -> None:
+def _draw_panel(figure: Figure, axes: Axes, panel: Panel, cells: Sequence[Sequence[Point]]) -> None:
     if panel.zone:
         axes.axvspan(*panel.zone, color="#DCEBF5", linewidth=0, zorder=0)
     if panel.reference is not None and not math.isnan(panel.reference):
         axes.axvline(panel.reference, color=GREY, linestyle=(0, (3, 2)), linewidth=0.8, zorder=1)
+    _draw_points(axes, cells)
+    beside = offset_copy(axes.get_yaxis_transform(), figure, x=4, units="points")
     for y, points in enumerate(cells):
-        for index, point in enumerate(points):
-            offset = 0.36 * (index - (len(points) - 1) / 2)
-            _draw_point(axes, point, y + offset, *_SERIES[index - len(points)])
-        marked = any(point.marked for point in points)
-        look: dict[str, Any] = {"color": "#A84300", "weight": "bold"} if marked else {}
-        beside = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points", "va": "center"}
-        if points:
-            axes.annotate(panel.text(points), (1, y), (4, 0), annotation_clip=False, **beside, **look)
+        look: dict[str, Any] = {"color": "#A84300", "weight": "bold"} if any(point.marked for point in points) else {}
+        axes.text(1, y, panel.text(points), transform=beside, va="center", **look)
     axes.set(ylim=(len(cells) - 0.5, -0.5), yticks=[], facecolor="none")
     axes.set_xlim(panel.limits)
-    axes.set_title(panel.title, loc="left", size=9, weight="bold", pad=5)
-    axes.xaxis.set_major_locator(MaxNLocator(3 if axes.bbox.width < 2 * axes.figure.dpi else 6, steps=[1, 2, 5, 10]))
+    axes.set_title(panel.title, loc="left", size=9, weight="bold", pad=5, y=1)
+    axes.xaxis.set_major_locator(MaxNLocator(3 if axes.bbox.width < 2 * figure.dpi else 6, steps=[1, 2, 5, 10]))
     scale, unit = (100, "%") if "%" in panel.form else (1, "")
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{round(scale * x, 9):zg}{unit}"))
     axes.tick_params(labelsize=8, colors=GREY, length=2)
@@ -132,7 +141,8 @@ def forest_figure(
         table.text(0.14 if is_indented and weight == "normal" else 0.02, y, label, va="center", weight=weight)
         table.text(left - _GUTTER, y, row.note, ha="right", va="center", size=8, color=GREY)
     for panel, column, text_width in zip(panels, cells, texts, strict=True):
-        _draw_panel(figure.add_axes((left / width, foot / height, panel_width / width, body / height)), panel, column)
+        axes = figure.add_axes((left / width, foot / height, panel_width / width, body / height))
+        _draw_panel(figure, axes, panel, column)
         left += panel_width + text_width
     if series:
         keys = [Line2D([], [], color=colour, marker=marker, ms=4.6) for colour, marker in _SERIES]
