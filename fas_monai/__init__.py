@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fas_monai.fairness.samplers import GroupBalancedSampler, GroupStratifiedBatchSampler
     from fas_monai.fairness.trainer import FASTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ESAUC",

@@ -215,3 +215,13 @@ def test_a_bundle_is_copied_out_of_the_package(command, tmp_path):
         assert (tmp_path / "configs" / "train.json").read_bytes() == shipped.read()
     with pytest.raises(SystemExit, match="The bundles are fundus_densenet_fas"):
         command("bundle", "oct", "--out", tmp_path / "other")
+
+
+def test_a_bundle_that_is_there_already_is_accepted_unless_it_was_edited(command, tmp_path, capsys):
+    for _ in range(2):
+        command("bundle", "oct_resnet_fas", "--out", tmp_path)
+    assert capsys.readouterr().out.count("Train it with") == 2
+    (tmp_path / "configs" / "train.json").write_text("{}")
+    with pytest.raises(SystemExit, match="already there"):
+        command("bundle", "oct_resnet_fas", "--out", tmp_path)
+    assert (tmp_path / "configs" / "train.json").read_text() == "{}"

@@ -6,19 +6,29 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tomllib
 import zipfile
+from importlib.metadata import distribution, requires
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-OLDEST = "monai==" + re.search(r'"monai>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+import fas_monai
+
+DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+OLDEST_MONAI = next(need for need in DECLARED if need.startswith("monai>=")).partition(">=")[2]
 SOURCES = ("fas_monai", "bundles", "pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE")
 
 
-def call(*typed, fails=False, **options):
-    done = subprocess.run(list(map(str, typed)), capture_output=True, text=True, **options)
-    assert bool(done.returncode) == fails, done.stderr[-3000:]
+def call(*typed, fails=False, cwd=None):
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, typed)), capture_output=True, text=True, cwd=cwd, env=env)
+    assert bool(done.returncode) == fails, (done.stdout + done.stderr)[-3000:]
     return done.stdout + done.stderr
 
 
@@ -32,14 +42,39 @@ def wheel(tmp_path):
     return next(tmp_path.glob("*.whl"))
 
 
-def first_hour(python, script, folder, *flags, env=None):
-    folder.mkdir()
-    call(script, "bundle", "fundus_resnet_fas", "--out", "mine", cwd=folder, env=env)
-    typed = [python, "-m", "monai.bundle", "run", "--config_file", "mine/configs/train.json", "--output_dir", "run"]
-    call(*typed, *flags, cwd=folder, env=env)
-    assert "SYNTHETIC" in (folder / "run" / "report.html").read_text(encoding="utf-8")
-    used = json.loads((folder / "run" / "run.json").read_text())["versions"]["monai"]
-    assert Version(used) == Version(OLDEST.partition("==")[2])
+@pytest.fixture
+def git_url():
+    return f"git+{ROOT.as_uri()}"
+
+
+def dependencies():
+    """The distributions that pip would install with the package and no extra."""
+    found, waiting = set(), [(Requirement(need), "") for need in DECLARED]
+    while waiting:
+        need, of_extra = waiting.pop()
+        if not need.marker or need.marker.evaluate({"extra": of_extra}):
+            for name, extra in {(canonicalize_name(need.name), extra) for extra in ("", *need.extras)} - found:
+                found.add((name, extra))
+                waiting += [(Requirement(further), extra) for further in requires(name) or ()]
+    return {name for name, _ in found}
+
+
+def install(source, folder):
+    """A new environment with the declared dependencies alone. They are links to ours, since PyTorch takes gigabytes."""
+    call(sys.executable, "-m", "venv", "--without-pip", folder)
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    for found in map(distribution, dependencies() - {"monai"}):
+        for name in {file.parts[0] for file in found.files} - {"..", "__pycache__", *os.listdir(site)}:
+            (site / name).symlink_to(found.locate_file(name))
+    pip = sys.executable, "-m", "pip", "--python", folder / "bin" / "python"
+    # With dependencies, pip could replace one of ours through its link.
+    call(*pip, "install", "--no-deps", "--no-compile", source, f"monai=={OLDEST_MONAI}")
+    call(*pip, "check")
+    return folder / "bin" / "python", folder / "bin" / "fas-monai"
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"(?m)^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"))[1] == fas_monai.__version__
 
 
 def test_the_wheel_holds_every_file_of_the_package_and_the_bundles(wheel):
@@ -49,43 +84,35 @@ def test_the_wheel_holds_every_file_of_the_package_and_the_bundles(wheel):
 
     with zipfile.ZipFile(wheel) as archive:
         packed = set(archive.namelist())
-    assert files("fas_monai") - packed == set()
-    configs = [name for name in files("bundles") if "/configs/" in name]
-    assert configs and [name for name in configs if not any(path.endswith(name) for path in packed)] == []
+    assert (files("fas_monai") | {f"fas_monai/{name}" for name in files("bundles")}) - packed == set()
 
 
 @pytest.mark.slow
-def test_the_wheel_trains_with_the_oldest_monai(wheel, tmp_path):
-    """The other dependencies are this environment's."""
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-compile",
-        "--target",
-        tmp_path / "site",
-        wheel,
-        OLDEST,
-    )
-    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    flags = ["--backbone", "test_resnet", "--epochs", 1, "--accumulate", 2, "--replicates", 50]
-    first_hour(sys.executable, tmp_path / "site" / "bin" / "fas-monai", tmp_path / "work", *flags, env=env)
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_the_first_command_runs_outside_the_checkout(source, request, predictions, tmp_path):
+    python, script = install(request.getfixturevalue(source), tmp_path / "env")
+    (work := tmp_path / "work").mkdir()
+    imported = call(python, "-c", "import fas_monai; print(fas_monai.__file__)", cwd=work)
+    assert Path(imported.strip()).is_relative_to(tmp_path / "env")
+
+    call(script, "bundle", "oct_densenet_fas", "--out", "bundles/oct_densenet_fas", cwd=work)
+    call(python, "-m", "monai.bundle", "run", "--config_file", "bundles/oct_densenet_fas/configs/train.json", cwd=work)
+    run = work / "runs" / "oct_densenet_fas"
+    assert "SYNTHETIC" in (run / "report.html").read_text(encoding="utf-8")
+    used = json.loads((run / "run.json").read_text())["versions"]
+    assert (used["fas_monai"], Version(used["monai"])) == (fas_monai.__version__, Version(OLDEST_MONAI))
+
+    predictions.to_excel(work / "predictions.xlsx", index=False)
+    flags = ["--score", "score", "--label", "label", "--groups", "race", "--replicates", 50]
+    call(script, "audit", "predictions.xlsx", *flags, "--out", "audit", cwd=work)
+    assert (work / "audit" / "report.html").exists()
 
 
 @pytest.mark.slow
-def test_a_new_environment_from_the_wheel_and_from_git(wheel, tmp_path):
-    call(sys.executable, "-m", "venv", tmp_path / "env")
-    python, script = tmp_path / "env" / "bin" / "python", tmp_path / "env" / "bin" / "fas-monai"
-    call(python, "-m", "pip", "install", "--no-compile", wheel, OLDEST)
-    first_hour(python, script, work := tmp_path / "from_wheel", "--epochs", 1)
-    (work / "s.yaml").write_text("{methods: plain, attributes: group}")
-    needs = {"study": "study s.yaml", "onnx": "export run --onnx", "deploy": "deploy run --input mine"}
-    for extra, typed in (needs | {"serve": "serve run"}).items():
-        said = call(script, *typed.split(), "--out", "out", cwd=work, fails=True)
+def test_a_command_names_the_extra_that_it_lacks(wheel, trained, tmp_path):
+    _, script = install(wheel, tmp_path / "env")
+    (tmp_path / "study.yaml").write_text("{methods: plain, attributes: group}")
+    needs = {"study": ["study", "study.yaml"], "onnx": ["export", trained, "--onnx"], "serve": ["serve", trained]}
+    for extra, typed in (needs | {"deploy": ["deploy", trained, "--input", "source"]}).items():
+        said = call(script, *typed, "--out", "out", cwd=tmp_path, fails=True)
         assert f'pip install "fas_monai[{extra}]"' in said and "Traceback" not in said
-    call(python, "-m", "pip", "uninstall", "--yes", "fas_monai")
-    call(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}")
-    first_hour(python, script, tmp_path / "from_git", "--epochs", 1)
-    shutil.rmtree(tmp_path / "env")

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from fas_monai import __version__
 from fas_monai.core.files import json_text, write_text
 from fas_monai.methods import METHODS
 from fas_monai.training.bundle.flag_tables import flags_page
@@ -66,6 +67,7 @@ def _gpu(entry: dict[str, Any]) -> dict[str, Any]:
 def _metadata(name: str, entry: dict[str, Any]) -> dict[str, Any]:
     metadata = json.loads((SOURCE / "metadata.json").read_text(encoding="utf-8"))
     metadata |= {key: metadata[key].format(name=name, **entry) for key in ("name", "task", "description")}
+    metadata["version"] = metadata["required_packages_version"]["fas_monai"] = __version__
     image = metadata["network_data_format"]["inputs"]["image"]
     image |= entry["input"] | {"spatial_shape": entry["defaults"]["always"]["image_size"]}
     return metadata

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from fas_monai import __version__
 from fas_monai.core.components import is_local_file, targets, without
 from fas_monai.core.errors import InputError, require_extra
 from fas_monai.core.files import json_text, new_folder, sha256
@@ -95,7 +96,7 @@ def _metadata(template: Path, record: RunRecord) -> dict[str, Any]:
         kind = "logit for a softmax" if task.is_exclusive else "logit"
         channels = {str(output): f"calibrated {kind} of {name}" for output, name in enumerate(task.output_names)}
         metadata["network_data_format"]["outputs"]["pred"] |= {"num_channels": task.outputs, "channel_def": channels}
-    packages = ["fas_monai", "pytorch-ignite", "timm", *["transformers"] * bool(record.design["config"])]
+    packages = ["pytorch-ignite", "timm", *["transformers"] * bool(record.design["config"])]
     return metadata | {
         "name": model.name,
         "version": model.version,
@@ -103,7 +104,7 @@ def _metadata(template: Path, record: RunRecord) -> dict[str, Any]:
         "monai_version": version("monai"),
         "pytorch_version": version("torch"),
         "numpy_version": version("numpy"),
-        "required_packages_version": {package: version(package) for package in packages},
+        "required_packages_version": {"fas_monai": __version__} | {package: version(package) for package in packages},
         "task": f"Detection of {Outcome.of(record).title}",
         "description": f"{network}, trained on {data} with the method {settings['method']}."
         + f" {WITHOUT_GROUPS}" * bool(record.group_thresholds),
