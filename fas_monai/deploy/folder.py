@@ -9,13 +9,13 @@ from filelock import FileLock
 
 from fas_monai.core.errors import InputError
 from fas_monai.core.files import remove_partial, sync_folder
+from fas_monai.core.private import replacing_privately
 from fas_monai.deploy.answering import answer_visit
 from fas_monai.deploy.entry import enter
 from fas_monai.deploy.instances import Instance
 from fas_monai.deploy.ledger import LEDGER, Ledger, transaction
 from fas_monai.deploy.migration import import_images, import_tables, is_current
 from fas_monai.deploy.model import ExportedModel
-from fas_monai.deploy.private import replacing_privately
 from fas_monai.deploy.record import RECORD, read_record, write_record
 from fas_monai.deploy.results import Row, add_result, rows_of
 from fas_monai.deploy.schema import REPORT_FOLDERS, DeployedModel, LedgerImage

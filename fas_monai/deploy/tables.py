@@ -9,8 +9,8 @@ from itertools import count
 from pathlib import Path
 
 from fas_monai.core.files import sync_folder
+from fas_monai.core.private import replacing_privately
 from fas_monai.deploy.ledger import LEDGER, Ledger
-from fas_monai.deploy.private import replacing_privately
 from fas_monai.deploy.schema import TableState
 from fas_monai.tables.writing import csv_line
 

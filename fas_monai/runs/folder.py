@@ -28,6 +28,7 @@ class RunFolder:
         self.rows = path / "checkpoint_rows.pt"
         self.seen = path / "seen_images.txt"
         self.split = path / "split.csv"
+        self.contact_sheet = path / "contact_sheet.html"
         self.predictions = path / "predictions.csv"
         self.validation = path / "val_predictions.csv"
         self.validation_features = path / "val_features.npy"
@@ -66,7 +67,7 @@ class RunFolder:
         files = [self.model]
         for network in self._of_networks(members):
             files += [network.checkpoint, network.history, network.curves, network.tensorboard]
-        files += [self.split, self.predictions, self.validation]
+        files += [self.split, self.contact_sheet, self.predictions, self.validation]
         files += [self.backbone, self.features, self.validation_features, self.rows, self.seen]
         return [*files, *(self.path / name for name in AUDIT_FILES), self.record]
 
@@ -76,9 +77,10 @@ class RunFolder:
     def _files_of(self, record: RunRecord) -> list[str]:
         """The names of the files that this run writes, other than its record and its report."""
         if record.has_folds:
-            return [self._name(self.predictions)]
+            return [self._name(path) for path in (self.predictions, *[self.contact_sheet] * record.has_contact_sheet)]
         optional = {self.backbone: "frozen", self.features: "save_features"}
         unwritten = {self.record, *(path for path, flag in optional.items() if not record.settings.get(flag))}
+        unwritten |= set() if record.has_contact_sheet else {self.contact_sheet}
         files = [*self.outputs(record.settings.get("members")), *[self.before] * bool(record.adaptation)]
         return [name for path in files if path not in unwritten and (name := self._name(path)) not in AUDIT_FILES]
 

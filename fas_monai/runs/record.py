@@ -10,6 +10,7 @@ from fas_monai.core.errors import InputError
 from fas_monai.core.files import write_text
 from fas_monai.images.kinds import has_eyes
 from fas_monai.runs.group_thresholds import GroupThresholds
+from fas_monai.runs.leakage import Leakage
 from fas_monai.runs.migrations.records import FORMAT_VERSION, migrate
 from fas_monai.runs.threshold_basis import ThresholdBasis
 from fas_monai.tables.manifest import Layout
@@ -96,6 +97,7 @@ class RunRecord(_Validated):
     data_fingerprint: str = ""
     rows_fingerprint: str = ""
     seen_salt: str = ""
+    leakage: Leakage | None = None
 
     # The results. `threshold` is the main finding's, and `thresholds` has one for each output.
     # With `group_thresholds`, these are the lowest, which a patient of unknown group gets.
@@ -163,6 +165,10 @@ class RunRecord(_Validated):
     def has_folds(self) -> bool:
         """Whether it is the record of a whole cross-validation, which has no model of its own."""
         return bool(self.settings.get("folds") and not self.settings.get("fold"))
+
+    @property
+    def has_contact_sheet(self) -> bool:
+        return bool(self.leakage and self.leakage.contact_sheet)
 
     @property
     def states_orientation(self) -> bool:

@@ -13,7 +13,7 @@ from fas_monai.audit.run_report import report
 from fas_monai.core import processes
 from fas_monai.core.files import replacing, write_text
 from fas_monai.core.tensors import save_tensors
-from fas_monai.images.admission import SEEN
+from fas_monai.images.admission import OTHER_KIND, SEEN
 from fas_monai.networks import Calibrated
 from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.decisions.by_group import GroupChooser
@@ -24,6 +24,7 @@ from fas_monai.runs.predictions import seen_caution, write_predictions
 from fas_monai.runs.predictor import Result, logits_of
 from fas_monai.runs.record import RunRecord
 from fas_monai.stats.roc import observed
+from fas_monai.training.contact_sheet import write_contact_sheet
 from fas_monai.training.datasets.cache import PreparedImages
 from fas_monai.training.datasets.cohort import Cohort
 from fas_monai.training.datasets.features import FrozenFeatures
@@ -156,6 +157,8 @@ class Finishing:
         self._write_results("val", validated, folder.validation)
         results = self._write_results("test", tested, folder.predictions)
         write_text(folder.seen, "\n".join(sorted(cohort.contents("train", "val"))))
+        if record.has_contact_sheet and OTHER_KIND in cohort.verdicts:
+            write_contact_sheet(cohort, record, folder.contact_sheet)
         _save_features(validated, folder.validation_features)
         _save_features(tested, folder.features)
         record.costs = self._costs(network, trained.seconds, scorer.seconds_per_image)

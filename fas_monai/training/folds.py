@@ -15,6 +15,7 @@ from fas_monai.runs.record import RunRecord
 from fas_monai.tables.reading import NONE
 from fas_monai.tables.tasks import threshold_column
 from fas_monai.tables.writing import write_csv
+from fas_monai.training.inspection import check_leakage, show_data
 from fas_monai.training.job import Training, first_record
 from fas_monai.training.resuming import run_to_continue
 from fas_monai.training.settings import TrainSettings
@@ -33,6 +34,7 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
         folder.check_free(settings.manifest, settings.weights, phantoms=False)
         earlier = None if settings.overwrite else run_to_continue(folder, record)
         record.rows_fingerprint = earlier.rows_fingerprint if earlier else ""
+        record.leakage = earlier.leakage if earlier else None
         given = {flag: None if value == [] else value for flag, value in record.settings.items()}
         for fold in range(1, settings.folds + 1):
             fold_folder = folder.fold(fold)
@@ -44,6 +46,10 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
             flags["cache_dir"] = str(settings.cache_dir or folder.cache.parent)
             job, train = start_fold(given | flags)
             _claim(folder, record, job)
+            if fold == 1 and processes.leads():
+                record.leakage = check_leakage(job.cohort, folder, settings.report)
+                folder.begin(record)
+                show_data(job.cohort, folder, record)
             train()
             idist.barrier()
         if processes.leads():

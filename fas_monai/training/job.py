@@ -46,6 +46,7 @@ from fas_monai.training.datasets.features import FrozenFeatures
 from fas_monai.training.epochs import EpochKeeper
 from fas_monai.training.finishing import Finishing, TrainedNetwork, chooser_of, group_chooser_of
 from fas_monai.training.forward import batch_preparation
+from fas_monai.training.inspection import check_leakage, show_data
 from fas_monai.training.manifest_kind import check_bundle, check_not_mixed
 from fas_monai.training.own_parts import as_module, own_network, rehearse, sample_loss, set_views
 from fas_monai.training.resuming import check_same_data, run_to_continue
@@ -272,6 +273,8 @@ class Training:
         )
         if not cohort.format_3_run:
             record.orientation = cohort.as_stored
+        if self.settings.report or not self.settings.fold:  # A cross-validation looks once, for all its folds.
+            record.leakage = check_leakage(cohort, folder, self.settings.report)
         folder.begin(record)
         save_tensors(cohort.content, folder.rows)
         rows = manifest.table.frame
@@ -282,6 +285,7 @@ class Training:
         logger.info("Training on %s with --method %s: %s images.", where, self.method.name, sizes)
         for sentence in cohort.notes():
             logger.warning(sentence)
+        show_data(cohort, folder, record)
 
 
 def _has_both_classes(targets: np.ndarray) -> bool:

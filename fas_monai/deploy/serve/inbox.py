@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fas_monai.core.files import sync_folder
+from fas_monai.core.private import replacing_privately
 from fas_monai.deploy.origin import masked
-from fas_monai.deploy.private import replacing_privately
 from fas_monai.deploy.schema import LedgerImage
 
 RESERVE = 500 * 10**6

@@ -68,7 +68,7 @@ class Cohort:
         self._items = items = [image_item(path, as_stored) for path in manifest.paths]
         threads = torch.get_num_threads()
         workers = max(num_workers, min(threads, 16) if threads > 1 else 0)
-        prepared = images.images if isinstance(images, FrozenFeatures) else images
+        self.prepared = prepared = images.images if isinstance(images, FrozenFeatures) else images
         self.shape = prepared.shape(items)
         if isinstance(images, FrozenFeatures):
             images.fill(items, num_workers)  # This measures the images that it decodes.

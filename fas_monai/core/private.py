@@ -1,4 +1,4 @@
-"""Files that name patients. They are their owner's alone, unless the user has shared them."""
+"""Files that name or show patients. They are their owner's alone, unless the user has shared them."""
 
 import os
 import shutil
