@@ -1,1 +1,1 @@
-"""Measurements behind the figures in docs/. Run each from the repository's root: python -m benchmarks.NAME"""
+"""The measurements behind README.md in this folder. Run each from the repository's root: python -m benchmarks.NAME"""

@@ -1,4 +1,4 @@
-"""What a model withholds of other kinds of image, of real photographs and of spoiled ones, and what that costs."""
+"""What a model withholds of other kinds of image, of real photographs and of spoiled ones."""
 
 from collections import Counter
 from itertools import islice
@@ -7,14 +7,10 @@ from pathlib import Path
 import fire
 import numpy as np
 import pandas as pd
-import timm
-import torch
 from PIL import Image
 
-from benchmarks.harness import seconds
 from benchmarks.spoiled_images import FAULTS, SURROUNDS
 from fas_monai.images.admission import OTHER_KIND, Verdict
-from fas_monai.images.decode import decode
 from fas_monai.images.kinds import kind_named
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.predictor import Reading
@@ -129,22 +125,5 @@ def surrounds(run, data, count=100):
         print(f"{name}: {counts}, at most {np.nanmax(moved):.3f}")
 
 
-def speed(run, data, count=60):
-    """Admission of a decoded photograph of 320 pixels, against one pass of a ResNet18, turn by turn on one thread."""
-    torch.set_num_threads(1)
-    admission, network = TrainedModel(run).admission, timm.create_model("resnet18").eval()
-    times = []
-    for name in pd.read_csv(Path(data, "odir5k", "manifest.csv"))["image"][:count]:
-        image = decode(Path(data, "odir5k", name), 2)
-        with torch.no_grad():
-            steps = (
-                lambda x=image: admission.judge(kind_named("fundus").examine(x).measurements),
-                lambda x=image: network(torch.tensor(x)[None]),
-            )
-            times.append([seconds(step) for step in steps])
-    ours, theirs = np.median(times, axis=0)
-    print(f"Admission takes {1e3 * ours:.1f} ms, and ResNet18 {1e3 * theirs:.1f} ms: a ratio of {ours / theirs:.2f}.")
-
-
 if __name__ == "__main__":
-    fire.Fire({function.__name__: function for function in (kinds, ungradable, spoiled, surrounds, speed)})
+    fire.Fire({function.__name__: function for function in (kinds, ungradable, spoiled, surrounds)})

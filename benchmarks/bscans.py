@@ -1,4 +1,4 @@
-"""What a model of single B-scans withholds, and how the bundles tell B-scans from photographs. See docs/oct.md."""
+"""What a model of single B-scans withholds, and how the bundles tell B-scans from photographs."""
 
 from pathlib import Path
 

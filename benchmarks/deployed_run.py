@@ -1,8 +1,4 @@
-"""A run's test patients through `fas-monai deploy`, beside the audit of the same patients. See docs/results.md.
-
-python -m benchmarks.deployed_run patients RUN
-python -m benchmarks.deployed_run grades RUN
-"""
+"""A run's test patients through `fas-monai deploy`, beside the audit of the same patients."""
 
 import tempfile
 from pathlib import Path
@@ -11,7 +7,6 @@ import fire
 import numpy as np
 import pandas as pd
 from PIL import Image
-from sklearn.metrics import cohen_kappa_score
 
 from fas_monai import audit_predictions
 from fas_monai.cli import main
@@ -48,23 +43,5 @@ def patients(run):
     return table.assign(counted=[f"{share.sum()} of {len(share)}" for share in shares])
 
 
-def grades(run):
-    """The grades at the run's cut points, and at a probability of one half."""
-    found = {}
-    for split, name in (("val", "val_predictions.csv"), ("test", "predictions.csv")):
-        rows = pd.read_csv(Path(run, name)).dropna(subset="probability")
-        at_one_half = (rows.filter(regex=r"^probability_\d$") >= 0.5).sum(axis=1)
-        for rule, named in (("cut points", rows["predicted_grade"].astype(int)), ("one half", at_one_half)):
-            highest = named[rows["grade"] == 4]
-            found[split, rule] = {
-                "kappa": round(cohen_kappa_score(rows["grade"], named, weights="quadratic"), 3),
-                "grade 4": len(highest),
-                "named 4": (highest == 4).sum(),
-                "named 0": (highest == 0).sum(),
-                "referred": int(rows["decision"][highest.index].sum()),
-            }
-    return pd.DataFrame(found).T
-
-
 if __name__ == "__main__":
-    fire.Fire({"patients": patients, "grades": grades}, serialize=str)
+    fire.Fire(patients, serialize=str)

@@ -1,8 +1,5 @@
-"""What the speed benchmarks share: synthetic files, a bundle's own components, and clocks."""
+"""What the speed benchmarks share: synthetic files, a bundle's own components, and a clock."""
 
-import os
-import subprocess
-import sys
 import time
 from functools import partial
 
@@ -14,8 +11,6 @@ from PIL import Image
 
 from fas_monai.core.shipped import shipped_bundle
 from tests.retinas import retina
-
-BUNDLE_RUN = ("monai.bundle", "run", "--config_file")
 
 
 def train_config(bundle):
@@ -54,14 +49,3 @@ def seconds(work, device="cpu"):
     work()
     wait()
     return time.perf_counter() - start
-
-
-def measure(*arguments):
-    """The time and memory of `python -m` with these arguments."""
-    start = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-m", *map(str, arguments)], **quiet).pid, 0)
-    if status:
-        raise SystemExit(f"This failed: python -m {' '.join(map(str, arguments))}")
-    elapsed = time.perf_counter() - start
-    return {"seconds": elapsed, "cpu_seconds": usage.ru_utime + usage.ru_stime, "peak_gb": usage.ru_maxrss / 1e6}

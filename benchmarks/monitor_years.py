@@ -1,4 +1,4 @@
-"""The monitor's alerts in simulated years of real photographs: python -m benchmarks.monitor_years DATA CACHE
+"""The monitor's alerts in simulated years of real photographs.
 
 The model is a logistic regression on frozen DINOv2-small features. No patient is used twice within a year, its
 reference and the model's training. A replaced camera keeps its name, so that only its images show the change.

@@ -1,4 +1,4 @@
-"""An ODIR-5K model adapted to DeepDRiD and to Rahim's set, and scored on the other patients. See docs/adapt.md."""
+"""An ODIR-5K model adapted to DeepDRiD and to Rahim's set, and scored on the other patients."""
 
 from pathlib import Path
 

@@ -1,11 +1,8 @@
-"""How well the pigment score agrees between a patient's eyes, and how much the exposure moves it.
+"""How well the pigment score agrees between a patient's eyes, and how much the exposure moves it."""
 
-python -m benchmarks.pigment DATA/odir5k/manifest.csv
-"""
-
-import argparse
 from pathlib import Path
 
+import fire
 import numpy as np
 import pandas as pd
 
@@ -22,15 +19,11 @@ def scores(path):
     return [kind.pigment(kind.examine(image).measurements) for image in images]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("manifest", type=Path)
-    parser.add_argument("--patients", type=int, default=200)
-    options = parser.parse_args()
-    rows = pd.read_csv(options.manifest).query("split != 'train'")
+def main(manifest, patients=200):
+    rows = pd.read_csv(manifest).query("split != 'train'")
     pairs = rows.groupby("patient")["image"].agg(list).loc[lambda images: images.str.len() == 2]
-    pairs = pairs.sample(options.patients, random_state=0)
-    found = np.array([[scores(options.manifest.parent / image) for image in pair] for pair in pairs])
+    pairs = pairs.sample(patients, random_state=0)
+    found = np.array([[scores(Path(manifest).parent / image) for image in pair] for pair in pairs])
     found = found[~np.isnan(found).any(axis=(1, 2))]
     print(f"{len(found)} patients. Their two eyes correlate at {np.corrcoef(found[..., 0].T)[0, 1]:.3f}.")
     third = np.digitize(found, np.quantile(found[..., 0], [1 / 3, 2 / 3]))
@@ -40,4 +33,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    fire.Fire(main)

@@ -1,13 +1,10 @@
-"""`fas-monai serve` between dcmtk's storescu and Orthanc. See docs/serve.md.
-
-python -m benchmarks.service visits BUNDLE DEEPDRID_FOLDER
-python -m benchmarks.service endurance
-python -m benchmarks.service growth
-"""
+"""`fas-monai serve` between dcmtk's storescu and Orthanc."""
 
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -18,10 +15,8 @@ from pathlib import Path
 import fire
 import numpy as np
 import pandas as pd
-from PIL import Image
-from scipy.stats import binomtest
 
-from benchmarks.harness import BUNDLE_RUN, measure, train_config, write_images
+from benchmarks.harness import train_config, write_images
 from fas_monai.deploy.ledger import LEDGER, transaction
 from fas_monai.deploy.schema import REPORT_FOLDERS, Report
 from fas_monai.deploy.tables import REFERRALS, RESULTS
@@ -56,57 +51,16 @@ def usage(process):
     return seconds, int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def share(hits):
-    low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
-    return f"{hits.sum()} of {len(hits)}, {hits.mean():.2f} ({low:.2f} to {high:.2f})"
-
-
-def visits(bundle, data):
-    """DeepDRiD's test patients through `serve`, and through `deploy` for its speed. Both times include the start."""
-    rows = pd.read_csv(Path(data, "manifest.csv"), dtype={"patient": str}).query("split == 'test'")
-    with tempfile.TemporaryDirectory() as name, Hospital(name) as hospital:
-        root, paths = Path(name), []
-        rows["uid"] = [f"1.3.{place}" for place in rows.index]
-        for row in rows.itertuples():
-            who = {"PatientID": row.patient, "StudyInstanceUID": f"1.2.{row.patient}", "SOPInstanceUID": row.uid}
-            pixels = np.asarray(Image.open(Path(data, row.image)).convert("RGB"))
-            paths.append(save(ophthalmic(pixels, ImageLaterality=row.eye[0].upper(), **who), root / "in" / row.uid))
-        folder = measure("fas_monai", "deploy", bundle, "--input", root / "in", "--out", root / "deployed")
-        hospital.start_archive()
-        start = time.perf_counter()
-        service = hospital.start_service(bundle, "--forward", FORWARD, "--wait", 2)
-        assert hospital.send(paths) == paths
-        until(lambda: is_finished(hospital.out, len(paths)), 3600, 0.5)
-        seconds, (cpu, _) = time.perf_counter() - start, usage(service)
-        service.terminate()
-        service.wait()
-        archived = hospital.archived()
-        served, deployed = (pd.read_csv(out / "results.csv", index_col=1) for out in (hospital.out, root / "deployed"))
-        answers = pd.read_csv(hospital.out / "referrals.csv", dtype=str, index_col=0)["referral"]
-    of_visits, expected = [own for own in archived if own.SeriesNumber == 9001], rows.groupby("patient")["uid"].agg(set)
-    right = sum(cited(report) == expected[report.PatientID] for report in of_visits)
-    print(
-        f"Orthanc holds {len(archived)} reports, {len(of_visits)} of visits. {right} cite just their patient's images."
-    )
-    print(f"The images: {dict(Counter(served['status']))}. The visits: {dict(Counter(answers))}.")
-    print(
-        f"The probabilities are within {(served['probability'] - deployed['probability']).abs().max():.1e} of deploy's."
-    )
-    is_referable, is_sent_home = rows.groupby("patient")["grade"].max()[answers.index] >= 2, answers == "no referral"
-    print(f"With a retake counted as referred, sensitivity is {share(~is_sent_home[is_referable])},")
-    print(f"and specificity is {share(is_sent_home[~is_referable])}. Retakes are {share(answers == 'retake')}.")
-    for kind, ours in (("seconds", seconds), ("cpu_seconds", cpu)):
-        print(
-            f"In {kind}, deploy takes {folder[kind]:.0f} and serve {ours:.0f}: {folder[kind] / ours:.0%} of its speed."
-        )
+def run_module(*arguments):
+    subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
 
 
 def tiny_model(root):
     manifest = write_images(root / "training", (128, 128), 16)
     flags = ["--backbone", "test_resnet", "--image_size", 32, "--pretrained", "false", "--views", 1, "--epochs", 1]
     flags += ["--manifest", manifest, "--method", "plain", "--report", "false", "--output_dir", root / "run"]
-    measure(*BUNDLE_RUN, train_config("fundus_resnet_fas"), *flags)
-    measure("fas_monai", "export", root / "run", "--out", root / "model", "--finding", "synthetic lesions")
+    run_module("monai.bundle", "run", "--config_file", train_config("fundus_resnet_fas"), *flags)
+    run_module("fas_monai", "export", root / "run", "--out", root / "model", "--finding", "synthetic lesions")
     return root / "model"
 
 
@@ -299,4 +253,4 @@ def growth(sizes=(1000, 100_000), visits=10, bundle=None):
 
 
 if __name__ == "__main__":
-    fire.Fire({"visits": visits, "endurance": endurance, "growth": growth})
+    fire.Fire({"endurance": endurance, "growth": growth})

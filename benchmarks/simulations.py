@@ -58,7 +58,6 @@ def one_run(model, eyes, replicates, with_power, run):
         low, high = figures.loc[metric, ["ci_low", "ci_high"]]
         result |= {f"{metric} coverage": low - 1e-12 <= true <= high + 1e-12, f"{metric} width": high - low}
     result["chance test rejects"] = figures.loc["es_auc_chance", "p"] < 0.05
-    result["report says a gap"] = any(finding.startswith("AUC by group: a gap") for finding in audit.findings)
     for name, table in compared.items():
         p = table.query("group == ''").set_index("metric")["p"]
         result |= {f"compare {metric} {name}": p[metric] < 0.05 for metric in ("auc", "es_auc")}
