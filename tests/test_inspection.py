@@ -54,8 +54,8 @@ def test_the_sheet_shows_training_images_by_class_as_the_network_gets_them(train
     load, prepare = LoadImageFiled("image", 2), PrepareRetinad("image", (32, 32), "contrast")
     sheet = sections(trained)
     for label, heading in (
-        (1, "Positive for diabetic retinopathy: label 1 12 of 36"),
-        (0, "Negative: label 0 12 of 36"),
+        (1, "Positive for diabetic retinopathy: label = 1 (12 of 36 shown)"),
+        (0, "Negative: label = 0 (12 of 36 shown)"),
     ):
         for caption, pixels in sheet[heading].items():
             name, number = re.fullmatch(r"(\S+), row (\d+)", caption).groups()
@@ -98,7 +98,7 @@ def test_a_frozen_run_warns_and_shows_what_it_withheld_before_its_first_step(
     assert "the image is blank" in reason and pixels.shape == (64, 64, 3) and abs(pixels.mean() - 200) < 2
 
 
-def test_volumes_show_three_b_scans(volumes, tmp_path, monkeypatch):
+def test_volumes_show_three_slices(volumes, tmp_path, monkeypatch):
     flags = {"manifest": volumes, "attribute": "group", "backbone": "resnet10t", "pretrained": False, "amp": False}
     run = stopped_before_training(monkeypatch, "oct_resnet_fas", output_dir=tmp_path, **flags)
     *_, height, width = RunFolder(run).read_record().input_shape

@@ -43,10 +43,12 @@ def test_the_auc_is_that_of_scikit_learns_target_encoder_on_folds_of_whole_patie
     patient, bins = rng.integers(0, 80, 200), rng.integers(0, 30, 200)
     label = (rng.random(200) < 0.2 + 0.4 * (bins % 3 == 0)) * 1
     folds, aucs = PatientFolds(label, patient), []
+    rows_each = pd.Series(label).groupby([patient, label]).transform("size")
     assert pd.Series(folds.fold).groupby(patient).nunique().max() == 1
     for tested in folds.fold == np.arange(FOLDS)[:, None]:
         encoder = TargetEncoder(smooth=1.0).fit(bins[~tested, None], label[~tested])
-        aucs.append(roc_auc_score(label[tested], encoder.transform(bins[tested, None])[:, 0].round(12)))
+        score = encoder.transform(bins[tested, None])[:, 0].round(12)
+        aucs.append(roc_auc_score(label[tested], score, sample_weight=1 / rows_each[tested]))
     assert folds.auc(bins).value == pytest.approx(np.mean(aucs))
 
 
@@ -59,7 +61,7 @@ def test_the_standard_error_is_the_spread_over_new_patients():
     assert np.mean([auc.se for auc in aucs]) == pytest.approx(np.std([auc.value for auc in aucs]), rel=0.15)
 
 
-@pytest.mark.parametrize(("patients", "prevalence"), [(30, 0.5), (200, 0.05), (1000, 0.3)])
+@pytest.mark.parametrize(("patients", "prevalence"), [(60, 0.3), (500, 0.3), (3000, 0.02)])
 def test_ten_useless_variables_rarely_raise_an_alarm(patients, prevalence):
     """They are the same in all of a patient's images, of which some have dozens."""
     rng, alarms = np.random.default_rng(0), 0
@@ -68,7 +70,7 @@ def test_ten_useless_variables_rarely_raise_an_alarm(patients, prevalence):
         folds = PatientFolds((rng.permutation(patients) < prevalence * patients)[patient], patient)
         variables = [rng.integers(0, levels, patients)[patient] for levels in (2, 3, 5, 20, 10**6) * 2]
         alarms += any(folds.auc(quantile_bins(values, patients)).interval(10)[0] > 0.5 for values in variables)
-    assert alarms <= 5
+    assert alarms <= 2
 
 
 def test_cells_are_ordered_as_numbers_as_dates_and_as_ids():

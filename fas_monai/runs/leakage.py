@@ -50,8 +50,8 @@ class Leakage(BaseModel):
     """The check of a run's training and validation images.
 
     Attributes:
-        associations: each variable with the target that it predicts best, from the highest AUC. One within a site is
-            kept only if it beats chance.
+        associations: each variable with the target that it predicts best, from the highest lower limit. One within
+            a site is kept only if it beats chance.
         tests: the number of AUCs that the intervals allow for.
         contact_sheet: the name of that file in the run's folder, if the run wrote one.
     """

@@ -3,6 +3,7 @@
 The classifier cuts the variable's order into bins and predicts each bin's share of positive rows. So it finds a trend,
 a run of cases in the middle of the order, and a category alike. The AUC is the mean over the folds, and its standard
 error is that of the influence curve, summed by patient (LeDell, Petersen and van der Laan 2015, R's cvAUC).
+In the AUC, each patient of a class has the same weight. Otherwise one with dozens of images could decide a fold.
 """
 
 import math
@@ -58,6 +59,8 @@ class PatientFolds:
         # Patients with both labels come between the others, so the patients of each class are dealt out in one run.
         order = np.lexsort([np.random.default_rng(0).random(len(ids)), has_positive.astype(int) - has_negative])
         self.fold = (np.argsort(order) % FOLDS)[self.patient]
+        of_class = 2 * self.patient + self.label
+        self.weight = 1 / np.bincount(of_class)[of_class]
 
     @property
     def has_both_classes(self) -> bool:
@@ -65,13 +68,13 @@ class PatientFolds:
         return min(self.positives, self.negatives) >= FOLDS
 
     def auc(self, bins: np.ndarray) -> CrossValidatedAUC:
-        """Rows of one fold, class and bin are alike, so all but two steps work on the table of their counts."""
+        """Rows of one fold, class and bin are alike, so most steps work on the table of their counts."""
         shape = FOLDS, 2, int(bins.max()) + 1
         cell = np.ravel_multi_index((self.fold, self.label, bins), shape)
-        tested = np.bincount(cell, minlength=math.prod(shape)).reshape(shape)
-        trained = tested.sum(axis=0) - tested
+        counts, tested = (np.bincount(cell, weight, math.prod(shape)).reshape(shape) for weight in (None, self.weight))
+        trained = counts.sum(axis=0) - counts
         cases, rows = trained[:, 1], trained.sum(axis=1)
-        all_cases, all_rows = (counts.sum(axis=1, keepdims=True) for counts in (cases, rows))
+        all_cases, all_rows = cases.sum(axis=1, keepdims=True), rows.sum(axis=1, keepdims=True)
         # One more row at the prevalence gives an empty bin a score. With one division, equal shares tie exactly.
         score = (cases * all_rows + all_cases) / ((rows + 1) * all_rows)
         above = (np.sign(score[:, :, None] - score[:, None, :]) + 1) / 2
@@ -81,5 +84,5 @@ class PatientFolds:
         placement = np.stack([np.einsum("fij,fi->fj", above, positive), np.einsum("fij,fj->fi", above, negative)], 1)
         aucs = (placement[:, 1] * positive).sum(axis=1)
         influence = (placement - aucs[:, None, None]) / sizes / FOLDS
-        se = np.linalg.norm(np.bincount(self.patient, influence.ravel()[cell]))
+        se = np.linalg.norm(np.bincount(self.patient, self.weight * influence.ravel()[cell]))
         return CrossValidatedAUC(float(aucs.mean()), float(se), self.positives, self.negatives)

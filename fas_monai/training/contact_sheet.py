@@ -25,8 +25,7 @@ from fas_monai.training.datasets.cache import image_item
 from fas_monai.training.datasets.cohort import Cohort
 
 _SIDE = 256
-_COLUMNS = {2: 6, 3: 2}  # By the images' dimensions. A volume takes the room of its B-scans.
-_B_SCANS = (0.25, 0.5, 0.75)
+_COLUMNS = {2: 6, 3: 2}  # By the images' dimensions. A volume takes the room of three slices.
 _MOST_REASONS = 12
 _CLIPPED = 0.005
 
@@ -51,7 +50,7 @@ def _classes(manifest: Manifest, finding: str | None) -> dict[str, np.ndarray]:
     task, targets = manifest.task, manifest.targets
     if task.name == Binary.name and task.outputs == 1:
         label = label_of(manifest)
-        positive, negative = (f"{label.column} {listing(values or [])}" for values in (label.positive, label.negative))
+        positive, negative = (f"{label.column} = {listing(values or [])}" for values in (label.positive, label.negative))
         of_finding = f" for {finding}" * bool(finding)
         return {f"Positive{of_finding}: {positive}": targets[:, 0] == 1, f"Negative: {negative}": targets[:, 0] == 0}
     steps = targets[:, : task.ordered_outputs].sum(axis=1)
@@ -63,14 +62,14 @@ def _classes(manifest: Manifest, finding: str | None) -> dict[str, np.ndarray]:
 
 
 def _thumbnail(image: torch.Tensor) -> np.ndarray:
-    """From channel first to (rows, columns, 1 or 3). A volume gives a few of its B-scans, side by side."""
+    """From channel first to (rows, columns, 1 or 3). A volume gives its middle slice on each axis, side by side."""
     image = image.reshape(*[1] * (3 - image.ndim), *image.shape)
-    planes = image[None] if image.ndim == 3 else image[:, [int(at * image.shape[1]) for at in _B_SCANS]].movedim(1, 0)
-    planes = planes[:, : 3 if len(image) == 3 else 1].float()
-    if (longest := max(planes.shape[2:])) > _SIDE:
-        size = [math.ceil(length * _SIDE / longest) for length in planes.shape[2:]]
-        planes = F.interpolate(planes, size, mode="bilinear", antialias=True)
-    return torch.cat(list(planes), dim=2).movedim(0, -1).numpy()
+    image = image[: 3 if len(image) == 3 else 1]
+    planes = [image] if image.ndim == 3 else [image.select(axis, image.shape[axis] // 2) for axis in (1, 2, 3)]
+    longest = max(*image.shape[-2:], _SIDE)
+    size = [math.ceil(length * _SIDE / longest) for length in image.shape[-2:]]
+    resized = [F.interpolate(plane[None].float(), size, mode="bilinear", antialias=True)[0] for plane in planes]
+    return torch.cat(resized, dim=2).movedim(0, -1).numpy()
 
 
 def _as_png(pixels: np.ndarray, black: float, white: float) -> str:

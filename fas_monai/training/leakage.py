@@ -101,5 +101,5 @@ def find_leakage(manifest: Manifest, images: Sequence[ImageMeasurements], rows: 
         old = best.setdefault((variable.name, site), new)
         best[variable.name, site] = max(old, new, key=lambda association: (association.beats_chance, association.auc))
     kept = [association for association in best.values() if association.beats_chance or not association.site]
-    kept.sort(key=lambda association: -association.auc)
+    kept.sort(key=lambda association: -association.low)
     return Leakage(images=len(rows), patients=int(patient.max()) + 1, tests=len(aucs), associations=kept)
