@@ -1,41 +1,46 @@
-"""The rows of `comparison.csv`, and what they say in plain sentences."""
+"""The differences between two models, or a model and a reader: the rows of `comparison.csv`, and each in words."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.findings import cohort_sentence
-from fas_monai.audit.subsets import Breakdown, Measured, Subset
-from fas_monai.audit.wording import LEVEL, NAMES, Conclusion, ends, number, p_is, rounded_up
-from fas_monai.core.errors import listing
+from fas_monai.audit.cases import Cases
+from fas_monai.audit.subsets import Measured, Subset
+from fas_monai.audit.wording import LEVEL, number
+from fas_monai.stats.bootstrap import ModelScores
 from fas_monai.stats.difference import difference_with_p
 from fas_monai.stats.equity import equity_scaled, spread, worst_group
 from fas_monai.stats.intervals import Draws, Estimate
 from fas_monai.stats.metrics import GRADABLE
-from fas_monai.stats.paired import holm, paired_difference
+from fas_monai.stats.paired import holm, paired_difference, paired_proportions
 from fas_monai.stats.roc import SPECIFICITIES
 
 COLUMNS = ["attribute", "group", "metric", "difference", "ci_low", "ci_high", "p", "p_holm"]
-_OF_GROUPS = ("auc", "sensitivity", "specificity", GRADABLE)
+HEADLINE = ("auc", "sensitivity", "specificity")
+_PROPORTIONS = ("sensitivity", "specificity", GRADABLE)
+_OF_GROUPS = ("auc", *_PROPORTIONS)
 _OF_EVERYONE = (*_OF_GROUPS, *SPECIFICITIES, "brier")
-_SHARES = ("sensitivity", "specificity", GRADABLE, *SPECIFICITIES)
-_MOST_NAMED = 3
+_PERCENTAGES = (*_PROPORTIONS, *SPECIFICITIES)
+_LOWER_IS_BETTER = ("brier", "auc_range")
 
-Row = tuple[str, str, str, float, float, Estimate]
-
-
-def _of_subset(attribute: str, a: Subset, b: Subset) -> Iterator[Row]:
-    for metric in _OF_GROUPS if attribute else _OF_EVERYONE:
-        if metric in a.figures and metric in b.figures:
-            x, y = a.figures[metric], b.figures[metric]
-            # Newcombe's (1998) correction for paired shares, without which a few discordant cases would seem certain.
-            step = 1 / x.cases**2 if metric in _SHARES and x.defined else 0
-            yield attribute, a.name, metric, x.plain[0], y.plain[0], difference_with_p(x, y, step)
+_Row = tuple[str, str, str, float, float, Estimate]
 
 
-def _of_attribute(name: str, overall: tuple[Draws, Draws], a: list[Draws], b: list[Draws]) -> Iterator[Row]:
+def _proportions(metric: str, models: list[ModelScores], cases: Cases, rows: np.ndarray) -> Estimate:
+    if metric == GRADABLE:
+        a, b = (~np.isnan(model.score[rows]) for model in models)
+    else:
+        of_positives = metric == "sensitivity"
+        rows = rows[cases.label[rows] == of_positives]
+        a, b = (model.refers(rows) == of_positives for model in models)
+    return paired_proportions(a, b, cases.patient[rows])
+
+
+def _of_attribute(name: str, overall: tuple[Draws, Draws], a: list[Draws], b: list[Draws]) -> Iterator[_Row]:
     if not a:
         yield from ((name, "", metric, np.nan, np.nan, Estimate()) for metric in ("es_auc", "worst_group_auc"))
         return
@@ -48,14 +53,27 @@ def _of_attribute(name: str, overall: tuple[Draws, Draws], a: list[Draws], b: li
         yield name, "", metric, x[0], y[0], paired_difference(x, y)
 
 
-def difference_table(a: Measured, b: Measured) -> pd.DataFrame:
-    """`COLUMNS`, and each model's own figure in `a` and `b`."""
-    rows = list(_of_subset("", a.everyone, b.everyone))
+def difference_table(a: Measured, b: Measured, cases: Cases, *, decisions_only: bool = False) -> pd.DataFrame:
+    """`COLUMNS`, in which a difference is `b` minus `a`, and each one's own figure in the columns `a` and `b`."""
+
+    def of_subset(attribute: str, first: Subset, second: Subset) -> Iterator[_Row]:
+        for metric in _PROPORTIONS if decisions_only else _OF_GROUPS if attribute else _OF_EVERYONE:
+            if metric not in first.figures or metric not in second.figures:
+                continue
+            x, y = first.figures[metric], second.figures[metric]
+            if metric in _PROPORTIONS:
+                estimate = _proportions(metric, [a.model, b.model], cases, first.rows)
+            else:
+                # Newcombe's (1998) correction, without which a few discordant cases would seem certain.
+                estimate = difference_with_p(x, y, 1 / x.cases**2 if metric in SPECIFICITIES and x.defined else 0)
+            yield attribute, first.name, metric, x.plain[0], y.plain[0], estimate
+
+    rows = list(of_subset("", a.everyone, b.everyone))
     overall = a.everyone.figures["auc"], b.everyone.figures["auc"]
     for x, y in zip(a.breakdowns, b.breakdowns, strict=True):
-        rows += _of_attribute(x.name, overall, x.draws("auc"), y.draws("auc"))
+        rows += [] if decisions_only else _of_attribute(x.name, overall, x.draws("auc"), y.draws("auc"))
         for pair in zip(x.groups + x.unknown, y.groups + y.unknown, strict=True):
-            rows += _of_subset(x.name, *pair)
+            rows += of_subset(x.name, *pair)
     table = pd.DataFrame(
         [(*row[:5], row[5].value, row[5].low, row[5].high, row[5].p) for row in rows],
         columns=[*COLUMNS[:3], "a", "b", *COLUMNS[3:7]],
@@ -63,74 +81,71 @@ def difference_table(a: Measured, b: Measured) -> pd.DataFrame:
     return table.assign(p_holm=holm(table["p"].to_numpy()))
 
 
-def _verdict(what: str, row: Any, judged: bool, margin: float) -> Conclusion:
-    if np.isnan(row.difference):
-        return Conclusion("open", f"{what}: too few cases to tell.", "It needs both classes.", what)
-    text = (
-        f"It is {number(row.a)} for A and {number(row.b)} for B, a difference of {number(row.difference, '+')} "
-        f"(95% CI {ends(row.ci_low, row.ci_high, '+')}; {p_is(row.p)}, Holm-adjusted {p_is(row.p_holm)})."
-    )
-    side = "higher" if row.difference > 0 else "lower"
-    if row.p_holm < LEVEL:
-        return Conclusion("shown", f"{what}: B is {side}.", text, f"{what}: B is {side}")
-    if row.p < LEVEL:
-        lead = f"{what}: B may be {side}, but among this many tests that could be chance."
-        return Conclusion("open", lead, text, what)
-    if not judged or (bound := max(-row.ci_low, row.ci_high)) > margin:
-        return Conclusion("open", f"{what}: too few cases to tell.", text, what)
-    return Conclusion("bounded", f"{what}: no difference larger than {rounded_up(bound)}.", text, what)
+def shown_as(metric: str, value: float, sign: str = "") -> str:
+    """A proportion as a percentage, and a signed one in percentage points, without a unit."""
+    if metric not in _PERCENTAGES or np.isnan(value):
+        return number(value, sign)
+    return f"{100 * value:+z.1f}" if sign else f"{value:.1%}"
 
 
-def _levelling(breakdown: Breakdown, rows: dict[tuple[str, str], Any]) -> Iterator[Conclusion]:
-    """Says when ES-AUC moved against the best group, and the worst group did not account for it."""
-    groups = [rows[group.name, "auc"] for group in breakdown.having("auc")]
-    scaled, worst = rows["", "es_auc"], rows["", "worst_group_auc"]
-    if len(groups) < 2:
-        return
-    sign = np.sign(scaled.difference)
-    best = max(groups, key=lambda row: row.a if sign > 0 else row.b)
-    against, along = -sign * best.difference, sign * worst.difference
-    if against > 0 and (along <= 0 or (along < against / 4 and worst.p >= LEVEL)):
-        moves = ("rose", "fell") if sign > 0 else ("fell", "rose")
-        subject = f"ES-AUC by {breakdown.name} {moves[0]} only because the best group {moves[1]}"
-        yield Conclusion(
-            "caution",
-            f"{subject}.",
-            f"The AUC of {best.group} went from {number(best.a)} to {number(best.b)}, and the worst group's from "
-            f"{number(worst.a)} to {number(worst.b)}. That is no {'gain' if sign > 0 else 'loss'} for patients.",
-            subject,
-        )
+def change(row: Any, unit: str = "points") -> str:
+    return f"{shown_as(row.metric, row.difference, '+')}{f' {unit}' * (row.metric in _PERCENTAGES)}"
 
 
-def comparison_findings(table: pd.DataFrame, a: Measured, margin: float) -> Iterator[Conclusion]:
-    def rows_of(attribute: str) -> dict[tuple[str, str], Any]:
-        return {(row.group, row.metric): row for row in table[table["attribute"] == attribute].itertuples()}
-
-    yield Conclusion("fact", "Both models", f"were scored on the same {cohort_sentence(a.everyone)}.")
-    for (_, metric), row in rows_of("").items():
-        if metric in _OF_GROUPS or row.p_holm < LEVEL:
-            yield _verdict(f"{NAMES[metric]} overall", row, a.everyone.figures[metric].enough, margin)
-    for breakdown in a.breakdowns:
-        rows, aucs = rows_of(breakdown.name), breakdown.draws("auc")
-        judged = len(aucs) == len(breakdown.groups) > 1 and all(auc.enough for auc in aucs)
-        yield _verdict(f"ES-AUC by {breakdown.name}", rows["", "es_auc"], judged, margin)
-        yield from _levelling(breakdown, rows)
-        yield _verdict(f"Worst group's AUC by {breakdown.name}", rows["", "worst_group_auc"], judged, margin)
-        for (group, metric), row in rows.items():
-            if group and row.p < LEVEL and (metric == "auc" or row.p_holm < LEVEL):
-                yield _verdict(f"{NAMES[metric]} for {group} ({breakdown.name})", row, True, margin)
-        if small := [
-            g.name + (" (no AUC)" if g.lacks else "") for g in breakdown.groups if not g.figures["auc"].enough
-        ]:
-            yield Conclusion("open", f"Too small to judge, by {breakdown.name}:", f"{listing(small)}.")
+def change_interval(row: Any) -> str:
+    return " to ".join(shown_as(row.metric, end, "+") for end in (row.ci_low, row.ci_high))
 
 
-def comparison_verdict(findings: list[Conclusion]) -> Iterator[Conclusion]:
-    """The overall AUC, and then a line for each kind of answer. `findings` start with the cohort and that AUC."""
-    yield findings[1]
-    leads = {"shown": "Differences:", "caution": "Mind:", "bounded": "No difference that matters:"}
-    for kind, lead in (leads | {"open": "Could not be judged:"}).items():
-        listed = [finding for finding in findings[2:] if finding.kind == kind and finding.subject]
-        if names := [finding.subject for finding in listed]:
-            more = f"; and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-            yield Conclusion(listed[0].kind, lead, f"{'; '.join(names[:_MOST_NAMED])}{more}.")
+def change_with_interval(row: Any, unit: str = "points") -> str:
+    return f"{change(row, unit)} (95% CI {change_interval(row)})"
+
+
+def where(row: Any) -> str:
+    return f"where {row.attribute} is {row.group}" if row.group else f"by {row.attribute}" if row.attribute else "overall"
+
+
+@dataclass(frozen=True)
+class Differences:
+    """A `difference_table` with what it takes to speak of it. Of each pair, the reference comes first.
+
+    The `primary` metrics are judged, for everyone, by their own intervals. Any other needs Holm's adjustment.
+    """
+
+    table: pd.DataFrame
+    measured: list[Measured]
+    names: list[str]
+    finding: str
+    margin: float | None
+    primary: tuple[str, ...]
+
+    @cached_property
+    def rows(self) -> dict[tuple[str, str, str], Any]:
+        """By attribute, group and metric."""
+        return {row[1:4]: row for row in self.table.itertuples()}
+
+    @cached_property
+    def overall(self) -> dict[str, Any]:
+        """Everyone's rows of the `HEADLINE` metrics."""
+        return {metric: self.rows["", "", metric] for metric in HEADLINE if ("", "", metric) in self.rows}
+
+    @property
+    def everyone(self) -> Subset:
+        return self.measured[0].everyone
+
+    def is_shown(self, row: Any) -> bool:
+        return bool((row.p if not row.attribute and row.metric in self.primary else row.p_holm) < LEVEL)
+
+    def worse(self, row: Any) -> int:
+        """The index of the one with the worse figure."""
+        return int((row.difference < 0) != (row.metric in _LOWER_IS_BETTER))
+
+    def losses(self, side: int) -> list[Any]:
+        """The rows of groups for which this one is shown to be worse, the clearest first."""
+        rows = [row for row in self.rows.values() if row.group and self.is_shown(row) and self.worse(row) == side]
+        return sorted(rows, key=lambda row: row.p)
+
+    def errors(self, side: int) -> tuple[int, int]:
+        """The numbers of false negatives and of false positives."""
+        everyone = self.measured[side].everyone
+        missed, flagged = (1 - everyone.figures[name].estimate.value for name in ("sensitivity", "specificity"))
+        return round(missed * everyone.positives), round(flagged * (everyone.n - everyone.positives))
