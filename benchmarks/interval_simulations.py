@@ -33,7 +33,7 @@ class Design(NamedTuple):
 
 
 def measured_models(design, replicates, rng):
-    """What `audit` and `compare` measure, and the true values by metric, model and group.
+    """What `audit` and `compare` measure, their cases, and the true values by metric, model and group.
 
     The threshold gives the first model's first group a sensitivity that equals its specificity.
     """
@@ -60,11 +60,11 @@ def measured_models(design, replicates, rng):
         "sensitivity": ndtr((shifts - threshold) / design.spread),
         "specificity": np.full(shifts.shape, ndtr(threshold)),
     }
-    return measure(cases, options, int), truth
+    return measure(cases, options, int), cases, truth
 
 
 def audit_run(design, replicates, rng):
-    (measured,), truth = measured_models(design, replicates, rng)
+    (measured,), _, truth = measured_models(design, replicates, rng)
     result = {}
     for gap in find_gaps(measured, 0.05)[0]:
         true = dict(zip("ab", truth[gap.metric][0], strict=True))
@@ -78,8 +78,8 @@ def audit_run(design, replicates, rng):
 
 def compare_run(design, replicates, rng):
     """Each group is an independent comparison of the two models."""
-    models, truth = measured_models(design, replicates, rng)
-    table, result = difference_table(*models).query("group != ''"), {}
+    models, cases, truth = measured_models(design, replicates, rng)
+    table, result = difference_table(*models, cases).query("group != ''"), {}
     for metric, (a, b) in truth.items():
         rows = table[table["metric"] == metric]
         result[metric, "covered"] = np.mean((rows["ci_low"] <= b - a) & (b - a <= rows["ci_high"]))

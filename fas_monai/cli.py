@@ -63,12 +63,12 @@ def audit(file: str, *, out: str, **flags: Any) -> None:
 
 
 @command("fas_monai.audit.options:CompareOptions")
-def compare(file_a: str, file_b: str, *, out: str, **flags: Any) -> None:
-    """Report whether model B differs from model A on the same cases.
+def compare(file_a: str, file_b: str | None = None, *, out: str, **flags: Any) -> None:
+    """Compare two models, or a model and a reader, on the same cases.
 
     Args:
         file_a: The first model's predictions, or its run's folder. Two runs need no flag but --out.
-        file_b: The second model's predictions, in any order, or its run's folder.
+        file_b: The second model's, or a reader's answers. Leave it out if the first table has both.
         out: The folder for report.html, comparison.csv and the plot.
     """
     from fas_monai.audit.command import run_comparison

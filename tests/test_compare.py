@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -92,11 +93,11 @@ def test_says_when_es_auc_rose_only_because_the_best_group_fell(predictions):
     levelled = noisier(predictions, np.where(predictions.race == "b", 0, 0.45))
     result = compare(predictions, levelled)
     assert rows_of(result).difference["race", "", "es_auc"] > 0
-    assert "ES-AUC by race rose only because the best group fell" in str(result)
+    assert "'second model' has the higher ES-AUC by race only because its best group" in " ".join(result.findings)
     lifted = predictions.assign(score=predictions.score + 0.3 * predictions.label * (predictions.race == "b"))
-    text = str(compare(predictions, lifted))
+    text = " ".join(compare(predictions, lifted).findings)
     assert omits(text, "only because")
-    assert "Worst group's AUC by race: B is higher." in text
+    assert "Worst group's AUC by race: 'second model' is better." in text
 
 
 @pytest.mark.parametrize(
@@ -141,5 +142,53 @@ def test_two_run_folders_need_no_flag(trained, command, tmp_path):
     for b, message in ((other, "different labels"), (tmp_path / "o", "not the folder of a training run")):
         with pytest.raises(SystemExit, match=message):
             command("compare", trained, b, "--out", tmp_path / "o")
-    with pytest.raises(SystemExit, match="pass --id, --score, --label, --groups"):
+    with pytest.raises(SystemExit, match="pass --id, --score, --label"):
         command("compare", trained / "predictions.csv", other / "predictions.csv", "--out", tmp_path / "o")
+
+
+def test_the_first_sentence_names_both_models_and_needs_no_groups(predictions, tmp_path, command, capsys):
+    rows = predictions.assign(old=noisier(predictions, 0.3).score, glaucoma=predictions.label).drop(columns="label")
+    aucs = [roc_auc_score(rows.glaucoma, rows[name]) for name in ("score", "old")]
+    for name in ("old", "score"):
+        (tmp_path / name).mkdir()
+        rows.assign(p=rows[name]).to_csv(tmp_path / name / "predictions.csv")
+    flags = ("--label", "glaucoma", "--replicates", 100, "--out", tmp_path / "out")
+    command("compare", tmp_path / "old/predictions.csv", "--score", "old", "--score_b", "score", *flags)
+    command(
+        "compare",
+        *(tmp_path / name / "predictions.csv" for name in ("old", "score")),
+        "--id",
+        "id",
+        "--score",
+        "p",
+        *flags,
+    )
+    lead = f"'score' detects glaucoma better than 'old': its AUC is {aucs[0]:.3f} against {aucs[1]:.3f}, a difference"
+    printed = capsys.readouterr().out
+    assert printed.startswith(lead) and printed.count(lead) == 2 and "The AUC favours 'score'." in printed
+    page = (tmp_path / "out" / "report.html").read_text("utf-8")
+    assert "No groups were compared" in page and not re.search(
+        r"\b[AB]\b(?! [a-z])|\bnan\b", page.split("<svg")[0].split("<body>")[1]
+    )
+    named = compare(predictions, noisier(predictions, 0.3), names="v1,v2", replicates=100)
+    assert named.verdict[0].startswith("'v2' detects the finding worse than 'v1'")
+
+
+def test_the_verdict_names_the_group_that_loses_and_counts_the_errors(predictions):
+    b = noisier(predictions, np.where(predictions.race == "a", 0.6, 0))
+    verdict = " ".join(compare(predictions, b, threshold=0.4, replicates=200).verdict)
+    assert "'second model' is worse where race is a (" in verdict and omits(verdict, "where race is b")
+    missed = [len(rows.query("label == 1 and score < 0.4")) for rows in (b, predictions)]
+    assert f"'second model' misses {missed[0]} and 'first model' misses {missed[1]}." in verdict
+
+
+def test_another_threshold_alone_makes_no_model_the_better(predictions):
+    verdict = compare(predictions, predictions, threshold=0.3, threshold_b=0.5, replicates=100).verdict
+    assert "is worse in sensitivity for every group." in " ".join(verdict)
+    assert "may come from their thresholds" in verdict[-1]
+
+
+def test_forty_equal_decisions_do_not_rule_out_a_loss_of_five_points():
+    """A model that lost 5% of the cases would agree on all forty in 13% of studies."""
+    rows = pd.DataFrame({"id": range(80), "label": [0, 1] * 40}).eval("score = label * 0.5 + id / 200")
+    assert rows_of(compare(rows, rows, groups=[], threshold=0.45, replicates=50)).ci_low["", "", "sensitivity"] < -0.05

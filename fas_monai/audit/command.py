@@ -20,6 +20,6 @@ def run_audit(file: str, out: str, flags: dict[str, Any]) -> None:
     save_and_print(audit_predictions(file, **flags), out)
 
 
-def run_comparison(file_a: str, file_b: str, out: str, flags: dict[str, Any]) -> None:
+def run_comparison(file_a: str, file_b: str | None, out: str, flags: dict[str, Any]) -> None:
     check_folder(Path(out).expanduser(), COMPARISON_FILES, [file_a, file_b])
     save_and_print(compare_predictions(file_a, file_b, **flags), out)

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from fas_monai.audit.differences import Differences, shown_as
+from fas_monai.audit.differences import Differences
 from fas_monai.audit.subsets import Subset
 from fas_monai.audit.wording import NAMES
 from fas_monai.core.forest import Panel, Point, Row, forest
+from fas_monai.stats.intervals import FEWEST_PATIENTS
 
 # From a row of the differences, and the same group as each side measured it.
 Cell = Callable[[Any, Sequence[Subset]], Point | Sequence[Point]]
@@ -25,18 +24,24 @@ def forest_of_groups(differences: Differences, cell: Cell, panels: list[Panel], 
     a, b = differences.measured
     rows = [row("", (a.everyone, b.everyone))]
     for x, y in zip(a.breakdowns, b.breakdowns, strict=True):
-        pairs = zip(x.groups + x.unknown, y.groups + y.unknown, strict=True)
+        # A handful of patients of unknown group would stretch every axis. The tables have them.
+        pairs = [*zip(x.groups, y.groups, strict=True)]
+        pairs += [pair for pair in zip(x.unknown, y.unknown, strict=True) if pair[0].patients >= FEWEST_PATIENTS]
         rows += [Row(x.name), *(row(x.name, pair) for pair in pairs)]
     return forest(rows, panels, series, f"Positive /\nall {a.everyone.noun}s")
 
 
-def forest_of_differences(differences: Differences, zone: tuple[float, float] | None) -> str:
+def forest_of_differences(differences: Differences, margin: float | None) -> str:
+    """Proportions are in percentage points. A band shows the loss that a `margin` of non-inferiority allows."""
+
     def cell(row: Any, pair: Sequence[Subset]) -> Point:
-        text = None if np.isnan(row.difference) else shown_as(row.metric, row.difference, "+")
-        few = not pair[0].figures[row.metric].enough
-        return Point(row.difference, row.ci_low, row.ci_high, text, hollow=few, marked=differences.is_shown(row))
+        value, low, high = ((1 if row.metric == "auc" else 100) * x for x in (row.difference, row.ci_low, row.ci_high))
+        return Point(value, low, high, hollow=not pair[0].figures[row.metric].enough, marked=differences.is_shown(row))
 
     def panel(metric: str) -> Panel:
-        return Panel(f"{NAMES[metric]}\ndifference", 0, "{:+z.3f}" if metric == "auc" else "{:+z.1%}", zone=zone)
+        if metric == "auc":
+            return Panel("AUC\ndifference", 0, "{:+z.3f}")
+        zone = (-100 * margin, 0) if margin else None
+        return Panel(f"{NAMES[metric]}\ndifference, points", 0, "{:+z.1f}", zone=zone)
 
     return forest_of_groups(differences, cell, list(map(panel, differences.overall)))

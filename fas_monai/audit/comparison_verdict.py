@@ -58,39 +58,45 @@ def errors_of_each(differences: Differences) -> Conclusion:
         f"'{a}' misses {missed[0]:,}. Of {everyone.n - everyone.positives:,} without it, they wrongly flag "
         f"{flagged[1]:,} and {flagged[0]:,}."
     )
-    return Conclusion("fact", "", text + about_retakes(differences), heading=HOW_GOOD_IS_EACH)
+    return Conclusion("fact", "", text + _about_retakes(differences), heading=HOW_GOOD_IS_EACH)
 
 
-def about_retakes(differences: Differences) -> str:
-    retakes = [int(np.isnan(measured.model.decided).sum()) for measured in differences.measured]
+def _about_retakes(differences: Differences) -> str:
+    retakes = [differences.retakes(side) for side in (0, 1)]
     of_each = f"{retakes[1]:,} for '{differences.names[1]}' and {retakes[0]:,} for '{differences.names[0]}'"
     return f" A retake of an ungradable image counts as flagged: {of_each}." * any(retakes)
 
 
-def losses_in_words(rows: list[Any], side: int) -> str:
+def _known_groups(differences: Differences) -> set[tuple[str, str]]:
+    return {(by.name, group.name) for by in differences.measured[0].breakdowns for group in by.groups}
+
+
+def losses_in_words(differences: Differences, side: int) -> str:
     """Such as "where sex is F (sensitivity 61.0% against 80.2%)". A group is named once, with its clearest metric."""
+    rows, known = differences.losses(side), _known_groups(differences)
+    metrics = dict.fromkeys(row.metric for row in rows)
+    everywhere = [name for name in metrics if {row[1:3] for row in rows if row.metric == name} >= known]
+    phrases = [f"in {' and '.join(map(in_a_sentence, everywhere))} for every group"] if everywhere else []
     clearest: dict[tuple[str, str], Any] = {}
-    for row in rows:
+    for row in (row for row in rows if row.metric not in everywhere):
         clearest.setdefault((row.attribute, row.group), row)
-    phrases = []
     for row in list(clearest.values())[:_MOST_NAMED]:
         own, other = (shown_as(row.metric, value) for value in ((row.b, row.a) if side else (row.a, row.b)))
         phrases.append(f"{where(row)} ({in_a_sentence(row.metric)} {own} against {other})")
-    more = [f"in {count(len(clearest) - _MOST_NAMED, 'more group')}"] * (len(clearest) > _MOST_NAMED)
-    return " and ".join(filter(None, [", ".join((phrases := phrases + more)[:-1]), phrases[-1]])) + "."
+    phrases += [f"in {count(len(clearest) - _MOST_NAMED, 'more group')}"] * (len(clearest) > _MOST_NAMED)
+    return f"{' and '.join(filter(None, [', '.join(phrases[:-1]), phrases[-1]]))}."
 
 
 def no_loss(differences: Differences, lead: str, heading: str) -> Conclusion:
     """For when no group is shown to lose. It is an all-clear only if every group's intervals lie within the margin."""
-    if not differences.measured[0].breakdowns:
+    if not (known := _known_groups(differences)):
         return Conclusion("open", "", "No groups were compared. Name them with --groups, such as sex.", heading=heading)
-    rows = [row for row in differences.rows.values() if row.group]
-    groups = {(row.attribute, row.group) for row in rows}
+    rows = [row for row in differences.rows.values() if (row.attribute, row.group) in known]
     unsure = {(row.attribute, row.group) for row in rows if not _is_bounded(differences, row)}
     size = f"{100 * (differences.margin or MARGIN):g} points"
     if not unsure:
         return Conclusion("bounded", lead, f"No group differs by more than {size}.", heading=heading)
-    which = "any group" if unsure == groups else f"{len(unsure)} of the {len(groups)} groups"
+    which = "any group" if unsure == known else f"{len(unsure)} of the {len(known)} groups"
     return Conclusion("open", lead, f"A difference of {size} is not ruled out in {which}.", heading=heading)
 
 
@@ -98,7 +104,7 @@ def for_whom(differences: Differences) -> Iterator[Conclusion]:
     losses = [differences.losses(side) for side in (0, 1)]
     for side in (1, 0):
         if losses[side]:
-            lead, text = f"'{differences.names[side]}' is worse", losses_in_words(losses[side], side)
+            lead, text = f"'{differences.names[side]}' is worse", losses_in_words(differences, side)
             yield Conclusion("shown", lead, text, heading=FOR_WHOM_IS_ONE_WORSE)
     if not any(losses):
         yield no_loss(differences, "Neither is shown to be worse for a group.", FOR_WHOM_IS_ONE_WORSE)
@@ -124,38 +130,45 @@ def _levelling(differences: Differences, breakdown: Breakdown) -> Iterator[Concl
         )
 
 
-def _what_next(differences: Differences, lead: Conclusion, sources: list[str | None]) -> Conclusion:
-    """`sources` are the runs' folders, if both are runs."""
-    names, auc = differences.names, differences.overall["auc"]
-    shown = [row for row in differences.overall.values() if differences.is_shown(row)]
-    losers = {differences.worse(row) for row in shown} | {side for side in (0, 1) if differences.losses(side)}
-    if len(losers) == 1:
-        better = 1 - losers.pop()
-        text = f"These results favour '{names[better]}'. Before you use it, audit it for gaps between groups."
-        if source := sources[better]:
-            return Conclusion("fact", "", text, command=shlex.join(["fas-monai", "audit", source, "--out", "audit"]))
-    elif losers and differences.is_shown(auc):
-        better = 1 - differences.worse(auc)
-        text = f"'{names[better]}' has the higher AUC, and is still worse in some respect."
-        if any(row.metric == "auc" for row in differences.losses(better)):
-            text += " Weigh that gain against the groups that it ranks worse."
+def _what_next(differences: Differences, lead: Conclusion, runs: list[str | None]) -> Conclusion:
+    """A threshold trades sensitivity for specificity, so a gain in one of them alone makes no model the better."""
+    names, overall = differences.names, differences.overall
+    losses = [
+        [row for row in overall.values() if differences.is_shown(row) and differences.worse(row) == side]
+        + differences.losses(side)
+        for side in (0, 1)
+    ]
+    ranks_worse = [any(row.metric == "auc" for row in rows) for rows in losses]
+    if all(ranks_worse):
+        text = "Each has the higher AUC for some patients. Choose by the patients whom your clinic sees."
+    elif any(ranks_worse):
+        better = ranks_worse.index(False)
+        text = f"The AUC{'' if lead.kind == 'shown' else ' in some groups'} favours '{names[better]}'. "
+        if lower := " and ".join(dict.fromkeys(in_a_sentence(row.metric) for row in losses[better])):
+            text += f"Check that you can accept its lower {lower}, and audit it for gaps between groups."
         else:
-            text += " Another threshold may mend that. Choose it on other patients, and compare again."
-    elif losers:
-        text = "Each is better in some respect. Decide which errors, and for whom, matter most in your clinic."
+            text += "Before you use it, audit it for gaps between groups."
+        if run := runs[better]:
+            return Conclusion("fact", "", text, command=shlex.join(["fas-monai", "audit", run, "--out", "audit"]))
+    elif any(losses):
+        text = (
+            "Neither is shown to have the higher AUC, so their differences may come from their thresholds. "
+            "Choose by what costs your patients more: a missed case or a false alarm."
+        )
     elif lead.kind == "bounded":
-        text = "The AUC gives no reason to prefer either. Keep the one in use, or the simpler one."
+        size = f"{differences.margin or MARGIN:g}"
+        text = f"The AUCs differ by less than {size}. Keep the model that is in use, or the simpler one."
     else:
         text = "Do not choose between them on these results. Four times as many patients would halve each interval."
     return Conclusion("fact", "", text)
 
 
-def comparison_verdict(differences: Differences, sources: list[str | None]) -> Iterator[Conclusion]:
-    """The first line is the whole answer in one sentence."""
+def comparison_verdict(differences: Differences, runs: list[str | None]) -> Iterator[Conclusion]:
+    """The first line is the whole answer in one sentence. `runs` has the folder of each that is a run."""
     yield (lead := _lead(differences))
     yield errors_of_each(differences)
     yield from for_whom(differences)
-    yield replace(_what_next(differences, lead, sources), heading=WHAT_NEXT)
+    yield replace(_what_next(differences, lead, runs), heading=WHAT_NEXT)
 
 
 def _finding(differences: Differences, row: Any, judged: bool) -> Conclusion:
@@ -170,7 +183,9 @@ def _finding(differences: Differences, row: Any, judged: bool) -> Conclusion:
     if differences.is_shown(row):
         return Conclusion("shown", f"{what} '{better}' is better.", text)
     if row.p < LEVEL:
-        return Conclusion("open", f"{what} '{better}' may be better, but among this many tests that could be chance.", text)
+        return Conclusion(
+            "open", f"{what} '{better}' may be better, but among this many tests that could be chance.", text
+        )
     if not _is_bounded(differences, row, judged):
         return Conclusion("open", f"{what} too few cases to tell.", text)
     return Conclusion("bounded", f"{what} no difference larger than {rounded_up(_bound(row))}.", text)

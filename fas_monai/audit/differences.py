@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fas_monai.audit.account import Account
 from fas_monai.audit.cases import Cases
 from fas_monai.audit.subsets import Measured, Subset
-from fas_monai.audit.wording import LEVEL, number
+from fas_monai.audit.wording import LEVEL, NAMES, count, number, under_headings
 from fas_monai.stats.bootstrap import ModelScores
 from fas_monai.stats.difference import difference_with_p
 from fas_monai.stats.equity import equity_scaled, spread, worst_group
@@ -88,11 +89,18 @@ def shown_as(metric: str, value: float, sign: str = "") -> str:
     return f"{100 * value:+z.1f}" if sign else f"{value:.1%}"
 
 
+def own_interval(metric: str, estimate: Estimate) -> str:
+    return " to ".join(shown_as(metric, end).removesuffix("%") for end in (estimate.low, estimate.high))
+
+
 def change(row: Any, unit: str = "points") -> str:
-    return f"{shown_as(row.metric, row.difference, '+')}{f' {unit}' * (row.metric in _PERCENTAGES)}"
+    has_unit = row.metric in _PERCENTAGES and not np.isnan(row.difference)
+    return f"{shown_as(row.metric, row.difference, '+')}{f' {unit}' * has_unit}"
 
 
 def change_interval(row: Any) -> str:
+    if np.isnan(row.difference):
+        return ""
     return " to ".join(shown_as(row.metric, end, "+") for end in (row.ci_low, row.ci_high))
 
 
@@ -101,7 +109,9 @@ def change_with_interval(row: Any, unit: str = "points") -> str:
 
 
 def where(row: Any) -> str:
-    return f"where {row.attribute} is {row.group}" if row.group else f"by {row.attribute}" if row.attribute else "overall"
+    return (
+        f"where {row.attribute} is {row.group}" if row.group else f"by {row.attribute}" if row.attribute else "overall"
+    )
 
 
 @dataclass(frozen=True)
@@ -132,6 +142,14 @@ class Differences:
     def everyone(self) -> Subset:
         return self.measured[0].everyone
 
+    def subset(self, row: Any) -> Subset:
+        """The row's group, as the reference measured it."""
+        by = next(breakdown for breakdown in self.measured[0].breakdowns if breakdown.name == row.attribute)
+        return next(group for group in by.groups + by.unknown if group.name == row.group)
+
+    def retakes(self, side: int) -> int:
+        return int(np.isnan(self.measured[side].model.decided).sum())
+
     def is_shown(self, row: Any) -> bool:
         return bool((row.p if not row.attribute and row.metric in self.primary else row.p_holm) < LEVEL)
 
@@ -149,3 +167,24 @@ class Differences:
         everyone = self.measured[side].everyone
         missed, flagged = (1 - everyone.figures[name].estimate.value for name in ("sensitivity", "specificity"))
         return round(missed * everyone.positives), round(flagged * (everyone.n - everyone.positives))
+
+    @property
+    def cohort(self) -> str:
+        everyone = self.everyone
+        patients = f" of {count(everyone.patients, 'patient')}" * (everyone.noun != "patient")
+        positives = f"{count(everyone.positives, everyone.noun)} with {self.finding}"
+        return f"{count(everyone.n, everyone.noun)}{patients} ({positives})"
+
+
+def as_text(differences: Differences, account: Account, basis: str, sides: tuple[int, int] = (1, 0)) -> str:
+    """For a terminal: the verdict's first line, the overall figures, and the rest of the verdict."""
+    lead, *verdict = account.verdict
+    rows = differences.overall.values()
+    figures = [[shown_as(row.metric, value) for value in (row.a, row.b)] for row in rows]
+    table = pd.DataFrame(figures, [NAMES[row.metric] for row in rows], differences.names)
+    table = table.iloc[:, list(sides)]
+    table.insert(2, "difference", list(map(change, rows)), allow_duplicates=True)
+    table.insert(3, "95% CI", list(map(change_interval, rows)), allow_duplicates=True)
+    parts: list[list[Any]] = [[lead], [basis, table.to_string()], [f"Caution: {text}" for text in account.cautions]]
+    parts += [[heading, *(f"  {line}" for line in lines)] for heading, lines in under_headings(verdict)]
+    return "\n\n".join("\n".join(map(str, part)) for part in [*parts, account.notes] if part)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF012 - pydantic copies a default list for each instance.
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -114,16 +114,38 @@ class AuditOptions(Options):
 
 
 class CompareOptions(Options):
-    found_elsewhere = ("id", "score", "label")  # A run's folder knows them.
+    found_elsewhere = ("score", "label")  # A run's folder knows them.
+    of_the_second: ClassVar = ("score_b", "threshold_b", "decision_b")
 
-    id: Annotated[str, About("The column that names each row in both tables.")]
-    score_b: Annotated[str | None, About("B's column of scores, if it has another name.")] = None
-    threshold_b: Annotated[NumberOrColumn, About("B's threshold, if it has its own.")] = None
-    decision_b: Annotated[str | None, About("B's column of decisions, if it has its own.")] = None
+    id: Annotated[str | None, About("The column that names each row in both tables.")] = None
+    score_b: Annotated[str | None, About("The second model's column of scores, if it has another name.")] = None
+    threshold_b: Annotated[NumberOrColumn, About("The second model's threshold, if it has its own.")] = None
+    decision_b: Annotated[str | None, About("The second model's column of decisions, if it has its own.")] = None
+    reader: Annotated[
+        str | None,
+        About("In place of a second model, the column of a reader's yes, no or ungradable, in either table."),
+    ] = None
+    # What loss is acceptable is a clinical judgement, so no default can stand for it.
+    margin: Annotated[  # type: ignore[assignment]
+        Annotated[float, Field(gt=0, lt=1)] | None,
+        About(
+            "Against a reader, the largest acceptable loss of sensitivity or specificity, such as 0.05. Without it, "
+            f"non-inferiority is not tested. For two models, the smallest difference that matters, or else {MARGIN}."
+        ),
+    ] = None
+    names: Annotated[
+        Values, About("What to call the two, in the tables' order, such as old,new. By default their files name them.")
+    ] = []
+
+    @model_validator(mode="after")
+    def _two_names(self) -> Self:
+        if self.names and not len(self.names) == len(set(self.names)) == 2:
+            raise ValueError("--names takes two different names, such as old,new.")
+        return self
 
     @property
     def of_each(self) -> tuple[Self, Self]:
-        """The options with which to read A's table, and B's."""
+        """The options with which to read the first table, and the second."""
         of_b: dict[str, object] = {"score": self.score_b or self.score}
         if self.threshold_b is not None or self.decision_b:
             of_b |= {"threshold": self.threshold_b, "decision": self.decision_b}

@@ -107,7 +107,11 @@ def find_reader(
     # The flags of either table may hold the model's, as long as they do not name the reader's column.
     own, other = _of_side(given, 1 - side), _of_side(given, side)
     for name in ("score", "decision"):
-        if own[name] and column_key(own[name]) == column_key(column) and (one_table or not tables[1 - side].find(column)):
+        if (
+            own[name]
+            and column_key(own[name]) == column_key(column)
+            and (one_table or not tables[1 - side].find(column))
+        ):
             own[name] = None
     if given.get("reader"):
         own = own if own["threshold"] is not None or own["decision"] else other | {"score": own["score"]}
@@ -121,12 +125,14 @@ def find_reader(
 def _joined(model: Table, reader: Table, all_ids: pd.Series, options: CompareOptions) -> tuple[Table, pd.Series, int]:
     """The model's table with the columns that only the reader's has, its answers, and how many have no prediction."""
     problems = Problems(reader.source)
-    ids = unique_ids(reader, options.id, problems)
+    ids = unique_ids(reader, str(options.id), problems)
     problems.raise_any()
     rows = pd.Index(ids).get_indexer(all_ids[model.frame.index])
     if (rows < 0).all():
         ours, theirs = (listing(map(repr, some), most=3) for some in (all_ids[model.frame.index], ids))
-        raise InputError(f"No value of '{options.id}' matches: {model.source} has {ours}, and {reader.source} {theirs}.")
+        raise InputError(
+            f"No value of '{options.id}' matches: {model.source} has {ours}, and {reader.source} {theirs}."
+        )
     is_extra = ~ids.isin(all_ids).to_numpy() & ~is_unlabelled(reader.column(str(options.reader)), [])
     model, reader = model.select(rows >= 0), replace(reader, frame=reader.frame.iloc[rows[rows >= 0]])
     answers = reader.column(str(options.reader))
@@ -161,7 +167,9 @@ def _cases_of_model(table: Table, options: CompareOptions, problems: Problems) -
     as_numbers = np.where(is_unlabelled(column, []), "", np.nan_to_num(decisions).astype(str))
     without_rule = options.model_copy(update={"threshold": None, "decision": None})
     cases = read_cases(replace(table, frame=table.frame.assign(**{name: as_numbers})), name, without_rule, problems)
-    return replace(cases, scores=[decisions], decisions=[decisions], has_status=cases.has_status or np.isnan(decisions).any())
+    return replace(
+        cases, scores=[decisions], decisions=[decisions], has_status=cases.has_status or np.isnan(decisions).any()
+    )
 
 
 def _tuned_on(table: Table, options: CompareOptions) -> list[str]:
@@ -185,7 +193,7 @@ def with_reader(
     surprise if the reader has more rows.
     """
     assert options.reader
-    whole = open_table(predictions, "The model's table", options, options.id, options.score, options.reader)
+    whole = open_table(predictions, "The model's table", options, options.id or "", options.score, options.reader)
     table, notes = rows_of_split(whole, options.score, options)
     total, source, extra = len(table.frame), table.source, 0
     if readings is None:
@@ -194,9 +202,9 @@ def with_reader(
             raise InputError(f"'{answers.name}' is both --reader and --label. The label must be a separate reference.")
     else:
         problems = Problems(whole.source)
-        ids = unique_ids(whole, options.id, problems)
+        ids = unique_ids(whole, str(options.id), problems)
         problems.raise_any()
-        reader = _open(readings, "The reader's table", [options.id, options.reader], options.encoding, whole=True)
+        reader = _open(readings, "The reader's table", [str(options.id), options.reader], options.encoding, whole=True)
         (table, answers, extra), source = _joined(table, reader, ids, options), reader.source
     if not (is_answered := ~is_unlabelled(answers, [])).any():
         raise InputError(f"'{answers.name}' in {source} has no answer for any of the model's rows.")

@@ -111,9 +111,11 @@ def _options_of(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any])
             stored[name] = list(dict.fromkeys(runs[0][name] + runs[1][name]))
     # A run's threshold holds only for the run's score.
     keeps_rule = all(given.get(name) is None for name in RULE_FLAGS)
-    if a and b and keeps_rule and fold(given.get("score") or stored["score"]) == fold(stored["score"]):
+    has_own_rule = any(given.get(f"{name}_b") is not None for name in RULE_FLAGS)
+    scores = [given.get("score"), None if has_own_rule else given.get("score_b")]
+    if a and b and keeps_rule and all(fold(score) == fold(stored["score"]) for score in filter(None, scores)):
         stored |= {name: a.options[name] for name in RULE_FLAGS}
-        if all(given.get(f"{name}_b") is None for name in RULE_FLAGS):
+        if not has_own_rule:
             stored |= {f"{name}_b": b.options[name] for name in RULE_FLAGS}
     if given.get("label") or given.get("positive"):  # The runs' classes hold only for their label.
         is_same = not given.get("positive") and fold(given.get("label")) == fold(stored.get("label"))
@@ -131,8 +133,10 @@ def _require(options: dict[str, Any], *names: str) -> dict[str, Any]:
     return options
 
 
-def options_of_two(a: StoredRun | None, b: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:
-    return _require(_options_of(a, b, given), "id", "score", "label")
+def options_of_two(
+    a: StoredRun | None, b: StoredRun | None, given: dict[str, Any], *, needs_id: bool
+) -> dict[str, Any]:
+    return _require(_options_of(a, b, given), *["id"] * needs_id, "score", "label")
 
 
 def options_of_one(run: StoredRun | None, given: dict[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fas_monai.audit.comparison import compare_predictions
+from fas_monai.audit.comparison import Comparison, compare_predictions
 from fas_monai.audit.run_report import audit_of_views, groups_to_audit
-from fas_monai.audit.wording import NAMES, count, ends, number
+from fas_monai.audit.wording import count
 from fas_monai.core.backends import chosen_device
 from fas_monai.core.errors import InputError, listing
 from fas_monai.core.files import new_folder, replacing, sha256
+from fas_monai.core.report_files import REPORT
 from fas_monai.core.tensors import save_tensors
 from fas_monai.networks.classifier import ENCODER_KEYS
 from fas_monai.runs import RunFolder, TrainedModel
@@ -42,6 +43,7 @@ from fas_monai.workflows.adapt.fitting import (
 )
 from fas_monai.workflows.adapt.layer import Layer, without_calibration
 from fas_monai.workflows.adapt.options import AdaptOptions
+from fas_monai.workflows.adapt.report import BEFORE_AND_AFTER, BeforeAndAfter
 from fas_monai.workflows.adapt.site import Site
 from fas_monai.workflows.adapt.volumes import basis_of, with_logits
 
@@ -220,7 +222,7 @@ class Adaptation:
         assert adaptation
         people = f"{count(adaptation.patients, 'patient')}, {adaptation.positive_patients:,} of them positive"
         if adaptation.strength:
-            notes = [f"The last layer was refitted on {people}, at strength {adaptation.strength:g}."]
+            notes = [f"The last layer was refitted on {people}, and then calibrated."]
         elif self.layer.features.shape[1]:
             notes = [f"Cross-validation on {people}, found no gain from a new last layer, so the old one stays."]
         elif any(result.stack for result in self.before):
@@ -287,6 +289,19 @@ class Adaptation:
         write_predictions(self.manifest, rule, indices, chosen, path, self.trained.record.synthetic)
         return read_table(path, [self.task.views[0].score]).frame
 
+    def _compare(self, before: pd.DataFrame, after: pd.DataFrame, rows: np.ndarray, title: str) -> Comparison:
+        """The old model against the new one, each at its own threshold. It is about the main finding."""
+        manifest = self.manifest
+        options = manifest.audit_options() | {"id": manifest.layout.image_column, "replicates": self.options.replicates}
+        options["groups"] = groups_to_audit(manifest, self.rule)
+        for rule, suffix in ((self.old_rule, ""), (self.rule, "_b")):
+            if rule.by or self.task.is_compound:
+                options[f"decision{suffix}"] = decision_column(self.task.views[0])
+            else:
+                options[f"threshold{suffix}"] = rule.threshold
+        labelled = ~np.isnan(self.task.labels(manifest.targets[rows]))
+        return compare_predictions(before[labelled], after[labelled], title=title, names=BEFORE_AND_AFTER, **options)
+
     def write(self, folder: RunFolder, name: Path) -> str:
         """Fill the folder that will have this name. Returns a summary."""
         manifest, table = self.manifest, self.manifest.table
@@ -303,39 +318,22 @@ class Adaptation:
         which = "cross-fitted on the local patients" if self.is_fit_row.all() else "on the local test split"
         after = self._write_predictions(self.after, self.rule, reported, folder.predictions)
         before = self._write_predictions(self.before, self.old_rule, reported, folder.before)
-        title, replicates = f"{Outcome.of(record).title}, adapted: {which}", self.options.replicates
-        groups = groups_to_audit(manifest, self.rule)
+        comparison = self._compare(before, after, reported, f"Before and after adapting, {which}")
+        changes = BeforeAndAfter(comparison.results, record, name)
+        account = comparison.account.extended([], [changes.basis] * bool(self.is_fit_row.all()))
+        replace(comparison, account=account).save(folder.before.parent)
         audit = audit_of_views(
-            manifest, folder.predictions, self.rule, groups=groups, title=title, replicates=replicates
+            manifest,
+            folder.predictions,
+            self.rule,
+            groups=groups_to_audit(manifest, self.rule),
+            title=f"Audit of the adapted model for {Outcome.of(record).title}, {which}",
+            replicates=self.options.replicates,
         )
-        audit.with_notes([*manifest.notes, *notes], cautions).save(folder.path)
-        options = manifest.audit_options() | {"id": manifest.layout.image_column, "replicates": replicates}
-        options["groups"] = groups
-        for rule, suffix in ((self.old_rule, ""), (self.rule, "_b")):
-            if rule.by or self.task.is_compound:
-                options[f"decision{suffix}"] = decision_column(self.task.views[0])
-            else:
-                options[f"threshold{suffix}"] = rule.threshold
-        which += f", for {self.task.views[0].name}" * (self.task.outputs > 1)
-        labelled = ~np.isnan(self.task.labels(manifest.targets[reported]))
-        comparison = compare_predictions(
-            before[labelled], after[labelled], title=f"Before (A) and after (B) adaptation, {which}", **options
-        )
-        comparison.save(folder.before.parent)
+        audit.with_notes([*manifest.notes, *notes], cautions).save(folder.path, preface=changes.html())
         record.write(folder.record)
         folder.seal(record)
-        notes = [*notes, self.basis.sentence] if self.basis else notes
-        parts = [" ".join(notes), f"Before and after, {which}:\n{_before_and_after(comparison.table)}"]
-        return "\n\n".join([*parts, *(f"Caution: {caution}" for caution in cautions)])
-
-
-def _before_and_after(differences: pd.DataFrame) -> str:
-    rows = differences[differences["metric"].isin(["auc", "sensitivity", "specificity"])]
-    table = rows[["attribute", "group"]].replace({"group": {"": "everyone"}})
-    table["metric"] = rows["metric"].map(NAMES)
-    table["before"], table["after"] = rows["a"].map(number), rows["b"].map(number)
-    table["95% CI of the change"] = [ends(*pair, "+") for pair in zip(rows["ci_low"], rows["ci_high"], strict=True)]
-    return table.to_string(index=False)
+        return changes.summary([*notes, self.basis.sentence] if self.basis else notes)
 
 
 def adapt_model(model: Path, out: Path, options: AdaptOptions) -> None:
@@ -343,4 +341,4 @@ def adapt_model(model: Path, out: Path, options: AdaptOptions) -> None:
         raise InputError(f"The new run must not lie inside {model}. Pass another --out.")
     with new_folder(out) as scratch:
         summary = Adaptation(TrainedModel(model), options).write(RunFolder(scratch), out)
-    print(f"{summary}\n\nThe new run is {out}. See its report.html, and before_after/report.html.")
+    print(f"{summary}\n\nThe new run is {out}, and its report is {out / REPORT}")
