@@ -96,3 +96,9 @@ def test_it_continues_fold_by_fold_on_the_same_data_and_settings(whole, flags, t
         run_config("train", **flags)
     run_config("train", **flags | {"folds": None, "overwrite": True, "report": False})
     assert len(table(run)) == 24 and not list(run.glob("folds/*/*.csv"))
+
+
+def test_the_data_are_checked_and_shown_once_for_all_folds(whole):
+    assert list(whole.rglob("contact_sheet.html")) == [whole / "contact_sheet.html"]
+    assert record(whole)["leakage"]["images"] == (table(whole)["fold"] != 1).sum()
+    assert "What predicts the label without the image" in (whole / "report.html").read_text(encoding="utf-8")

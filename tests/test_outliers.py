@@ -17,6 +17,7 @@ from PIL import Image
 from retinas import retina
 from scipy.ndimage import gaussian_filter
 from sklearn.covariance import LedoitWolf
+from test_inspection import sections
 
 from benchmarks.spoiled_images import FAULTS
 from fas_monai.cli import main
@@ -136,6 +137,12 @@ def test_another_kind_is_refused_in_the_test_split_and_in_inference(changes, fla
     for path in (tmp_path / "run" / "predictions.csv", tmp_path / "p.csv"):
         assert_only_skin_is_refused(path)
     assert TrainedModel(tmp_path / "run").record.statuses["test"] == {"ok": 8, "refused": 2, "ungradable": 1}
+
+
+def test_the_contact_sheet_gains_the_images_that_the_trained_model_refused(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("fas_monai.training.finishing.Finishing._report", lambda *_: None)
+    run_config("train", output_dir=tmp_path, **flags | {"frozen": True, "report": True})
+    assert [caption[:6] for caption in sections(tmp_path)[f"{OTHER_KIND} (2 of 2 shown)"]] == ["skin_0", "skin_1"]
 
 
 @pytest.fixture(scope="module")

@@ -163,7 +163,7 @@ def test_the_overlay_runs_under_torchrun(odd):
     typed += [f"--{key}={value}" for key, value in (odd | {"device": "cpu", "save_features": True}).items()]
     done = subprocess.run(typed, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Kept epoch") == 1
+    assert done.stdout.count("Kept epoch") == done.stdout.count("predict the label") == 1
     assert assert_one_process_scores_the_same(odd["output_dir"])["processes"] == 2
     weights = torch.load(odd["output_dir"] / "models" / "model.pt")
     logits = np.load(odd["output_dir"] / "features.npy") @ weights["head.weight"][0].numpy()

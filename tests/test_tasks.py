@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.metrics import cohen_kappa_score, log_loss, recall_score, roc_auc_score
 from test_export import run_inputs
+from test_inspection import sections
 from test_training import interrupt, record
 
 from fas_monai import InputError
@@ -128,6 +129,15 @@ def test_any_of_the_findings_that_refer_decides(task, columns, flags, command, t
     rows, tested = table(tmp_path, "p.csv").set_index("image"), table(tmp_path / "run").set_index("image")
     assert rows["decision"].equals(rows[[f"decision_{name}" for name in columns]].max(axis=1))
     assert rows["decision"][tested.index].equals(tested["decision"]) and rows["decision"].nunique() == 2
+
+
+def test_the_contact_sheet_has_a_row_for_each_grade_class_and_finding(runs):
+    for name in ("grades", "classes", "findings"):
+        training = table(runs / name, "split.csv").query("split == 'train'")
+        column = training[TASKS[name]["label_column"].split(",")[0]]
+        counts = {f"{'Grade ' * (name == 'grades')}{level}": count for level, count in column.value_counts().items()}
+        counts = {column.name: counts["1"]} if name == "findings" else counts
+        assert {f"{title} ({min(n, 6)} of {n} shown)" for title, n in counts.items()} <= set(sections(runs / name))
 
 
 def test_a_run_of_a_later_format_is_refused(runs, command, tmp_path):
