@@ -186,7 +186,7 @@ class Layout:
             names = [self.finding_of(parts[output]) for output in task.findings_referred]
             return (", or " if " or " in names[0] else " or ").join(names)
         is_main = view.label == self.label_column and TASKS[self.task].has_referral
-        disease = self.finding["name"] if self.finding and is_main else None
+        disease = dict(self.finding)["name"] if self.finding and is_main else None
         if view.name == view.label:
             return name_of_finding(view.label, view.classes.positive, disease)
         return f"{disease} of {view.name}" if disease else view.name
