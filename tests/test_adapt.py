@@ -133,6 +133,19 @@ def test_before_and_after_are_those_of_the_two_tables_by_group(cross_fitted):
     assert len(np.load(cross_fitted / "val_features.npy")) == len(pd.read_csv(cross_fitted / "val_predictions.csv"))
 
 
+def test_the_report_opens_with_before_and_after_and_admits_that_it_is_optimistic(cross_fitted, exported):
+    page = " ".join((cross_fitted / "report.html").read_text(encoding="utf-8").split("<body>")[1].split())
+    opening, audit = page.split("</section>", 1)
+    tables = (pd.read_csv(cross_fitted / name) for name in ("before_after/before.csv", "predictions.csv"))
+    before, after = (
+        (rows.query("label == 1")["probability"] >= record_of(run)["threshold"]).mean()
+        for rows, run in zip(tables, (exported, cross_fitted), strict=True)
+    )
+    assert f"from {before:.1%} to {after:.1%} and the specificity" in opening and "Audit of the adapted" in audit
+    assert all(text in opening for text in ("Calibration error", ">hills</text>", "optimistic", "on other patients"))
+    assert "optimistic" in (cross_fitted / "before_after" / "report.html").read_text(encoding="utf-8")
+
+
 def test_a_floor_leaves_a_margin_and_names_the_group_that_it_cannot_promise(cross_fitted):
     record, rows = record_of(cross_fitted), pd.read_csv(cross_fitted / "predictions.csv")
     assert (rows.query("label == 1 and clinic == 'town'")["probability"] >= record["threshold"]).mean() > 0.94
@@ -140,7 +153,7 @@ def test_a_floor_leaves_a_margin_and_names_the_group_that_it_cannot_promise(cros
     assert "hills: that needs 19 positive patients" in page and omits(page, "val split") and omits(page, "to separate")
 
 
-def test_a_model_that_separates_nothing_says_so_on_its_page_and_its_card(trained, site, command, tmp_path):
+def test_a_model_that_separates_nothing_says_so_on_its_page_and_its_card(trained, site, command, tmp_path, capsys):
     rows = site.iloc[40:100].assign(label=np.arange(60) % 2, split=["test"] * 4 + ["train"] * 56)
     command("export", new := adapt(trained, rows, tmp_path), "--out", tmp_path / "bundle")
     page, card = (
@@ -148,6 +161,7 @@ def test_a_model_that_separates_nothing_says_so_on_its_page_and_its_card(trained
     )
     assert all("is not shown to separate the classes" in text for text in (page, card))
     assert "is withheld, since a class has too few patients" in card and "since no flag named another" in page
+    assert "Do not use it yet." in page and "Do not use it yet." in capsys.readouterr().out
 
 
 def test_a_floor_that_cannot_be_kept_says_that_it_is_the_old_models(cross_fitted, pictures, tmp_path):

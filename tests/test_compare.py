@@ -177,7 +177,7 @@ def test_the_first_sentence_names_both_models_and_needs_no_groups(predictions, t
 def test_the_verdict_names_the_group_that_loses_and_counts_the_errors(predictions):
     b = noisier(predictions, np.where(predictions.race == "a", 0.6, 0))
     verdict = " ".join(compare(predictions, b, threshold=0.4, replicates=200).verdict)
-    assert "'second model' is worse where race is a (" in verdict and omits(verdict, "where race is b")
+    assert "'second model' is worse where race is a (" in verdict and "where race is b" not in verdict
     missed = [len(rows.query("label == 1 and score < 0.4")) for rows in (b, predictions)]
     assert f"'second model' misses {missed[0]} and 'first model' misses {missed[1]}." in verdict
 

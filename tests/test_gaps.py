@@ -68,8 +68,8 @@ def test_an_all_clear_needs_an_interval_within_the_margin():
 def test_a_comparison_gives_no_all_clear_beyond_the_margin(predictions):
     b = predictions.assign(score=predictions.score + np.random.default_rng(0).normal(size=1200) / 50)
     options = {"id": "id", "score": "score", "label": "label", "groups": "race", "replicates": 200}
-    assert compare_predictions(predictions, b, **options).verdict[0].startswith("AUC overall: no difference larger")
-    assert "too few cases" in compare_predictions(predictions, b, margin=0.001, **options).verdict[0]
+    assert "about equally well" in compare_predictions(predictions, b, **options).verdict[0]
+    assert "too few patients" in compare_predictions(predictions, b, margin=0.001, **options).verdict[0]
 
 
 def test_the_page_opens_with_a_short_verdict_and_one_table(predictions, tmp_path):

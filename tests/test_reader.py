@@ -119,7 +119,7 @@ def test_an_ungradable_answer_refers_and_a_missing_one_is_left_out(read):
 
 def test_rows_that_chose_the_threshold_and_labels_from_the_reader_are_pointed_out(read):
     assert "rows of the val split" in str(compare_predictions(read.assign(split="val"), **OPTIONS))
-    assert omits(str(compare_predictions(read.assign(split="test"), **OPTIONS)), "rows of the val split")
+    assert omits(str(compare_predictions(read.assign(split="test"), **OPTIONS)), "These include rows of the")
     assert "agrees with every label" in str(compare_predictions(read.assign(grader=read.label), **OPTIONS))
 
 
