@@ -229,3 +229,11 @@ def exported_oct(tmp_path_factory):
     run_config("train", "oct_resnet_fas", output_dir=root / "run", **flags)
     main(["export", str(root / "run"), "--out", str(root / "model")])
     return root / "model"
+
+
+@pytest.fixture(scope="session")
+def reader(tiny, tmp_path_factory):
+    """Someone who follows the manual's pages."""
+    from manual_terminal import Reader
+
+    return Reader(tmp_path_factory.mktemp, tiny["manifest"], tiny["cache_dir"])

@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 import yaml
 from conftest import ROOT, config, run_config
+from manual_pages import blocks
 from monai.bundle import run
 from pydantic import create_model
-from test_docs import blocks, run_commands
 from test_training import interrupt
 
 from fas_monai import InputError
@@ -43,22 +43,17 @@ def test_the_training_config_holds_little_logic():
 
 
 @pytest.mark.usefixtures("forked_workers")
-def test_the_method_of_the_guide_trains_by_its_flag_and_in_a_study(tiny, command, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = ROOT / "docs" / "adding-a-method.md"
-    Path("reweight.py").write_text(source := blocks(page, "python")[0])
-    assert len(source.splitlines()) < 60
-    shutil.copytree(ROOT / "bundles", "bundles")
-    rows = pd.read_csv(tiny["manifest"], dtype=str)
-    rows["image"] = [tiny["manifest"].parent / name for name in rows["image"]]
-    rows.drop(rows.query("split == 'train' and sex == 'M'").index[::2]).to_csv("data.csv", index=False)
-    run_commands([page], tiny, command)
+def test_the_method_of_the_guide_trains_by_its_flag_and_in_a_study(reader, tiny, command, monkeypatch):
+    monkeypatch.chdir(reader.after(page := "adding-a-method.md").folder)
+    assert len(blocks(page, "python")[0].splitlines()) < 60
     assert json.loads(Path("runs/reweight/run.json").read_text())["settings"]["reweight_power"] == 0.5
     with pytest.raises(InputError, match="--reweight_power is -1"):
         run_config("train", plugin="reweight.py", method="reweight", reweight_power=-1, **tiny)
     del METHODS["reweight"]
     command("export", "runs/reweight", "--out", "model", "--finding", "synthetic lesions")
 
+    rows = pd.read_csv("data.csv", dtype=str)  # Groups of one size would get equal weights.
+    rows.drop(rows.query("split == 'train' and sex == 'M'").index[::2]).to_csv("data.csv", index=False)
     study = yaml.safe_load(blocks(page, "yaml")[0]) | {"backbones": "test_resnet", "replicates": 20, "umap": False}
     study["settings"] |= {"pretrained": False, "frozen": True, "image_size": 32, "epochs": 2}
     study["tune"]["reweight_power"][0] = 0

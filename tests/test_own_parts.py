@@ -9,12 +9,11 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from conftest import ROOT, config, run_config
+from conftest import config, run_config
 from dicom_files import ophthalmic, save
-from monai.bundle import ckpt_export, run
+from monai.bundle import ckpt_export
 from monai.networks.nets import DenseNet
 from monai.transforms import Resize
-from test_docs import blocks
 from test_export import run_inputs
 from test_training import interrupt
 
@@ -92,13 +91,6 @@ def test_an_own_loss_is_the_one_that_is_weighted_and_a_run_continues_only_with_i
     run_config("train", output_dir=tmp_path, **tiny | focal)
     # An untrained network gives every image 0.5, where the focal loss is a quarter of the cross-entropy.
     assert pd.read_csv(tmp_path / "history.csv")["fas_unweighted_loss"][0] == pytest.approx(np.log(2) / 4, rel=0.1)
-
-
-def test_the_overlay_of_the_guide_trains(tiny, tmp_path):
-    (tmp_path / "own.json").write_text(blocks(ROOT / "docs" / "training.md", "json")[0])
-    files = [config("fundus_resnet_fas", "train"), str(tmp_path / "own.json")]
-    run(config_file=files, output_dir=str(tmp_path / "run"), **tiny | {"epochs": 1, "batch_size": 36})
-    assert json.loads((tmp_path / "run" / "run.json").read_text())["network"]["_target_"].endswith("DenseNet121")
 
 
 def test_a_network_written_as_a_call_is_stored(tiny, tmp_path):
