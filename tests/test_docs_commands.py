@@ -9,6 +9,8 @@ from manual_pages import PAGES, blocks, steps_of, text_of
 from manual_terminal import is_slow, runner_of
 from scipy.special import expit
 
+from fas_monai.runs import TrainedModel
+
 STEPS = {page: steps for page in PAGES if (steps := steps_of(page))}
 COMMANDS = [(page, step) for page, steps in STEPS.items() for step in steps if step.kind == "command"]
 
@@ -35,8 +37,6 @@ def test_a_slow_command_runs(page, step, reader):
 
 
 def test_the_tutorials_service_answers_as_the_model_scored_the_same_scan(reader):
-    from fas_monai.runs import TrainedModel
-
     folder = reader.after("tutorial.md").folder
     assert blocks("tutorial.md", "text")[0].split()[0] == (folder / "data.csv").read_text().split()[0]
     plain, fas = (pd.read_csv(folder / "runs" / method / "split.csv") for method in ("plain", "fas"))
@@ -48,6 +48,7 @@ def test_the_tutorials_service_answers_as_the_model_scored_the_same_scan(reader)
     (expected,) = TrainedModel(folder / "runs" / "fas").predict([folder / "north" / "0001_right.jpg"])
     assert (scan.status, scan.eye) == ("ok", "right")
     assert scan.probability == pytest.approx(expit(expected.logits[0]), abs=1e-4)
+    assert [len(list((folder / "results" / name).glob("*.dcm"))) for name in ("pdf", "referrals")] == [1, 1]
     assert visit.referral == ("refer" if scan.decision else "retake")
 
 

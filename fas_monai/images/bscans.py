@@ -84,7 +84,10 @@ def band(tissue: np.ndarray, rows: int) -> slice:
 
 
 def prepare_bscan(scan: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """The retina's band, from -2 for the background to 2 for the brightest layers, as ImageNet's pictures range."""
+    """The retina's band, from -2 for the background to 2 for the brightest layers, as ImageNet's pictures range.
+
+    The retina is not flattened, since that gave no measurable gain at a site that was left out of training.
+    """
     found = find_tissue(scan)
     crop = resized(found.pixels[band(found.tissue, len(scan))], size)
     low, high = np.quantile(crop, [0.1, 0.995])  # The margins are background, and a sixth of the crop.
