@@ -182,6 +182,12 @@ def test_the_verdict_names_the_group_that_loses_and_counts_the_errors(prediction
     assert f"'second model' misses {missed[0]} and 'first model' misses {missed[1]}." in verdict
 
 
+def test_a_misspelt_column_of_scores_does_not_turn_a_model_into_a_reader(predictions):
+    rows = predictions.assign(said=predictions.score >= 0.4)
+    with pytest.raises(InputError, match="has no column 'scroe'"):
+        compare(rows, rows.copy(), score_b="scroe", decision="said")
+
+
 def test_another_threshold_alone_makes_no_model_the_better(predictions):
     verdict = compare(predictions, predictions, threshold=0.3, threshold_b=0.5, replicates=100).verdict
     assert "is worse in sensitivity for every group." in " ".join(verdict)

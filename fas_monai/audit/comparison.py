@@ -16,7 +16,7 @@ from fas_monai.audit.comparison_plot import forest_of_differences
 from fas_monai.audit.comparison_verdict import comparison_findings, comparison_verdict, findings_of_groups
 from fas_monai.audit.counting import counted_cases
 from fas_monai.audit.differences import COLUMNS, Differences, as_text, difference_table
-from fas_monai.audit.findings import about_the_rows, cautions
+from fas_monai.audit.findings import about_the_rows, are_decisions, cautions
 from fas_monai.audit.folder import check_folder
 from fas_monai.audit.options import CompareOptions
 from fas_monai.audit.page import write_report
@@ -204,10 +204,10 @@ def _against_a_reader(sources: list[_Source], reader: Reader) -> Comparison:
     if options.names:
         names = options.names[::-1] if reader.side else options.names
     cases, measured, notes = _measured(cases, options, notes)
-    if np.array_equal(cases.scores[1], cases.decided[1], equal_nan=True):  # type: ignore[arg-type]
-        notes.append(f"Both give only yes or no. '{names[0]}' was taken for the reader, which --reader can change.")
-    else:
+    if not are_decisions(cases.scores[1]):
         doubts += cautions(measured[1], options.replicates, "The model's")
+    elif reader.is_guessed:
+        doubts.append(f"Both give only yes or no, and '{names[0]}' was taken for the reader. Name it with --reader.")
     table = difference_table(measured[0], measured[1], cases, decisions_only=True)
     results = Differences(table, measured, names, str(options.finding), options.margin, ENDPOINTS)
     is_the_runs = bool(model.run) and given["threshold"] is None and not given["decision"]

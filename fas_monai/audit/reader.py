@@ -28,6 +28,7 @@ class Reader:
 
     side: int
     column: str
+    is_guessed: bool
     flags: dict[str, Any]
 
 
@@ -71,11 +72,15 @@ def _named_reader(tables: list[Table], given: dict[str, Any]) -> int:
     return max((1, 0), key=lambda side: (has(side, given["reader"]), not has(side, _of_side(given, side)["score"])))
 
 
-def _unnamed_reader(table: Table, flags: dict[str, Any], *, shares_scores: bool) -> str | None:
+def _unnamed_reader(table: Table, side: int, given: dict[str, Any], *, one_table: bool) -> str | None:
     """The column of a table that has decisions and no scores of its own."""
+    flags, shares_a_name = _of_side(given, side), not given.get("score_b")
     score, decision = (flags[name] and table.find(flags[name]) for name in ("score", "decision"))
-    if not score or (shares_scores and decision):
-        return decision
+    if one_table and shares_a_name:  # The scores belong to whichever has another rule than this decision.
+        has_two_rules = given.get("decision_b") or given.get("threshold_b") is not None
+        return decision if has_two_rules else None
+    if not score:  # Scores that were named for this table alone are misspelt, and are refused when it is read.
+        return decision if shares_a_name or not flags["score"] else None
     return (decision or score) if _is_yes_or_no(table.column(score)) else None
 
 
@@ -83,8 +88,7 @@ def find_reader(
     sources: list[Predictions], scores_of_runs: list[str | None], given: dict[str, Any], *, one_table: bool
 ) -> Reader | None:
     """The reader of --reader, or else whichever table gives only yes or no, the second before the first."""
-    of_run = next(filter(None, scores_of_runs), None)
-    flags = given | {"score": given.get("score") or of_run}
+    flags = given | {"score": given.get("score") or next(filter(None, scores_of_runs), None)}
     names = [flags.get(name) for name in ("id", "label", "reader", "score", "score_b", "decision", "decision_b")]
     columns, encoding = [str(name) for name in names if name], given.get("encoding")
     tables = [_open(data, "The table", columns, encoding, whole=False) for data in sources[: 2 - one_table]]
@@ -93,33 +97,21 @@ def find_reader(
         side = _named_reader(tables, flags)
     else:
         # A run's folder holds a model, though a column that it copied from its manifest may be a reader's.
-        shares_scores = one_table and not given.get("score_b")
-        if shares_scores and not given.get("decision_b") and given.get("threshold_b") is None:
-            return None
-        found = [
-            (side, _unnamed_reader(tables[side], _of_side(flags, side), shares_scores=shares_scores))
-            for side in (1, 0)
-            if not scores_of_runs[side] or (one_table and side)
-        ]
-        side, column = next(((side, column) for side, column in found if column), (0, None))
+        sides = [side for side in (1, 0) if not scores_of_runs[side] or (one_table and side)]
+        found = {side: _unnamed_reader(tables[side], side, flags, one_table=one_table) for side in sides}
+        side, column = next(((side, column) for side, column in found.items() if column), (0, None))
         if not column:
             return None
-    # The flags of either table may hold the model's, as long as they do not name the reader's column.
-    own, other = _of_side(given, 1 - side), _of_side(given, side)
-    for name in ("score", "decision"):
-        if (
-            own[name]
-            and column_key(own[name]) == column_key(column)
-            and (one_table or not tables[1 - side].find(column))
-        ):
-            own[name] = None
-    if given.get("reader"):
-        own = own if own["threshold"] is not None or own["decision"] else other | {"score": own["score"]}
-        own["score"] = own["score"] or other["score"]
-    if not (own["score"] or scores_of_runs[1 - side]):
-        own["score"] = own["decision"]
+    model, other = _of_side(given, 1 - side), _of_side(given, side)
+    if one_table or not tables[1 - side].find(column):  # The second table's flags default to the reader's column.
+        model = {name: None if column_key(value) == column_key(column) else value for name, value in model.items()}
+    if given.get("reader"):  # There is one model, so the flags of either table are its own.
+        rule = model if model["threshold"] is not None or model["decision"] else other
+        model = rule | {"score": model["score"] or other["score"]}
+    if not (model["score"] or scores_of_runs[1 - side]):
+        model["score"] = model["decision"]
     rest = {name: value for name, value in given.items() if name.removesuffix("_b") not in _OF_A_MODEL}
-    return Reader(side, column, rest | own | {"reader": column})
+    return Reader(side, column, not given.get("reader"), rest | model | {"reader": column})
 
 
 def _joined(model: Table, reader: Table, all_ids: pd.Series, options: CompareOptions) -> tuple[Table, pd.Series, int]:
