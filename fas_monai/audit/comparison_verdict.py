@@ -37,7 +37,11 @@ def _is_bounded(differences: Differences, row: Any, judged: bool = True) -> bool
 
 def _lead(differences: Differences) -> Conclusion:
     (a, b), auc, finding = differences.names, differences.overall["auc"], differences.finding
-    figures = f"{number(auc.b)} against {number(auc.a)}, a difference of {change_with_interval(auc)}."
+    figures = f"{number(auc.b)} against {number(auc.a)}, a difference of {change_with_interval(auc)}"
+    # An AUC says nothing of the thresholds, at which the two may still make very different errors.
+    errors = [row for row in differences.overall.values() if row is not auc and differences.is_shown(row)]
+    has = " and ".join(f"the {'higher' if row.difference > 0 else 'lower'} {row.metric}" for row in errors)
+    figures += f", and at its threshold '{b}' has {has}." if errors else "."
     if differences.is_shown(auc):
         side = "better" if auc.difference > 0 else "worse"
         return Conclusion("shown", f"'{b}' detects {finding} {side} than '{a}':", f"its AUC is {figures}")
@@ -64,7 +68,7 @@ def errors_of_each(differences: Differences) -> Conclusion:
 def _about_retakes(differences: Differences) -> str:
     retakes = [differences.retakes(side) for side in (0, 1)]
     of_each = f"{retakes[1]:,} for '{differences.names[1]}' and {retakes[0]:,} for '{differences.names[0]}'"
-    return f" A retake of an ungradable image counts as flagged: {of_each}." * any(retakes)
+    return f" A retake, for want of gradable images, counts as flagged: {of_each}." * any(retakes)
 
 
 def _known_groups(differences: Differences) -> set[tuple[str, str]]:

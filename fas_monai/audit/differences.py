@@ -171,7 +171,7 @@ class Differences:
     @property
     def cohort(self) -> str:
         everyone = self.everyone
-        patients = f" of {count(everyone.patients, 'patient')}" * (everyone.noun != "patient")
+        patients = f" of {count(everyone.patients, 'patient')}" * (everyone.patients < everyone.n)
         positives = f"{count(everyone.positives, everyone.noun)} with {self.finding}"
         return f"{count(everyone.n, everyone.noun)}{patients} ({positives})"
 

@@ -24,8 +24,8 @@ def _endpoints(differences: Differences, outcome: Outcome) -> str:
 def _lead(differences: Differences) -> Conclusion:
     (reader, model), (sensitivity, specificity) = differences.names, differences.overall.values()
     figures = (
-        f"its sensitivity differs by {change_with_interval(sensitivity, 'percentage points')} and its specificity by "
-        f"{change_with_interval(specificity)}."
+        f"the model's sensitivity differs by {change_with_interval(sensitivity, 'percentage points')} "
+        f"and its specificity by {change_with_interval(specificity)}."
     )
     if differences.margin is None:
         found = f"{shown_as('sensitivity', sensitivity.b)} of {differences.everyone.noun}s with {differences.finding}"

@@ -68,7 +68,7 @@ class BeforeAndAfter:
             f"{flagged[1]:,}, against {flagged[0]:,}."
         )
         retakes = results.retakes(1)
-        text += f" A retake of an ungradable image counts as flagged: there are {retakes:,}." * bool(retakes)
+        text += f" A retake, for want of gradable images, counts as flagged: {retakes:,} in all." * bool(retakes)
         return Conclusion("fact", "", text, heading=_WHAT_CHANGED)
 
     def _for_whom(self) -> Iterator[Conclusion]:
