@@ -50,9 +50,11 @@ def test_a_small_group_hides_no_gap_between_large_ones():
 def test_fairvisions_gap_in_false_positives(real_data, command, tmp_path, capsys):
     flags = ["--score", "prob", "--label", "y_true", "--groups", "race,gender", "--threshold", 0.5]
     command("audit", real_data / "fairvision" / "dr_test_predictions.csv", *flags, "--out", tmp_path)
-    pair = f"{1 - 57 / 230:.3f} for black \N{MULTIPLICATION SIGN} female against {1 - 146 / 1202:.3f} for white"
-    assert pair in capsys.readouterr().out
+    assert re.search(
+        "More false alarms where race is black: .* Also where .* is black . female", capsys.readouterr().out
+    )
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert f"{1 - 57 / 230:.3f} for black \N{MULTIPLICATION SIGN} female and {1 - 146 / 1202:.3f} for white" in page
     assert '"shown"><strong>Specificity by race \N{MULTIPLICATION SIGN} gender: a gap.' in page
 
 
@@ -72,25 +74,10 @@ def test_a_comparison_gives_no_all_clear_beyond_the_margin(predictions):
     assert "too few patients" in compare_predictions(predictions, b, margin=0.001, **options).verdict[0]
 
 
-def test_the_page_opens_with_a_short_verdict_and_one_table(predictions, tmp_path):
-    result = audit(predictions, groups="race,sex,age:50", threshold=0.4, replicates=200)
-    page = result.with_notes(["<A note>"], ["<A doubt>"]).save(tmp_path).read_text(encoding="utf-8")
-    sick = predictions.query("race == 'b' and label == 1")
-    assert len(result.verdict) == page.partition("</ul>")[0].count("<li ") <= 5
-    assert re.match("Gaps found: AUC by race, .*; sensitivity by race", result.verdict[1])
-    assert (
-        f"{(sick.score < 0.4).sum()} of {len(sick)} (" in result.verdict[2] and "where race is b" in result.verdict[2]
-    )
-    assert result.verdict[-1].startswith("Could not be judged:")
-    before, table, after = re.split("<table|</table>", page, maxsplit=2)
-    assert table.count("<tr>") == 7 and "&lt;A doubt&gt;" in before and "&lt;A note&gt;" in after
-    assert (tmp_path / "roc.svg").read_text(encoding="utf-8").count('id="operating_point') == 7
-
-
 def test_a_model_that_fails_on_rows_of_unknown_group_gets_a_caution(predictions):
     for unknown in "ab":
         result = audit(predictions, groups="race", unknown=unknown, replicates=200)
-        assert ("rows of unknown race, which no gap covers" in str(result)) == (unknown == "b")
+        assert ("images of unknown race, which no gap covers" in str(result)) == (unknown == "b")
 
 
 @pytest.mark.parametrize(("fair", "most", "unfair", "least"), [(12, 0.2, 8, 0.64), slow(80, 0.11, 50, 0.79)])

@@ -56,14 +56,14 @@ def test_the_command_finds_a_gap_below_a_small_site_with_a_high_auc(command, tmp
     assert 3 < (high - low) / np.hypot(high_se, low_se) < 6
     pd.concat([good, poor]).to_csv(tmp_path / "p.csv", index=False)
     command("audit", tmp_path / "p.csv", "--score", "score", "--label", "label", "--groups", "site", "--out", tmp_path)
-    assert f"Gaps found: AUC by site. It is {low:.3f} for poor against {high:.3f} for good." in capsys.readouterr().out
+    assert f"Lower AUC where site is poor: AUC {low:.2f} against {high:.2f} for good" in capsys.readouterr().out
 
 
 def test_the_gap_between_two_real_sites(real_data):
     if not (path := real_data.parent / "cases" / "tables" / "three_sites.csv").exists():
         pytest.skip("The predictions of the three-site run are not here.")
     audit = audit_predictions(path, score="probability", label="grade", positive="2,3,4", groups="site")
-    assert "Gaps found: AUC by site. It is 0.876 for odir against 0.965 for deepdrid." in audit.verdict
+    assert "Lower AUC where site is odir: AUC 0.88 against 0.97 for deepdrid" in str(audit)
 
 
 @pytest.mark.parametrize("cases", [3, 40, 500])

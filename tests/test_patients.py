@@ -59,12 +59,12 @@ def test_a_pattern_keeps_each_patient_in_one_split(run):
 def test_every_command_finds_the_runs_patients(run, named, command, tmp_path, capsys):
     quick = "--replicates", 20
     command("audit", run, *quick, "--out", tmp_path / "audit")
-    assert "24 rows of 12 patients" in capsys.readouterr().out
+    assert "24 images of 12 patients" in capsys.readouterr().out
     flags = "--score", "probability", "--label", "label", "--groups", "group"
     command("audit", run / "predictions.csv", *flags, *quick, "--out", tmp_path / "table")
-    assert "24 rows of 12 patients" in capsys.readouterr().out
+    assert "24 images of 12 patients" in capsys.readouterr().out
     run_config("evaluate", output_dir=run, manifest=named["manifest"], eval_dir=tmp_path / "eval", replicates=20)
-    assert "24 rows of 12 patients" in capsys.readouterr().out
+    assert "24 images of 12 patients" in capsys.readouterr().out
     command("explain", run, "--unit", "patient", *quick, "--out", tmp_path / "explain")
     assert PATTERN in (tmp_path / "explain" / "report.html").read_text(encoding="utf-8")
     command("export", run, "--out", tmp_path / "model")
@@ -191,9 +191,9 @@ def test_a_stored_run_whose_patient_column_was_its_images_keeps_its_patients(run
     old = as_format_4(shutil.copytree(run, tmp_path / "old"), "image")
     assert TrainedModel(old).manifest().patients.nunique() == 60
     command("audit", old, "--replicates", 20, "--out", tmp_path / "audit")
-    assert "24 rows of 12 patients" in capsys.readouterr().out
+    assert "24 images of 12 patients" in capsys.readouterr().out
     run_config("evaluate", output_dir=old, replicates=20)
-    assert "24 rows of 12 patients" in capsys.readouterr().out
+    assert "24 images of 12 patients" in capsys.readouterr().out
 
 
 def test_a_run_that_began_without_patients_continues(named, tmp_path):

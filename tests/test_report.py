@@ -27,13 +27,12 @@ def test_in_a_browser_names_stay_text_and_nothing_is_fetched(report, browser):
     visit = browser(report, "--dump-dom")
     page = visit.stdout
     assert "CONSOLE" not in visit.stderr
-    assert not re.search(r"<(b|script|img|iframe)\b", page)
+    assert not re.search(r"<(script|img|iframe)\b|<b>x", page)
     assert not re.search(r'(href|src)="(?!#|data:)', page)
     for name in NAMES.values():
         assert f">{html.escape(name)}</th>" in page
         assert f"{html.escape(name)}</text>" in page
-    headings = re.findall("<h2>(.*)</h2>", page)
-    assert (headings[:2], headings[-1]) == (["Verdict", "What was counted"], "Methods")
+    assert re.findall("<h2>(.*)</h2>", page)[-1] == "Methods"
     assert not re.search(r"\b(nan|None)\b", re.sub("<[^>]*>", " ", page))
 
 
@@ -56,7 +55,7 @@ def test_names_stay_text_in_the_plots_and_in_a_spreadsheet(report):
 def test_no_plot_is_left_from_an_earlier_report(predictions, tmp_path):
     audit_predictions(predictions, **COLUMNS).save(tmp_path)
     audit_predictions(predictions.eval("score = score * 9"), **COLUMNS | {"groups": []}).save(tmp_path)
-    assert {plot.name for plot in tmp_path.glob("*.svg")} == {"group_auc.svg", "roc.svg"}
+    assert {plot.name for plot in tmp_path.glob("*.svg")} == {"roc.svg"}
 
 
 def test_a_gap_is_named_after_its_metric():

@@ -79,7 +79,7 @@ def test_the_audit_leaves_out_and_counts_rows_without_a_label(predictions, audit
     rows = predictions.assign(label=predictions["label"].mask(predictions.index < 7))
     found = audit(rows, "--score", "score", "--label", "label")
     assert found["auc"] == pytest.approx(roc_auc_score(predictions["label"][7:], predictions["score"][7:]))
-    assert "7 rows without a label" in capsys.readouterr().out
+    assert "7 images without a label" in capsys.readouterr().out
 
 
 def test_a_score_of_several_classes_is_their_sum(audit):

@@ -204,7 +204,7 @@ def test_no_label_counts_as_healthy_by_default(predictions, audit, tmp_path):
         audit(rows, positive="Referable", negative="No DR")
     table, page = audit(rows, positive="Referable,Referrable")
     assert table.value["", "", "auc"] == pytest.approx(roc_auc_score(predictions.label[10:], predictions.score[10:]))
-    assert "10 rows whose label is ungradable" in page
+    assert "10 images whose label is ungradable" in page
     found = manifest(rows, tmp_path, image_column="id", positive=["Referable", "Referrable"])
     assert list(found.labels) == list(predictions.label[10:]) and found.notes[0].endswith("ungradable: 10.")
 

@@ -58,7 +58,7 @@ def test_the_command_counts_units_as_pandas_and_scikit_learn_do(fields, unit, co
     assert value["retake_rate"] == pytest.approx((units.answer == "retake").mean())
     assert value["gradable_share"] == pytest.approx(len(graded) / len(units)) and len(graded) < len(units)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert f"The metrics count {count:,} {unit}s, from 2,400 rows." in page and f"<th>Positive {unit}s</th>" in page
+    assert f"The metrics count {count:,} {unit}s, from 2,400 rows." in page and f"<th>{unit.title()}s</th>" in page
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_a_refused_eye_never_makes_a_diseased_patient_healthy(predictions, optio
     detected, positives = seen.sum() + (whole.score[whole.label == 1] >= 0.4).sum(), 100 + whole.label.sum()
     assert value["sensitivity"] == pytest.approx((detected + (~seen).sum()) / positives)
     assert value["sensitivity_from_retakes"] == pytest.approx((~seen).sum() / positives)
-    assert f"{detected} detected and {(~seen).sum()} retakes" in audit.verdict[0]
+    assert f"{detected} detected and {(~seen).sum()} retakes" in audit.verdict[2]
 
 
 def test_a_patient_with_a_training_image_is_left_out_whole(predictions):

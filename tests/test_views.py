@@ -49,14 +49,14 @@ def test_each_view_has_its_own_audit_and_the_page_holds_them_all(graded, tmp_pat
     alone.save(tmp_path)
     report = audit_views(tmp_path / "p.csv", VIEWS, GRADES, **SHARED).with_notes(["A note."], ["A caution."])
     pd.testing.assert_frame_equal(part(report, "threatening"), alone.metrics, check_dtype=False)
-    assert report.verdict[1].startswith("Gaps found, allowing for 2 views: Referable <b>DR</b> (AUC and")
+    assert report.verdict[2].startswith("For Referable <b>DR</b>, more missed cases where race is b: sensitivity")
     assert report.metrics.note.str.contains("SYNTHETIC").all() and "Caution: A caution." in str(report)
     visit = browser(report.save(tmp_path), "--dump-dom")
     assert {name for name in AUDIT_FILES if name in WrittenFiles(tmp_path, "report")} == {"report.html", "metrics.csv"}
     assert (tmp_path / "metrics.csv").read_text().startswith("view,attribute,group,metric,value,")
     assert re.findall("<h1>(.*)</h1>", visit.stdout)[1:] == ["Referable &lt;b&gt;DR&lt;/b&gt;", VIEWS[1].title]
     assert visit.stdout.count("<h2>Methods</h2>") == visit.stdout.count('id="verdict"') == 1
-    assert "CONSOLE" not in visit.stderr and "<b>" not in visit.stdout and "A note." in visit.stdout
+    assert "CONSOLE" not in visit.stderr and "<b>DR" not in visit.stdout and "A note." in visit.stdout
     assert not re.search(r"\b(nan|None)\b", re.sub("<[^>]*>", " ", visit.stdout))
 
 
@@ -96,8 +96,8 @@ def test_a_finding_may_lack_labels_or_cases(graded, tmp_path):
     report = audit_views(rows, views, **SHARED)
     auc = part(report, "G").iloc[0]
     assert (auc.value, auc.n) == (pytest.approx(roc_auc_score(graded.label[100:], graded.score[100:])), 1100)
-    assert "only one class in A rare finding" in report.verdict[-1]
-    assert "100 rows without a label" in report.save(tmp_path).read_text(encoding="utf-8")
+    assert "only one class in A rare finding" in str(report)
+    assert "<div>100 images without a label" in report.save(tmp_path).read_text(encoding="utf-8")
     with pytest.raises(InputError, match="needs both classes"):
         audit_views(rows, views[1:], **SHARED)
     with pytest.raises(InputError, match="row 2: predicted is '7', not one of 0, 1"):
@@ -110,9 +110,11 @@ def test_the_verdict_allows_for_the_number_of_views():
     rows = pd.DataFrame({"race": ["a", "b"] * 200, "label": [0, 0, 1, 1] * 100})
     rows = rows.assign(**{f"s{i}": rows.label + rng.normal(size=400) for i in range(30)})
     report = audit_views(rows, [View(f"s{i}", f"S{i}", f"s{i}", "label", threshold=0.5) for i in range(30)], **SHARED)
-    assert any(audit.verdict[1].startswith("Gaps found") for audit in report.audits.values())
-    assert report.verdict[1].startswith("No gap was found, allowing for 30 views")
-    assert report.verdict[2].startswith("May be chance among this many views")
+    assert any(
+        "where race is" in audit.verdict[2] and "a gap of" in audit.verdict[2] for audit in report.audits.values()
+    )
+    assert report.verdict[2].startswith("No gap was found, allowing for 30 findings")
+    assert report.verdict[3].startswith("May be chance among this many findings")
 
 
 def test_the_deciding_views_floor_is_in_the_verdict(graded, tmp_path):

@@ -54,7 +54,7 @@ def test_rows_without_a_result_count_as_referred(predictions, command, tmp_path)
         assert {name: table.value[*key, name] for name in expected(own)} == pytest.approx(expected(own))
         assert (table.n[*key, "auc"], table.n[*key, "sensitivity"]) == (own.score.count(), len(own))
     page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
-    assert f"is needed for {rows.score.isna().sum()} of 1,200 rows" in page
+    assert f"is needed for {rows.score.isna().sum()} of 1,200 images" in page
     assert "Gradable share by race: a gap." in page
 
 

@@ -8,7 +8,7 @@ from fas_monai.audit.wording import Conclusion
 
 @dataclass(frozen=True)
 class Account:
-    """The `verdict` has a few lines. `cautions` stand under it, and `notes` say how the input was read."""
+    """The `verdict` has a few lines. `cautions` stand beside it, and `notes` say how the input was read."""
 
     verdict: list[Conclusion]
     cautions: list[str]
@@ -17,6 +17,10 @@ class Account:
 
     def extended(self, notes: Sequence[str], cautions: Sequence[str]) -> "Account":
         return replace(self, notes=[*self.notes, *notes], cautions=[*self.cautions, *cautions])
+
+    def for_a_page(self) -> "Account":
+        """Without an audit's first line, whose values its page has in tiles."""
+        return replace(self, verdict=self.verdict[1:])
 
     @property
     def opening(self) -> list[str]:

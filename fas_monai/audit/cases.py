@@ -79,6 +79,15 @@ class Cases:
         return ~np.any([np.zeros(len(self.label), bool), *self.left_out.values()], axis=0)
 
     @property
+    def exclusions(self) -> dict[str, int]:
+        """How many rows each reason leaves out. A row counts under its first reason."""
+        amounts, gone = {}, np.zeros(len(self.label), bool)
+        for reason, rows in self.left_out.items():
+            amounts[reason] = int((rows & ~gone).sum())
+            gone |= rows
+        return {reason: amount for reason, amount in amounts.items() if amount}
+
+    @property
     def patient(self) -> np.ndarray:
         return np.arange(len(self.label)) if self.patients is None else self.patients.codes.astype(np.intp)
 

@@ -107,6 +107,6 @@ def report_classes(table: Table, columns: ClassColumns, options: Options) -> Cla
         replicates=options.replicates,
         seed=options.seed,
     )
-    note = f"Kappa, accuracy and the confusion matrices count {count(len(true), 'row')}, one for each image."
+    note = f"Kappa, accuracy and the confusion matrices count {count(len(true), 'image')}."
     note += f" The other {(~counted).sum():,} have no label or no result." * (not counted.all())
     return ClassReport(columns, dict(zip(subsets, found, strict=True)), note)

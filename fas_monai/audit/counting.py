@@ -99,11 +99,14 @@ def _about_the_units(cases: Cases, units: Units, has_one_eye: np.ndarray) -> Ite
 
 def counted_cases(cases: Cases) -> tuple[Cases, list[str]]:
     """The cases that the metrics count, and sentences on the rows that were left out or merged."""
-    phrases, gone = [], np.zeros(len(cases.label), bool)
-    for reason, rows in cases.left_out.items():
-        phrases += [f"{count(amount, 'row')} {reason}"] if (amount := int((rows & ~gone).sum())) else []
-        gone |= rows
-    notes = [f"Left out of every metric: {'; '.join(phrases)}."] if phrases else []
+    phrases = [f"{count(amount, 'row')} {reason}" for reason, amount in cases.exclusions.items()]
+    counted, notes = merged_cases(cases)
+    return counted, [f"Left out of every metric: {'; '.join(phrases)}."] * bool(phrases) + notes
+
+
+def merged_cases(cases: Cases) -> tuple[Cases, list[str]]:
+    """The cases that the metrics count, and sentences on how they were merged."""
+    notes = []
     given, total, cases = cases, len(cases.label), replace(cases.take(cases.usable), left_out={})
     if units := units_of(cases):
         whole = units_of(given)

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 import pandas as pd
 
+from fas_monai.audit.calibration import Calibrations
 from fas_monai.audit.cases import Cases
 from fas_monai.audit.subsets import Breakdown, Measured, Subset
 from fas_monai.stats import intervals
@@ -125,17 +126,21 @@ def _of_attribute(breakdown: Breakdown, everyone: Subset, chance: Chance) -> Ite
                 yield name, widest_range(figures), _left_out(breakdown, *metrics)
 
 
-def metrics_table(measured: Measured, chances: list[Chance], margin: float) -> pd.DataFrame:
+def metrics_table(measured: Measured, chances: list[Chance], calibrations: Calibrations, margin: float) -> pd.DataFrame:
     everyone = measured.everyone
-    parts = [("", everyone, list(_of_subset(everyone, everyone, margin)))]
+
+    def of(attribute: str, subset: Subset) -> tuple[str, Subset, list[Figure]]:
+        fitted = calibrations[attribute, subset.name].figures if calibrations else ()
+        return attribute, subset, [*_of_subset(subset, everyone, margin), *fitted]
+
+    parts = [of("", everyone)]
     if not measured.model.probabilities:
         why = "undefined: the scores are not all from 0 to 1"
         lacking = [name for name, metric in METRICS.items() if metric.needs == "probabilities"]
         parts.append(("", everyone, [(name, Estimate(), why) for name in lacking]))
     for breakdown, chance in zip(measured.breakdowns, chances, strict=True):
         parts.append((breakdown.name, everyone, list(_of_attribute(breakdown, everyone, chance))))
-        for group in breakdown.groups + breakdown.unknown:
-            parts.append((breakdown.name, group, list(_of_subset(group, everyone, margin))))
+        parts += [of(breakdown.name, group) for group in breakdown.groups + breakdown.unknown]
     rows = [
         (attribute, subset.name, metric, *astuple(estimate), *subset.counts(metric), note)
         for attribute, subset, figures in parts

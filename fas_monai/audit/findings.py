@@ -54,6 +54,10 @@ def is_reversed(subset: Subset) -> bool:
     return subset.figures["auc"].estimate.high < 0.5
 
 
+def may_be_chance(subset: Subset) -> bool:
+    return subset.figures["auc"].estimate.low <= 0.5
+
+
 def are_decisions(score: np.ndarray) -> bool:
     """Whether the scores, NaN apart, take at most two values."""
     return not ((score > np.nanmin(score)) & (score < np.nanmax(score))).any()
@@ -69,6 +73,8 @@ def cautions(measured: Measured, replicates: int, whose: str = "The") -> Iterato
     low, high = score.min(), score.max()
     if is_reversed(measured.everyone):
         yield f"{whose} AUC is below 0.5. A higher score must mean the positive class: check the score and the label."
+    elif may_be_chance(measured.everyone):
+        yield f"{whose} AUC is not shown to be better than chance: its 95% interval includes 0.5."
     if are_decisions(score):
         yield f"{whose} scores take at most two values. An AUC needs the model's scores, not its decisions."
     if threshold is not None and has_one_decision(measured):

@@ -12,7 +12,7 @@ from fas_monai.audit.cases import Cases
 from fas_monai.audit.figures import COLUMNS
 from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.subsets import Breakdown, Subset
-from fas_monai.audit.wording import Conclusion, count, number
+from fas_monai.audit.wording import WHAT_NEXT, Conclusion, count, number
 from fas_monai.core.errors import listing
 from fas_monai.stats.floor import Bound, sensitivity_floor
 from fas_monai.stats.intervals import Estimate, make_draws
@@ -77,7 +77,9 @@ class OperatingPoints:
     def verdict(self) -> Conclusion:
         lead = f"{self.title}:"
         if not self.points:
-            return Conclusion("open", lead, f"no threshold can promise it, with {_shortfall(self.pooled)}.")
+            return Conclusion(
+                "open", lead, f"no threshold can promise it, with {_shortfall(self.pooled)}.", heading=WHAT_NEXT
+            )
         overall, *groups = self._of("floor")
         who = "every group with enough cases" if self.too_few else "every group"
         who = (
@@ -87,7 +89,7 @@ class OperatingPoints:
         if self.too_few:
             short = (f"{group} ({name}), with {_shortfall(bound)}" for (name, group), bound in self.too_few.items())
             text += f" Nothing is promised for {listing(short, most=3)}."
-        return Conclusion("open" if self.too_few else "fact", lead, text)
+        return Conclusion("open" if self.too_few else "fact", lead, text, heading=WHAT_NEXT)
 
     def findings(self) -> Iterator[Conclusion]:
         if len(self._of("pooled")) < 2:

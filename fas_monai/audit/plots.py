@@ -2,21 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from fas_monai.audit.calibration import Calibrations
 from fas_monai.audit.subsets import Breakdown, Subset
-from fas_monai.core.plots import COLOURS, line_style, new_figure, to_svg
-from fas_monai.stats.calibration import calibration_curve
+from fas_monai.core.plots import COLOURS, GREY, line_style, new_figure, shortened, to_svg
 from fas_monai.stats.intervals import Estimate
 from fas_monai.stats.roc import roc_points
 
 MOST_CURVES = 10
-_GREY = "#666666"
+_MOST_BANDS, _COLUMNS = 3, 3
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,16 @@ class Line:
     band: Estimate | None = None
 
 
-def _short(text: str, most: int = 44) -> str:
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return text if len(text) <= most else f"{text[: most // 2]}\N{HORIZONTAL ELLIPSIS}{text[1 - most // 2 :]}"
-
-
 def forest(lines: Sequence[Line], axis_label: str, reference: float) -> str:
     height = 0.6 + 0.22 * len(lines)
-    left = 0.2 + 0.075 * max(len(_short(line.label)) for line in lines)
+    left = 0.2 + 0.075 * max(len(shortened(line.label)) for line in lines)
     figure = new_figure(8, height, fitted=False)
     axes = figure.add_axes((left / 8, 0.5 / height, (5.6 - left) / 8, 1 - 0.55 / height))
-    axes.axvline(reference, color=_GREY, linestyle="--", linewidth=0.8)
+    axes.axvline(reference, color=GREY, linestyle="--", linewidth=0.8)
     beside: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center"}
     for y, line in enumerate(lines):
         weight = "bold" if line.estimate is None else "normal"
-        axes.text(-0.02, y, _short(line.label), ha="right", weight=weight, **beside)
+        axes.text(-0.02, y, shortened(line.label), ha="right", weight=weight, **beside)
         axes.text(1.02, y, line.text, **beside)
         if line.band is not None:
             axes.plot([line.band.low, line.band.high], [y, y], color="#CCCCCC", linewidth=11, solid_capstyle="butt")
@@ -57,45 +53,79 @@ def forest(lines: Sequence[Line], axis_label: str, reference: float) -> str:
 
 
 def _panels(
-    breakdowns: Sequence[Breakdown],
-    everyone: Subset,
-    draw: Callable[[Axes, Subset, dict], None],
-    labels: tuple[str, str],
+    panels: Sequence[tuple[str, list[Subset]]], draw: Callable[[Axes, str, Subset, dict], bool], labels: tuple[str, str]
 ) -> str:
-    shown = [(b.name, b.having("auc")) for b in breakdowns if b.having("auc")] or [("", [everyone])]
-    columns, rows = min(len(shown), 2), math.ceil(len(shown) / 2)
-    figure = new_figure(4 * columns, 3.8 * rows, fitted=False)
-    margins = {"left": 0.15 / columns, "right": 0.98, "bottom": 0.13 / rows, "top": 1 - 0.08 / rows}
-    grid = figure.add_gridspec(rows, columns, wspace=0.22, hspace=0.28, **margins)
-    for index, (name, groups) in enumerate(shown):
+    """Each panel has an attribute's name and its groups. `draw` adds a line, if the group has one."""
+    columns = 2 if len(panels) == _COLUMNS + 1 else min(len(panels), _COLUMNS)
+    rows = math.ceil(len(panels) / columns)
+    figure = new_figure(3.6 * columns, 3.5 * rows, fitted=False)
+    margins = {"left": 0.16 / columns, "right": 0.98, "bottom": 0.14 / rows, "top": 1 - 0.08 / rows}
+    grid = figure.add_gridspec(rows, columns, wspace=0.22, hspace=0.3, **margins)
+    for index, (name, groups) in enumerate(panels):
         axes = figure.add_subplot(grid[index])
         largest = {group.name for group in sorted(groups, key=lambda group: -group.n)[:MOST_CURVES]}
         groups = [group for group in groups if group.name in largest]
-        for i, group in enumerate(groups):
-            draw(axes, group, line_style(i))
-        axes.legend(axes.lines, [_short(group.name or "everyone", 30) for group in groups], loc="best")
-        axes.plot([0, 1], [0, 1], color=_GREY, linewidth=0.6, zorder=0)
-        axes.set(title=_short(name), xlabel=labels[0], ylabel=labels[1], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        # A group that has no line still uses up its colour, so that it has the same one in every plot.
+        groups = [group for i, group in enumerate(groups) if draw(axes, name, group, line_style(i))]
+        if name and groups:
+            axes.legend(axes.lines, [shortened(group.name, 30) for group in groups], loc="best")
+        axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, zorder=0)
+        axes.set_title(shortened(name or "Everyone"), y=1)
+        axes.set(xlabel=labels[0], ylabel=labels[1], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     return to_svg(figure)
 
 
 def roc_curves(breakdowns: Sequence[Breakdown], everyone: Subset, score: np.ndarray, label: np.ndarray) -> str:
     points = itertools.count()
 
-    def draw(axes: Axes, group: Subset, style: dict) -> None:
+    def draw(axes: Axes, attribute: str, group: Subset, style: dict) -> bool:
+        if not group.figures["auc"].defined:
+            return False
         axes.plot(*roc_points(score[group.ranked], label[group.ranked]), **style)
         if "sensitivity" in group.figures:
             sensitivity, specificity = (group.figures[name].estimate.value for name in ("sensitivity", "specificity"))
             look: dict[str, Any] = {"color": style["color"], "edgecolors": "white", "zorder": 3}
             axes.scatter(1 - specificity, sensitivity, 55, gid=f"operating_point_{next(points)}", **look)
+        return True
 
-    return _panels(breakdowns, everyone, draw, ("1 \N{MINUS SIGN} specificity", "Sensitivity"))
+    panels = [(b.name, b.groups) for b in breakdowns if b.having("auc")] or [("", [everyone])]
+    return _panels(panels, draw, ("1 \N{MINUS SIGN} specificity", "Sensitivity"))
 
 
-def calibration_curves(breakdowns: Sequence[Breakdown], everyone: Subset, score: np.ndarray, label: np.ndarray) -> str:
-    def draw(axes: Axes, group: Subset, style: dict) -> None:
-        predicted, observed, rows = calibration_curve(score[group.ranked], label[group.ranked])
-        axes.plot(predicted, observed, linewidth=1, **style)
-        axes.scatter(predicted, observed, 4 + 90 * np.sqrt(rows / group.n), color=style["color"], linewidths=0)
+def calibration_curves(calibrations: Calibrations, score: np.ndarray) -> str | None:
+    """A panel for everyone, with a histogram of the probabilities, and one for each attribute that has curves."""
+    panels: dict[str, list[Subset]] = {}
+    for (attribute, _), calibration in calibrations.items():
+        panels.setdefault(attribute, []).append(calibration.subset)
+    curves = Counter(attribute for (attribute, _), calibration in calibrations.items() if calibration.curve)
 
-    return _panels(breakdowns, everyone, draw, ("Mean predicted probability", "Share of positives"))
+    def draw(axes: Axes, attribute: str, group: Subset, style: dict) -> bool:
+        if not (curve := calibrations[attribute, group.name].curve):
+            return False
+        axes.plot(curve.predicted, curve.observed, **style)
+        if curves[attribute] <= _MOST_BANDS:
+            axes.fill_between(curve.predicted, curve.low, curve.high, color=style["color"], alpha=0.13, linewidth=0)
+        if not attribute:
+            counts, edges = np.histogram(score[group.ranked], 50, (0, 1))
+            axes.stairs(0.12 * np.sqrt(counts / counts.max()) - 0.02, edges, baseline=-0.02, fill=True, color="#C3C9CF")
+        return True
+
+    drawn = [(attribute, panels[attribute]) for attribute in curves]
+    return _panels(drawn, draw, ("Predicted probability", "Observed share")) if drawn else None
+
+
+def decision_curves(risk: np.ndarray, benefits: Mapping[str, np.ndarray], prevalence: float) -> str:
+    """`benefits` end with those of referring all and none."""
+    figure = new_figure(6, 3.5, fitted=False)
+    axes = figure.add_axes((0.12, 0.14, 0.85, 0.82))
+    styles = [
+        *map(line_style, range(len(benefits) - 2)),
+        {"color": GREY, "linestyle": ":"},
+        {"color": "black", "lw": 1},
+    ]
+    for (name, benefit), style in zip(benefits.items(), styles, strict=True):
+        axes.plot(100 * risk, 100 * benefit, label=name, **style)
+    axes.set(xlabel="Threshold probability, %", ylabel="Net benefit for each 100 cases")
+    axes.set(xlim=(0, 100 * risk[-1]), ylim=(-25 * prevalence, 130 * prevalence))
+    axes.legend(loc="upper right")
+    return to_svg(figure)

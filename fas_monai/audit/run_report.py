@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fas_monai.audit.cases import Predictions
 from fas_monai.audit.classes import ClassColumns
+from fas_monai.audit.cohort import Origin, origin_in
 from fas_monai.audit.single import Audit
-from fas_monai.audit.views import View, ViewsAudit, audit_views
+from fas_monai.audit.views import View, ViewsAudit, audit_from
 from fas_monai.runs.decisions import DecisionRule
+from fas_monai.runs.record import RunRecord
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.pigment import with_thirds
 from fas_monai.tables.reading import column_key
@@ -27,6 +31,7 @@ def audit_of_views(
     *,
     in_folds: bool = False,
     groups: Sequence[str] = (),
+    origin: Origin | None = None,
     **options: Any,
 ) -> Audit | ViewsAudit:
     """The audit of a file that `write_predictions` made. With `in_folds`, it has each row's thresholds in columns.
@@ -55,8 +60,8 @@ def audit_of_views(
     ]
     shared = {key: value for key, value in manifest.audit_options().items() if key not in _OF_A_VIEW}
     shared["groups"] = with_thirds(groups or shared["groups"], manifest.table)
-    agreement = manifest.task.agreement
-    audit = audit_views(predictions, views, agreement and ClassColumns(*agreement), **shared, **options)
+    classes = manifest.task.agreement and ClassColumns(*manifest.task.agreement)
+    audit = audit_from(origin or Origin(), predictions, views, classes, manifest.task.has_referral, shared | options)
     basis = [rule.chosen_on.sentence] if rule.chosen_on else []
     states_rule = bool(rule.task.is_compound or rule.by) and not in_folds
     return audit.with_notes([*[rule.sentence] * states_rule, *basis, *manifest.task.notes])
@@ -65,6 +70,20 @@ def audit_of_views(
 def groups_to_audit(manifest: Manifest, rule: DecisionRule) -> list[str]:
     """The run's attributes, and that of its thresholds."""
     return list(dict.fromkeys([*manifest.layout.attribute, *([rule.by.grouping.attribute] if rule.by else [])]))
+
+
+def origin_of(manifest: Manifest, rule: DecisionRule, split: np.ndarray | None, reported: str) -> Origin:
+    """Of the predictions for the manifest's rows whose `split` is `reported`."""
+    groups = with_thirds(groups_to_audit(manifest, rule), manifest.table)
+    return origin_in(manifest.table, manifest.layout, split, reported, groups, manifest.unlabelled)
+
+
+def title_of(manifest: Manifest, record: RunRecord, which: str) -> str:
+    """Such as "Model for glaucoma: test split (fundus_resnet_fas, fas)"."""
+    task, settings = manifest.task, record.settings
+    finding = manifest.layout.finding_of(task.views[0]) if task.has_referral else f"{len(task.views)} {task.name}"
+    model = "Model trained on SYNTHETIC phantoms" if record.synthetic else f"Model for {finding}"
+    return f"{model}: {which} ({settings['bundle']}, {settings['method']})"
 
 
 def report(

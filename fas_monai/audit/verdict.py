@@ -1,99 +1,166 @@
-"""The lines, at most five, with which an audit opens."""
+"""The lines with which an audit opens: how good the model is, and for whom it is worse."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fas_monai.audit.calibration import Calibration
 from fas_monai.audit.gaps import Gap
-from fas_monai.audit.subsets import Measured, Subset
-from fas_monai.audit.wording import Conclusion, count, in_a_sentence, number
+from fas_monai.audit.subsets import Measured
+from fas_monai.audit.wording import FOR_WHOM, HOW_GOOD, Conclusion, brief, count, gap_size, in_a_sentence
 from fas_monai.core.errors import listing
+from fas_monai.stats.metrics import GRADABLE
 
-_MOST_NAMED = 2
-
-
-def _overall(measured: Measured, synthetic: bool) -> Conclusion:
-    everyone = measured.everyone
-    metrics = [name for name in ("auc", "sensitivity", "specificity") if name in everyone.figures]
-    values = ", ".join(f"{in_a_sentence(name)} {number(everyone.figures[name].estimate.value)}" for name in metrics)
-    patients = count(everyone.patients, "SYNTHETIC patient" if synthetic else "patient")
-    patients = f"{everyone.n:,} {everyone.noun}s of {patients}" if everyone.patients < everyone.n else patients
-    ungradable = 1 - len(everyone.ranked) / everyone.n
-    text = f"{values} in {patients}{f', {ungradable:.1%} ungradable' * bool(ungradable)}."
-    return Conclusion("fact", "Overall:", f"{text} {about_retakes(measured)}".strip())
+HEADLINE = ("auc", "sensitivity", "specificity")
+# What a lower value means for a group, from the gravest.
+_HARMS = {
+    "sensitivity": "more missed cases",
+    "auc": "lower AUC",
+    "specificity": "more false alarms",
+    GRADABLE: "more ungradable images",
+}
 
 
-def about_retakes(measured: Measured) -> str:
+def overall(measured: Measured, cohort: str) -> Conclusion:
+    """For a terminal. A page has tiles in its place."""
+    figures = measured.everyone.figures
+    values = (
+        f"{in_a_sentence(name)} {brief(name, estimate.value)} "
+        f"({'95% CI ' * (name == 'auc')}{brief(name, estimate.low)} to {brief(name, estimate.high)})"
+        for name in HEADLINE
+        if name in figures and (estimate := figures[name].estimate)
+    )
+    return Conclusion("fact", "Overall:", f"{', '.join(values)} in {cohort}.", heading=HOW_GOOD)
+
+
+def _about_retakes(measured: Measured, hits: int) -> Iterator[Conclusion]:
     """The two parts of the sensitivity, since a model that will not look at an image has not found its disease."""
     everyone = measured.everyone
-    if not measured.model.decides or not (retakes := int(np.isnan(measured.model.decided).sum())):
-        return ""
-    hits, by_retake = (
-        round(everyone.figures[name].estimate.value * everyone.positives)
-        for name in ("sensitivity", "sensitivity_from_retakes")
-    )
-    return (
-        f"A retake counts as referred, and is needed for {retakes:,} of {count(everyone.n, everyone.noun)}. "
-        f"The sensitivity's {hits:,} of {everyone.positives:,} are {hits - by_retake:,} detected and "
-        f"{count(by_retake, 'retake')}."
-    )
+    if retakes := int(np.isnan(measured.model.decided).sum()):
+        by_retake = round(everyone.figures["sensitivity_from_retakes"].estimate.value * everyone.positives)
+        text = f"A retake is needed for {retakes:,} of {count(everyone.n, everyone.noun)}, and counts as flagged."
+        parts = f" The {hits:,} flagged cases are {hits - by_retake:,} detected and {count(by_retake, 'retake')}."
+        yield Conclusion("fact", "", text + parts * bool(by_retake), heading=HOW_GOOD)
 
 
-def by_metric(gaps: list[Gap], attributes: int) -> str:
+def how_good(measured: Measured, finding: str) -> Iterator[Conclusion]:
+    everyone, figures = measured.everyone, measured.everyone.figures
+    if not measured.model.decides:
+        text = "Without a threshold, missed cases and false alarms cannot be counted."
+        if ungradable := everyone.n - len(everyone.ranked):
+            text += f" There is no result for {ungradable:,} of {count(everyone.n, everyone.noun)}."
+        yield Conclusion("fact", "", text, heading=HOW_GOOD)
+        return
+    negatives = everyone.n - everyone.positives
+    hits = round(figures["sensitivity"].estimate.value * everyone.positives)
+    alarms = negatives - round(figures["specificity"].estimate.value * negatives)
+    text = (
+        f"The model misses {everyone.positives - hits:,} of {count(everyone.positives, everyone.noun)} with {finding}, "
+        f"and wrongly flags {alarms:,} of {negatives:,} without."
+    )
+    yield Conclusion("fact", "", text, heading=HOW_GOOD)
+    yield from _about_retakes(measured, hits)
+
+
+def miscalibrated(calibration: Calibration | None) -> Iterator[Conclusion]:
+    if calibration and (calibration.intercept.high < 0 or calibration.intercept.low > 0):
+        side = "high" if calibration.intercept.high < 0 else "low"
+        text = f"they average {calibration.predicted:.1%}, and {calibration.observed:.1%} are positive."
+        yield Conclusion("fact", "", f"Its probabilities are too {side}: {text}", heading=HOW_GOOD)
+
+
+def by_metric(gaps: Sequence[Gap], attributes: int) -> str:
     """Such as "AUC and sensitivity by race, sex; specificity by sex"."""
     names, metrics = defaultdict(list), defaultdict(list)
     for gap in gaps:
         names[gap.metric].append(gap.breakdown.name)
     for metric, attribute_names in names.items():
-        where = "every attribute" if len(attribute_names) == attributes > 1 else listing(attribute_names, most=3)
+        where = "every attribute" if len(attribute_names) == attributes > 2 else listing(attribute_names, most=3)
         metrics[where].append(in_a_sentence(metric))
-    return "; ".join(f"{' and '.join(metric_names)} by {where}" for where, metric_names in metrics.items())
+    return "; ".join(f"{listed(metric_names)} by {where}" for where, metric_names in metrics.items())
 
 
-def _found(gaps: list[Gap], attributes: int) -> Conclusion:
-    clearest = max(gaps, key=lambda gap: gap.pair.difference.low)
-    values = f"{clearest.value_of(clearest.pair.lower)} against {clearest.value_of(clearest.pair.higher)}"
-    which = f"The clearest is {in_a_sentence(clearest.metric)}," if len(gaps) > 1 else "It is"
-    return Conclusion("shown", "Gaps found:", f"{by_metric(gaps, attributes)}. {which} {values}.")
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _missed_in(group: Subset, unit: str = "") -> str:
-    share = 1 - group.figures["sensitivity"].estimate.value
-    return f"{round(share * group.positives):,} of {group.positives:,}{unit} ({share:.0%})"
-
-
-def _missed(measured: Measured, gaps: list[Gap]) -> Conclusion:
-    """Names the groups with a gap in sensitivity. If there is none, it names the worst that is not too small."""
-    everyone = measured.everyone
-    text = _missed_in(
-        everyone, f" positive {everyone.noun}s" if everyone.patients < everyone.n else " positive patients"
+def clearest_first(gaps: Sequence[Gap], asked: Sequence[str]) -> list[Gap]:
+    """The gaps that were shown, by their harm. Those of the attributes in the forest plot precede the crosses."""
+    return sorted(
+        (gap for gap in gaps if gap.kind == "shown"),
+        key=lambda gap: (list(_HARMS).index(gap.metric), gap.breakdown.name not in asked, -gap.pair.difference.low),
     )
-    shown = [gap for gap in gaps if gap.metric == "sensitivity" and gap.kind == "shown"]
-    groups = [gap.pair.lower for gap in sorted(shown, key=lambda gap: -gap.pair.difference.low)[:_MOST_NAMED]]
-    having = [group for breakdown in measured.breakdowns for group in breakdown.having("sensitivity")]
-    if having and not groups:
-        groups = [min(having, key=lambda g: (not g.judged("sensitivity"), g.figures["sensitivity"].estimate.value))]
-    attribute = {id(group): breakdown.name for breakdown in measured.breakdowns for group in breakdown.groups}
-    text += "".join(f"; {_missed_in(group)} where {attribute[id(group)]} is {group.name}" for group in groups)
-    return Conclusion("fact", "Missed cases:", f"{text}{'' if shown or not groups else ', which may be chance'}.")
 
 
-def verdict(measured: Measured, table: list[list[Gap]], margin: float, synthetic: bool) -> Iterator[Conclusion]:
+def where(gap: Gap) -> str:
+    return f"where {gap.breakdown.name} is {gap.pair.lower.name}"
+
+
+def gap_found(gap: Gap, others: Sequence[Gap] = (), finding: str = "") -> Conclusion:
+    """`others` are the gaps in the same metric by other attributes. `finding` is for a report on several."""
+    metric, pair = gap.metric, gap.pair
+    lower, higher = (brief(metric, group.figures[metric].estimate.value) for group in (pair.lower, pair.higher))
+    ends = " to ".join(gap_size(metric, end, unit=False) for end in (pair.difference.low, pair.difference.high))
+    text = (
+        f"{in_a_sentence(metric)} {lower} against {higher} for {pair.higher.name}, "
+        f"a gap of {gap_size(metric, pair.difference.value)} (95% CI {ends})."
+    )
+    text += f" Also {listing(map(where, others), most=2)}." * bool(others)
+    harm = f"For {finding}, {_HARMS[metric]}" if finding else _HARMS[metric][0].upper() + _HARMS[metric][1:]
+    return Conclusion("shown", f"{harm} {where(gap)}:", text, heading=FOR_WHOM)
+
+
+def no_gap_found(allowing: str = "", more: str = "") -> Conclusion:
+    return Conclusion(
+        "open", f"No gap was found{allowing},", f"which is no proof that there is none.{more}", heading=FOR_WHOM
+    )
+
+
+def _lowest_sensitivity(gaps: Sequence[Gap], margin: float) -> str:
+    """Of the groups that are large enough to judge, if it would matter were it real."""
+    pairs = [
+        (pair, gap)
+        for gap in gaps
+        for pair in gap.pairs
+        if gap.metric == "sensitivity" and pair.difference.value > margin
+        if pair.lower.judged("sensitivity") and pair.higher.judged("sensitivity")
+    ]
+    if not pairs:
+        return ""
+    value, name, group = min(
+        (p.lower.figures["sensitivity"].estimate.value, g.breakdown.name, p.lower.name) for p, g in pairs
+    )
+    return f" Sensitivity is lowest, at {brief('sensitivity', value)}, where {name} is {group}. That may be chance."
+
+
+def not_ruled_out(gaps: Sequence[Gap]) -> str:
+    """The largest gap that the intervals allow, in the gravest metric that has one."""
+    if not (gaps := [gap for gap in gaps if gap.pairs]):
+        return ""
+    gap = min(gaps, key=lambda gap: (list(_HARMS).index(gap.metric), -gap.bound))
+    return f" A gap of {gap_size(gap.metric, gap.bound)} in {in_a_sentence(gap.metric)} is not ruled out."
+
+
+NO_GROUPS = Conclusion("open", "Not known:", "no groups of patients were compared.", heading=FOR_WHOM)
+
+
+def for_whom(table: list[list[Gap]], asked: Sequence[str], margin: float) -> Iterator[Conclusion]:
+    """A line for each metric with a gap. The crosses are named only if they have one, or if nothing else is open."""
+    if not table:
+        yield NO_GROUPS
+        return
     gaps = [gap for row in table for gap in row]
-    shown, bounded, open_ = ([gap for gap in gaps if gap.kind == kind] for kind in ("shown", "bounded", "open"))
-    yield _overall(measured, synthetic)
-    if shown:
-        yield _found(shown, len(table))
-    elif open_:
-        yield Conclusion("open", "No gap was found,", "which is no proof that there is none.")
-    has_threshold = measured.model.decides
-    if has_threshold:
-        yield _missed(measured, gaps)
-    if bounded:
-        yield Conclusion("bounded", f"No gap over {margin:g}:", f"{by_metric(bounded, len(table))}.")
-    unjudged = [f"too few cases for {by_metric(open_, len(table))}"] if open_ else []
-    unjudged += [] if table else ["no --groups to compare"]
-    unjudged += [] if has_threshold else ["no --threshold to count missed cases at"]
-    if unjudged:
-        yield Conclusion("open", "Could not be judged:", f"{'; and '.join(unjudged)}.")
+    plotted = [gap for gap in gaps if gap.breakdown.name in asked]
+    shown = clearest_first(gaps, asked)
+    for metric in _HARMS:
+        if found := [gap for gap in shown if gap.metric == metric]:
+            yield gap_found(found[0], found[1:])
+    open_ = [gap for gap in plotted if gap.kind == "open"] or [gap for gap in gaps if gap.kind == "open"]
+    if open_ and not shown:
+        yield no_gap_found(more=_lowest_sensitivity(open_, margin))
+    if bounded := [gap for gap in plotted if gap.kind == "bounded"]:
+        yield Conclusion("bounded", f"No gap over {margin:g}:", f"{by_metric(bounded, len(asked))}.", heading=FOR_WHOM)
+    if open_:
+        text = f"{by_metric(open_, len(asked) * (open_[0] in plotted))}.{not_ruled_out(open_)}"
+        yield Conclusion("open", "Too few cases to tell:", text, heading=FOR_WHOM)

@@ -1,7 +1,8 @@
 """How the reports name metrics and print numbers."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
@@ -33,6 +34,8 @@ NAMES = {
     "equal_opportunity": "Equal opportunity difference",
     "equalised_odds": "Equalised odds difference",
     "gradable_share_range": "Highest minus lowest gradable share",
+    "calibration_intercept": "Calibration intercept",
+    "calibration_slope": "Calibration slope",
 }
 
 
@@ -59,8 +62,30 @@ def under_headings(verdict: Iterable[Conclusion]) -> list[tuple[str, list[Conclu
     return [(heading, list(lines)) for heading, lines in groupby(verdict, lambda line: line.heading)]
 
 
+def by_source(cautions: Mapping[str, Iterable[str]]) -> list[str]:
+    """Each caution once, after the names of the findings or folds that have it."""
+    sources = defaultdict(list)
+    for source, texts in cautions.items():
+        for text in texts:
+            sources[text].append(source)
+    return [f"{', '.join(names)}: {text}" for text, names in sources.items()]
+
+
 def number(value: float, sign: str = "") -> str:
     return "undefined" if math.isnan(value) else f"{value:{sign}z.3f}"
+
+
+def brief(metric: str, value: float) -> str:
+    """For a first screen: an AUC with two decimals, and a share as a percentage. Only perfection prints as such."""
+    if metric == "auc":
+        return f"{value:.3f}" if 0.995 <= value < 0.9995 else f"{value:.2f}"
+    return f"{value:.1%}" if 0.995 <= value < 0.9995 else f"{value:.0%}"
+
+
+def gap_size(metric: str, gap: float, unit: bool = True) -> str:
+    """With one more digit where a gap would otherwise print as zero."""
+    extra = int(abs(gap) < 0.01)
+    return f"{gap:z.{2 + extra}f}" if metric == "auc" else f"{100 * gap:z.{extra}f}{' points' * unit}"
 
 
 def threshold(value: float | str) -> str:
@@ -77,7 +102,7 @@ def positive_decision(given: float | str | None, column: str | None) -> str:
 def at_threshold(value: float | np.ndarray | None) -> str:
     if value is None:
         return "the model's own decisions"
-    return "each row's own threshold" if isinstance(value, np.ndarray) else f"threshold {value:.4g}"
+    return "each image's own threshold" if isinstance(value, np.ndarray) else f"threshold {value:.4g}"
 
 
 def rounded_up(bound: float) -> str:

@@ -15,7 +15,7 @@ from matplotlib.transforms import offset_copy
 from fas_monai.core.plots import COLOURS, GREY, new_figure, plot_style, shortened, to_svg
 
 # In inches.
-_LETTER, _ROW, _GUTTER, _AXIS, _NARROWEST_PANEL = 0.074, 0.225, 0.16, 0.28, 0.9
+_LETTER, _ROW, _GUTTER, _AXIS, _NARROWEST_PANEL = 0.074, 0.225, 0.22, 0.28, 0.9
 _SERIES = ((GREY, "s"), (COLOURS[0], "o"))
 _MARKED = (COLOURS[1], "D")  # Its shape tells it apart on a grey printer.
 
@@ -88,19 +88,21 @@ def _draw_points(axes: Axes, cells: Sequence[Sequence[Point]]) -> None:
         axes.plot(*zip(*places, strict=True), marker, color=colour, mfc=face, ms=4.6, clip_on=False)
 
 
-def _draw_panel(figure: Figure, axes: Axes, panel: Panel, cells: Sequence[Sequence[Point]]) -> None:
+def _draw_panel(figure: Figure, axes: Axes, panel: Panel, cells: Sequence[Sequence[Point]], text_width: float) -> None:
+    """The title and the values stand to the left of the axes."""
     if panel.zone:
         axes.axvspan(*panel.zone, color="#DCEBF5", linewidth=0, zorder=0)
     if panel.reference is not None and not math.isnan(panel.reference):
         axes.axvline(panel.reference, color=GREY, linestyle=(0, (3, 2)), linewidth=0.8, zorder=1)
     _draw_points(axes, cells)
-    beside = offset_copy(axes.get_yaxis_transform(), figure, x=4, units="points")
+    beside = offset_copy(axes.get_yaxis_transform(), figure, x=-text_width)
     for y, points in enumerate(cells):
         look: dict[str, Any] = {"color": "#A84300", "weight": "bold"} if any(point.marked for point in points) else {}
-        axes.text(1, y, panel.text(points), transform=beside, va="center", **look)
+        axes.text(0, y, panel.text(points), transform=beside, va="center", **look)
     axes.set(ylim=(len(cells) - 0.5, -0.5), yticks=[], facecolor="none")
     axes.set_xlim(panel.limits)
-    axes.set_title(panel.title, loc="left", size=9, weight="bold", pad=5, y=1)
+    above = offset_copy(axes.transAxes, figure, x=-text_width, y=0.05)
+    axes.text(0, 1, panel.title, transform=above, va="bottom", weight="bold")
     axes.xaxis.set_major_locator(MaxNLocator(3 if axes.bbox.width < 2 * figure.dpi else 6, steps=[1, 2, 5, 10]))
     scale, unit = (100, "%") if "%" in panel.form else (1, "")
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{round(scale * x, 9):zg}{unit}"))
@@ -113,13 +115,13 @@ def forest_figure(
     rows: Sequence[Row], panels: Sequence[Panel], series: Sequence[str] = (), notes: str = "", width: float = 7.6
 ) -> Figure:
     """Call it inside `plot_style`. `series` names the two points of a cell, and `notes` heads the rows' notes."""
-    labels = [shortened(row.label, 36) for row in rows]
+    labels = [shortened(row.label, 32 if row.cells else 80) for row in rows]
     cells = [[row.points(index) for row in rows] for index in range(len(panels))]
-    label_width = 0.25 + _LETTER * max(map(len, labels))
+    label_width = 0.25 + _LETTER * max(len(label) for label, row in zip(labels, rows, strict=True) if row.cells)
     longest_note = max(map(len, [*notes.splitlines(), *(row.note for row in rows)]))
     left = label_width + _LETTER * longest_note + _GUTTER
     texts = [
-        _GUTTER + _LETTER * max(len(panel.text(points)) for points in column)
+        _GUTTER + 0.08 + _LETTER * max(len(panel.text(points)) for points in column)
         for panel, column in zip(panels, cells, strict=True)
     ]
     panel_width = max((width - left - sum(texts)) / len(panels), _NARROWEST_PANEL)
@@ -138,11 +140,16 @@ def forest_figure(
             is_indented = True
             table.axhline(y - 0.5, color="#D5D9DD", linewidth=0.6)
         weight = "bold" if row.bold or not row.cells else "normal"
-        table.text(0.14 if is_indented and weight == "normal" else 0.02, y, label, va="center", weight=weight)
+        # A long heading runs over the panels, and must hide their dashed lines.
+        look: dict[str, Any] = {} if row.cells else {"bbox": {"color": "white", "pad": 0.5}}
+        indent = 0.14 if is_indented and weight == "normal" else 0.02
+        figure.text(indent, y, label, va="center", weight=weight, transform=table.transData, **look)
         table.text(left - _GUTTER, y, row.note, ha="right", va="center", size=8, color=GREY)
     for panel, column, text_width in zip(panels, cells, texts, strict=True):
-        axes = figure.add_axes((left / width, foot / height, panel_width / width, body / height))
-        _draw_panel(figure, axes, panel, column)
+        axes = figure.add_axes(
+            ((left + text_width - _GUTTER) / width, foot / height, panel_width / width, body / height)
+        )
+        _draw_panel(figure, axes, panel, column, text_width - _GUTTER)
         left += panel_width + text_width
     if series:
         keys = [Line2D([], [], color=colour, marker=marker, ms=4.6) for colour, marker in _SERIES]

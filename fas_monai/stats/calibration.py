@@ -32,11 +32,3 @@ def brier_and_excess(curves: Curves) -> tuple[np.ndarray, np.ndarray]:
         squares += np.einsum("ij,j->i", errors, scores - label)
         excess += _bin_sums(scores, errors)
     return ratio(squares, rows), ratio(excess, rows[:, None])
-
-
-def calibration_curve(score: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean probability, share of positives and count of each bin that has rows."""
-    bins = np.searchsorted(_EDGES, score)
-    count, predicted, positives = (np.bincount(bins, weights) for weights in (None, score, label))
-    filled = count > 0
-    return predicted[filled] / count[filled], positives[filled] / count[filled], count[filled]

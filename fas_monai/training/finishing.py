@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fas_monai.audit.run_report import report
+from fas_monai.audit.run_report import origin_of, report, title_of
 from fas_monai.core import processes
 from fas_monai.core.files import replacing, write_text
 from fas_monai.core.tensors import save_tensors
@@ -24,6 +24,7 @@ from fas_monai.runs.predictions import seen_caution, write_predictions
 from fas_monai.runs.predictor import Result, logits_of
 from fas_monai.runs.record import RunRecord
 from fas_monai.stats.roc import observed
+from fas_monai.tables.splits import SHARES
 from fas_monai.training.contact_sheet import write_contact_sheet
 from fas_monai.training.datasets.cache import PreparedImages
 from fas_monai.training.datasets.cohort import Cohort
@@ -127,13 +128,16 @@ class Finishing:
     def _report(self, results: Sequence[Result]) -> None:
         settings, cohort, record = self.settings, self.cohort, self.record
         outcome, rule = Outcome.of(record), DecisionRule.of(record)
-        data = "SYNTHETIC phantoms" if record.synthetic else outcome.title
-        title = f"{settings.bundle} ({settings.method}), {data}: test split"
+        split = np.full(len(cohort.split), "", object)
+        for name in SHARES:
+            split[cohort.rows(name)] = name
+        origin = replace(origin_of(cohort.manifest, rule, split, "test"), run=self.folder.path, leakage=record.leakage)
         notes = [outcome.sentence, *cohort.notes(), *record.notes]
-        cautions, options = record.cautions + seen_caution(results), {"replicates": settings.replicates}
+        cautions, title = record.cautions + seen_caution(results), title_of(cohort.manifest, record, "test split")
+        options = {"replicates": settings.replicates, "title": title}
         if rule.by:
             cautions += rule.by.caution(rule.groups_in(cohort.manifest)[cohort.rows("test")])
-        report(cohort.manifest, self.folder.predictions, rule, notes, cautions, title=title, **options)
+        report(cohort.manifest, self.folder.predictions, rule, notes, cautions, origin=origin, **options)
 
     def run(self, trained: TrainedNetwork) -> None:
         folder, settings, cohort, record = self.folder, self.settings, self.cohort, self.record

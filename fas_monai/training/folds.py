@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ignite.distributed as idist
 import pandas as pd
 
-from fas_monai.audit.run_report import report
+from fas_monai.audit.cohort import origin_in
+from fas_monai.audit.run_report import report, title_of
+from fas_monai.audit.wording import by_source
 from fas_monai.core import processes
 from fas_monai.core.errors import InputError
 from fas_monai.runs import RunFolder, TrainedModel
@@ -36,6 +39,7 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
         record.rows_fingerprint = earlier.rows_fingerprint if earlier else ""
         record.leakage = earlier.leakage if earlier else None
         given = {flag: None if value == [] else value for flag, value in record.settings.items()}
+        unlabelled = None  # A fold stores only the rows that have a label.
         for fold in range(1, settings.folds + 1):
             fold_folder = folder.fold(fold)
             if earlier and fold_folder.finished:
@@ -46,6 +50,7 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
             flags["cache_dir"] = str(settings.cache_dir or folder.cache.parent)
             job, train = start_fold(given | flags)
             _claim(folder, record, job)
+            unlabelled = job.cohort.manifest.unlabelled
             if fold == 1 and processes.leads():
                 record.leakage = check_leakage(job.cohort, folder, settings.report)
                 folder.begin(record)
@@ -53,7 +58,7 @@ def cross_validate(settings: TrainSettings, config: dict[str, Any], start_fold: 
             train()
             idist.barrier()
         if processes.leads():
-            _pool(settings, folder, record)
+            _pool(settings, folder, record, unlabelled)
 
 
 def _check_same_groups(finished: RunFolder, settings: TrainSettings) -> None:
@@ -81,7 +86,7 @@ def _claim(folder: RunFolder, record: RunRecord, job: Training) -> None:
         )
 
 
-def _pool(settings: TrainSettings, folder: RunFolder, record: RunRecord) -> None:
+def _pool(settings: TrainSettings, folder: RunFolder, record: RunRecord, unlabelled: int | None) -> None:
     folds = [TrainedModel(folder.fold(fold).path) for fold in range(1, (settings.folds or 0) + 1)]
     first, parts = folds[0], []
     manifest, task = first.manifest(), first.task
@@ -105,10 +110,11 @@ def _pool(settings: TrainSettings, folder: RunFolder, record: RunRecord) -> None
             "Evaluation, inference and export take the model of fold 1.",
         ]
         notes += [f"Fold {n}: {rule.sentence}" for n, fold in enumerate(folds, 1) if (rule := fold.rule()).by]
-        cautions = [f"Fold {n}: {text}" for n, fold in enumerate(folds, 1) for text in fold.record.cautions]
-        data = "SYNTHETIC phantoms" if record.synthetic else first.outcome.title
-        title = f"{settings.bundle} ({settings.method}), {data}: {len(folds)}-fold cross-validation"
+        cautions = by_source({f"Fold {n}": fold.record.cautions for n, fold in enumerate(folds, 1)})
+        title = title_of(manifest, record, f"{len(folds)}-fold cross-validation")
+        origin = origin_in(manifest.table, manifest.layout, None, "all", (), unlabelled)
+        origin = replace(origin, run=folder.path, leakage=record.leakage)
         options = {"in_folds": True, "replicates": settings.replicates, "title": title}
-        report(manifest, folder.predictions, first.rule(), notes, cautions, **options)
+        report(manifest, folder.predictions, first.rule(), notes, cautions, origin=origin, **options)
     folder.finish(record)
     logger.info("Evaluation, inference and export take the model of fold 1, in %s.", first.folder.path)

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from fas_monai.audit.folder import check_folder
-from fas_monai.audit.run_report import report
+from fas_monai.audit.run_report import origin_of, report, title_of
 from fas_monai.core.errors import InputError, listing
 from fas_monai.core.report_files import AUDIT_FILES, REPORT
 from fas_monai.core.written import WrittenFiles
@@ -73,7 +73,7 @@ class Evaluation:
             step = f"pass --split {self.split}" if is_named else "give them the split 'train', and pass --split train"
             advice = f" To see how it fits those, {step}." if any(r.verdict == SEEN for r in results) else ""
             raise InputError(f"No image could be scored ({reasons}).{advice}")
-        stored, synthetic = self.trained.settings, self.trained.record.synthetic
+        synthetic = self.trained.record.synthetic
         self._check_folder()
         name = self.predictions.name
         with self.written.replacing([name]) as scratch:
@@ -81,12 +81,12 @@ class Evaluation:
             if self.predictions.exists():
                 self.written.seal([name])  # Without a record, the report is what shows that they are ours.
             (self.predictions.parent / REPORT).unlink(missing_ok=True)  # It must never stand beside other predictions.
-        data = "trained on SYNTHETIC phantoms" if synthetic else self.trained.outcome.title
-        title = f"{stored['bundle']} ({stored['method']}), {data}: "
-        title += "all rows" if self.split == "all" else f"{self.split} split"
-        title += f" of {settings.manifest.name}" if settings.manifest else ""
+        which = "all images" if self.split == "all" else f"{self.split} split"
+        which += f" of {settings.manifest.name}" if settings.manifest else ""
+        options = {"replicates": settings.replicates, "title": title_of(self.manifest, self.trained.record, which)}
+        origin = origin_of(self.manifest, rule, self.manifest.split, self.split)
         notes = [self.trained.outcome.sentence]
         cautions += seen_caution(results) + self.cautions
         if lacking := [name for name in rule.task.refer if name not in self.manifest.task.refer]:
             cautions.append(f"The model also refers for {listing(lacking)}, which these labels leave out.")
-        report(self.manifest, self.predictions, rule, notes, cautions, replicates=settings.replicates, title=title)
+        report(self.manifest, self.predictions, rule, notes, cautions, origin=origin, **options)
