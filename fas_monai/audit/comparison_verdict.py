@@ -100,8 +100,8 @@ def no_loss(differences: Differences, lead: str, heading: str) -> Conclusion:
     size = f"{100 * (differences.margin or MARGIN):g} points"
     if not unsure:
         return Conclusion("bounded", lead, f"No group differs by more than {size}.", heading=heading)
-    which = "any group" if unsure == known else f"{len(unsure)} of the {len(known)} groups"
-    return Conclusion("open", lead, f"A difference of {size} is not ruled out in {which}.", heading=heading)
+    which = "the groups" if unsure == known else f"{len(unsure)} of the {len(known)} groups"
+    return Conclusion("open", lead, f"In {which}, a difference of {size} is still possible.", heading=heading)
 
 
 def for_whom(differences: Differences) -> Iterator[Conclusion]:

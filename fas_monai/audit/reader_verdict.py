@@ -23,13 +23,14 @@ def _endpoints(differences: Differences, outcome: Outcome) -> str:
 
 def _lead(differences: Differences) -> Conclusion:
     (reader, model), (sensitivity, specificity) = differences.names, differences.overall.values()
+    reader = "the reader" if reader.casefold() == "reader" else f"the reader '{reader}'"
     figures = (
         f"the model's sensitivity differs by {change_with_interval(sensitivity, 'percentage points')} "
         f"and its specificity by {change_with_interval(specificity)}."
     )
     if differences.margin is None:
         found = f"{shown_as('sensitivity', sensitivity.b)} of {differences.everyone.noun}s with {differences.finding}"
-        lead = f"The model '{model}' finds {found}, and the reader '{reader}' {shown_as('sensitivity', sensitivity.a)}:"
+        lead = f"The model '{model}' finds {found}, and {reader} {shown_as('sensitivity', sensitivity.a)}:"
         return Conclusion("fact", lead, figures)
     kind: Literal["shown", "open", "bounded"]
     if _endpoints(differences, "inferior"):
@@ -39,7 +40,7 @@ def _lead(differences: Differences) -> Conclusion:
     else:
         kind, claim = "bounded", "is non-inferior"
     margin = f"{100 * differences.margin:g}-point margin"
-    lead = f"The model '{model}' {claim} to the reader '{reader}' for {differences.finding}, at a {margin}:"
+    lead = f"The model '{model}' {claim} to {reader} for {differences.finding}, at a {margin}:"
     return Conclusion(kind, lead, figures)
 
 

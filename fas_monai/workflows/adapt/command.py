@@ -251,8 +251,8 @@ class Adaptation:
             )
         if adaptation.cross_fitted:
             cautions.append(
-                "These are the patients that the model was adapted on. Each score is cross-fitted, but they chose the "
-                "strength, the calibration and the threshold. Audit the model on other patients before any use."
+                "These are the patients that the model was adapted on. Each score is out-of-fold, but they set the "
+                "calibration and the threshold. Audit the model on other patients before any use."
             )
         if not floor and min(adaptation.positive_patients, adaptation.negative_patients) < FEWEST_PATIENTS:
             cautions.append(f"With under {FEWEST_PATIENTS} patients in a class, the threshold is rough.")
