@@ -12,8 +12,10 @@ from conftest import omits, run_config, slow
 from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 
+from fas_monai.audit.single import Audit
 from fas_monai.cli import main
 from fas_monai.core.errors import InputError
+from fas_monai.core.report_files import AUDIT_PLOTS
 from fas_monai.runs import TrainedModel
 from fas_monai.tables.units import Units
 from fas_monai.workflows.adapt.fitting import Local, check_enough
@@ -28,6 +30,12 @@ def adapt(model, rows, folder, *flags):
     words = ["adapt", model, "--manifest", folder / "site.csv", "--out", folder / "new", "--replicates", 50, *flags]
     main([str(word) for word in words])
     return folder / "new"
+
+
+@pytest.fixture(autouse=True)
+def _no_audit_plots(monkeypatch):
+    """They are slow to draw, and only the run of `cross_fitted`, which is made before this, needs them."""
+    monkeypatch.setattr(Audit, "_plots", lambda *_: dict.fromkeys(AUDIT_PLOTS))
 
 
 def record_of(run):
@@ -201,17 +209,17 @@ def test_an_export_without_digests_gets_no_promise(cross_fitted):
 def test_an_export_leaves_out_its_training_patients_and_so_do_its_successors(
     exported, trained, pictures, site, command, tmp_path
 ):
-    training = pd.read_csv(pictures).query("split == 'train'")
+    training = pd.read_csv(pictures).query("split == 'train'")[:12]
     training = training.assign(image=[pictures.parent / name for name in training["image"]], clinic="town")
     other_eye = site[:1].assign(patient=training["patient"].iloc[0])
     local = site[2:].drop(columns="split")
     new = adapt(exported, pd.concat([local, training, other_eye])[local.columns], tmp_path, "--sensitivity", 0.85)
     record = record_of(new)
-    assert record["statuses"]["val"] == {"ok": 138, "refused": 73} and record["adaptation"]["patients"] == 69
+    assert record["statuses"]["val"] == {"ok": 138, "refused": 13} and record["adaptation"]["patients"] == 69
     assert "with 95% confidence" in " ".join(record["notes"])
     command("export", new, "--out", tmp_path / "again")
-    with pytest.raises(SystemExit, match=r"0 positive and 0 negative.*210 refused: the model was trained or tuned"):
-        adapt(tmp_path / "again", pd.concat([local, training])[local.columns], tmp_path / "third")
+    with pytest.raises(SystemExit, match=r"0 positive and 0 negative.*26 refused: the model was trained or tuned"):
+        adapt(tmp_path / "again", pd.concat([local[::10], training])[local.columns], tmp_path / "third")
     plain, salted = (set((folder / "seen_images.txt").read_text().split()) for folder in (trained, exported))
     assert len(plain) == len(salted) == 96 and not plain & salted
 

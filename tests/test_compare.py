@@ -190,7 +190,7 @@ def test_a_misspelt_column_of_scores_does_not_turn_a_model_into_a_reader(predict
 
 def test_another_threshold_alone_makes_no_model_the_better(predictions):
     verdict = compare(predictions, predictions, threshold=0.3, threshold_b=0.5, replicates=100).verdict
-    assert verdict[0].endswith("'second model' has the lower sensitivity and the higher specificity.")
+    assert verdict[0].endswith("'threshold 0.5' has the lower sensitivity and the higher specificity.")
     assert "is worse in sensitivity for every group." in " ".join(verdict)
     assert "may come from their thresholds" in verdict[-1]
 

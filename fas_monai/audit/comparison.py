@@ -195,7 +195,7 @@ def _against_a_reader(sources: list[_Source], reader: Reader) -> Comparison:
     one_table, given = model.is_same_as(readings), reader.flags
     model = sources[0] if one_table else model
     flags = options_of_two(model.run, model.run, given, needs_id=not one_table)
-    options = CompareOptions(**flags | {"threshold_b": None, "decision_b": None})
+    options = CompareOptions(**{name: flags[name] for name in flags if name not in CompareOptions.of_the_second})
     cases, notes, doubts = with_reader(
         model.predictions, None if one_table else readings.predictions, options, of_run=bool(model.run)
     )

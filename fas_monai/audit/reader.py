@@ -130,9 +130,9 @@ def _joined(model: Table, reader: Table, all_ids: pd.Series, options: CompareOpt
     answers = reader.column(str(options.reader))
     if model.find(options.label) and reader.find(options.label) not in (None, answers.name):
         classes = Classes(options.positive, options.negative, options.ungradable)
-        ours, theirs = (classes.read(table.column(options.label), Problems("")) for table in (model, reader))
-        if (ours != theirs).any():
-            differing = listing(map(repr, all_ids[model.frame.index[ours != theirs]]))
+        labels = [classes.read(table.column(options.label), Problems("")) for table in (model, reader)]
+        if (differs := labels[0] != labels[1]).any():
+            differing = listing(map(repr, all_ids[model.frame.index[differs]]))
             raise InputError(f"{model.source} and {reader.source} disagree on '{options.label}' for {differing}.")
     named = [options.label, options.patient or "", options.eye or "", *columns_of(options.groups)]
     taken = {

@@ -120,8 +120,8 @@ class BeforeAndAfter:
             figures = [subset.figures[row.metric] for subset in pair]
             return [Point(x.estimate.value, x.estimate.low, x.estimate.high, hollow=not x.enough) for x in figures]
 
-        panels = [Panel(NAMES[name], form="{:.2f}" if name == "auc" else "{:.0%}") for name in self.results.overall]
-        return forest_of_groups(self.results, cell, panels, BEFORE_AND_AFTER)
+        shares = [Panel(NAMES[name], form="{:.0%}", limits=(0, 1)) for name in ("sensitivity", "specificity")]
+        return forest_of_groups(self.results, cell, [Panel("AUC"), *shares], BEFORE_AND_AFTER)
 
     def html(self) -> str:
         """A section that stands before the audit of the new model, which has the other cautions."""
