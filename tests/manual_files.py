@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+import torch
 from conftest import ROOT
 from dicom_files import ophthalmic, save
 from manual_pages import steps_of
@@ -46,8 +47,7 @@ def _write_fundus(folder, pictures):
         Image.fromarray(pixels := np.load(pictures.parent / row.image)).save(folder / "images" / f"{row.image}.png")
         header = {"PatientID": row.patient, "StudyInstanceUID": f"1.2.{index // 2 + 1}"}
         save(ophthalmic(pixels, ImageLaterality="LR"[index % 2], **header), folder / "dicom" / f"{index}.dcm")
-    for name in ("diagnoses.csv", "clinic.csv"):
-        visits.drop(columns=["image", "eye"]).drop_duplicates("patient").to_csv(folder / name, index=False)
+    visits.drop(columns=["image", "eye"]).drop_duplicates("patient").to_csv(folder / "diagnoses.csv", index=False)
 
 
 def _write_predictions(folder):
@@ -77,6 +77,13 @@ def _write_stock_bundle(folder):
         np.save(root / item["image"], np.float32([item["label"], 1]))
     (root / "datalist.json").write_text(json.dumps({"training": items, "validation": items}))
     (root / "train.json").write_text(json.dumps(STOCK | {"dataset_dir": "my_bundle/configs"}))
+
+
+def own_script():
+    """The variables of a training script, to which the README adds its lines."""
+    images, network = torch.randn(64, 2), torch.nn.Linear(2, 1)
+    items = [{"image": row, "label": (row[:1] > 0).float(), "sex": "FM"[i % 2]} for i, row in enumerate(images)]
+    return {"torch": torch, "items": items, "network": network, "optimizer": torch.optim.SGD(network.parameters(), 1)}
 
 
 class UserFiles:

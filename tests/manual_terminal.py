@@ -18,7 +18,7 @@ import pytest
 import torch
 import yaml
 from conftest import FORKS, ROOT
-from manual_files import fundus_files, oct_files
+from manual_files import fundus_files, oct_files, own_script
 from manual_pages import Step, steps_of, text_of
 
 from fas_monai.cli import COMMANDS, load_command, main
@@ -46,6 +46,7 @@ def is_slow(step):
     words = step.words if step.kind == "command" else [""]
     flags = _flags(words)
     is_on_phantoms = _OURS.search(flags.get("config_file", "")) and "manifest" not in flags
+    is_on_phantoms = is_on_phantoms or "studies/synthetic.yaml" in words
     return words[0] in ("pip", "torchrun") or words[:2] == ["make", "demo"] or bool(is_on_phantoms)
 
 
@@ -68,7 +69,6 @@ class Terminal:
         self.variables, self.outputs, self.service, self.archive = {"__name__": "manual"}, [], None, None
 
     def follow(self, steps):
-        torch.manual_seed(0)
         with chdir(self.folder), patch.dict(METHODS), ExitStack() as self._servers:
             for step in steps:
                 try:
@@ -229,7 +229,9 @@ class Reader:
     def after(self, page):
         """The terminal once the page's quick steps have run."""
         if page not in self._followed:
+            torch.manual_seed(0)
             terminal = self.terminal(page)
+            terminal.variables |= own_script() if page == "README.md" else {}
             terminal.follow([step for step in steps_of(page) if not is_slow(step)])
             self._followed[page] = terminal
         return self._followed[page]
