@@ -1,30 +1,20 @@
 """The examples of docs/api.md, as they are printed there."""
 
-import re
-import warnings
-from contextlib import chdir
 from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import ROOT
 from monai.metrics import compute_dice
 from sklearn.metrics import roc_auc_score
 
 import fas_monai
 
-PAGE = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def made(reader):
     """The page's variables after its last example."""
-    names = {"__name__": "api_page", "folder": tmp_path_factory.mktemp("api")}
-    torch.manual_seed(0)
-    with chdir(names["folder"]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*many workers|.*logging interval")
-        exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), names)
-    return SimpleNamespace(**names)
+    terminal = reader.after("api.md")
+    return SimpleNamespace(**terminal.variables, folder=terminal.folder)
 
 
 def auc(network, made, rows=slice(None)):
