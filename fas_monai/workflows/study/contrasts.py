@@ -10,13 +10,13 @@ from scipy.stats import ttest_rel
 
 from fas_monai.audit.wording import LEVEL
 from fas_monai.stats.difference import difference_with_p
-from fas_monai.stats.intervals import make_draws
 from fas_monai.stats.paired import holm, paired_difference
 from fas_monai.workflows.study.grid import Cell
 from fas_monai.workflows.study.results import Results
-from fas_monai.workflows.study.scoring import AT_THRESHOLD, SHARES, Scored
+from fas_monai.workflows.study.scoring import AT_THRESHOLD, SHARES, Scored, over_seeds
 
 COLUMNS = [*Cell._fields, "group", "metric", "difference", "ci_low", "ci_high", "p_bootstrap", "p_seeds", "seeds"]
+SHOWN = ("higher", "lower")  # The verdicts that claim a difference.
 
 
 class Contrasts:
@@ -39,14 +39,14 @@ class Contrasts:
                 np.array([by_seed[seed].resampled[metric, group].draws for seed in seeds])
                 for by_seed in (first, second)
             )
-            means = x.mean(axis=0), y.mean(axis=0)
             if draws := first[seeds[0]].draws.get((metric, group)):
+                sides = ([by_seed[seed].draws[metric, group] for seed in seeds] for by_seed in (first, second))
                 rng = np.random.default_rng(0)
-                before, after = (make_draws(mean, draws.cases, draws.variance, rng) for mean in means)
+                before, after = (over_seeds(side, rng) for side in sides)
                 # Newcombe's (1998) correction for paired shares, as in `compare`.
                 estimate = difference_with_p(before, after, 1 / draws.cases**2 if metric in SHARES else 0)
             else:
-                estimate = paired_difference(*means)
+                estimate = paired_difference(x.mean(axis=0), y.mean(axis=0))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # One seed, or equal figures, give NaN.
                 p_seeds = float(ttest_rel(y[:, 0], x[:, 0]).pvalue)

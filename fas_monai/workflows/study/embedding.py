@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from fas_monai.workflows.study import plots
 from fas_monai.workflows.study.grid import Cell
+from fas_monai.workflows.study.names import method_name
 from fas_monai.workflows.study.results import Results
 from fas_monai.workflows.study.scoring import read_scored
 
@@ -48,6 +49,6 @@ class Embeddings:
         rows, points = np.random.default_rng(0).permutation(int(shown.sum()))[:_MOST_POINTS], {}
         for method, test in tests.items():
             features = np.load(runs[method].folder.features, allow_pickle=False)  # A row for each image with a score.
-            points[f"{backbone}, {method}"] = self._embed(features[shown[test.table.ranked]][rows])
+            points[f"{backbone}, {method_name(method)}"] = self._embed(features[shown[test.table.ranked]][rows])
         groups = test.table.attributes[0]
         return plots.embeddings(points, replace(groups, codes=groups.codes[shown][rows]))

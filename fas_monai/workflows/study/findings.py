@@ -10,20 +10,14 @@ from fas_monai.audit.wording import Conclusion, count, ends, number
 from fas_monai.core.errors import listing
 from fas_monai.runs.migrations.records import FORMAT_VERSION
 from fas_monai.tables.attributes import group_key
+from fas_monai.workflows.study.names import method_name, metric_name
 from fas_monai.workflows.study.results import Results
-from fas_monai.workflows.study.scoring import TITLES
 
 _GAINS = ("higher", "may be higher")
-_LOSSES = ("lower", "may be lower")
 
 
 def _change(row: Any) -> str:
     return f"{number(row.difference, '+')} (95% CI {ends(row.ci_low, row.ci_high, '+')}; {row.verdict})"
-
-
-def _figure(row: Any) -> str:
-    name = f"{TITLES[row.metric]} for {row.group}" if row.group else TITLES[row.metric]
-    return f"{name} ({row.view})" if row.view else name
 
 
 def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) -> Iterator[str]:
@@ -36,10 +30,10 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
     if results.failures:
         yield f"{count(len(results.failures), 'run')} of {len(grid.runs):,} failed. The metrics are from the others."
     if lost := [name for name in dict.fromkeys(t.left_out for t in grid.trials) if name not in results.left_out]:
-        yield f"The metrics lack the test rows of {listing(lost)}, since no run without them finished."
+        yield f"The metrics lack the test patients of {listing(lost)}, since no run without them finished."
     if views := results.untested_views:
-        yield f"No AUC is defined for {listing(views)}, whose test rows are all of one class."
-    if len(grid.study.seeds) < 2:
+        yield f"No AUC is defined for {listing(views)}, whose test cases are all of one class."
+    if len(grid.study.seeds) < 2 and len(comparisons):
         yield "One seed cannot show the noise of training, so no method is called better."
     if baseline is None:
         yield "The study has no plain training to compare with."
@@ -47,37 +41,15 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
     compared = set(zip(comparisons["backbone"], comparisons["attribute"], comparisons["method"], strict=True))
     cells = [cell for cell in results.chosen if cell.fraction == 1 and cell.method != baseline]
     if alone := {cell.method for cell in cells if (cell.backbone, cell.attribute, cell.method) not in compared}:
-        yield f"Not compared, for want of a plain run with the same seed and test rows: {listing(sorted(alone))}."
+        yield f"Not compared, for want of a plain run with the same seed and test images: {listing(sorted(alone))}."
     methods = {run.settings.method: run.settings.training_method for run in grid.runs.values()}
     for name in (name for name, method in methods.items() if method.needs_group_in_use):
         yield f"A {name} model needs each patient's group when it is used. The other methods do not."
 
 
-def study_verdict(results: Results, comparisons: pd.DataFrame) -> Iterator[Conclusion]:
-    """Starts with the runs that are at chance on validation, since comparisons of those mean nothing."""
-    chosen = {t.run.name: cell for cell, trials in results.chosen.items() for t in trials if cell.fraction == 1}
-    if weak := [cell for name, cell in chosen.items() if not results.beats_chance[name]]:
-        which = listing(dict.fromkeys(f"{cell.backbone} with {cell.method}" for cell in weak), most=4)
-        lead = (
-            "No run beats" if len(weak) == len(chosen) else f"{len(weak):,} of {len(chosen):,} chosen runs do not beat"
-        )
-        text = f"The 95% interval of the AUC reaches 0.5 for {which}. Their differences may be noise alone."
-        yield Conclusion("caution", f"{lead} chance on validation.", text)
-    for side in ("higher", "lower"):
-        rows = comparisons[comparisons["verdict"] == side].itertuples()
-        if shown := [f"{row.method} in {_figure(row)} ({row.backbone}, by {row.attribute})" for row in rows]:
-            yield Conclusion("shown", f"{side.title()} than plain training:", f"{listing(shown, most=3)}.")
-    if comparisons.empty:
-        yield Conclusion("fact", "No method is compared with plain training.", "")
-    elif not comparisons["verdict"].isin(["higher", "lower"]).any():
-        yield Conclusion(
-            "open", "No method is shown to differ from plain training,", "which is no proof that none does."
-        )
-
-
 def withheld_findings(results: Results) -> Iterator[Conclusion]:
     """For each test set and attribute, the images that have no result and each group's gradable share."""
-    for cell, seeds in results.test.items():
+    for seeds in results.test.values():
         table = seeds[min(seeds)].table
         usable, groups = ~table.left_out["excluded"], table.attributes[0]
         scored = table.ranked & usable
@@ -88,24 +60,11 @@ def withheld_findings(results: Results) -> Iterator[Conclusion]:
         by_patient = ", and no patient with an ungradable eye" * (seeds[min(seeds)].options.unit == "patient")
         yield Conclusion(
             "fact",
-            f"Images without a result, by {cell.attribute}:",
+            f"Images without a result, by {groups.name}:",
             f"of {count(len(usable), 'test image')}, {(usable & ~scored).sum():,} were ungradable or refused, and "
             f"{(~usable).sum():,} left out. Every AUC uses only the {scored.sum():,} that all runs "
             f"scored{by_patient}. The gradable share is {listing(shares, most=50)}.",
         )
-
-
-def method_findings(comparisons: pd.DataFrame) -> Iterator[Conclusion]:
-    for (backbone, attribute), rows in comparisons.groupby(["backbone", "attribute"], sort=False):
-        shown = rows[rows["verdict"].isin([*_GAINS, *_LOSSES])]
-        for method, method_rows in shown.groupby("method", sort=False):
-            text = "; ".join(f"{_figure(row)} {_change(row)}" for row in method_rows.itertuples())
-            kind: Any = "shown" if method_rows["verdict"].isin(["higher", "lower"]).any() else "open"
-            yield Conclusion(kind, f"{backbone}, by {attribute}: {method} against plain training.", f"{text}.")
-        if others := [method for method in rows["method"].unique() if method not in set(shown["method"])]:
-            lead = f"{backbone}, by {attribute}: no difference from plain training is shown"
-            few = " Some groups have too few cases to tell." * bool((rows["verdict"] == "too few cases").any())
-            yield Conclusion("open", lead, f"for {listing(others, most=30)}.{few}")
 
 
 def data_findings(
@@ -130,14 +89,14 @@ def data_findings(
         data = rows.iloc[np.argmin(np.abs(rows["fraction"] - 0.5))]
         text = (
             f"Going from {data.fraction:.0%} to all of {'its' if group else 'the'} training patients changes "
-            f"plain training's {_figure(data) if group else 'AUC in the worst group'} by {_change(data)}."
+            f"plain training's {metric_name(data.metric, data.group)} by {_change(data)}."
         )
         tested, reweighting = target(comparisons), False
         rivals = target(figures).query("split == 'val' and fraction == 1").dropna(subset="mean")
         rivals = rivals[rivals["method"].isin(tested["method"]) & (rivals["method"].map(methods) != "plain")]
         if len(rivals):
             best = tested[tested["method"] == rivals.loc[rivals["mean"].idxmax(), "method"]].iloc[0]
-            text += f" The best method on validation, {best.method}, changes it by {_change(best)}."
+            text += f" The best method on validation, {method_name(best.method)}, changes it by {_change(best)}."
             reweighting = best.verdict in _GAINS
         advice = {
             (True, True): "both more data and the method help.",

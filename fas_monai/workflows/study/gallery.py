@@ -33,7 +33,8 @@ class Gallery:
     def add(self, section: int, title: str, kind: str, figure: Figure) -> str:
         """Returns the SVG for the page. The section's number keeps file names unique when titles are similar."""
         stem = f"{FOLDER}/{section}_{re.sub('[^a-z0-9]+', '-', title.lower()).strip('-')[:60]}_{kind}"
-        figure.suptitle(f"By {title}")
+        if figure.get_layout_engine():  # A forest plot has no room for a title, and names its attribute itself.
+            figure.suptitle(f"By {title}")
         svg = self.files[f"{stem}.svg"] = to_svg(figure)
         figure.set_layout_engine("none")  # The margins are fitted now.
         self.files[f"{stem}.pdf"] = to_pdf(figure)

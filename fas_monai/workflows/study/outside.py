@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.wording import NAMES, Conclusion, ends, number
-from fas_monai.core.errors import listing
+from fas_monai.audit.wording import Conclusion
 from fas_monai.stats.bootstrap import ModelScores, bootstrap
 from fas_monai.stats.difference import difference
 from fas_monai.stats.intervals import Draws
+from fas_monai.workflows.study.names import change, method_name, metric_name
 from fas_monai.workflows.study.results import Results
 from fas_monai.workflows.study.scoring import Scored, counts, on_common_rows, read_scored
 
@@ -61,19 +61,6 @@ def outside_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(("n", "positives", "patients"), "Int64"))
 
 
-def side_by_side(table: pd.DataFrame) -> pd.DataFrame:
-    """For the page: a row for each model and side, with each metric and its interval."""
-    rows: dict[tuple[str, ...], dict[str, str]] = {}
-    for row in table.itertuples():
-        names = {"Model": f"{row.backbone}, {row.method}", "Left out": row.left_out, "Tested": row.side}
-        cells, sign = rows.setdefault(tuple(names.values()), names), "+" * (row.side == CHANGE)
-        cells[NAMES[row.metric]] = f"{number(row.mean, sign)} ({ends(row.ci_low, row.ci_high, sign)})"
-        if row.side != CHANGE and row.metric != "sensitivity":
-            which = "Gradable" if row.metric == "auc" else "All"
-            cells[f"{which} {row.unit}s (positive)"] = f"{row.n:,} ({row.positives:,})"
-    return pd.DataFrame(rows.values()).fillna("")
-
-
 def outside_findings(table: pd.DataFrame, baseline: str | None) -> Iterator[Conclusion]:
     """For plain training, or else the first method, the change of each metric at each site."""
     changes = table[(table["side"] == CHANGE) & (table["attribute"] == table["attribute"].iloc[0])]
@@ -81,11 +68,9 @@ def outside_findings(table: pd.DataFrame, baseline: str | None) -> Iterator[Conc
     for (backbone, view, site), rows in changes[changes["method"] == method].groupby(
         ["backbone", "view", "left_out"], sort=False
     ):
-        texts = (
-            f"{NAMES[row.metric]} {number(row.mean, '+')} (95% CI {ends(row.ci_low, row.ci_high, '+')})"
-            for row in rows.itertuples()
+        texts = (f"{metric_name(r.metric)} {change(r.metric, r.mean, r.ci_low, r.ci_high)}" for r in rows.itertuples())
+        model = f"{method_name(method)} with {backbone}" + f", for {view}" * bool(view)
+        text = f"{model}, against the sites that trained it: {'; '.join(texts)}."
+        yield Conclusion(
+            "shown" if np.any(rows["ci_high"] < 0) else "fact", f"At {site}, a site that it never saw:", text
         )
-        lead = (
-            f"{listing(filter(None, [backbone, method, view]))}, at {site} minus at the sites that it was trained on:"
-        )
-        yield Conclusion("shown" if np.any(rows["ci_high"] < 0) else "fact", lead, f"{'; '.join(texts)}.")

@@ -1,6 +1,7 @@
-"""A study's plots. Each takes the test metrics of one attribute and view. Call them inside `plot_style`."""
+"""A study's plots. Each has the test metrics of one attribute and finding. Call them inside `plot_style`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,20 +9,25 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fas_monai.audit.verdict import HEADLINE
 from fas_monai.audit.wording import NAMES
+from fas_monai.core.forest import Panel, Point, Row, forest_figure
 from fas_monai.core.plots import COLOURS, line_style, new_figure
 from fas_monai.stats.groups import Groups
-from fas_monai.workflows.study.scoring import TITLES
+from fas_monai.workflows.study.contrasts import SHOWN
+from fas_monai.workflows.study.names import TITLES, method_name
+from fas_monai.workflows.study.outside import SIDES
+from fas_monai.workflows.study.scoring import AT_THRESHOLD, SENSITIVITY_RANGE
+from fas_monai.workflows.study.sections import Section
 
 _MARKERS = "os^DvP*X"
-_HATCHES = ("", "///", "...", "xxx")
 _MOST_PANELS = 12
 
 
 def _panels(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
     columns = min(columns, count)
     rows = math.ceil(count / columns)
-    figure = new_figure(9, height * rows + 0.6)
+    figure = new_figure(4.5 * columns, height * rows + 0.6)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
@@ -30,31 +36,39 @@ def _legend(figure: Figure, handles: dict[str, Any]) -> None:
     figure.legend(list(handles.values()), list(handles), loc="outside lower center", ncols=min(len(handles), 4))
 
 
-def title(metric: str, group: str) -> str:
-    return f"{TITLES[metric]}, {group}" if group else TITLES[metric]
+def _point(section: Section, model: tuple[str, str], metric: str, group: str = "") -> Point | None:
+    if (row := section.test.get((*model, metric, group))) is None:
+        return None
+    change = section.changes.get((*model, metric, group))
+    looks = {"hollow": not section.has_enough(model, metric, group), "muted": model[1] == section.reference[1]}
+    return Point(row.mean, row.ci_low, row.ci_high, marked=bool(change) and change.verdict in SHOWN, **looks)
 
 
-def bars(figures: pd.DataFrame, along: str, colour: str) -> Figure:
-    """A panel for each figure, with a cluster of bars for each value of the column `along`."""
-    figures = figures[figures["metric"].isin(["auc", "es_auc"])]
-    panels = list(figures[figures["metric"] != "worst_group_auc"].groupby(["metric", "group"], sort=False))
-    clusters, kinds = list(figures[along].unique()), list(figures[colour].unique())
-    figure, axes_list = _panels(len(panels[:_MOST_PANELS]), 1 if len(clusters) * len(kinds) > 24 else 2, 2.6)
-    low, handles = min(0.5, np.nanmin(figures[["mean", "ci_low"]]) - 0.05), {}
-    high = min(1, np.nanmax(figures[["mean", "ci_high"]]) + 0.02)
-    for axes, (key, rows) in zip(axes_list, panels, strict=False):
-        for i, kind in enumerate(kinds):
-            series = rows[rows[colour] == kind].set_index(along).reindex(clusters)
-            positions = np.arange(len(clusters)) + (i + 0.5) * 0.8 / len(kinds) - 0.4
-            look: dict[str, Any] = {"color": COLOURS[i % 6], "hatch": _HATCHES[i // 6 % 4], "edgecolor": "white"}
-            handles[kind] = axes.bar(positions, series["mean"], 0.8 / len(kinds), **look)
-            axes.vlines(positions, series["ci_low"], series["ci_high"], color="black", linewidth=1)
-        tilt: dict[str, Any] = {"rotation": 25, "ha": "right"} if len(clusters) > 2 else {}
-        axes.set_xticks(range(len(clusters)), clusters, **tilt)
-        axes.set(title=title(*key), ylim=(low, high))
-    figure.supylabel("Mean and 95% interval. The axis does not start at zero.", fontsize="small")
-    _legend(figure, handles)
-    return figure
+def _panel(metric: str, reference: float | None = None) -> Panel:
+    return Panel(TITLES[metric], reference, "{:.0%}" if metric in AT_THRESHOLD else "{:.2f}")
+
+
+def methods(section: Section, models: Sequence[tuple[str, str]]) -> Figure:
+    """Each group's AUC, sensitivity and specificity under each of these models."""
+    rows = []
+    for group in section.groups:
+        counted = section.test.get((*section.reference, "sensitivity", group))
+        note = f"{counted.positives:,} / {counted.n:,}" if counted else ""
+        rows.append(Row(f"{section.attribute_name}: {group}" if group else "Everyone", note=note))
+        rows += [Row(method_name(m[1]), [_point(section, m, metric, group) for metric in HEADLINE]) for m in models]
+    panels = [_panel(metric, section.test[*section.reference, metric, ""].mean) for metric in HEADLINE]
+    return forest_figure(rows, panels, notes=f"Positive /\nall {section.scored.units.noun}s")
+
+
+def backbones(section: Section) -> Figure:
+    rows, metrics = [], ("auc", "worst_group_auc", SENSITIVITY_RANGE)
+    for backbone in section.backbones:
+        models = [model for model in section.models if model[0] == backbone]
+        rows += [
+            Row(backbone),
+            *(Row(method_name(m[1]), [_point(section, m, name) for name in metrics]) for m in models),
+        ]
+    return forest_figure(rows, list(map(_panel, metrics)))
 
 
 def trade_off(figures: pd.DataFrame) -> Figure:
@@ -66,7 +80,9 @@ def trade_off(figures: pd.DataFrame) -> Figure:
             x, y = (series.set_index("metric").loc[metric] for metric in ("auc", "worst_group_auc"))
             i = methods.index(method)
             look: dict[str, Any] = {"color": COLOURS[i % 7], "marker": _MARKERS[i % 8], "elinewidth": 0.6}
-            handles[method] = axes.errorbar(x["mean"], y["mean"], *np.nan_to_num([y["sd"], x["sd"]]), **look)
+            handles[method_name(method)] = axes.errorbar(
+                x["mean"], y["mean"], *np.nan_to_num([y["sd"], x["sd"]]), **look
+            )
         axes.set(title=backbone, xlabel="Overall AUC", ylabel=NAMES["worst_group_auc"])
     _legend(figure, handles)
     return figure
@@ -82,27 +98,24 @@ def sample_size(figures: pd.DataFrame, whose: str) -> Figure:
         for method, series in rows.sort_values("fraction").groupby("method"):
             i = methods.index(method)
             look: dict[str, Any] = {"marker": _MARKERS[i % 8], "elinewidth": 0.6, **line_style(i)}
-            handles[method] = axes.errorbar(100 * series["fraction"], series["mean"], series["sd"].fillna(0), **look)
+            handles[method_name(method)] = axes.errorbar(
+                100 * series["fraction"], series["mean"], series["sd"].fillna(0), **look
+            )
         axes.set(title=f"{backbone}: AUC, {group}", xlabel=f"Training patients of {whose}, %")
     _legend(figure, handles)
     return figure
 
 
-def outside(figures: pd.DataFrame) -> Figure:
-    """A panel for each metric, with a line for each model and site."""
-    figures = figures.assign(line=figures["backbone"] + ", " + figures["method"] + ", without " + figures["left_out"])
-    lines, handles = list(figures["line"].unique()), {}
-    figure, axes_list = _panels(3, 3, 0.8 + 0.35 * len(lines))
-    for axes, (metric, rows) in zip(axes_list, figures.groupby("metric", sort=False), strict=True):
-        for i, side in enumerate(("inside", "outside")):
-            series = rows[rows["side"] == side]
-            positions = np.array([lines.index(line) for line in series["line"]]) + 0.3 * i - 0.15
-            axes.hlines(positions, series["ci_low"], series["ci_high"], color=COLOURS[i], linewidth=1)
-            (handles[side],) = axes.plot(series["mean"], positions, _MARKERS[i], color=COLOURS[i], ms=4)
-        axes.set_yticks(range(len(lines)), lines if axes is axes_list[0] else [""] * len(lines))
-        axes.set(title=NAMES[metric], ylim=(len(lines) - 0.5, -0.5))
-    _legend(figure, handles)
-    return figure
+def outside(sites: pd.DataFrame) -> Figure:
+    """Each model at the sites that trained it, and at the one that was left out."""
+    rows = []
+    for site, of_site in sites.groupby("left_out", sort=False):
+        rows.append(Row(f"Without {site}"))
+        for (backbone, method), model in of_site.groupby(["backbone", "method"], sort=False):
+            points = {(row.metric, row.side): Point(row.mean, row.ci_low, row.ci_high) for row in model.itertuples()}
+            label = f"{backbone}, " * (sites["backbone"].nunique() > 1) + method_name(method)
+            rows.append(Row(label, [[points.get((m, side), Point(np.nan)) for side in SIDES] for m in HEADLINE]))
+    return forest_figure(rows, list(map(_panel, HEADLINE)), series=SIDES, width=9)
 
 
 def embeddings(points: dict[str, np.ndarray], groups: Groups) -> Figure:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,6 @@ import pandas as pd
 from fas_monai.audit.cases import EXCLUDED, Cases, OneClassError, read_cases
 from fas_monai.audit.counting import counted_cases
 from fas_monai.audit.options import Options
-from fas_monai.audit.wording import NAMES
 from fas_monai.core.errors import Problems
 from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.migrations.decisions import with_decisions
@@ -36,11 +35,6 @@ MEAN_GROUP_AUC, KAPPA = "mean_group_auc", "quadratic_kappa"
 SHARES = ("sensitivity", "specificity")
 SENSITIVITY_RANGE = "equal_opportunity"  # The audit's name for the highest minus the lowest group's sensitivity.
 AT_THRESHOLD = (*SHARES, SENSITIVITY_RANGE)
-TITLES = NAMES | {
-    MEAN_GROUP_AUC: "Mean of the groups' AUCs",
-    KAPPA: "Quadratic kappa",
-    SENSITIVITY_RANGE: "Gap in sensitivity",
-}
 Figures = dict[tuple[str, str], float]
 Key = TypeVar("Key", bound=Hashable)
 
@@ -53,14 +47,20 @@ class Resampled(NamedTuple):
     enough: bool
 
 
-def _members(cases: Cases) -> dict[str, np.ndarray]:
+def members(cases: Cases) -> dict[str, np.ndarray]:
     attribute = cases.attributes[0]
     return {name: np.flatnonzero(attribute.codes == code) for code, name in enumerate(attribute.names)}
 
 
 def counts(cases: Cases, rows: np.ndarray | slice = slice(None)) -> dict[str, int | str]:
-    label, unit = cases.label[rows], "image" if cases.noun == "row" else cases.noun
-    return {"unit": unit, "n": len(label), "positives": int(label.sum()), "patients": len(set(cases.patient[rows]))}
+    label, patients = cases.label[rows], len(set(cases.patient[rows]))
+    return {"unit": cases.noun, "n": len(label), "positives": int(label.sum()), "patients": patients}
+
+
+def over_seeds(seeds: Sequence[Draws], rng: np.random.Generator) -> Draws:
+    """The mean of one metric on one test set."""
+    mean = np.mean([draws.plain for draws in seeds], axis=0)
+    return make_draws(mean, seeds[0].cases, seeds[0].variance, rng)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Scored:
         return self._aucs() | self._shares()
 
     def _aucs(self) -> dict[tuple[str, str], Draws]:
-        cases, (_, *sites), groups = self.cases, self.cases.attributes, _members(self.cases)
+        cases, (_, *sites), groups = self.cases, self.cases.attributes, members(self.cases)
         strata, replicates = sites[0].codes if sites else np.zeros(len(cases.label)), self.options.replicates
         aucs = stratified_aucs(cases.scores[0], cases.label, cases.patient, strata, [*groups.values()], replicates)
         return {("auc", name): self._allowing_for_folds(auc) for name, auc in zip(["", *groups], aucs, strict=True)}
@@ -129,7 +129,7 @@ class Scored:
 
     def _shares(self) -> dict[tuple[str, str], Draws]:
         """As in the audit, they count the cases without a result too, and a retake counts as referred."""
-        units, groups = self.units, _members(self.units)
+        units, groups = self.units, members(self.units)
         model = ModelScores(units.scores[0], ranked=units.ranked, decisions=units.decided[0])
         (tallies,) = bootstrap([model], units.label, units.patient, [*groups.values()], self.options.replicates, 0, int)
         named = dict(zip(["", *groups], tallies, strict=True))
@@ -167,7 +167,7 @@ class Scored:
         if metric == KAPPA:
             return counts(self.table, self.counted)
         cases = self.units if metric in AT_THRESHOLD else self.cases
-        return counts(cases, _members(cases).get(group, slice(0)) if group else slice(None))
+        return counts(cases, members(cases).get(group, slice(0)) if group else slice(None))
 
     @property
     def lowest_auc(self) -> float:
@@ -225,11 +225,7 @@ def read_scored(runs: Sequence[Run], attribute: str, split: str, replicates: int
         true, predicted, names, _ = task.agreement
         grades = np.stack([read_classes(table.column(c), names, (), Problems("")) for c in (true, predicted)])
     for name, view in zip(view_names(task), layout.make_task().views, strict=False):
-        view_flags: dict[str, Any] = {
-            key: list(getattr(view.classes, key)) for key in ("positive", "negative", "ungradable")
-        }
-        view_flags |= {"score": view.score, "label": view.label, "replicates": replicates}
-        options = Options.model_construct(**layout.audit_options() | view_flags)
+        options = Options.model_construct(**layout.audit_options(view), replicates=replicates)
         try:
             cases = read_cases(table, view.score, options, Problems(table.source))
         except OneClassError:

@@ -1,0 +1,149 @@
+"""A study's first screen: how good plain training is, for whom it is worse, and whether a method does better."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fas_monai.audit.gaps import Gap
+from fas_monai.audit.verdict import for_whom
+from fas_monai.audit.wording import HOW_GOOD, LEVEL, MARGIN, WHAT_NEXT, Conclusion, brief, count
+from fas_monai.core.errors import listing
+from fas_monai.workflows.study.contrasts import SHOWN
+from fas_monai.workflows.study.names import change, method_name, metric_name
+from fas_monai.workflows.study.results import Results
+from fas_monai.workflows.study.scoring import MEAN_GROUP_AUC, SENSITIVITY_RANGE
+from fas_monai.workflows.study.sections import Section
+
+_METHODS = "Does another method do better?"
+_MOST_GAPS, _MOST_NAMED = 2, 2
+_ADVISED_SEEDS = 5
+
+
+def at_chance(results: Results) -> str:
+    """A caution about the chosen runs that are at chance on validation, since comparisons of those mean nothing."""
+    chosen = {t.run.name: cell for cell, trials in results.chosen.items() for t in trials if cell.fraction == 1}
+    if not (weak := [cell for name, cell in chosen.items() if not results.beats_chance[name]]):
+        return ""
+    which = listing(dict.fromkeys(f"{cell.backbone} with {method_name(cell.method)}" for cell in weak), most=4)
+    lead = "No run beats" if len(weak) == len(chosen) else f"{len(weak):,} of {len(chosen):,} chosen runs do not beat"
+    return (
+        f"{lead} chance on validation. The 95% interval of the AUC reaches 0.5 for {which}. "
+        "Their differences may be noise alone."
+    )
+
+
+def cohort(section: Section) -> str:
+    """Such as "900 images of 450 patients"."""
+    row = section.test[*section.reference, "sensitivity", ""]
+    return count(row.n, row.unit) + f" of {count(row.patients, 'patient')}" * (row.patients < row.n)
+
+
+def _how_good(sections: Sequence[Section]) -> Conclusion:
+    first = sections[0]
+    backbone, method = first.reference
+    seeds = first.test[backbone, method, "auc", ""].seeds
+    text = f"These are of {method_name(method)} for {first.finding}, with {backbone}"
+    text += ", the best backbone on validation" * (len(first.backbones) > 1)
+    text += f", as the mean of {seeds} seeds." if seeds > 1 else "."
+    aucs = [
+        (row.mean, section.finding)
+        for section in sections[1:]
+        if section.attribute == first.attribute and (row := section.test.get((backbone, method, "auc", "")))
+    ]
+    if aucs:
+        ends = dict.fromkeys(f"{brief('auc', auc)} for {finding}" for auc, finding in (min(aucs), max(aucs)))
+        text += f" The other AUCs range from {' to '.join(ends)}." if len(ends) > 1 else f" The AUC is {min(ends)}."
+    return Conclusion("fact", "", text, heading=HOW_GOOD)
+
+
+def _is_better(comparisons: pd.DataFrame) -> pd.Series:
+    return (comparisons["difference"] > 0) != (comparisons["metric"] == SENSITIVITY_RANGE)
+
+
+def _described(rows: pd.DataFrame, sections: Sequence[Section]) -> str:
+    """From the surest. It names the backbone, the attribute and the finding where the study has several."""
+    by_key = {(section.attribute, section.view): section for section in sections}
+
+    def one(row: Any) -> str:
+        section = by_key[row.attribute, row.view]
+        where = [row.backbone] * (len(section.backbones) > 1) + [f"by {section.name}"] * (len(sections) > 1)
+        name = method_name(row.method) + f" ({', '.join(where)})" * bool(where)
+        return f"{name} in {metric_name(row.metric, row.group)}, {change(row.metric, row.difference, row.ci_low, row.ci_high)}"
+
+    rows = rows.sort_values(["p_holm", "p_bootstrap"], kind="stable")
+    more = f"; and {len(rows) - _MOST_NAMED:,} more in the tables" * (len(rows) > _MOST_NAMED)
+    return f"{'; '.join(map(one, rows[:_MOST_NAMED].itertuples()))}{more}."
+
+
+def _leading_rival(section: Section) -> str:
+    """What the method that was best on validation does to two summaries of the groups."""
+    rival = next(iter(section.rivals), ("", ""))
+    rows = filter(None, (section.changes.get((*rival, metric, "")) for metric in (MEAN_GROUP_AUC, SENSITIVITY_RANGE)))
+    changes = [f"the {metric_name(r.metric)} by {change(r.metric, r.difference, r.ci_low, r.ci_high)}" for r in rows]
+    best = ", the best on validation," * (len(section.rivals) > 1)
+    return f"{method_name(rival[1])}{best} changes {', and '.join(changes)}." * bool(changes)
+
+
+def _methods(sections: Sequence[Section], comparisons: pd.DataFrame) -> Iterator[Conclusion]:
+    if comparisons.empty:
+        yield Conclusion("fact", "", "No method is compared with plain training.", heading=_METHODS)
+        return
+    shown = comparisons[comparisons["verdict"].isin(SHOWN)]
+    for lead, rows in (("Better", shown[_is_better(shown)]), ("Worse", shown[~_is_better(shown)])):
+        if len(rows):
+            yield Conclusion("shown", f"{lead} than plain training:", _described(rows, sections), heading=_METHODS)
+    if shown.empty:
+        text = f"from plain training, which is no proof that none does. {_leading_rival(sections[0])}"
+        yield Conclusion("open", "No method is shown to differ", text.strip(), heading=_METHODS)
+
+
+def _next_step(sections: Sequence[Section], comparisons: pd.DataFrame, gaps: list[list[Gap]], out: Path) -> Conclusion:
+    def advice(lead: str, text: str, *words: Any) -> Conclusion:
+        command = shlex.join(["fas-monai", *map(str, words)]) if words else ""
+        return Conclusion("fact", lead, text, heading=WHAT_NEXT, command=command)
+
+    first, seeds = sections[0], len(sections[0].results.grid.study.seeds)
+    if not first.results.beats_chance[first.run(first.reference).name]:
+        return advice("Get a model that beats chance first.", "Train longer, on more images, or another backbone.")
+    shown = comparisons[comparisons["verdict"].isin(SHOWN)]
+    if len(gains := shown[_is_better(shown)]):
+        best = gains.loc[gains["p_holm"].idxmin()]
+        section = next(s for s in sections if (s.attribute, s.view) == (best["attribute"], best["view"]))
+        rows = comparisons.merge(best[["backbone", "attribute", "method"]].to_frame().T)
+        has_losses = (rows["verdict"].str.contains("higher|lower") & ~_is_better(rows)).any()
+        name, run = method_name(best["method"]), section.run((best["backbone"], best["method"])).folder.path
+        lead = f"Weigh the gains of {name} against its losses," if has_losses else f"Consider {name},"
+        words = "audit", run, "--groups", section.attribute, "--out", out / "audit"
+        return advice(lead, "and confirm them on new patients. Audit one of its runs:", *words)
+    if len(comparisons) and seeds < _ADVISED_SEEDS and not (comparisons["p_bootstrap"] >= LEVEL).all():
+        text = (
+            f"With {count(seeds, 'seed')}, a difference cannot be told from the noise of training. List "
+            f"{_ADVISED_SEEDS} or more under `seeds` and repeat the command, which keeps the finished runs."
+        )
+        return advice("Add seeds.", text)
+    for section, of_attribute in zip(_of_first_view(sections), gaps, strict=True):
+        if any(gap.kind == "shown" for gap in of_attribute):
+            run = section.run(section.reference).folder.path
+            words = "explain", run, "--groups", section.attribute, "--out", out / "why"
+            return advice("Look for the gap's cause,", "since no method is shown to close it:", *words)
+    if any(gap.kind == "open" for of_attribute in gaps for gap in of_attribute):
+        folds = " `folds: 5` tests every patient of the manifest once." * (not first.results.grid.study.folds)
+        return advice("Test on more patients", f"before you conclude that the groups are served alike.{folds}")
+    return advice("Nothing here calls for another method.", "Confirm the model on new patients.")
+
+
+def _of_first_view(sections: Sequence[Section]) -> list[Section]:
+    return [section for section in sections if section.view == sections[0].view]
+
+
+def study_verdict(
+    sections: Sequence[Section], comparisons: pd.DataFrame, out: Path
+) -> tuple[list[Conclusion], list[Conclusion]]:
+    """The verdict, and the lines on gaps for which it has no room."""
+    gaps = [section.gaps() for section in _of_first_view(sections)]
+    whom = list(for_whom(gaps, [section.attribute_name for section in sections], MARGIN))
+    methods, step = _methods(sections, comparisons), _next_step(sections, comparisons, gaps, out)
+    return [_how_good(sections), *whom[:_MOST_GAPS], *methods, step], whom[_MOST_GAPS:]
