@@ -1,4 +1,4 @@
-"""The lines that open an explanation: each gap's likeliest cause, and what to try next."""
+"""The answer for each gap in full: its likeliest cause, and all that there is to try."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,14 +24,10 @@ def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Conclusion:
             f" The AUC of {question.worse} is surely below 0.5: first check whether its scores or labels are reversed."
         )
     if not diagnosis.causes:
-        lacking = {test.cause for test in diagnosis.tests if test.result == "not tested"}
         undecided = [test.title for test in diagnosis.tests if test.result == "cannot tell"]
         text = f"{gap} No cause that was tested fits."
         text += f" These are not ruled out: {', '.join(undecided)}." * bool(undecided)
-        text += (
-            f" Name {'a' if 'case mix' in lacking else 'another'} column in which the groups may differ with `--by`."
-        )
-        text += " A run's folder in place of the table allows more tests." * (remedies.run is None)
+        text += f" {remedies.further_tests()}"
         return Conclusion("open", f"By {question.attribute}: unexplained.", text + remedies.ensemble(question))
     first, *others = diagnosis.causes
     lead, text = f"By {question.attribute}, the likeliest cause is {first.title}", f"{gap} {first.text}"
@@ -69,7 +65,7 @@ def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterato
             f"The audit cannot tell the differences between the {which}groups from noise, which is no evidence that "
             f"there are none. An AUC {margin:g} below everyone's takes about {needed:,} positive cases to see, and "
             f"{smallest.name} has {smallest.positives:,}. Add test cases, or train with `--folds 5`, which tests "
-            "every row."
+            "every patient once."
         )
         yield Conclusion("open", f"By {breakdown.name}: chance is not ruled out.", text)
 
@@ -93,11 +89,10 @@ def on_reversed(measured: Measured) -> Conclusion | None:
     return Conclusion("open", "No gap is explained, since the scores seem reversed.", text)
 
 
-def opening(
-    found: Sequence[tuple[Sequence[Gap], Sequence[Diagnosis]]], measured: Measured, remedies: Remedies
+def on_the_rest(
+    found: Sequence[tuple[Sequence[Gap], Sequence[Diagnosis]]], measured: Measured, margin: float
 ) -> Iterator[Conclusion]:
-    """`found` has each attribute's gaps and diagnoses. The attributes that have a gap come first."""
-    yield from (on_gap(diagnosis, remedies) for _, diagnoses in found for diagnosis in diagnoses)
+    """The groups and attributes without a gap to explain. `found` has each attribute's gaps and diagnoses."""
     for gaps, diagnoses in found:
         yield from on_lacking(gaps)
-        yield from [] if diagnoses else on_no_gap(gaps, measured, remedies.options.margin)
+        yield from [] if diagnoses else on_no_gap(gaps, measured, margin)

@@ -107,6 +107,10 @@ class CauseTest:
     left: Estimate = field(default_factory=Estimate)
     may_be_a_shortcut: bool = False
 
+    def shares_of(self, gap: float) -> np.ndarray:
+        """`closed` and the ends of its interval."""
+        return np.array([self.closed.value, self.closed.low, self.closed.high]) / gap
+
     @property
     def title(self) -> str:
         cause = self.cause + " or a shortcut" * self.may_be_a_shortcut

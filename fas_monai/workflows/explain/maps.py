@@ -1,14 +1,11 @@
 """Saliency maps by integrated gradients, and their pictures for the page."""
 
-import base64
-import io
-
 import numpy as np
 import torch
 from matplotlib import colormaps
-from PIL import Image
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, zoom
 
+from fas_monai.images.thumbnails import as_jpeg
 from fas_monai.runs.predictor import Predictor, Reading
 
 _STEPS = 4
@@ -34,9 +31,8 @@ def evidence_map(predictor: Predictor, reading: Reading, output: int = 0) -> np.
 
 
 def _data_url(colours: np.ndarray) -> str:
-    panel, file = Image.fromarray((colours.clip(0, 1) * 255).astype(np.uint8)), io.BytesIO()
-    panel.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC).save(file, "JPEG", quality=88)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    square = zoom(colours, (_SIDE / len(colours), _SIDE / colours.shape[1], 1), order=1, mode="nearest", grid_mode=True)
+    return as_jpeg(square, 0, 1)
 
 
 def _as_colours(image: np.ndarray) -> np.ndarray:
@@ -54,7 +50,7 @@ def views_of(image: np.ndarray, evidence: np.ndarray) -> dict[str, str]:
     """JPEG data URLs by caption. A volume is shown by the B-scan at the map's peak, and from the front."""
     heat = evidence / (evidence.max() or 1)
     if heat.ndim == 2:
-        return {"The image": _data_url(_as_colours(image)), "The map": _overlay(heat, image)}
+        return {"The map": _overlay(heat, image)}
     scan = int(heat.max(axis=(1, 2)).argmax())
     return {
         f"B-scan {scan + 1} of {len(heat)}, as resized": _data_url(_as_colours(image[:, scan])),
@@ -71,6 +67,7 @@ def views_of_volume(predictor: Predictor, reading: Reading, output: int) -> dict
     admitted = [(scan, result.logits) for scan, result in pairs if not scan.verdict.reason]
     index = int(np.argmax([-np.inf if logits is None else logits[output] for _, logits in admitted]))
     highest = reading._replace(image=reading.image[index], stack=None)
-    views = views_of(reading.image[index].float().numpy(), evidence_map(predictor, highest, output))
-    captions = f"B-scan {admitted[index][0].number} of {len(reading.stack.scans)}", "Its map"
-    return dict(zip(captions, views.values(), strict=True))
+    image = reading.image[index].float().numpy()
+    (overlay,) = views_of(image, evidence_map(predictor, highest, output)).values()
+    caption = f"B-scan {admitted[index][0].number} of {len(reading.stack.scans)}"
+    return {caption: _data_url(_as_colours(image)), "Its map": overlay}

@@ -62,13 +62,13 @@ class Remedies:
         table = ", and with the run's split.csv as --manifest and its images' folder as --dataset_dir"
         return f"{text} in place of its own{table * self._is_of_pigment(attribute)}"
 
-    def _shifted(self, question: Question) -> str:
+    def _shifted(self, question: Question) -> list[str]:
         attribute, settings = question.attribute, self._record.settings
         can_adapt = self.run is None or self.run.can_be_adapted
         adapt = f"fas-monai adapt {shlex.quote(str(self.run.folder)) if self.run else 'RUN'} --manifest"
         remedies = []
         if not (self._record.balances_classes and settings["attribute"] == [self._spec(attribute)]):
-            remedies.append(f"To narrow it under one threshold, {self._with_fas(attribute)}.")
+            remedies.append(f"To narrow the gap under one threshold, {self._with_fas(attribute)}.")
         if settings.get("threshold_by") == self._spec(attribute):
             remedies.append("Each group has its own threshold already, which more validation cases would make surer.")
         elif settings.get("task") != "classes" and not self._is_of_pigment(attribute):
@@ -84,7 +84,7 @@ class Remedies:
                 "If the groups are sites or devices, fit the model to each on its own patients: "
                 f"`{adapt} site.csv --out adapted`."
             )
-        return " ".join(remedies)
+        return remedies or ["Each group needs a threshold of its own, which this kind of run cannot set."]
 
     def ensemble(self, question: Question) -> str:
         """A further sentence for a gap in AUC, or nothing. Linear heads on frozen features hardly differ by seed."""
@@ -109,13 +109,25 @@ class Remedies:
             f"Report {report}"
         )
 
-    def __call__(self, test: CauseTest, question: Question) -> str:
+    def further_tests(self) -> str:
+        """For a gap that no cause fits."""
+        another = "another" if self.options.by else "a"
+        text = f"Name {another} column in which the groups may differ, such as the grade or the device, with `--by`."
+        return text + " A run's folder in place of the table allows more tests." * (self.run is None)
+
+    def choices(self, test: CauseTest, question: Question) -> list[str]:
+        """From the one to try first."""
         return {
-            "case mix": self._case_mix(test),
-            "image quality": f"Retake the poor images of {question.worse}, and check its device and how it is used.",
+            "case mix": [self._case_mix(test)],
+            "image quality": [f"Retake the poor images of {question.worse}, and check its device and how it is used."],
             "shifted scores": self._shifted(question),
-            "shortcut": f"To make it useless, {self._with_fas(test.factor)}.",
-            "too few examples": f"Add images of {question.worse} to the training split, and train again."
-            + self.ensemble(question),
-            "wrong labels": f"Have the images in {REGRADE} graded again, mixed with others and without their scores.",
+            "shortcut": [f"To make the shortcut useless, {self._with_fas(test.factor)}."],
+            "too few examples": [
+                f"Add images of {question.worse} to the training split, and train again.",
+                self.ensemble(question).strip(),
+            ],
+            "wrong labels": [f"Have the images in {REGRADE} graded again, mixed with others and without their scores."],
         }[test.cause]
+
+    def __call__(self, test: CauseTest, question: Question) -> str:
+        return " ".join(filter(None, self.choices(test, question)))

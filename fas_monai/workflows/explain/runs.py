@@ -9,25 +9,26 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.special import expit
 
 from fas_monai.audit.cases import read_attributes
 from fas_monai.audit.runs import StoredRun
-from fas_monai.audit.subsets import Subset
 from fas_monai.core.backends import chosen_device
 from fas_monai.core.errors import InputError, Problems
-from fas_monai.images.transforms import PrepareRetinad
+from fas_monai.images.thumbnails import as_jpeg, thumbnail
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.folder import RunFolder
-from fas_monai.runs.predictor import ImageFiles, Predictor, Reading, Result
-from fas_monai.runs.trained import has_standard_preprocessing
+from fas_monai.runs.predictor import Predictor, Reading, Result
 from fas_monai.tables.attributes import Attribute, columns_of, read_attribute
 from fas_monai.tables.manifest import Manifest
 from fas_monai.tables.reading import read_table
 from fas_monai.workflows.explain.evidence import Evidence, ManifestRows
+from fas_monai.workflows.explain.exhibits import Curator, Picture
 from fas_monai.workflows.explain.maps import evidence_map, views_of, views_of_volume
 from fas_monai.workflows.explain.options import ExplainOptions
-from fas_monai.workflows.explain.report import REGRADE_COLUMNS, Example, Explanation
+from fas_monai.workflows.explain.report import REGRADE_COLUMNS, Explanation
+from fas_monai.workflows.explain.verdict import gravest_first
 
 logger = logging.getLogger(__name__)
 
@@ -144,55 +145,52 @@ class _Run:
         labels, features = np.nan_to_num(label).astype(np.int8), np.stack(list(kept.values()))
         return replace(evidence, cohort=ManifestRows(labels, patient, trained, case, columns, encoded, features)), notes
 
-    def _views(self, predictor: Predictor, image: ImageFiles) -> dict[str, str]:
-        """The pictures of one image and its map, or none if admission now withholds the image."""
-        reading = predictor.read(image)
+    def _maps(self, predictor: Predictor, reading: Reading) -> dict[str, str]:
+        """There are none if admission withholds the image."""
         if reading.stack:
             return views_of_volume(predictor, reading, self.output)
-        if reading.image is None or reading.examination is None or reading.examination.pixels is None:
+        if reading.image is None:
             return {}
-        evidence = evidence_map(predictor, reading, self.output)
-        shown, found = reading.image, reading.examination
-        # The colour image is easier to read than the contrast-enhanced input, and has the same crop.
-        if "colour" in self.trained.kind.preprocess_options and has_standard_preprocessing(self.trained.record):
-            in_colour = PrepareRetinad("image", shown.shape[1:], "colour", self.trained.kind.name)
-            shown = in_colour({"image": found.pixels, "retina": found.retina})["image"]
-        return views_of(shown.float().numpy(), evidence)
+        return views_of(reading.image.float().numpy(), evidence_map(predictor, reading, self.output))
 
-    def _worst(self, group: Subset) -> Iterator[tuple[str, int]]:
-        evidence = self.evidence
-        margin = evidence.on_logit_scale(evidence.score) - evidence.on_logit_scale(evidence.threshold)
-        is_wrong = (evidence.score >= evidence.threshold) != evidence.cases.label
-        for label, kind in ((1, "Miss"), (0, "False alarm")):
-            errors = group.ranked[is_wrong[group.ranked] & (evidence.cases.label[group.ranked] == label)]
-            errors = errors[np.argsort(-np.abs(margin[errors]), kind="stable")]
-            errors = errors[~pd.Index(evidence.cases.patient[errors]).duplicated()]
-            yield from ((kind, case) for case in errors[: self.options.examples])
-
-    def gallery(self, explanation: Explanation) -> dict[str, list[Example]]:
-        """Each group's worst errors with their maps. Groups with a gap come first."""
-        worse = {(gap.question.attribute, gap.question.worse) for gap in explanation.diagnoses}
-        groups = [
-            (breakdown.name, group) for breakdown in explanation.measured.breakdowns for group in breakdown.groups
-        ]
-        groups = sorted(groups, key=lambda pair: (pair[0], pair[1].name) not in worse)[:_MOST_GROUPS_SHOWN]
-        worst = {f"{attribute}: {group.name}": list(self._worst(group)) for attribute, group in groups}
-        cases = {case for errors in worst.values() for _, case in errors}
-        logger.info("Drawing the maps of %d images.", len(cases))
-        drawn: dict[int, dict[str, str]] = {}
+    def _pictures(self, cases: set[int], mapped: set[int]) -> dict[int, Picture]:
+        """Each image as its file has it. All share one scale, so that a dark image looks dark."""
+        logger.info("Drawing %d images, and the maps of %d.", len(cases), len(mapped))
+        thumbnails, maps = {}, {}
         for fold in {self.folds[case] for case in cases}:  # A map is of the model that made the error.
             model = TrainedModel(self.folder.fold(fold).path) if fold else None
             predictor = model.predictor(self.predictor.device) if model else self.predictor
             predictor.network.requires_grad_(False)
-            in_fold = (case for case in cases if self.folds[case] == fold)
-            drawn |= {case: self._views(predictor, self.images[self.rows[case]]) for case in in_fold}
-        return {
-            heading: [
-                Example(kind, self.names[self.rows[case]], self.evidence.score[case], drawn[case])
-                for kind, case in errors
-            ]
-            for heading, errors in worst.items()
-        }
+            for case in (case for case in cases if self.folds[case] == fold):
+                reading = predictor.read(self.images[self.rows[case]])
+                maps[case] = self._maps(predictor, reading) if case in mapped or reading.stack else {}
+                if reading.examination and (pixels := reading.examination.pixels) is not None:
+                    thumbnails[case] = thumbnail(torch.as_tensor(pixels))
+        white, pictures = max((float(pixels.max()) for pixels in thumbnails.values()), default=1.0), {}
+        for case, views in maps.items():
+            # A volume's first view is the B-scan that its map is of, and takes the place of its thumbnail.
+            scan = next(iter(views)) if len(views) > 1 else ""
+            image = views.pop(scan) if scan else as_jpeg(thumbnails[case], 0, white) if case in thumbnails else ""
+            pictures[case] = Picture(self.names[self.rows[case]], image, scan, views)
+        return pictures
+
+    def illustrated(self, explanation: Explanation) -> Explanation:
+        """With the images that the causes blame, and each group's worst errors. The groups with a gap come first."""
+        curator = Curator(explanation.evidence, str(self.options.finding), self.options.examples)
+        diagnoses = gravest_first(explanation.diagnoses)
+        pairs = [(diagnosis.question.pair.lower, diagnosis.question.pair.higher) for diagnosis in diagnoses]
+        breakdowns = explanation.measured.breakdowns
+        groups = [*(group for pair in pairs for group in pair), *(group for b in breakdowns for group in b.groups)]
+        shown = list({id(group): group for group in groups}.values())[:_MOST_GROUPS_SHOWN]
+        of_attributes = {b.name: [group for group in shown if id(group) in map(id, b.groups)] for b in breakdowns}
+        errors = [curator.errors(name, members) for name, members in of_attributes.items() if members]
+        exhibits, opening = list(map(curator.of_causes, diagnoses)), None
+        if diagnoses:
+            opening = next(iter(exhibits[0]), None) or curator.errors(diagnoses[0].question.attribute, pairs[0])
+        mapped = {case for exhibit in errors for case in exhibit.cases}
+        blamed = {case for of_gap in exhibits for exhibit in of_gap for case in exhibit.cases}
+        pictures = self._pictures(mapped | blamed, mapped)
+        return replace(explanation, exhibits=exhibits, errors=errors, opening_exhibit=opening, pictures=pictures)
 
     def regrade(self, explanation: Explanation) -> pd.DataFrame | None:
         """The confident errors of each group whose labels are in doubt, from the most confident."""
@@ -221,5 +219,5 @@ def explain_run(
     run = _Run(stored.folder, evidence, table_rows, options)
     evidence, more = run.enriched()
     explanation = Explanation.of(evidence, options, stored, [*notes, *more])
-    gallery = run.gallery(explanation) if options.examples else {}
-    return replace(explanation, gallery=gallery, regrade=run.regrade(explanation))
+    explanation = run.illustrated(explanation) if options.examples else explanation
+    return replace(explanation, regrade=run.regrade(explanation))

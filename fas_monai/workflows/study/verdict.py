@@ -71,7 +71,8 @@ def _described(rows: pd.DataFrame, sections: Sequence[Section]) -> str:
         section = by_key[row.attribute, row.view]
         where = [row.backbone] * (len(section.backbones) > 1) + [f"by {section.name}"] * (len(sections) > 1)
         name = method_name(row.method) + f" ({', '.join(where)})" * bool(where)
-        return f"{name} in {metric_name(row.metric, row.group)}, {change(row.metric, row.difference, row.ci_low, row.ci_high)}"
+        difference = change(row.metric, row.difference, row.ci_low, row.ci_high)
+        return f"{name} in {metric_name(row.metric, row.group)}, {difference}"
 
     rows = rows.sort_values(["p_holm", "p_bootstrap"], kind="stable")
     more = f"; and {len(rows) - _MOST_NAMED:,} more in the tables" * (len(rows) > _MOST_NAMED)

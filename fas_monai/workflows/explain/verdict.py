@@ -1,0 +1,77 @@
+"""An explanation's first screen: the gravest gaps, the likeliest cause of each, and what to try."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fas_monai.audit.gaps import Gap
+from fas_monai.audit.subsets import Breakdown, Measured
+from fas_monai.audit.verdict import clearest_first, gap_found, how_good
+from fas_monai.audit.wording import FOR_WHOM, WHAT_NEXT, Conclusion, count
+from fas_monai.workflows.explain.diagnosis import Diagnosis
+from fas_monai.workflows.explain.evidence import Cause, Question
+from fas_monai.workflows.explain.remedies import Remedies
+
+MEANINGS: dict[Cause, str] = {
+    "case mix": "the groups' patients differ in something that makes cases harder",
+    "image quality": "the worse group has poorer images",
+    "shifted scores": "one group's scores run higher throughout, so one threshold does not suit both",
+    "shortcut": "the model relies on something that went with the label in training",
+    "too few examples": "the model saw too few of the group in training",
+    "wrong labels": "the group's labels are more often wrong",
+    "chance": "the test patients happened to differ",
+}
+_WHY = "For whom is it worse, and why?"
+_MOST_GAPS = 2
+
+
+def gap_of(question: Question) -> Gap:
+    return Gap(Breakdown(question.attribute, [], []), question.metric, "shown", [question.pair], question.pair.bound)
+
+
+def gravest_first(diagnoses: Sequence[Diagnosis]) -> list[Diagnosis]:
+    """In the order of an audit's verdict."""
+    gaps = [gap_of(diagnosis.question) for diagnosis in diagnoses]
+    by_gap = dict(zip(map(id, gaps), diagnoses, strict=True))
+    return [by_gap[id(gap)] for gap in clearest_first(gaps, ())]
+
+
+def _why(diagnosis: Diagnosis) -> str:
+    if not diagnosis.causes:
+        return "No cause that was tested fits, so it is unexplained."
+    test = diagnosis.causes[0]
+    meaning = f"the groups differ in {test.factor}" if test.cause == "case mix" else MEANINGS[test.cause]
+    text = f"The likeliest cause is {test.title}: {meaning}."
+    if not np.isnan(test.closed.low):
+        share, low, high = test.shares_of(diagnosis.question.gap).clip(0, 1)
+        text += f" It explains {share:.0%} of the gap (95% CI {low:.0%} to {high:.0%})."
+    return text
+
+
+def _steps(diagnoses: Sequence[Diagnosis], remedies: Remedies) -> Iterator[str]:
+    for diagnosis in diagnoses:
+        causes, question = diagnosis.causes, diagnosis.question
+        yield remedies.choices(causes[0], question)[0] if causes else remedies.further_tests()
+
+
+def verdict(
+    diagnoses: Sequence[Diagnosis], others: Sequence[Conclusion], measured: Measured, remedies: Remedies
+) -> Iterator[Conclusion]:
+    """`diagnoses` start with the gravest. `others` are the lines on what has no gap to explain."""
+    yield from how_good(measured, str(remedies.options.finding))
+    if not diagnoses:
+        yield from (replace(line, heading=FOR_WHOM) for line in others)
+        step = "Before the model is used at a new site, evaluate it on that site's own patients."
+        is_open = any(line.kind == "open" for line in others)
+        yield Conclusion(
+            "fact", "", "Settle what is open above, and explain again." if is_open else step, heading=WHAT_NEXT
+        )
+        return
+    for diagnosis in diagnoses[:_MOST_GAPS]:
+        gap = gap_found(gap_of(diagnosis.question))
+        yield replace(gap, text=f"{gap.text} {_why(diagnosis)}", heading=_WHY)
+    if more := len(diagnoses[_MOST_GAPS:]):
+        yield Conclusion("fact", "", f"This page tests {count(more, 'more gap')} below.", heading=_WHY)
+    for step in dict.fromkeys(_steps(diagnoses[:_MOST_GAPS], remedies)):
+        yield Conclusion("fact", "", step, heading=WHAT_NEXT)
