@@ -13,39 +13,38 @@ from fas_monai.core.plots import plot_style
 from fas_monai.core.report_files import REPORT
 from fas_monai.deploy.migration import reading
 from fas_monai.deploy.monitor import drift, plots, wording
-from fas_monai.deploy.monitor.diagnoses import follow_up
+from fas_monai.deploy.monitor.diagnoses import Followup, follow_up
 from fas_monai.deploy.monitor.models import about_groups, changes, compare_by_model, model_table, reference_of
 from fas_monai.deploy.monitor.months import alert_table, month_table
 from fas_monai.deploy.monitor.options import MonitorOptions
+from fas_monai.deploy.monitor.verdict import rate_tiles, verdict
 from fas_monai.deploy.monitor.visits import screenings, visit_table
 from fas_monai.stats.drift import FEWEST
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
 
 _TABLES = ("months.csv", "alerts.csv", "audit_over_time.csv", "models.csv")
-_PLOTS = ("activity.svg", "drift.svg", "audit_over_time.svg")
+_PLOTS = ("activity.svg", "drift.svg", "groups.svg", "audit_over_time.svg")
 MONITOR_FILES = (REPORT, *_TABLES, *_PLOTS)
 _ACTIVITY = {
-    "images": ("Images", ""),
-    "ungradable_share": ("Ungradable images", "ungradable_from_start"),
+    "features_from_start": ("Change in the images", "features_from_start"),
+    "scores_from_start": ("Change in the scores", "scores_from_start"),
     "referral_rate": ("Visits referred", "referral_from_start"),
+    "ungradable_share": ("Ungradable images", "ungradable_from_start"),
     "retake_rate": ("Visits that need a retake", ""),
+    "visits": ("Visits", ""),
+}
+_AGAINST_THE_REFERENCE = {
+    "features_from_reference": ("Difference in the images", "features_from_reference"),
+    "scores_from_reference": ("Difference in the scores", "scores_from_reference"),
 }
 
 
-def _drawn(
-    months: pd.DataFrame, audits: pd.DataFrame | None, source: str, history: pd.DataFrame
-) -> dict[str, str | None]:
-    baselines = {drift.REFERENCE: f"the {source} data", drift.START: "the first visits"}
-    drifts = {
-        (column := f"{measure}_from_{against}"): (f"{measure.capitalize()}, against {name}", column)
-        for against, name in baselines.items()
-        for measure in ("scores", "features")
-    }
+def _drawn(months: pd.DataFrame, followup: Followup | None, history: pd.DataFrame) -> dict[str, str | None]:
     with plot_style():
-        over_time = None if audits is None else plots.audit_over_time(audits)
         marks = sorted(history["first_date"].str[:7])[1:]
-        by_month = (plots.by_month(months, panels, marks) for panels in (_ACTIVITY, drifts))
-        return dict(zip(_PLOTS, (*by_month, over_time), strict=True))
+        drawn = [plots.by_month(months, panels, marks) for panels in (_ACTIVITY, _AGAINST_THE_REFERENCE)]
+        drawn += [plots.diagnosed_forest(followup), plots.audit_over_time(followup.table)] if followup else [None] * 2
+    return dict(zip(_PLOTS, drawn, strict=True))
 
 
 def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
@@ -85,9 +84,10 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
     ]
     cautions = [f"{SYNTHETIC}."] * is_synthetic + never_tested
     cautions += followup.cautions if followup else ()
-    verdict = wording.verdict(lines, tests)
-    findings = [*(line for line in lines if line not in verdict), *wording.alert_lines(past, source)]
-    account = Account(verdict, cautions, notes, findings)
+    opening, findings = verdict(
+        lines, current, tests, followup, models=len(models), has_referral=model.has_referral, folders=(folder, out)
+    )
+    account = Account(opening, cautions, notes, [*findings, *wording.alert_lines(past, source)])
     months = month_table(table, comparisons, drift.differing(comparisons))
     audits = followup.table if followup else None
     tables = {
@@ -98,11 +98,15 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
         out,
         "deploy/monitor/monitor.html",
         tables,
-        _drawn(months, audits, source, history),
+        _drawn(months, followup, history),
         account=account,
         options=SimpleNamespace(**dict(options), title=f"Monitor of {model.label}"),
         threshold=model.shown_threshold if model.has_referral else None,
         models=history,
+        model=model,
+        rates=rate_tiles(visits, model.has_referral),
+        month_name=wording.month_name,
+        alerts=len(lines),
         months=months,
         followup=followup,
         source=source,

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fas_monai.audit.gaps import Gap
 from fas_monai.audit.single import Audit, audit_predictions
+from fas_monai.audit.subsets import Subset
 from fas_monai.core.errors import InputError, Problems
 from fas_monai.deploy.monitor.matching import VISIT_COLUMNS, match
 from fas_monai.deploy.monitor.options import MonitorOptions
@@ -22,12 +24,18 @@ AUDIT_COLUMNS = ("period", "attribute", "group", "metric", "value", "ci_low", "c
 
 
 class Followup(NamedTuple):
-    """`overall` audits all periods together."""
+    """`overall` audits all periods together, and `periods` has everyone's metrics in each."""
 
     table: pd.DataFrame
     overall: Audit
+    periods: dict[str, Subset]
     notes: list[str]
     cautions: list[str]
+
+    @property
+    def gaps(self) -> list[list[Gap]]:
+        """Of the attributes with groups to compare, which a clinic's only device is not."""
+        return [row for row in self.overall.gaps if len(row[0].breakdown.groups) > 1]
 
 
 def _matched(visits: pd.DataFrame, options: MonitorOptions) -> tuple[pd.DataFrame, list[str], list[str]]:
@@ -118,4 +126,6 @@ def follow_up(visits: pd.DataFrame, models: Mapping[str, DeployedModel], options
         )
     table = pd.concat([found.metrics.assign(period=name) for name, found in audits.items()], ignore_index=True)
     table = table.loc[table["metric"].isin(METRICS), list(AUDIT_COLUMNS)]
-    return Followup(table, audits[ALL_TIME], notes, _verification_bias(visits, rows.index))
+    overall = audits.pop(ALL_TIME)
+    cautions = [*_verification_bias(visits, rows.index), *overall.account.cautions]
+    return Followup(table, overall, {name: found.measured.everyone for name, found in audits.items()}, notes, cautions)

@@ -132,7 +132,7 @@ def differing(comparisons: list[DriftTest]) -> set[DriftTest]:
     return significant
 
 
-def _recent_since(visits: pd.DataFrame) -> str:
+def recent_since(visits: pd.DataFrame) -> str:
     """The first of the last three months, counted back from the 30th latest visit, so a wrong date has no effect."""
     present = visits.loc[visits["device"] == "", "month"].sort_values().iloc[-FEWEST:].iloc[0]
     year, month = divmod(12 * int(present[:4]) + int(present[5:]) - 3, 12)
@@ -141,7 +141,7 @@ def _recent_since(visits: pd.DataFrame) -> str:
 
 def find_alerts(comparisons: list[DriftTest], visits: pd.DataFrame, current: Collection[str] = ("",)) -> list[Alert]:
     """An alert is current if it held at its last test, its model is `current`, and its device was tested recently."""
-    shown, alerts, recent = differing(comparisons), [], _recent_since(visits)
+    shown, alerts, recent = differing(comparisons), [], recent_since(visits)
     for _, series in groupby(_by_series(comparisons), lambda test: test.series):
         tests = list(series)
         for (differs, _), spell in groupby(tests, lambda test: (test in shown, test.size > 0)):

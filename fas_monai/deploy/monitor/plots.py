@@ -1,27 +1,28 @@
 """The monitor's plots over time."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
-from fas_monai.core.plots import line_style, new_figure, to_svg
-from fas_monai.deploy.monitor.diagnoses import ALL_TIME, METRICS
+from fas_monai.audit.group_plots import group_rows, metrics_forest, row_of
+from fas_monai.audit.verdict import HEADLINE
+from fas_monai.audit.wording import NAMES
+from fas_monai.core.forest import Row
+from fas_monai.core.plots import line_style, new_figure, shortened, to_svg
+from fas_monai.deploy.monitor.diagnoses import ALL_TIME, METRICS, Followup
 from fas_monai.deploy.monitor.months import ALL_DEVICES
+from fas_monai.deploy.monitor.wording import month_name
 
 MOST_LINES = 7
-_TITLES = {"sensitivity": "Sensitivity", "specificity": "Specificity", "auc": "AUC"}
 
 
 def _time_axis(axes: Any, periods: Sequence[str], most: int) -> None:
     step = -(-len(periods) // most)
-    axes.set_xticks(range(0, len(periods), step), periods[::step], rotation=45, ha="right")
+    axes.set_xticks(range(0, len(periods), step), [re.sub("[ -]", "\n", name) for name in periods[::step]], size=8)
     axes.set_xlim(-0.5, len(periods) - 0.5)
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
 
 
 def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes: Sequence[str]) -> str | None:
@@ -35,9 +36,10 @@ def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes
     months = table.loc[table["device"] == ALL_DEVICES, "month"].tolist()
     devices = table.groupby("device", sort=False)["visits"].sum().nlargest(MOST_LINES).index
     devices = devices[:1] if len(devices) == 2 else devices
-    figure = new_figure(8.5, 0.9 + 2.1 * (rows := (len(panels) + 1) // 2))
+    figure = new_figure(7.6, 0.5 + 1.8 * (rows := (len(panels) + 1) // 2))
     for position, (column, (title, alert)) in enumerate(panels.items(), 1):
-        axes, lines = figure.add_subplot(rows, 2, position, title=title), []
+        axes, lines = figure.add_subplot(rows, 2, position), []
+        axes.set_title(title, loc="left", size=9, weight="bold")
         for number, device in enumerate(devices):
             series = table[table["device"] == device].dropna(subset=column)
             x = series["month"].map(months.index)
@@ -50,9 +52,19 @@ def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes
         axes.autoscale_view()
         if column.endswith(("share", "rate")):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-        _time_axis(axes, months, 12)
-    figure.legend(lines, list(map(_short, devices)), loc="outside lower center", ncols=3)
+        _time_axis(axes, [month_name(month, short=True) for month in months], 6)
+    figure.legend(lines, [shortened(device, 32) for device in devices], loc="outside lower center", ncols=3)
     return to_svg(figure)
+
+
+def diagnosed_forest(followup: Followup) -> str:
+    """The diagnosed visits: all, each group's and each period's."""
+    everyone, gaps = followup.overall.measured.everyone, [gap for row in followup.gaps for gap in row]
+    rows = [row_of("Everyone", everyone, HEADLINE, bold=True)]
+    rows += group_rows([row[0].breakdown for row in followup.gaps], HEADLINE, gaps)
+    if len(followup.periods) > 1:
+        rows += [Row("By period"), *(row_of(name, visits, HEADLINE) for name, visits in followup.periods.items())]
+    return metrics_forest(rows, HEADLINE, everyone, "visit")
 
 
 def audit_over_time(table: pd.DataFrame) -> str | None:
@@ -72,8 +84,11 @@ def audit_over_time(table: pd.DataFrame) -> str | None:
                 x, style = series["period"].map(periods.index) + 0.06 * (number - len(groups) / 2), line_style(number)
                 lines += axes.plot(x, series["value"], marker=".", **style)
                 axes.vlines(x, series["ci_low"], series["ci_high"], color=style["color"], alpha=0.4)
-            axes.set(title=f"{_TITLES[metric]}, {_short(name)}", ylim=(0, 1.03))
+            axes.set_title(f"{NAMES[metric]}, {shortened(name, 20)}", loc="left", size=9, weight="bold")
+            axes.set(ylim=(0, 1.03))
             _time_axis(axes, periods, 6)
         if len(groups) > 1:
-            row[-1].legend(lines, list(map(_short, groups)), loc="center left", bbox_to_anchor=(1, 0.5))
+            row[-1].legend(
+                lines, [shortened(group, 32) for group in groups], loc="center left", bbox_to_anchor=(1, 0.5)
+            )
     return to_svg(figure)

@@ -1,5 +1,6 @@
 """The sentences of the monitor's report."""
 
+import calendar
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -8,44 +9,41 @@ from fas_monai.deploy.monitor.drift import FIRST_VISITS, START, Alert, DriftTest
 from fas_monai.stats.drift import FEWEST
 
 _SHARES = {"ungradable": "the share of visits with an ungradable image", "referral": "the referral rate"}
-_MOST_LINES = 5
+
+
+def month_name(month: str, short: bool = False) -> str:
+    """
+    >>> month_name("2024-04")
+    'April 2024'
+    """
+    return f"{(calendar.month_abbr if short else calendar.month_name)[int(month[5:])]} {month[:4]}"
 
 
 def _change(test: DriftTest) -> str:
     if test.measure == "features":
-        return f"the images' features lie {test.size:.1f} standard deviations away"
+        return f"the images look different to the model, by {test.size:.1f} standard deviations"
     if test.measure == "scores":
         return f"the scores are {abs(test.size):.1f} standard deviations {'higher' if test.size > 0 else 'lower'}"
-    return f"{_SHARES[test.measure]} is {test.values[1]:.0%} against {test.values[0]:.0%}"
+    return f"{_SHARES[test.measure]} went from {test.values[0]:.0%} to {test.values[1]:.0%}"
 
 
 def alert_lines(alerts: Sequence[Alert], source: str) -> list[Conclusion]:
-    """A line for what began together on one device. Changes since the start come first, and the newest first."""
+    """A line for what began together on one device. Changes since the start come first, and of those the devices'."""
     together = defaultdict(list)
-    for alert in sorted(alerts, key=lambda alert: (alert.latest.against == START, alert.since), reverse=True):
+    for alert in sorted(
+        alerts, key=lambda a: (a.latest.against == START, bool(a.latest.device), a.since), reverse=True
+    ):
         test = alert.latest
         together[test.device, test.against, alert.since, "" if alert.is_current else test.last].append(test)
     lines = []
     for (device, against, since, until), tests in together.items():
-        when = f"since {since}" if not until else f"in {since}" if since == until else f"from {since} to {until}"
+        first, last = month_name(since), until and month_name(until)
+        when = f"since {first}" if not last else f"in {first}" if first == last else f"from {first} to {last}"
         baseline = "the deployment's first visits" if against == START else f"the model's {source} data"
         lead = f"{'Earlier alert' if until else 'Alert'} for {device or 'all devices'}, {when}."
         text = f"Compared with {baseline}, {'; '.join(map(_change, tests))}."
         lines.append(Conclusion("open" if until else "shown", lead, text))
     return lines
-
-
-def verdict(current: Sequence[Conclusion], comparisons: Sequence[DriftTest]) -> list[Conclusion]:
-    if not comparisons:
-        needs = f"A comparison needs {FEWEST} visits, and as many earlier ones or a reference from the model's export."
-        return [Conclusion("open", "Nothing could be tested yet.", needs)]
-    if not current:
-        last = max(test.last for test in comparisons)
-        limit = "A change in accuracy that leaves the images and scores alike shows only in later diagnoses."
-        return [Conclusion("bounded", f"No alert up to {last}.", limit)]
-    rest = f"Findings has {len(current) - _MOST_LINES + 1:,} more. " * (len(current) >= _MOST_LINES)
-    advice = f"{rest}Check the devices and who is screened, and audit the model on recent labelled images."
-    return [*current[: _MOST_LINES - 1], Conclusion("fact", "", advice)]
 
 
 def untested(devices: Mapping[str, tuple[str, int]]) -> tuple[list[str], list[str]]:

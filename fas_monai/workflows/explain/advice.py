@@ -1,6 +1,7 @@
 """The answer for each gap in full: its likeliest cause, and all that there is to try."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from fas_monai.audit.figures import cases_needed
 from fas_monai.audit.findings import has_one_decision, is_reversed
@@ -41,57 +42,64 @@ def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Conclusion:
     return Conclusion("shown", f"{lead}.", text)
 
 
-def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterator[Conclusion]:
+class Remark(NamedTuple):
+    """What is said in place of an explanation, and what to do about it."""
+
+    line: Conclusion
+    step: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.line} {self.step}".strip()
+
+
+def on_no_gap(gaps: Sequence[Gap], measured: Measured, margin: float) -> Iterator[Remark]:
     breakdown, threshold = gaps[0].breakdown, measured.model.threshold
     if len(breakdown.groups) < 2:
-        yield Conclusion("fact", f"By {breakdown.name}: nothing to compare.", "It has fewer than two groups.")
+        yield Remark(Conclusion("fact", f"By {breakdown.name}: nothing to compare.", "It has fewer than two groups."))
     elif len(with_auc := breakdown.having("auc")) < 2:
         return
     elif threshold is not None and has_one_decision(measured):
-        text = (
-            f"No gap in AUC is shown, but {at_threshold(threshold)} gives all one decision. Pass another --threshold."
-        )
-        yield Conclusion("open", f"By {breakdown.name}: the error rates cannot be compared.", text)
+        text = f"No gap in AUC is shown, but {at_threshold(threshold)} gives all one decision."
+        line = Conclusion("open", f"By {breakdown.name}: the error rates cannot be compared.", text)
+        yield Remark(line, "Pass another `--threshold`.")
     elif all(gap.kind == "bounded" for gap in gaps):
         text = f"There is none larger than {rounded_up(max(gap.bound for gap in gaps))}."
-        yield Conclusion("bounded", f"By {breakdown.name}: no gap to explain.", text)
+        yield Remark(Conclusion("bounded", f"By {breakdown.name}: no gap to explain.", text))
     else:
         smallest = min(with_auc, key=lambda group: group.positives)
-        needed, which = (
-            cases_needed(smallest, measured.everyone, margin),
-            "other " * (len(with_auc) < len(breakdown.groups)),
-        )
+        needed = cases_needed(smallest, measured.everyone, margin)
+        which = "other " * (len(with_auc) < len(breakdown.groups))
         text = (
             f"The audit cannot tell the differences between the {which}groups from noise, which is no evidence that "
             f"there are none. An AUC {margin:g} below everyone's takes about {needed:,} positive cases to see, and "
-            f"{smallest.name} has {smallest.positives:,}. Add test cases, or train with `--folds 5`, which tests "
-            "every patient once."
+            f"{smallest.name} has {smallest.positives:,}."
         )
-        yield Conclusion("open", f"By {breakdown.name}: chance is not ruled out.", text)
+        line = Conclusion("open", f"By {breakdown.name}: chance is not ruled out.", text)
+        yield Remark(line, "Add test cases, or train with `--folds 5`, which tests every patient once.")
 
 
-def on_lacking(gaps: Sequence[Gap]) -> Iterator[Conclusion]:
+def on_lacking(gaps: Sequence[Gap]) -> Iterator[Remark]:
     breakdown = gaps[0].breakdown
     if lacking := [f"{group.name} has no {group.lacks} cases" for group in breakdown.groups if group.lacks]:
-        text = f"An AUC needs both classes, and {listing(lacking)}. Add such cases to the test."
-        yield Conclusion("open", f"By {breakdown.name}: not every group can be judged.", text)
+        text = f"An AUC needs both classes, and {listing(lacking)}."
+        line = Conclusion("open", f"By {breakdown.name}: not every group can be judged.", text)
+        yield Remark(line, "Add the cases that the test lacks.")
 
 
-def on_reversed(measured: Measured) -> Conclusion | None:
+def on_reversed(measured: Measured) -> Remark | None:
     """Scores that run backwards in every group would make the best group look the worst."""
     groups = [group for breakdown in measured.breakdowns for group in breakdown.groups]
     if not is_reversed(measured.everyone) or any(group.figures["auc"].estimate.low > 0.5 for group in groups):
         return None
-    text = (
-        f"The AUC is {with_interval(measured.everyone.figures['auc'].estimate)}, and a higher score must mean the "
-        "positive class. Check --score, --label and --positive. If they are right, the model fails for everyone."
-    )
-    return Conclusion("open", "No gap is explained, since the scores seem reversed.", text)
+    auc = with_interval(measured.everyone.figures["auc"].estimate)
+    text = f"The AUC is {auc}, and a higher score must mean the positive class."
+    step = "Check `--score`, `--label` and `--positive`. If they are right, the model fails for everyone."
+    return Remark(Conclusion("open", "No gap is explained, since the scores seem reversed.", text), step)
 
 
 def on_the_rest(
     found: Sequence[tuple[Sequence[Gap], Sequence[Diagnosis]]], measured: Measured, margin: float
-) -> Iterator[Conclusion]:
+) -> Iterator[Remark]:
     """The groups and attributes without a gap to explain. `found` has each attribute's gaps and diagnoses."""
     for gaps, diagnoses in found:
         yield from on_lacking(gaps)

@@ -1,7 +1,7 @@
 """An explanation, and its folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
@@ -14,10 +14,9 @@ from fas_monai.audit.options import Options
 from fas_monai.audit.page import write_report
 from fas_monai.audit.runs import StoredRun
 from fas_monai.audit.subsets import Measured, measure
-from fas_monai.audit.wording import Conclusion
 from fas_monai.core.report_files import REPORT
 from fas_monai.tables.status import SYNTHETIC, marked_synthetic
-from fas_monai.workflows.explain.advice import on_gap, on_reversed, on_the_rest
+from fas_monai.workflows.explain.advice import Remark, on_gap, on_reversed, on_the_rest
 from fas_monai.workflows.explain.diagnosis import Diagnosis, diagnose
 from fas_monai.workflows.explain.evidence import SMALLEST_SHARE, Evidence
 from fas_monai.workflows.explain.exhibits import Exhibit, Picture
@@ -50,7 +49,7 @@ class Explanation:
     layer: LastLayer | None
     gaps: list[Gap]
     diagnoses: list[Diagnosis]
-    others: list[Conclusion]
+    others: list[Remark]
     adjusted: pd.DataFrame
     account: Account
     exhibits: list[list[Exhibit]] = field(default_factory=list)
@@ -120,7 +119,7 @@ class Explanation:
             options=self.options,
             diagnoses=diagnoses,
             answers=[on_gap(diagnosis, self.remedies) for diagnosis in diagnoses],
-            others=self.others,
+            others=[replace(line, text=f"{line.text} {step}") for line, step in self.others],
             meanings=MEANINGS,
             exhibits=self.exhibits or [[] for _ in diagnoses],
             errors=self.errors,

@@ -9,6 +9,7 @@ from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Breakdown, Measured
 from fas_monai.audit.verdict import clearest_first, gap_found, how_good
 from fas_monai.audit.wording import FOR_WHOM, WHAT_NEXT, Conclusion, count
+from fas_monai.workflows.explain.advice import Remark
 from fas_monai.workflows.explain.diagnosis import Diagnosis
 from fas_monai.workflows.explain.evidence import Cause, Question
 from fas_monai.workflows.explain.remedies import Remedies
@@ -56,17 +57,14 @@ def _steps(diagnoses: Sequence[Diagnosis], remedies: Remedies) -> Iterator[str]:
 
 
 def verdict(
-    diagnoses: Sequence[Diagnosis], others: Sequence[Conclusion], measured: Measured, remedies: Remedies
+    diagnoses: Sequence[Diagnosis], others: Sequence[Remark], measured: Measured, remedies: Remedies
 ) -> Iterator[Conclusion]:
     """`diagnoses` start with the gravest. `others` are the lines on what has no gap to explain."""
     yield from how_good(measured, str(remedies.options.finding))
     if not diagnoses:
-        yield from (replace(line, heading=FOR_WHOM) for line in others)
-        step = "Before the model is used at a new site, evaluate it on that site's own patients."
-        is_open = any(line.kind == "open" for line in others)
-        yield Conclusion(
-            "fact", "", "Settle what is open above, and explain again." if is_open else step, heading=WHAT_NEXT
-        )
+        yield from (replace(remark.line, heading=FOR_WHOM) for remark in others)
+        steps = [remark.step for remark in others if remark.step] or ["No gap calls for a remedy."]
+        yield from (Conclusion("fact", "", step, heading=WHAT_NEXT) for step in dict.fromkeys(steps))
         return
     for diagnosis in diagnoses[:_MOST_GAPS]:
         gap = gap_found(gap_of(diagnosis.question))
