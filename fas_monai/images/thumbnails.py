@@ -24,9 +24,9 @@ def thumbnail(image: torch.Tensor) -> np.ndarray:
     return torch.cat(list(planes), dim=2).movedim(0, -1).numpy()
 
 
-def _as_png(pixels: np.ndarray, black: float, white: float) -> str:
-    """A data URL of a thumbnail."""
+def data_url(pixels: np.ndarray, black: float = 0, white: float = 1, *, lossless: bool = False) -> str:
+    """Of a thumbnail. A JPEG keeps a page of many photographs small."""
     levels = np.rint(255 * ((pixels - black) / (white - black or 1)).clip(0, 1)).astype(np.uint8)
-    picture = Image.fromarray(levels if levels.shape[-1] == 3 else levels[..., 0])
-    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    picture, kind = Image.fromarray(levels if levels.shape[-1] == 3 else levels[..., 0]), "png" if lossless else "jpeg"
+    picture.save(file := io.BytesIO(), kind, compress_level=1, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

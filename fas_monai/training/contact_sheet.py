@@ -1,21 +1,18 @@
 """A page of a run's images: a sample of each class as the network sees it, and the withheld ones as they came."""
 
-import base64
-import io
-import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
-from torch.nn import functional as F
 
 from fas_monai.audit.page import render
 from fas_monai.core.errors import InputError, listing
 from fas_monai.core.private import replacing_privately
+from fas_monai.images.thumbnails import data_url, thumbnail
 from fas_monai.runs.outcome import label_of
 from fas_monai.runs.record import RunRecord
 from fas_monai.tables.manifest import Manifest
@@ -24,7 +21,6 @@ from fas_monai.tables.tasks.binary import Binary
 from fas_monai.training.datasets.cache import image_item
 from fas_monai.training.datasets.cohort import Cohort
 
-_SIDE = 256
 _COLUMNS = {2: 6, 3: 2}  # By the images' dimensions. A volume takes the room of three slices.
 _MOST_REASONS = 12
 _CLIPPED = 0.005
@@ -50,7 +46,9 @@ def _classes(manifest: Manifest, finding: str | None) -> dict[str, np.ndarray]:
     task, targets = manifest.task, manifest.targets
     if task.name == Binary.name and task.outputs == 1:
         label = label_of(manifest)
-        positive, negative = (f"{label.column} = {listing(values or [])}" for values in (label.positive, label.negative))
+        positive, negative = (
+            f"{label.column} = {listing(values or [])}" for values in (label.positive, label.negative)
+        )
         of_finding = f" for {finding}" * bool(finding)
         return {f"Positive{of_finding}: {positive}": targets[:, 0] == 1, f"Negative: {negative}": targets[:, 0] == 0}
     steps = targets[:, : task.ordered_outputs].sum(axis=1)
@@ -61,32 +59,14 @@ def _classes(manifest: Manifest, finding: str | None) -> dict[str, np.ndarray]:
     return classes if task.scale else classes | {"None of the findings": ~(targets == 1).any(axis=1)}
 
 
-def _thumbnail(image: torch.Tensor) -> np.ndarray:
-    """From channel first to (rows, columns, 1 or 3). A volume gives its middle slice on each axis, side by side."""
-    image = image.reshape(*[1] * (3 - image.ndim), *image.shape)
-    image = image[: 3 if len(image) == 3 else 1]
-    planes = [image] if image.ndim == 3 else [image.select(axis, image.shape[axis] // 2) for axis in (1, 2, 3)]
-    longest = max(*image.shape[-2:], _SIDE)
-    size = [math.ceil(length * _SIDE / longest) for length in image.shape[-2:]]
-    resized = [F.interpolate(plane[None].float(), size, mode="bilinear", antialias=True)[0] for plane in planes]
-    return torch.cat(resized, dim=2).movedim(0, -1).numpy()
-
-
-def _as_png(pixels: np.ndarray, black: float, white: float) -> str:
-    levels = np.rint(255 * ((pixels - black) / (white - black or 1)).clip(0, 1)).astype(np.uint8)
-    picture = Image.fromarray(levels if levels.shape[-1] == 3 else levels[..., 0])
-    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
 def _tile(cohort: Cohort, row: int, *, prepared: bool) -> Tile:
     manifest, path, verdict = cohort.manifest, cohort.manifest.paths[row], cohort.verdicts[row]
     remark = f", {verdict}" * bool(verdict.reason) if prepared else f", {cohort.split[row]} split"
     caption = f"{path.name}, row {manifest.rows[row]}{remark}"
     try:
         if prepared:
-            return Tile(caption, _thumbnail(cohort.prepared(image_item(path, cohort.as_stored))["image"]))
-        return Tile(caption, _thumbnail(torch.from_numpy(cohort.prepared.kind.decode(path, cohort.as_stored))))
+            return Tile(caption, thumbnail(cohort.prepared(image_item(path, cohort.as_stored))["image"]))
+        return Tile(caption, thumbnail(torch.from_numpy(cohort.prepared.kind.decode(path, cohort.as_stored))))
     except InputError:
         return Tile(caption, None)
 
@@ -125,7 +105,7 @@ def write_contact_sheet(cohort: Cohort, record: RunRecord, path: Path) -> None:
         scale=np.quantile(np.concatenate(values), [_CLIPPED, 1 - _CLIPPED]) if values else (0, 1),
         columns=columns,
         is_volume=cohort.prepared.kind.spatial_dims == 3,
-        as_png=_as_png,
+        as_png=partial(data_url, lossless=True),
     )
     with replacing_privately(path) as scratch:
         scratch.write_text(page, encoding="utf-8")

@@ -109,6 +109,7 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
         alerts=len(lines),
         months=months,
         followup=followup,
+        measured=followup and followup.overall.measured,
         source=source,
         drift=drift,
         fewest=FEWEST,

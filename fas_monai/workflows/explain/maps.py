@@ -5,7 +5,7 @@ import torch
 from matplotlib import colormaps
 from scipy.ndimage import gaussian_filter, zoom
 
-from fas_monai.images.thumbnails import as_jpeg
+from fas_monai.images.thumbnails import data_url
 from fas_monai.runs.predictor import Predictor, Reading
 
 _STEPS = 4
@@ -30,9 +30,9 @@ def evidence_map(predictor: Predictor, reading: Reading, output: int = 0) -> np.
     return gaussian_filter((gradient * detail).sum(dim=0).numpy(), np.maximum(sides / 64, 1)).clip(0)
 
 
-def _data_url(colours: np.ndarray) -> str:
+def _as_square(colours: np.ndarray) -> str:
     square = zoom(colours, (_SIDE / len(colours), _SIDE / colours.shape[1], 1), order=1, mode="nearest", grid_mode=True)
-    return as_jpeg(square, 0, 1)
+    return data_url(square)
 
 
 def _as_colours(image: np.ndarray) -> np.ndarray:
@@ -43,7 +43,7 @@ def _as_colours(image: np.ndarray) -> np.ndarray:
 
 def _overlay(heat: np.ndarray, image: np.ndarray) -> str:
     grey, opacity = 0.7 * _as_colours(image).mean(axis=-1, keepdims=True), 0.85 * heat[..., None]
-    return _data_url(grey * (1 - opacity) + colormaps["autumn"](heat)[..., :3] * opacity)
+    return _as_square(grey * (1 - opacity) + colormaps["autumn"](heat)[..., :3] * opacity)
 
 
 def views_of(image: np.ndarray, evidence: np.ndarray) -> dict[str, str]:
@@ -53,7 +53,7 @@ def views_of(image: np.ndarray, evidence: np.ndarray) -> dict[str, str]:
         return {"The map": _overlay(heat, image)}
     scan = int(heat.max(axis=(1, 2)).argmax())
     return {
-        f"B-scan {scan + 1} of {len(heat)}, as resized": _data_url(_as_colours(image[:, scan])),
+        f"B-scan {scan + 1} of {len(heat)}, as resized": _as_square(_as_colours(image[:, scan])),
         "Its map": _overlay(heat[scan], image[:, scan]),
         "The map over all B-scans": _overlay(heat.max(axis=1), image.mean(axis=2)),
     }
@@ -70,4 +70,4 @@ def views_of_volume(predictor: Predictor, reading: Reading, output: int) -> dict
     image = reading.image[index].float().numpy()
     (overlay,) = views_of(image, evidence_map(predictor, highest, output)).values()
     caption = f"B-scan {admitted[index][0].number} of {len(reading.stack.scans)}"
-    return {caption: _data_url(_as_colours(image)), "Its map": overlay}
+    return {caption: _as_square(_as_colours(image)), "Its map": overlay}

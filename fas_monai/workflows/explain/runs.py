@@ -16,7 +16,7 @@ from fas_monai.audit.cases import read_attributes
 from fas_monai.audit.runs import StoredRun
 from fas_monai.core.backends import chosen_device
 from fas_monai.core.errors import InputError, Problems
-from fas_monai.images.thumbnails import as_jpeg, thumbnail
+from fas_monai.images.thumbnails import data_url, thumbnail
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.folder import RunFolder
 from fas_monai.runs.predictor import Predictor, Reading, Result
@@ -170,7 +170,7 @@ class _Run:
         for case, views in maps.items():
             # A volume's first view is the B-scan that its map is of, and takes the place of its thumbnail.
             scan = next(iter(views)) if len(views) > 1 else ""
-            image = views.pop(scan) if scan else as_jpeg(thumbnails[case], 0, white) if case in thumbnails else ""
+            image = views.pop(scan) if scan else data_url(thumbnails[case], 0, white) if case in thumbnails else ""
             pictures[case] = Picture(self.names[self.rows[case]], image, scan, views)
         return pictures
 

@@ -38,7 +38,7 @@ def at_chance(results: Results) -> str:
 def cohort(section: Section) -> str:
     """Such as "900 images of 450 patients"."""
     row = section.test[*section.reference, "sensitivity", ""]
-    return count(row.n, row.unit) + f" of {count(row.patients, 'patient')}" * (row.patients < row.n)
+    return count(row.n, row.unit) + f" of {count(row.patients, 'patient')}" * bool(row.patients < row.n)
 
 
 def _how_good(sections: Sequence[Section]) -> Conclusion:
