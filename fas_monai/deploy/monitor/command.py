@@ -114,4 +114,5 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
         drift=drift,
         fewest=FEWEST,
     )
-    print("\n".join(account.opening), " ".join(notes), f"The report is {page}", sep="\n\n")
+    parts = "\n".join(account.opening), "\n".join(map(str, findings)), " ".join(notes), f"The report is {page}"
+    print(*filter(None, parts), sep="\n\n")

@@ -48,10 +48,12 @@ def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes
             axes.plot(x[marked], series[column][marked], "o", color="black", fillstyle="none", markersize=8)
         for month in changes:
             axes.axvline(months.index(month) - 0.5, color="grey", linestyle="--", linewidth=1)
-        axes.update_datalim([(0, 0)])
-        axes.autoscale_view()
-        if column.endswith(("share", "rate")):
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        is_share = column.endswith(("share", "rate"))
+        axes.update_datalim([(0, 0), (0, 0.05 if is_share else 0.5)])  # So that noise does not fill the panel.
+        axes.margins(y=0.1)
+        axes.locator_params("y", nbins=4, steps=[1, 2, 5, 10])
+        if is_share:
+            axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         _time_axis(axes, [month_name(month, short=True) for month in months], 6)
     figure.legend(lines, [shortened(device, 32) for device in devices], loc="outside lower center", ncols=3)
     return to_svg(figure)
@@ -69,7 +71,7 @@ def diagnosed_forest(followup: Followup) -> str:
 
 def audit_over_time(table: pd.DataFrame) -> str | None:
     """A row of panels for everyone and for each attribute with several groups, with the 95% intervals."""
-    table = table[table["period"] != ALL_TIME]
+    table = table[(table["period"] != ALL_TIME) & (table["group"] != "unknown")]
     if len(periods := sorted(set(table["period"]))) < 2:
         return None
     parts = [(name, part) for name, part in table.groupby("attribute", sort=False) if part["group"].nunique() > 1]

@@ -42,12 +42,14 @@ def _changes(alerts: Sequence[Conclusion], tests: Sequence[DriftTest]) -> Iterat
         yield Conclusion("bounded", f"No alert up to {month_name(max(test.last for test in tests))}.", limit)
     yield from alerts[:MOST_ALERTS]
     if more := len(alerts[MOST_ALERTS:]):
-        yield Conclusion("fact", "", f"Findings, below, has {count(more, 'more current alert')}.")
+        yield Conclusion("fact", "", f"The list below has {count(more, 'more alert')}.")
 
 
 def _how_good(followup: Followup, models: int) -> Conclusion:
     everyone = followup.overall.measured.everyone
-    text = f"These are of all {everyone.n:,} visits with a later diagnosis" + f", under {models} models" * (models > 1)
+    text = f"These figures are for all {everyone.n:,} visits with a later diagnosis" + f", under {models} models" * (
+        models > 1
+    )
     text += f", of which {everyone.positives:,} needed a referral."
     if len(followup.periods) > 1:
         name, latest = max(followup.periods.items())

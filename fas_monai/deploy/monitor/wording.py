@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from fas_monai.audit.wording import Conclusion
-from fas_monai.deploy.monitor.drift import FIRST_VISITS, START, Alert, DriftTest
+from fas_monai.deploy.monitor.drift import FIRST_VISITS, SMALLEST, START, Alert, DriftTest
 from fas_monai.stats.drift import FEWEST
 
 _SHARES = {"ungradable": "the share of visits with an ungradable image", "referral": "the referral rate"}
@@ -41,6 +41,7 @@ def alert_lines(alerts: Sequence[Alert], source: str) -> list[Conclusion]:
         when = f"since {first}" if not last else f"in {first}" if first == last else f"from {first} to {last}"
         baseline = "the deployment's first visits" if against == START else f"the model's {source} data"
         lead = f"{'Earlier alert' if until else 'Alert'} for {device or 'all devices'}, {when}."
+        tests.sort(key=lambda test: list(SMALLEST).index(test.measure))
         text = f"Compared with {baseline}, {'; '.join(map(_change, tests))}."
         lines.append(Conclusion("open" if until else "shown", lead, text))
     return lines

@@ -50,7 +50,7 @@ class Remedies:
 
     def _again(self, flags: str) -> str:
         return (
-            f"repeat the training command with a new --output_dir and `{flags}`"
+            f"repeat the training command with a new `--output_dir` and `{flags}`"
             if self.run
             else f"train with `{flags}`"
         )
@@ -98,7 +98,7 @@ class Remedies:
         )
 
     def _case_mix(self, test: CauseTest) -> str:
-        report = "the AUCs at one mix, which are in explanation.csv, beside the plain ones."
+        report = f"the AUCs adjusted for {test.factor}, from explanation.csv, beside the crude ones."
         if test.may_be_a_shortcut:
             return (
                 f"If {test.factor} is no sign of the disease, as a device is not, the model is at fault: "

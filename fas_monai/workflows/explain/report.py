@@ -31,7 +31,7 @@ _CAUSE_COLUMNS += ["closed", "ci_low", "ci_high", "evidence"]
 REGRADE_COLUMNS = ["image", "patient", "attribute", "group", "label", "split", "cross_fitted_probability"]
 _PLOTS = ("causes.svg", "groups.svg", "adjusted_auc.svg")
 EXPLANATION_FILES = (REPORT, "explanation.csv", "causes.csv", REGRADE, *_PLOTS)
-_ROWS, _ROWS_BESIDE_IMAGES = 26, 10  # Of a forest plot on the first screen.
+_ROWS, _ROWS_BESIDE_IMAGES = 26, 12  # Of a forest plot on the first screen.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,6 @@ class Explanation:
             measured=self.measured,
             options=self.options,
             diagnoses=diagnoses,
-            answers=[on_gap(diagnosis, self.remedies) for diagnosis in diagnoses],
             others=[replace(line, text=f"{line.text} {step}") for line, step in self.others],
             meanings=MEANINGS,
             exhibits=self.exhibits or [[] for _ in diagnoses],

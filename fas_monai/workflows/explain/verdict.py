@@ -50,10 +50,16 @@ def _why(diagnosis: Diagnosis) -> str:
     return text
 
 
-def _steps(diagnoses: Sequence[Diagnosis], remedies: Remedies) -> Iterator[str]:
+def _steps(diagnoses: Sequence[Diagnosis], remedies: Remedies) -> Iterator[Conclusion]:
+    """Each remedy once. Where the gaps call for different ones, each names its group."""
+    steps: dict[str, str] = {}
     for diagnosis in diagnoses:
         causes, question = diagnosis.causes, diagnosis.question
-        yield remedies.choices(causes[0], question)[0] if causes else remedies.further_tests()
+        steps.setdefault(
+            remedies.choices(causes[0], question)[0] if causes else remedies.further_tests(), question.worse
+        )
+    for step, group in steps.items():
+        yield Conclusion("fact", f"For {group}:" * (len(set(steps.values())) > 1), step, heading=WHAT_NEXT)
 
 
 def verdict(
@@ -71,5 +77,4 @@ def verdict(
         yield replace(gap, text=f"{gap.text} {_why(diagnosis)}", heading=_WHY)
     if more := len(diagnoses[_MOST_GAPS:]):
         yield Conclusion("fact", "", f"This page tests {count(more, 'more gap')} below.", heading=_WHY)
-    for step in dict.fromkeys(_steps(diagnoses[:_MOST_GAPS], remedies)):
-        yield Conclusion("fact", "", step, heading=WHAT_NEXT)
+    yield from _steps(diagnoses[:_MOST_GAPS], remedies)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from fas_monai.audit.verdict import HEADLINE
 from fas_monai.audit.wording import NAMES
 from fas_monai.core.forest import Panel, Point, Row, forest_figure
-from fas_monai.core.plots import COLOURS, line_style, new_figure
+from fas_monai.core.plots import COLOURS, GREY, line_style, new_figure
 from fas_monai.stats.groups import Groups
 from fas_monai.workflows.study.contrasts import SHOWN
 from fas_monai.workflows.study.names import TITLES, method_name
@@ -79,11 +79,12 @@ def trade_off(figures: pd.DataFrame) -> Figure:
         for method, series in rows.groupby("method", sort=False):
             x, y = (series.set_index("metric").loc[metric] for metric in ("auc", "worst_group_auc"))
             i = methods.index(method)
-            look: dict[str, Any] = {"color": COLOURS[i % 7], "marker": _MARKERS[i % 8], "elinewidth": 0.6}
+            look: dict[str, Any] = {"color": (GREY, *COLOURS)[i % 8], "marker": _MARKERS[i % 8], "elinewidth": 0.6}
             handles[method_name(method)] = axes.errorbar(
                 x["mean"], y["mean"], *np.nan_to_num([y["sd"], x["sd"]]), **look
             )
-        axes.set(title=backbone, xlabel="Overall AUC", ylabel=NAMES["worst_group_auc"])
+        axes.set(title=backbone, xlabel="Everyone's AUC", ylabel=NAMES["worst_group_auc"])
+        axes.locator_params(nbins=5)
     _legend(figure, handles)
     return figure
 

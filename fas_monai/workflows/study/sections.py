@@ -1,7 +1,6 @@
 """The part of a study's report that is about one attribute and one finding."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -110,22 +109,24 @@ class Section:
         resampled = self.seeds(model)[0].resampled.get((metric, group))
         return resampled is not None and resampled.enough
 
-    def _subsets(self) -> Iterator[Subset]:
-        seeds = self.seeds(self.reference)
-        units, rng = seeds[0].units, np.random.default_rng(0)
-        for name, rows in members(units).items():
-            if all((metric, name) in seeds[0].draws for metric in HEADLINE):
-                ranked, patients = rows[units.ranked[rows]], len(np.unique(units.patient[rows]))
-                figures = {
-                    metric: over_seeds([scored.draws[metric, name] for scored in seeds], rng) for metric in HEADLINE
-                }
-                positives, ranked_positives = (int(units.label[part].sum()) for part in (rows, ranked))
-                yield Subset(name, rows, positives, patients, ranked, ranked_positives, figures, units.noun)
+    def subset(self, group: str) -> Subset:
+        """The reference model's, as the mean of its seeds. Its intervals are those of the main table."""
+        seeds, figures = self.seeds(self.reference), {}
+        units = seeds[0].units
+        rows = members(units)[group] if group else np.arange(len(units.label))
+        rng = np.random.default_rng(self.groups.index(group))
+        for metric in HEADLINE:
+            mean = over_seeds([scored.draws[metric, group] for scored in seeds], rng)
+            row = self.test[*self.reference, metric, group]
+            figures[metric] = replace(mean, estimate=replace(mean.estimate, low=row.ci_low, high=row.ci_high))
+        ranked, patients = rows[units.ranked[rows]], len(np.unique(units.patient[rows]))
+        positives, ranked_positives = (int(units.label[part].sum()) for part in (rows, ranked))
+        return Subset(group, rows, positives, patients, ranked, ranked_positives, figures, units.noun)
 
     def gaps(self) -> list[Gap]:
-        """The audit's tests of the reference model's groups, on the mean of its seeds."""
-        breakdown = Breakdown(self.attribute_name, list(self._subsets()), [])
-        return [Gap.of(breakdown, metric, MARGIN) for metric in HEADLINE]
+        """The audit's tests of the reference model's groups."""
+        groups = [self.subset(group) for group in members(self.scored.cases)]
+        return [Gap.of(Breakdown(self.attribute_name, groups, []), metric, MARGIN) for metric in HEADLINE]
 
 
 def sections_of(results: Results, plain: str | None, figures: pd.DataFrame, comparisons: pd.DataFrame) -> list[Section]:

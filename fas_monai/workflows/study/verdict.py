@@ -18,8 +18,9 @@ from fas_monai.workflows.study.scoring import MEAN_GROUP_AUC, SENSITIVITY_RANGE
 from fas_monai.workflows.study.sections import Section
 
 _METHODS = "Does another method do better?"
-_MOST_GAPS, _MOST_NAMED = 2, 2
+_MOST_GAPS, _MOST_NAMED = 3, 2
 _ADVISED_SEEDS = 5
+_SUMMARIES = {MEAN_GROUP_AUC: "the groups' mean AUC", SENSITIVITY_RANGE: "the largest gap in sensitivity"}
 
 
 def at_chance(results: Results) -> str:
@@ -45,9 +46,9 @@ def _how_good(sections: Sequence[Section]) -> Conclusion:
     first = sections[0]
     backbone, method = first.reference
     seeds = first.test[backbone, method, "auc", ""].seeds
-    text = f"These are of {method_name(method)} for {first.finding}, with {backbone}"
+    text = f"These figures are for detecting {first.finding} with {method_name(method)} of {backbone}"
     text += ", the best backbone on validation" * (len(first.backbones) > 1)
-    text += f", as the mean of {seeds} seeds." if seeds > 1 else "."
+    text += f", averaged over {seeds} seeds." if seeds > 1 else "."
     aucs = [
         (row.mean, section.finding)
         for section in sections[1:]
@@ -82,10 +83,11 @@ def _described(rows: pd.DataFrame, sections: Sequence[Section]) -> str:
 def _leading_rival(section: Section) -> str:
     """What the method that was best on validation does to two summaries of the groups."""
     rival = next(iter(section.rivals), ("", ""))
-    rows = filter(None, (section.changes.get((*rival, metric, "")) for metric in (MEAN_GROUP_AUC, SENSITIVITY_RANGE)))
-    changes = [f"the {metric_name(r.metric)} by {change(r.metric, r.difference, r.ci_low, r.ci_high)}" for r in rows]
+    rows = filter(None, (section.changes.get((*rival, metric, "")) for metric in _SUMMARIES))
+    changes = [f"{_SUMMARIES[r.metric]} by {change(r.metric, r.difference, r.ci_low, r.ci_high)}" for r in rows]
     best = ", the best on validation," * (len(section.rivals) > 1)
-    return f"{method_name(rival[1])}{best} changes {', and '.join(changes)}." * bool(changes)
+    limit = "These intervals leave out the noise of training."
+    return f"{method_name(rival[1])}{best} changes {', and '.join(changes)}. {limit}" * bool(changes)
 
 
 def _methods(sections: Sequence[Section], comparisons: pd.DataFrame) -> Iterator[Conclusion]:
@@ -146,5 +148,6 @@ def study_verdict(
     """The verdict, and the lines on gaps for which it has no room."""
     gaps = [section.gaps() for section in _of_first_view(sections)]
     whom = list(for_whom(gaps, [section.attribute_name for section in sections], MARGIN))
-    methods, step = _methods(sections, comparisons), _next_step(sections, comparisons, gaps, out)
-    return [_how_good(sections), *whom[:_MOST_GAPS], *methods, step], whom[_MOST_GAPS:]
+    methods, step = list(_methods(sections, comparisons)), _next_step(sections, comparisons, gaps, out)
+    room = _MOST_GAPS + 1 - len(methods)
+    return [_how_good(sections), *whom[:room], *methods, step], whom[room:]
