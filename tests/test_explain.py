@@ -1,5 +1,7 @@
 """`fas-monai explain`: each cause on synthetic features, then tables, then runs on synthetic phantoms."""
 
+import base64
+import io
 import json
 import re
 import shlex
@@ -15,6 +17,7 @@ import torch
 from bs4 import BeautifulSoup
 from conftest import omits, run_config, slow
 from fire.parser import DefaultParseValue
+from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
@@ -28,6 +31,7 @@ from fas_monai.runs.predictor import Predictor, Reading
 from fas_monai.tables.attributes import Attribute, read_crossed
 from fas_monai.tables.manifest import Layout, Manifest
 from fas_monai.tables.reading import Table
+from fas_monai.workflows.explain.exhibits import Curator
 from fas_monai.workflows.explain.maps import evidence_map, views_of
 from fas_monai.workflows.explain.options import ExplainOptions
 from fas_monai.workflows.explain.runs import _other_columns
@@ -38,6 +42,32 @@ FLAGS = ("--score", "score", "--label", "label", "--replicates", 200)
 @pytest.mark.parametrize("cause", PLANTED)
 def test_a_planted_cause_is_named_first(cause):
     assert named_first(planted(cause, seed=0, replicates=200)) == PLANTED[cause]
+
+
+@pytest.mark.parametrize(("cause", "column"), [("case mix", "grade"), ("shortcut", "camera")])
+def test_the_images_of_a_blamed_column_are_of_the_levels_in_which_the_groups_differ_most(cause, column):
+    evidence = planted(cause, seed=0, replicates=50)
+    evidence = replace(evidence, factors=evidence.factors * (cause == "case mix"))  # A shortcut needs no --by.
+    diagnosis, cohort = diagnoses(evidence)[0], evidence.cohort
+    exhibit, factor = Curator(evidence, "disease", 2).of_causes(diagnosis)[0], cohort.columns[column]
+    rows = pd.DataFrame({"level": np.take(factor.names, factor.codes), "label": cohort.label}, cohort.case)
+    rows = rows.drop(-1).query(f"label == {int('with disease' in exhibit.title)}")
+    groups = dict(zip(exhibit.rows, (rows[rows.index.isin(cases)] for cases in diagnosis.question.rows), strict=True))
+    worse, better = (group["level"].value_counts(normalize=True) for group in groups.values())
+    for name, samples in exhibit.rows.items():
+        for sample, level in zip(samples, ((worse - better).idxmax(), (worse - better).idxmin()), strict=True):
+            assert groups[name]["level"][sample.cases].tolist() == [level] * 2
+            assert f"{column} {level}: {(groups[name]['level'] == level).mean():.0%}" in sample.caption
+
+
+def test_blamed_quality_is_shown_by_each_groups_poorest_and_typical_images():
+    evidence = planted("image quality", seed=0, replicates=50)
+    diagnosis = diagnoses(evidence)[0]
+    exhibit = Curator(evidence, "disease", 1).of_causes(diagnosis)[0]
+    for (poorest, typical), cases in zip(exhibit.rows.values(), diagnosis.question.rows, strict=True):
+        quality = evidence.quality[cases[evidence.cases.label[cases] == 0]]
+        assert evidence.quality[poorest.cases] == quality.min()
+        assert (quality < evidence.quality[typical.cases]).mean() == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.fixture
@@ -63,7 +93,13 @@ def explain(command, tmp_path, capsys):
 
 def test_an_adjusted_auc_is_scikit_learns_with_weights_to_everyones_mix(milder, explain, tmp_path):
     assert "likeliest cause is case mix (grade)" in explain(milder, "--groups", "group", "--by", "grade")
-    found = pd.read_csv(tmp_path / "out" / "explanation.csv")
+    found, cause = (
+        pd.read_csv(tmp_path / "out" / "explanation.csv"),
+        pd.read_csv(tmp_path / "out" / "causes.csv").iloc[0],
+    )
+    assert f"differ in grade. It explains {min(cause['closed'] / cause['gap'], 1):.0%} of the gap" in page_text(
+        tmp_path
+    )
     assert list(found)[:7] == ["attribute", "group", "factor", "auc", "adjusted_auc", "ci_low", "ci_high"]
     for row, (_, own) in zip(found.itertuples(), milder.groupby("group"), strict=True):
         weights = own["grade"].map(milder["grade"].value_counts() / own["grade"].value_counts())
@@ -128,7 +164,7 @@ def test_shifted_scores_name_a_threshold_for_each_group_and_no_remedy_that_the_r
     assert (flags["threshold_by"], flags["unknown"]) == ("age:50", "0,-9") and words[0] == str(tmp_path / "my run")
     assert omits(line, "An ensemble tends")
     line = advice(rows, method="fas")
-    assert omits(line, "To narrow it") and "--threshold_by" in line
+    assert omits(line, "To narrow the gap") and "--threshold_by" in line
     line = advice(rows, "--groups", "pigment_third")
     assert "split.csv as --manifest" in line and omits(line, "--threshold_by")
     with pytest.raises(SystemExit, match="`--groups pigment_third`"):
@@ -136,7 +172,7 @@ def test_shifted_scores_name_a_threshold_for_each_group_and_no_remedy_that_the_r
 
 
 def test_an_unexplained_gap_in_auc_names_an_ensemble_where_one_can_help(milder, advice):
-    assert "new --output_dir and `--members 3`" in advice(milder)
+    assert "new `--output_dir` and `--members 3`" in advice(milder)
     for settings in ({"members": 3}, {"frozen": True, "hidden": 0}):
         line = advice(milder, **settings)
         assert "unexplained" in line and omits(line, "An ensemble tends")
@@ -299,7 +335,11 @@ def test_names_stay_text(milder, explain, tmp_path):
     rows = milder.replace({"group": {"b": "<img src=x>"}}).rename(columns={"grade": "<b>grade"})
     explain(rows, "--groups", "group", "--by", "<b>grade")
     page = BeautifulSoup((tmp_path / "out" / "report.html").read_text(encoding="utf-8"), "html.parser")
-    assert not page.select("img, b") and "for <img src=x> and" in page.text and omits(page.text, "patient images")
+    assert (
+        not page.select("img, b:not(.tile b)")
+        and "where group is <img src=x>:" in page.text
+        and omits(page.text, "patient images")
+    )
 
 
 def test_a_table_is_explained_without_torch(milder, tmp_path):
@@ -319,7 +359,7 @@ def test_a_map_peaks_on_the_spot_that_raises_the_logit_and_not_on_one_that_lower
     found = evidence_map(predictor, Reading(None, image))
     assert np.unravel_index(found.argmax(), found.shape) == place
     assert next(iter(views_of(image.numpy(), found))) == (
-        "The image" if len(place) == 2 else "B-scan 6 of 24, as resized"
+        "The map" if len(place) == 2 else "B-scan 6 of 24, as resized"
     )
 
 
@@ -351,14 +391,18 @@ def test_a_runs_wrong_labels_are_named_and_listed(clinics):
     assert len(listed) > 15 and listed["image"].isin(wrong).mean() > 0.8
 
 
-def test_the_page_shows_each_groups_worst_errors_and_says_that_it_holds_images(clinics):
-    run, _ = clinics
+def test_the_page_shows_each_groups_worst_errors_and_says_that_it_holds_images(clinics, tiny):
+    (run, _), pictures_folder = clinics, tiny["manifest"].parent
     page = BeautifulSoup((run / "why" / "report.html").read_text(encoding="utf-8"), "html.parser")
     rows = pd.read_csv(run / "predictions.csv").query("clinic == 'careless'").sort_values("probability")
     worst = [*rows.query("label == 1")["image"][:2], *rows.query("label == 0")["image"][::-1][:2]]
-    shown = page.find("h3", string="clinic: careless").find_next_siblings("figure", limit=4)
-    assert [figure.figcaption.text.split()[-1] for figure in shown] == worst
-    assert all(len(figure.select("img[src^='data:image']")) == 2 for figure in shown)
+    for exhibit, pictures in ((".first-screen .exhibit", 1), (".mapped", 2)):  # The later one adds each image's map.
+        worse, better = page.select(f"{exhibit} .group")
+        assert (worse.strong.text, better.strong.text) == ("careless", "careful")
+        assert [case.small["title"] for case in worse.select(".case")] == worst
+        assert all(len(case.select("img[src^='data:image']")) == pictures for case in worse.select(".case"))
+    shown = Image.open(io.BytesIO(base64.b64decode(worse.img["src"].partition(",")[2])))
+    assert np.corrcoef(np.ravel(shown), np.load(pictures_folder / worst[0]).ravel())[0, 1] > 0.98
     assert "patient images" in page.select_one(".caution").text
 
 

@@ -147,8 +147,12 @@ def test_the_page_and_its_tables(command, tmp_path, capsys):
     assert row["referral_rate"] == pytest.approx((highest >= 0.5).mean())
     assert row["features_from_reference"] == pytest.approx(3, abs=0.4)
     shown, said = page(tmp_path / "out"), capsys.readouterr().out
-    line = f"Alert for {name}, since 2024-04. Compared with the deployment's first visits, the images' features lie"
+    line = f"Alert for {name}, since April 2024. Compared with the deployment's first visits, the images look different"
     assert line in shown.find(id="verdict").text and line in said and not shown.find("script")
+    steps = shown.find("h2", string="What to do next").find_next_sibling().text
+    assert f"Find out what changed for {name} in April 2024" in steps and "--diagnoses" in steps
+    recent = pd.DataFrame(images).query("date >= '2024-02'").groupby("patient")["probability"].max()
+    assert shown.select_one(".tile b").text == f"{(recent >= 0.5).mean():.0%}"
     assert "without a date, which are left out: 1" in said and len(shown.find_all("svg")) == 2
     assert "AUC" not in shown.text and "0100" not in shown.find("table").text
     assert set(pd.read_csv(tmp_path / "out" / "alerts.csv")["since"]) == {"2024-04"}
@@ -292,7 +296,13 @@ def test_the_audit_over_time_agrees_with_scikit_learn(diagnosed, command, tmp_pa
         is_retake = (own["eyes"] < 2) & ~(own["p"] >= 0.5)
         assert found["auc"] == pytest.approx(roc_auc_score(label[~is_retake], own["p"][~is_retake]))
         assert found["sensitivity"] == pytest.approx(recall_score(label, is_retake | (own["p"] >= 0.5)))
-    assert len(page(tmp_path / "out").find_all("svg")) == 3 and omits(page(tmp_path / "out").text, "biased")
+    shown, is_referred = page(tmp_path / "out"), (rows["eyes"] < 2) | (rows["p"] >= 0.5)
+    assert len(shown.find_all("svg")) == 4 and omits(shown.text, "biased")
+    assert shown.select(".tile b")[1].text == f"{recall_score(rows['grade'] > 0, is_referred):.0%}"
+    opening = shown.find(id="verdict").text  # No drift shows this fall, but the diagnoses do.
+    assert (
+        "No alert up to May 2024" in opening and "where sex is M" in opening and "where quarter is 2024-Q2" in opening
+    )
 
 
 def test_diagnoses_by_patient_judge_the_visit_before_them_and_a_selected_sample_is_named(

@@ -1,19 +1,20 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import yaml
+from bs4 import BeautifulSoup
 from conftest import ROOT, slow
 from scipy.stats import ttest_rel
 from sklearn.metrics import recall_score, roc_auc_score
 
+from fas_monai.cli import main
 from fas_monai.stats.paired import holm
 from fas_monai.workflows.study.grid import Grid
 from fas_monai.workflows.study.launch import devices_for
@@ -53,10 +54,8 @@ def finished(pictures, tmp_path_factory):
         fractions={"values": [0.5], "group": {"group": "minority"}, "methods": ["plain"]},
         umap=True,
     )
-    typed = [sys.executable, "-m", "fas_monai", "study", write(folder / "s.yaml", study), "--out", folder / "out"]
-    # Compiling UMAP would take longer than running it on so few points.
-    done = subprocess.run(typed, capture_output=True, text=True, env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
-    assert done.returncode == 0, done.stderr
+    with patch.dict(os.environ, NUMBA_DISABLE_JIT="1"):  # Compiling UMAP takes longer than it runs on so few points.
+        main(["study", str(write(folder / "s.yaml", study)), "--out", str(folder / "out")])
     return folder / "out"
 
 
@@ -122,7 +121,7 @@ def test_sensitivity_specificity_and_the_summaries_of_the_groups_match_scikit_le
 
 def test_the_page_has_every_plot_and_keeps_text_as_text(finished, browser):
     page = browser(finished / "report.html", "--dump-dom")
-    assert "<b>" not in page.stdout and "&lt;b&gt;x&lt;/b&gt; $x^$" in page.stdout
+    assert "<b>x" not in page.stdout and "&lt;b&gt;x&lt;/b&gt; $x^$" in page.stdout
     assert page.stdout.count("<svg") == 7 and "Content Security Policy" not in page.stderr
     assert "'=1+1" in (finished / "results.csv").read_text()
     assert (table(finished, "costs").iloc[:, 2:] > 0).all().all()
@@ -140,13 +139,41 @@ def test_the_first_line_says_which_runs_do_not_beat_chance(finished, command, ca
             path, index=False
         )
     command("study", file, "--out", copy)
-    first = (copy / "report.html").read_text(encoding="utf-8").partition("<li")[2].partition("</li>")[0]
+    first = (copy / "report.html").read_text(encoding="utf-8").partition('<p class="caution">')[2].partition("</p>")[0]
     assert (
         "2 of 4 chosen runs do not beat chance on validation" in first
-        and "resnet10t with fas" in first
+        and "resnet10t with FAS" in first
         and "with plain" not in first
     )
     assert "do not beat chance" in capsys.readouterr().out.splitlines()[2]
+
+
+@pytest.mark.parametrize(
+    ("better", "line", "step"),
+    [("fas", "Better than plain training: FAS in", "Consider FAS"), ("plain", "Worse than", "Nothing here calls")],
+)
+def test_the_first_screen_says_which_method_is_better_and_what_to_do(better, line, step, finished, command, tmp_path):
+    """Two seeds of made-up predictions, of which one method's are at chance in the minority."""
+    copy, rng = Path(shutil.copytree(finished, tmp_path / "out")), np.random.default_rng(0)
+    study = yaml.safe_load((finished.parent / "s.yaml").read_text(encoding="utf-8"))
+    study |= {"umap": False, "attributes": ["group"], "fractions": [], "replicates": 100, "tune": {}}
+    rows = pd.DataFrame({"label": [0, 1] * 600, "group": np.repeat(["majority", "minority"], 600), "$sex": "F"})
+    rows, noise = rows.assign(image=rows.index, patient=rows.index), rng.random(600)
+    for run in copy.glob("runs/*"):
+        score = np.r_[rows["label"][:600], rows["label"][600:] if run.name.startswith(better) else noise]
+        for name in ("predictions.csv", "val_predictions.csv"):
+            rows.assign(probability=(score + rng.normal(0, 1e-3, 1200)).clip(0, 1)).to_csv(run / name, index=False)
+    command("study", write(finished.parent / f"{better}.yaml", study), "--out", copy)
+    screen = BeautifulSoup((copy / "report.html").read_text(encoding="utf-8"), "html.parser").find(
+        class_="first-screen"
+    )
+    plain = table(copy, "results").query("method == 'plain' and split == 'test' and group == ''").set_index("metric")
+    assert [tile.text for tile in screen.select(".tile b")] == [
+        f"{plain['mean']['auc']:.2f}",
+        *(f"{plain['mean'][name]:.0%}" for name in ("sensitivity", "specificity")),
+    ]
+    assert line in screen.text and step in screen.text and "group: minority" in screen.svg.text
+    assert ("where group is minority" in screen.text) == (better == "fas")
 
 
 def test_a_studys_own_split_keeps_copies_together(pictures, tmp_path):

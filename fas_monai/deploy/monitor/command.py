@@ -8,6 +8,7 @@ import pandas as pd
 from fas_monai.audit.account import Account
 from fas_monai.audit.folder import check_folder
 from fas_monai.audit.page import write_report
+from fas_monai.audit.verdict import overall
 from fas_monai.core.errors import InputError
 from fas_monai.core.plots import plot_style
 from fas_monai.core.report_files import REPORT
@@ -84,9 +85,7 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
     ]
     cautions = [f"{SYNTHETIC}."] * is_synthetic + never_tested
     cautions += followup.cautions if followup else ()
-    opening, findings = verdict(
-        lines, current, tests, followup, models=len(models), has_referral=model.has_referral, folders=(folder, out)
-    )
+    opening, findings = verdict(lines, current, tests, followup, has_referral=model.has_referral, folders=(folder, out))
     account = Account(opening, cautions, notes, [*findings, *wording.alert_lines(past, source)])
     months = month_table(table, comparisons, drift.differing(comparisons))
     audits = followup.table if followup else None
@@ -109,10 +108,15 @@ def monitor_folder(folder: Path, out: Path, options: MonitorOptions) -> None:
         alerts=len(lines),
         months=months,
         followup=followup,
-        measured=followup and followup.overall.measured,
         source=source,
         drift=drift,
         fewest=FEWEST,
     )
-    parts = "\n".join(account.opening), "\n".join(map(str, findings)), " ".join(notes), f"The report is {page}"
+    figures = [str(overall(followup.overall.measured, "the diagnosed visits"))] if followup else []
+    parts = (
+        "\n".join([*figures, *account.opening]),
+        "\n".join(map(str, findings)),
+        " ".join(notes),
+        f"The report is {page}",
+    )
     print(*filter(None, parts), sep="\n\n")

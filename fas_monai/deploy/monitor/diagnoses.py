@@ -21,10 +21,11 @@ from fas_monai.tables.reading import read_table
 ALL_TIME = "all"
 METRICS = ("sensitivity", "specificity", "auc")
 AUDIT_COLUMNS = ("period", "attribute", "group", "metric", "value", "ci_low", "ci_high", "n", "positives")
+_PERIODS_COMPARED = 12
 
 
 class Followup(NamedTuple):
-    """`overall` audits all periods together, and `periods` has everyone's metrics in each."""
+    """`overall` audits all periods together, and compares them as it does groups. `periods` has everyone in each."""
 
     table: pd.DataFrame
     overall: Audit
@@ -106,7 +107,7 @@ def follow_up(visits: pd.DataFrame, models: Mapping[str, DeployedModel], options
         busiest = diagnosed["devices"].value_counts().index[:MAX_GROUPS]
         rows["device"], groups = diagnosed["devices"].where(diagnosed["devices"].isin(busiest), ""), [*groups, "device"]
 
-    def audit(part: pd.DataFrame) -> Audit:
+    def audit(part: pd.DataFrame, groups: list[str]) -> Audit:
         columns = {"score": "@score", "label": "@label", "patient": "@patient", "groups": groups, "split": "all"}
         draws = {"replicates": options.replicates, "seed": options.seed}
         return audit_predictions(part, **columns, **draws, decision="@decision", cross=False)
@@ -118,14 +119,17 @@ def follow_up(visits: pd.DataFrame, models: Mapping[str, DeployedModel], options
         raise InputError(
             f"An audit needs gradable visits with a positive and with a negative diagnosis. {' '.join(notes)}"
         )
-    periods = dict(iter(rows.groupby(_period(diagnosed["date"], options.period))))
-    audits = {ALL_TIME: audit(rows)} | {name: audit(part) for name, part in periods.items() if has_both_classes(part)}
+    periods = dict(iter(rows.groupby(period := _period(diagnosed["date"], options.period))))
+    over_time = [options.period] * (options.period not in groups)
+    latest = dict.fromkeys(over_time, period.where(period.isin(sorted(periods)[-_PERIODS_COMPARED:]), ""))
+    audits = {ALL_TIME: audit(rows.assign(**latest), groups + over_time)}
+    audits |= {name: audit(part, groups) for name, part in periods.items() if has_both_classes(part)}
     if lacking := [name for name in periods if name not in audits]:
         notes.append(
             f"These periods lack positive or negative diagnoses, and count only in 'all': {', '.join(lacking)}."
         )
     table = pd.concat([found.metrics.assign(period=name) for name, found in audits.items()], ignore_index=True)
-    table = table.loc[table["metric"].isin(METRICS), list(AUDIT_COLUMNS)]
+    table = table.loc[table["metric"].isin(METRICS) & ~table["attribute"].isin(over_time), list(AUDIT_COLUMNS)]
     overall = audits.pop(ALL_TIME)
     cautions = [*_verification_bias(visits, rows.index), *overall.account.cautions]
     return Followup(table, overall, {name: found.measured.everyone for name, found in audits.items()}, notes, cautions)

@@ -5,18 +5,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.gridspec import GridSpec
 from matplotlib.ticker import PercentFormatter
 
 from fas_monai.audit.group_plots import group_rows, metrics_forest, row_of
 from fas_monai.audit.verdict import HEADLINE
 from fas_monai.audit.wording import NAMES
-from fas_monai.core.forest import Row
 from fas_monai.core.plots import line_style, new_figure, shortened, to_svg
 from fas_monai.deploy.monitor.diagnoses import ALL_TIME, METRICS, Followup
 from fas_monai.deploy.monitor.months import ALL_DEVICES
 from fas_monai.deploy.monitor.wording import month_name
 
 MOST_LINES = 7
+
+
+def _grid(rows: int, columns: int, width: float, foot: float = 0, right: float = 0.2) -> tuple[Figure, GridSpec]:
+    """`foot` and `right` leave room for a legend, in inches. Fitting the margins would double the time to draw."""
+    figure = new_figure(width, height := 1.8 * rows + foot, fitted=False)
+    margins = {"left": 0.5 / width, "right": 1 - right / width, "bottom": (0.45 + foot) / height}
+    return figure, figure.add_gridspec(rows, columns, wspace=0.22, hspace=0.62, top=1 - 0.24 / height, **margins)
 
 
 def _time_axis(axes: Any, periods: Sequence[str], most: int) -> None:
@@ -36,10 +44,10 @@ def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes
     months = table.loc[table["device"] == ALL_DEVICES, "month"].tolist()
     devices = table.groupby("device", sort=False)["visits"].sum().nlargest(MOST_LINES).index
     devices = devices[:1] if len(devices) == 2 else devices
-    figure = new_figure(7.6, 0.5 + 1.8 * (rows := (len(panels) + 1) // 2))
-    for position, (column, (title, alert)) in enumerate(panels.items(), 1):
-        axes, lines = figure.add_subplot(rows, 2, position), []
-        axes.set_title(title, loc="left", size=9, weight="bold")
+    figure, grid = _grid((len(panels) + 1) // 2, 2, 7.6, foot=0.2 * ((len(devices) + 2) // 3))
+    for position, (column, (title, alert)) in enumerate(panels.items()):
+        axes, lines = figure.add_subplot(grid[position]), []
+        axes.set_title(title, loc="left", size=9, weight="bold", y=1)
         for number, device in enumerate(devices):
             series = table[table["device"] == device].dropna(subset=column)
             x = series["month"].map(months.index)
@@ -55,7 +63,7 @@ def by_month(table: pd.DataFrame, panels: Mapping[str, tuple[str, str]], changes
         if is_share:
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         _time_axis(axes, [month_name(month, short=True) for month in months], 6)
-    figure.legend(lines, [shortened(device, 32) for device in devices], loc="outside lower center", ncols=3)
+    figure.legend(lines, [shortened(device, 32) for device in devices], loc="lower center", ncols=3, borderaxespad=0)
     return to_svg(figure)
 
 
@@ -64,8 +72,6 @@ def diagnosed_forest(followup: Followup) -> str:
     everyone, gaps = followup.overall.measured.everyone, [gap for row in followup.gaps for gap in row]
     rows = [row_of("Everyone", everyone, HEADLINE, bold=True)]
     rows += group_rows([row[0].breakdown for row in followup.gaps], HEADLINE, gaps)
-    if len(followup.periods) > 1:
-        rows += [Row("By period"), *(row_of(name, visits, HEADLINE) for name, visits in followup.periods.items())]
     return metrics_forest(rows, HEADLINE, everyone, "visit")
 
 
@@ -76,8 +82,8 @@ def audit_over_time(table: pd.DataFrame) -> str | None:
         return None
     parts = [(name, part) for name, part in table.groupby("attribute", sort=False) if part["group"].nunique() > 1]
     parts = [("everyone", table[table["group"] == ""]), *parts]
-    figure = new_figure(8.5, 2.1 * len(parts))
-    for (name, part), row in zip(parts, figure.subplots(len(parts), len(METRICS), squeeze=False), strict=True):
+    figure, grid = _grid(len(parts), len(METRICS), 9.5, right=2.2)
+    for (name, part), row in zip(parts, grid.subplots(squeeze=False), strict=True):
         groups = part.groupby("group", sort=False)["n"].sum().nlargest(MOST_LINES).index
         for metric, axes in zip(METRICS, row, strict=True):
             lines = []
@@ -86,7 +92,7 @@ def audit_over_time(table: pd.DataFrame) -> str | None:
                 x, style = series["period"].map(periods.index) + 0.06 * (number - len(groups) / 2), line_style(number)
                 lines += axes.plot(x, series["value"], marker=".", **style)
                 axes.vlines(x, series["ci_low"], series["ci_high"], color=style["color"], alpha=0.4)
-            axes.set_title(f"{NAMES[metric]}, {shortened(name, 20)}", loc="left", size=9, weight="bold")
+            axes.set_title(f"{NAMES[metric]}, {shortened(name, 20)}", loc="left", size=9, weight="bold", y=1)
             axes.set(ylim=(0, 1.03))
             _time_axis(axes, periods, 6)
         if len(groups) > 1:

@@ -1,6 +1,5 @@
 """The monitor's first screen: whether anything has changed, how good the model is, and what to do next."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 from scipy.stats import binomtest
 
+from fas_monai.audit.advice import as_typed
 from fas_monai.audit.verdict import clearest_first, for_whom, where
 from fas_monai.audit.wording import HOW_GOOD, MARGIN, WHAT_NEXT, Conclusion, brief, count
 from fas_monai.core.errors import listing
@@ -45,12 +45,9 @@ def _changes(alerts: Sequence[Conclusion], tests: Sequence[DriftTest]) -> Iterat
         yield Conclusion("fact", "", f"The list below has {count(more, 'more alert')}.")
 
 
-def _how_good(followup: Followup, models: int) -> Conclusion:
+def _how_good(followup: Followup) -> Conclusion:
     everyone = followup.overall.measured.everyone
-    text = f"These figures are for all {everyone.n:,} visits with a later diagnosis" + f", under {models} models" * (
-        models > 1
-    )
-    text += f", of which {everyone.positives:,} needed a referral."
+    text = f"Of {everyone.n:,} visits with a later diagnosis, {everyone.positives:,} needed a referral."
     if len(followup.periods) > 1:
         name, latest = max(followup.periods.items())
         shares = [
@@ -86,7 +83,6 @@ def verdict(
     tests: Sequence[DriftTest],
     followup: Followup | None,
     *,
-    models: int,
     has_referral: bool,
     folders: tuple[Path, Path],
 ) -> tuple[list[Conclusion], list[Conclusion]]:
@@ -95,12 +91,12 @@ def verdict(
     steps = [Conclusion("fact", "", text, heading=WHAT_NEXT) for text in _steps(alerts, followup, has_referral)]
     if followup:
         whom = list(for_whom(followup.gaps, [row[0].breakdown.name for row in followup.gaps], MARGIN))
-        shown = [_how_good(followup, models), *whom[:_MOST_GAPS], *changes, *steps]
+        shown = [_how_good(followup), *whom[:_MOST_GAPS], *changes, *steps]
         return shown, [*lines[MOST_ALERTS:], *whom[_MOST_GAPS:]]
-    text = "The rates above say nothing of missed cases. Only later diagnoses do."
+    text = "Only later diagnoses can show how many cases the model misses."
     unknown = Conclusion("open", "Not known.", text, heading="How good is it, and for whom is it worse?")
     if has_referral:
-        words = "fas-monai", "monitor", folders[0], "--out", folders[1], "--diagnoses", "diagnoses.csv"
+        command = "fas-monai monitor {} --out {} --diagnoses diagnoses.csv".format(*map(as_typed, folders))
         text = "Have a random sample of all visits diagnosed, and add the diagnoses:"
-        steps.append(Conclusion("fact", "", text, heading=WHAT_NEXT, command=shlex.join(map(str, words))))
+        steps.append(Conclusion("fact", "", text, heading=WHAT_NEXT, command=command))
     return [*changes, unknown, *steps], list(lines[MOST_ALERTS:])

@@ -89,7 +89,7 @@ def write_study(results: Results, out: Path) -> str:
     costs, runs = results.costs_table(), results.runs_table()
     sites = outside.outside_table(results) if study.outside else None
     sections = sections_of(results, contrasts.baseline, figures, comparisons)
-    verdict, findings = study_verdict(sections, comparisons, out)
+    verdict, findings = study_verdict(sections, comparisons)
     findings += [] if sites is None or sites.empty else outside.outside_findings(sites, contrasts.baseline)
     findings += dict.fromkeys(withheld_findings(results))
     findings += data_findings(results, contrasts.baseline, figures, comparisons, more_data)
@@ -112,6 +112,7 @@ def write_study(results: Results, out: Path) -> str:
         account=account,
         sections=sections,
         opening_plot=opening_plot,
+        forest_rows=len(sections[0].groups) * (len(sections[0].rivals) + 2),
         drawn=drawn,
         sites=sites,
         costs=costs,

@@ -2,11 +2,11 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from fas_monai.audit.advice import as_typed
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.verdict import for_whom
 from fas_monai.audit.wording import HOW_GOOD, LEVEL, MARGIN, WHAT_NEXT, Conclusion, brief, count
@@ -46,9 +46,9 @@ def _how_good(sections: Sequence[Section]) -> Conclusion:
     first = sections[0]
     backbone, method = first.reference
     seeds = first.test[backbone, method, "auc", ""].seeds
-    text = f"These figures are for detecting {first.finding} with {method_name(method)} of {backbone}"
-    text += ", the best backbone on validation" * (len(first.backbones) > 1)
-    text += f", averaged over {seeds} seeds." if seeds > 1 else "."
+    text = f"The model detects {first.finding}, by {method_name(method)} of {backbone}"
+    text += ", the best backbone on validation." if len(first.backbones) > 1 else "."
+    text += f" Figures are the mean of {seeds} seeds." if seeds > 1 else ""
     aucs = [
         (row.mean, section.finding)
         for section in sections[1:]
@@ -103,9 +103,13 @@ def _methods(sections: Sequence[Section], comparisons: pd.DataFrame) -> Iterator
         yield Conclusion("open", "No method is shown to differ", text.strip(), heading=_METHODS)
 
 
-def _next_step(sections: Sequence[Section], comparisons: pd.DataFrame, gaps: list[list[Gap]], out: Path) -> Conclusion:
-    def advice(lead: str, text: str, *words: Any) -> Conclusion:
-        command = shlex.join(["fas-monai", *map(str, words)]) if words else ""
+def _command(name: str, section: Section, model: tuple[str, str]) -> str:
+    run = as_typed(section.run(model).folder.path)
+    return f"fas-monai {name} {run} --groups {shlex.quote(section.attribute)} --out {name}"
+
+
+def _next_step(sections: Sequence[Section], comparisons: pd.DataFrame, gaps: list[list[Gap]]) -> Conclusion:
+    def advice(lead: str, text: str, command: str = "") -> Conclusion:
         return Conclusion("fact", lead, text, heading=WHAT_NEXT, command=command)
 
     first, seeds = sections[0], len(sections[0].results.grid.study.seeds)
@@ -117,21 +121,19 @@ def _next_step(sections: Sequence[Section], comparisons: pd.DataFrame, gaps: lis
         section = next(s for s in sections if (s.attribute, s.view) == (best["attribute"], best["view"]))
         rows = comparisons.merge(best[["backbone", "attribute", "method"]].to_frame().T)
         has_losses = (rows["verdict"].str.contains("higher|lower") & ~_is_better(rows)).any()
-        name, run = method_name(best["method"]), section.run((best["backbone"], best["method"])).folder.path
+        name, command = method_name(best["method"]), _command("audit", section, (best["backbone"], best["method"]))
         lead = f"Weigh the gains of {name} against its losses," if has_losses else f"Consider {name},"
-        words = "audit", run, "--groups", section.attribute, "--out", out / "audit"
-        return advice(lead, "and confirm them on new patients. Audit one of its runs:", *words)
-    if len(comparisons) and seeds < _ADVISED_SEEDS and not (comparisons["p_bootstrap"] >= LEVEL).all():
+        return advice(lead, "and confirm them on new patients. Audit one of its runs:", command)
+    if seeds < _ADVISED_SEEDS and ((comparisons["p_bootstrap"] < LEVEL) & _is_better(comparisons)).any():
         text = (
-            f"With {count(seeds, 'seed')}, a difference cannot be told from the noise of training. List "
+            f"With {count(seeds, 'seed')}, a possible gain cannot be told from the noise of training. List "
             f"{_ADVISED_SEEDS} or more under `seeds` and repeat the command, which keeps the finished runs."
         )
         return advice("Add seeds.", text)
     for section, of_attribute in zip(_of_first_view(sections), gaps, strict=True):
         if any(gap.kind == "shown" for gap in of_attribute):
-            run = section.run(section.reference).folder.path
-            words = "explain", run, "--groups", section.attribute, "--out", out / "why"
-            return advice("Look for the gap's cause,", "since no method is shown to close it:", *words)
+            command = _command("explain", section, section.reference)
+            return advice("Look for the gap's cause,", "since no method is shown to close it:", command)
     if any(gap.kind == "open" for of_attribute in gaps for gap in of_attribute):
         folds = " `folds: 5` tests every patient of the manifest once." * (not first.results.grid.study.folds)
         return advice("Test on more patients", f"before you conclude that the groups are served alike.{folds}")
@@ -142,12 +144,10 @@ def _of_first_view(sections: Sequence[Section]) -> list[Section]:
     return [section for section in sections if section.view == sections[0].view]
 
 
-def study_verdict(
-    sections: Sequence[Section], comparisons: pd.DataFrame, out: Path
-) -> tuple[list[Conclusion], list[Conclusion]]:
+def study_verdict(sections: Sequence[Section], comparisons: pd.DataFrame) -> tuple[list[Conclusion], list[Conclusion]]:
     """The verdict, and the lines on gaps for which it has no room."""
     gaps = [section.gaps() for section in _of_first_view(sections)]
     whom = list(for_whom(gaps, [section.attribute_name for section in sections], MARGIN))
-    methods, step = list(_methods(sections, comparisons)), _next_step(sections, comparisons, gaps, out)
+    methods, step = list(_methods(sections, comparisons)), _next_step(sections, comparisons, gaps)
     room = _MOST_GAPS + 1 - len(methods)
     return [_how_good(sections), *whom[:room], *methods, step], whom[room:]
