@@ -34,10 +34,10 @@ class Tile(NamedTuple):
 
 
 class Section(NamedTuple):
-    """`tiles` are a sample of the `count` images."""
+    """`tiles` are a sample of the `total` images."""
 
     title: str
-    count: int
+    total: int
     tiles: list[Tile]
 
 
