@@ -51,7 +51,11 @@ def paired_proportions(a: np.ndarray, b: np.ndarray, patient: np.ndarray) -> Est
 
 
 def paired_difference(a: np.ndarray, b: np.ndarray) -> Estimate:
-    """B minus A, from each one's observed value and replicates. The replicates' spread is the standard error."""
+    """B minus A, from each one's observed value and replicates. The replicates' spread is the standard error.
+
+    A t-test on the replicates, as in the FAS authors' code, would take each for new data, and so would call equal
+    models different.
+    """
     draws = b - a
     difference, se = float(draws[0]), float(draws[1:].std(ddof=1))
     if math.isnan(difference):
