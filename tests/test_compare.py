@@ -137,6 +137,8 @@ def test_two_run_folders_need_no_flag(trained, command, tmp_path):
     assert pd.read_csv(tmp_path / "o" / "comparison.csv").difference.tolist() == pytest.approx(
         expected.difference.tolist()
     )
+    rows.assign(tripled=3 * rows.probability.astype(float)).to_csv(other / "predictions.csv", index=False)
+    assert "sensitivity" not in set(compare_predictions(trained, other, score_b="tripled", replicates=20).table.metric)
     record["settings"]["positive"] = ["0"]
     (other / "run.json").write_text(json.dumps(record))
     for b, message in ((other, "different labels"), (tmp_path / "o", "not the folder of a training run")):
