@@ -129,6 +129,9 @@ def test_test_rows_teach_it_nothing(trained, site, tmp_path):
     first, second = (adapt(trained, rows, tmp_path / name) for name, rows in (("a", site), ("b", swapped)))
     assert (first / "val_predictions.csv").read_text() == (second / "val_predictions.csv").read_text()
     assert record_of(first)["threshold"] == record_of(second)["threshold"]
+    # Nor does the copy take the old run's images, or the check of its rows.
+    assert (trained / "contact_sheet.html").exists() and not list(first.rglob("contact_sheet.html"))
+    assert record_of(trained)["leakage"] and "leakage" not in record_of(first)
 
 
 def test_before_and_after_are_those_of_the_two_tables_by_group(cross_fitted):

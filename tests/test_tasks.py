@@ -134,7 +134,7 @@ def test_any_of_the_findings_that_refer_decides(task, columns, flags, command, t
 def test_the_contact_sheet_has_a_row_for_each_grade_class_and_finding(runs):
     for name in ("grades", "classes", "findings"):
         training = table(runs / name, "split.csv").query("split == 'train'")
-        column = training[TASKS[name]["label_column"].split(",")[0]]
+        column = training[TASKS[name]["label_column"].split(",")[0]].astype(str).str.lstrip("'")
         counts = {f"{'Grade ' * (name == 'grades')}{level}": count for level, count in column.value_counts().items()}
         counts = {column.name: counts["1"]} if name == "findings" else counts
         assert {f"{title} ({min(n, 6)} of {n} shown)" for title, n in counts.items()} <= set(sections(runs / name))

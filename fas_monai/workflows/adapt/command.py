@@ -48,7 +48,16 @@ from fas_monai.workflows.adapt.site import Site
 from fas_monai.workflows.adapt.volumes import basis_of, with_logits
 
 # Fields of the old record that describe its folder, rows and files, and so are not copied.
-_DROPPED = {"format_version", "export", "data_fingerprint", "notes", "cautions", "val_auc", "group_thresholds"}
+_DROPPED = {
+    "format_version",
+    "export",
+    "data_fingerprint",
+    "notes",
+    "cautions",
+    "val_auc",
+    "group_thresholds",
+    "leakage",
+}
 
 
 class Adaptation:
