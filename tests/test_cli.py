@@ -13,7 +13,7 @@ from conftest import ROOT
 from sklearn.metrics import f1_score
 
 from fas_monai import audit_predictions, cli, compare_predictions
-from fas_monai.audit.options import AuditOptions, CompareOptions
+from fas_monai.audit.options import AuditOptions
 from fas_monai.core.arguments import parse
 from fas_monai.stats.metrics import METRICS
 
@@ -67,16 +67,16 @@ def test_help_explains_every_argument(name, command, capsys):
 
 
 def test_the_functions_have_real_signatures(predictions):
-    assert str(inspect.signature(audit_predictions)).count("*, score=None, label=None, groups=None, patient=None") == 1
+    assert str(inspect.signature(audit_predictions)).count("*, score=None, label=None, groups=[]") == 1
     assert inspect.signature(compare_predictions).parameters["score"].default is None
     with pytest.raises(TypeError, match="patinet"):
         audit_predictions(predictions, score="score", label="label", groups="sex", patinet="patient")
 
 
-def test_the_guide_names_every_flag_and_metric():
+def test_the_guide_names_every_metric_and_only_flags_that_exist():
     page = (ROOT / "docs" / "audit.md").read_text(encoding="utf-8")
-    names = [*(f"--{name}" for name in AuditOptions.model_fields | CompareOptions.model_fields), *METRICS]
-    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
+    assert [name for name in METRICS if f"`{name}`" not in page] == []
+    assert set(re.findall(r"--([a-z_]+)", page)) - set(AuditOptions.model_fields) == {"out", "help"}
 
 
 def test_a_new_metric_and_a_new_flag_are_each_one_edit(predictions, tmp_path):

@@ -1,6 +1,5 @@
 """The verdict on gaps between groups."""
 
-import re
 
 import numpy as np
 import pandas as pd
@@ -47,12 +46,17 @@ def test_a_small_group_hides_no_gap_between_large_ones():
     assert says(result, "Specificity by group: a gap. It is 0.752 for a and 0.879 for b")
 
 
+def test_a_gap_that_only_a_cross_shows_is_in_the_verdict():
+    rows = with_errors({"a F": (80, 400), "a M": (20, 400), "b F": (20, 400), "b M": (70, 400)})
+    rows[["race", "sex"]] = rows.group.str.split(expand=True)
+    said = str(audit(rows, groups="race,sex", replicates=200))
+    assert "More false alarms where race is a and sex is F: specificity 80% against 95%" in said
+
+
 def test_fairvisions_gap_in_false_positives(real_data, command, tmp_path, capsys):
     flags = ["--score", "prob", "--label", "y_true", "--groups", "race,gender", "--threshold", 0.5]
     command("audit", real_data / "fairvision" / "dr_test_predictions.csv", *flags, "--out", tmp_path)
-    assert re.search(
-        "More false alarms where race is black: .* Also where .* is black . female", capsys.readouterr().out
-    )
+    assert "More false alarms where race is black: specificity 79% against 88% for white" in capsys.readouterr().out
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert f"{1 - 57 / 230:.3f} for black \N{MULTIPLICATION SIGN} female and {1 - 146 / 1202:.3f} for white" in page
     assert '"shown"><strong>Specificity by race \N{MULTIPLICATION SIGN} gender: a gap.' in page

@@ -67,7 +67,10 @@ class Options(Flags):
     split_column: Annotated[str | None, About("The column that gives the split, if several could be it.")] = None
     unit: Annotated[
         Unit,
-        About("What to count: image, eye or patient. The worst image decides, and clearing a patient takes both eyes."),
+        About(
+            "What to count: image, eye or patient. The worst image decides, and clearing a patient takes both eyes. "
+            "A patient's visits are merged, unless --patient names a column of visits."
+        ),
     ] = "image"
     eye: Annotated[
         str | None, About("The column of eyes for --unit, if its name does not say so. With none, each row is an eye.")

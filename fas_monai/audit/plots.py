@@ -56,11 +56,11 @@ def _panels(
     panels: Sequence[tuple[str, list[Subset]]], draw: Callable[[Axes, str, Subset, dict], bool], labels: tuple[str, str]
 ) -> str:
     """Each panel has an attribute's name and its groups. `draw` adds a line, if the group has one."""
-    columns = 2 if len(panels) == _COLUMNS + 1 else min(len(panels), _COLUMNS)
+    columns = min(len(panels), _COLUMNS)
     rows = math.ceil(len(panels) / columns)
-    figure = new_figure(3.6 * columns, 3.5 * rows, fitted=False)
-    margins = {"left": 0.16 / columns, "right": 0.98, "bottom": 0.14 / rows, "top": 1 - 0.08 / rows}
-    grid = figure.add_gridspec(rows, columns, wspace=0.22, hspace=0.3, **margins)
+    figure = new_figure(3.4 * columns, 3.2 * rows, fitted=False)
+    margins = {"left": 0.17 / columns, "right": 0.98, "bottom": 0.15 / rows, "top": 1 - 0.08 / rows}
+    grid = figure.add_gridspec(rows, columns, wspace=0.22, hspace=0.32, **margins)
     for index, (name, groups) in enumerate(panels):
         axes = figure.add_subplot(grid[index])
         largest = {group.name for group in sorted(groups, key=lambda group: -group.n)[:MOST_CURVES]}

@@ -160,13 +160,14 @@ class Audit:
         or_others = " for the main finding, or a referral by another output," * (
             given is not None and self._cases.rule_score is not None
         )
+        notes = self.metrics["note"].str.removesuffix(SYNTHETIC).str.removesuffix("; ")  # The page says so once.
         return self.overview() | {
             "plots": self._plots(),
             "account": self.account.for_a_page(),
             "gaps": self.gaps,
             "forest_rows": 1 + sum(1 + len(b.groups + b.unknown) for b in self.asked) if self.asked else None,
             "options": self._options,
-            "figures": {row[1:4]: row for row in self.metrics.itertuples() if row.metric in NAMES},
+            "figures": {row[1:4]: row for row in self.metrics.assign(note=notes).itertuples() if row.metric in NAMES},
             "group_tables": _group_tables(measured),
             "most_curves": plots.MOST_CURVES,
             "calibrations": {

@@ -11,6 +11,7 @@ from fas_monai.audit.subsets import Measured
 from fas_monai.audit.wording import FOR_WHOM, HOW_GOOD, Conclusion, brief, count, gap_size, in_a_sentence
 from fas_monai.core.errors import listing
 from fas_monai.stats.metrics import GRADABLE
+from fas_monai.tables.attributes import CROSS
 
 HEADLINE = ("auc", "sensitivity", "specificity")
 # What a lower value means for a group, from the gravest.
@@ -94,7 +95,11 @@ def clearest_first(gaps: Sequence[Gap], asked: Sequence[str]) -> list[Gap]:
 
 
 def where(gap: Gap) -> str:
-    return f"where {gap.breakdown.name} is {gap.pair.lower.name}"
+    """Such as "where race is black and sex is female"."""
+    attributes, groups = gap.breakdown.name.split(CROSS), gap.pair.lower.name.split(CROSS)
+    if len(attributes) != len(groups):  # A group's own name holds the sign.
+        attributes, groups = [gap.breakdown.name], [gap.pair.lower.name]
+    return "where " + " and ".join(f"{name} is {group}" for name, group in zip(attributes, groups, strict=True))
 
 
 def gap_found(gap: Gap, others: Sequence[Gap] = (), finding: str = "") -> Conclusion:
@@ -106,6 +111,11 @@ def gap_found(gap: Gap, others: Sequence[Gap] = (), finding: str = "") -> Conclu
         f"{in_a_sentence(metric)} {lower} against {higher} for {pair.higher.name}, "
         f"a gap of {gap_size(metric, pair.difference.value)} (95% CI {ends})."
     )
+    # A cross of an attribute that has the gap by itself only repeats it.
+    names = {one.breakdown.name for one in (gap, *others)}
+    others = [
+        one for one in others if CROSS not in one.breakdown.name or names.isdisjoint(one.breakdown.name.split(CROSS))
+    ]
     text += f" Also {listing(map(where, others), most=2)}." * bool(others)
     harm = f"For {finding}, {_HARMS[metric]}" if finding else _HARMS[metric][0].upper() + _HARMS[metric][1:]
     return Conclusion("shown", f"{harm} {where(gap)}:", text, heading=FOR_WHOM)
