@@ -1,6 +1,5 @@
 """Runs the manual's steps as they are typed. It only makes the work smaller, and gives the servers free ports."""
 
-import inspect
 import os
 import re
 import runpy
@@ -21,7 +20,7 @@ from conftest import FORKS, ROOT
 from manual_files import fundus_files, oct_files, own_script
 from manual_pages import Step, steps_of, text_of
 
-from fas_monai.cli import COMMANDS, load_command, main
+from fas_monai.cli import COMMANDS, main
 from fas_monai.methods import METHODS
 from tests.hospital import until
 
@@ -133,7 +132,7 @@ class Terminal:
     def command(self, words):
         if words[1] == "deploy":
             pytest.importorskip("holoscan_cli", reason="MONAI Deploy needs Linux and the extra deploy.")
-        if "--replicates" not in words and "replicates" in inspect.signature(load_command(words[1])).parameters:
+        if words[1] in ("audit", "compare", "explain", "adapt") and "--replicates" not in words:
             words = [*words, "--replicates", "20"]
         self._once(words, lambda: main(words[1:]))
 

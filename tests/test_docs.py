@@ -25,7 +25,8 @@ def test_every_flag_that_a_page_on_training_names_exists():
     keys = {key for path in configs for key in json.loads(path.read_text())}
     ours = {name for command in COMMANDS for name in inspect.signature(load_command(command)).parameters}
     text = " ".join(map(text_of, ("tutorial.md", "data.md", "training.md", "tasks.md", "oct.md")))
-    assert set(re.findall(r"`--([a-z][\w-]+)", text)) - keys - ours == {"tracking", "shm-size"}
+    of_other_programs = {"tracking", "shm-size", "standalone", "nnodes", "rdzv_endpoint"}
+    assert set(re.findall(r"`--([a-z][\w-]+)", text)) - keys - ours == of_other_programs
 
 
 def anchors(page):
