@@ -1,4 +1,4 @@
-"""Each method on a linear head over frozen features of real fundus photographs. See docs/fas-results.md."""
+"""Each method on a linear head over frozen features of real fundus photographs. See benchmarks/README.md."""
 
 from pathlib import Path
 
