@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from benchmarks.spoiled_images import FAULTS, SURROUNDS
+from benchmarks.spoiled_images import FAULTS
 from fas_monai.images.admission import OTHER_KIND, Verdict
 from fas_monai.images.kinds import kind_named
 from fas_monai.runs import TrainedModel
@@ -107,23 +107,5 @@ def spoiled(run, data, count=100):
         print(name, dict(Counter(_result(predictor, spoil(pixels)).verdict.status for pixels in photographs)))
 
 
-def surrounds(run, data, count=100):
-    """How far each surround moves the probability of admitted photographs."""
-    trained = TrainedModel(run)
-    predictor, output = trained.predictor(), trained.task.views[0].output
-
-    def probability(pixels):
-        logits = _result(predictor, pixels).logits
-        return np.nan if logits is None else trained.task.probabilities(logits[None])[0, output]
-
-    photographs = _admitted(predictor, data, count)
-    bare = np.array(list(map(probability, photographs)))
-    print(f"The bare probabilities have a standard deviation of {bare.std():.3f}.")
-    for name, surround in SURROUNDS.items():
-        moved = np.abs([probability(surround(pixels)) for pixels in photographs] - bare)
-        counts = f"{(moved <= 0.02).sum()} within 0.02, {np.isnan(moved).sum()} withheld, {(moved > 0.02).sum()} beyond"
-        print(f"{name}: {counts}, at most {np.nanmax(moved):.3f}")
-
-
 if __name__ == "__main__":
-    fire.Fire({function.__name__: function for function in (kinds, ungradable, spoiled, surrounds)})
+    fire.Fire({function.__name__: function for function in (kinds, ungradable, spoiled)})
