@@ -49,7 +49,7 @@ def test_each_view_has_its_own_audit_and_the_page_holds_them_all(graded, tmp_pat
     alone.save(tmp_path)
     report = audit_views(tmp_path / "p.csv", VIEWS, GRADES, **SHARED).with_notes(["A note."], ["A caution."])
     pd.testing.assert_frame_equal(part(report, "threatening"), alone.metrics, check_dtype=False)
-    assert report.verdict[2].startswith("For Referable <b>DR</b>, more missed cases where race is b: sensitivity")
+    assert report.verdict[2].startswith("More missed cases where race is b: sensitivity")
     assert report.metrics.note.str.contains("SYNTHETIC").all() and "Caution: A caution." in str(report)
     visit = browser(report.save(tmp_path), "--dump-dom")
     assert {name for name in AUDIT_FILES if name in WrittenFiles(tmp_path, "report")} == {"report.html", "metrics.csv"}

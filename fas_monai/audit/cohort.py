@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fas_monai.audit.cases import Cases, read_attributes
 from fas_monai.audit.options import Options
 from fas_monai.audit.wording import count
-from fas_monai.core.errors import Problems
+from fas_monai.core.errors import InputError, Problems
 from fas_monai.runs.leakage import Leakage
 from fas_monai.runs.record import RunRecord
 from fas_monai.stats.groups import UNKNOWN
-from fas_monai.tables.attributes import Attribute, columns_of
+from fas_monai.tables.attributes import Attribute
 from fas_monai.tables.manifest import Layout
 from fas_monai.tables.patients import read_patients
 from fas_monai.tables.reading import NONE, Table
@@ -121,7 +123,7 @@ def origin_in(
     targets = task.read(manifest, problems)
     has_patients = layout.patient_ids != NONE
     patient = read_patients(manifest.column(layout.patient_ids), problems).factorize()[0] if has_patients else None
-    options = Options(**layout.audit_options() | {"groups": list(groups)})
+    options = Options(**dict[str, Any](layout.audit_options(), groups=list(groups)))
     cohort = CohortTable.of(
         "image",
         columns,
@@ -144,8 +146,11 @@ def origin_of_run(folder: Path, options: Options) -> Origin:
     if stored.exists():
         table, layout, _ = record.layout.fitted(record.layout.read(stored), stored=True)
         split = read_split(table.column(str(layout.split_column)), None, Problems(table.source))
-        groups = [spec for spec in options.groups if all(map(table.find, columns_of([spec])))]
-        origin = origin_in(table, layout, split, "test" if "test" in split else "all", groups, None)
+        of_groups = partial(origin_in, table, layout, split, "test" if "test" in split else "all", unlabelled=None)
+        try:
+            origin = of_groups(options.groups)
+        except InputError:  # A column may be the predictions' alone, or have too many groups in the whole manifest.
+            origin = of_groups(layout.attribute)
         own, place = layout.audit_options(), origin.place
         if any(getattr(options, name) != own[name] for name in ("label", "positive")):
             return replace(origin, cohort=None)  # The table would count another finding.

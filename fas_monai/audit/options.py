@@ -129,13 +129,13 @@ class CompareOptions(Options):
         About("In place of a second model, the column of a reader's yes, no or ungradable, in either table."),
     ] = None
     # What loss is acceptable is a clinical judgement, so no default can stand for it.
-    margin: Annotated[  # type: ignore[assignment]
+    margin: Annotated[
         Annotated[float, Field(gt=0, lt=1)] | None,
         About(
             "Against a reader, the largest acceptable loss of sensitivity or specificity, such as 0.05. Without it, "
             f"non-inferiority is not tested. For two models, the smallest difference that matters, or else {MARGIN}."
         ),
-    ] = None
+    ] = None  # type: ignore[assignment]
     names: Annotated[
         Values, About("What to call the two, in the tables' order, such as old,new. By default their files name them.")
     ] = []

@@ -1,10 +1,9 @@
-"""The reports' plots, as SVG text. Call them inside `plot_style`."""
+"""An audit's curves, as SVG text. Call them inside `plot_style`."""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,44 +11,11 @@ from matplotlib.axes import Axes
 
 from fas_monai.audit.calibration import Calibrations
 from fas_monai.audit.subsets import Breakdown, Subset
-from fas_monai.core.plots import COLOURS, GREY, line_style, new_figure, shortened, to_svg
-from fas_monai.stats.intervals import Estimate
+from fas_monai.core.plots import GREY, line_style, new_figure, shortened, to_svg
 from fas_monai.stats.roc import roc_points
 
 MOST_CURVES = 10
 _MOST_BANDS, _COLUMNS = 3, 3
-
-
-@dataclass(frozen=True)
-class Line:
-    """A line of a forest plot. Without an estimate it is a heading."""
-
-    label: str
-    estimate: Estimate | None = None
-    text: str = ""
-    hollow: bool = False
-    band: Estimate | None = None
-
-
-def forest(lines: Sequence[Line], axis_label: str, reference: float) -> str:
-    height = 0.6 + 0.22 * len(lines)
-    left = 0.2 + 0.075 * max(len(shortened(line.label)) for line in lines)
-    figure = new_figure(8, height, fitted=False)
-    axes = figure.add_axes((left / 8, 0.5 / height, (5.6 - left) / 8, 1 - 0.55 / height))
-    axes.axvline(reference, color=GREY, linestyle="--", linewidth=0.8)
-    beside: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center"}
-    for y, line in enumerate(lines):
-        weight = "bold" if line.estimate is None else "normal"
-        axes.text(-0.02, y, shortened(line.label), ha="right", weight=weight, **beside)
-        axes.text(1.02, y, line.text, **beside)
-        if line.band is not None:
-            axes.plot([line.band.low, line.band.high], [y, y], color="#CCCCCC", linewidth=11, solid_capstyle="butt")
-        if line.estimate is not None:
-            axes.plot([line.estimate.low, line.estimate.high], [y, y], color=COLOURS[0], linewidth=1.3)
-            axes.plot(line.estimate.value, y, "o", color=COLOURS[0], mfc="white" if line.hollow else None, ms=5)
-    axes.set(xlabel=axis_label, ylim=(len(lines) - 0.4, -0.6), yticks=[])
-    axes.spines["left"].set_visible(False)
-    return to_svg(figure)
 
 
 def _panels(

@@ -78,10 +78,15 @@ def origin_of(manifest: Manifest, rule: DecisionRule, split: np.ndarray | None, 
     return origin_in(manifest.table, manifest.layout, split, reported, groups, manifest.unlabelled)
 
 
+def finding_of(manifest: Manifest) -> str:
+    """What the model as a whole detects, such as "glaucoma" or "7 classes"."""
+    task = manifest.task
+    return manifest.layout.finding_of(task.views[0]) if task.has_referral else f"{len(task.views)} {task.name}"
+
+
 def title_of(manifest: Manifest, record: RunRecord, which: str) -> str:
     """Such as "Model for glaucoma: test split (fundus_resnet_fas, fas)"."""
-    task, settings = manifest.task, record.settings
-    finding = manifest.layout.finding_of(task.views[0]) if task.has_referral else f"{len(task.views)} {task.name}"
+    finding, settings = finding_of(manifest), record.settings
     model = "Model trained on SYNTHETIC phantoms" if record.synthetic else f"Model for {finding}"
     return f"{model}: {which} ({settings['bundle']}, {settings['method']})"
 

@@ -41,7 +41,7 @@ def _about_retakes(measured: Measured, hits: int) -> Iterator[Conclusion]:
     if retakes := int(np.isnan(measured.model.decided).sum()):
         by_retake = round(everyone.figures["sensitivity_from_retakes"].estimate.value * everyone.positives)
         text = f"A retake is needed for {retakes:,} of {count(everyone.n, everyone.noun)}, and counts as flagged."
-        parts = f" The {hits:,} flagged cases are {hits - by_retake:,} detected and {count(by_retake, 'retake')}."
+        parts = f" The {hits:,} cases not missed are {hits - by_retake:,} detected and {count(by_retake, 'retake')}."
         yield Conclusion("fact", "", text + parts * bool(by_retake), heading=HOW_GOOD)
 
 

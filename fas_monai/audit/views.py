@@ -43,7 +43,9 @@ class View:
 
     def options(self, shared: dict[str, Any]) -> AuditOptions:
         names = "score", "label", "positive", "negative", "threshold", "decision"
-        return AuditOptions(**{"finding": self.title} | shared, **{name: getattr(self, name) for name in names})
+        return AuditOptions(
+            **dict[str, Any](finding=self.title) | shared, **{name: getattr(self, name) for name in names}
+        )
 
 
 @dataclass(frozen=True)
@@ -83,15 +85,14 @@ class ViewsAudit:
         """Write `report.html`, which holds the plots, and `metrics.csv`. Returns the report's path."""
         folder = Path(folder).expanduser()
         check_folder(folder, AUDIT_FILES, [self._source])
-        first = self._parts[0].audit
+        first, (forest, forest_rows) = self._parts[0].audit, views_forest(self._parts)
         return write_report(
             folder,
             "audit/views.html",
             {"metrics.csv": self.metrics},
             dict.fromkeys(AUDIT_PLOTS),
-            forest=views_forest(self._parts),
-            forest_rows=len(self._parts)
-            + sum(1 + len(b.groups + b.unknown) for b in focus_of(self._parts).audit.asked),
+            forest=forest,
+            forest_rows=forest_rows,
             focus=focus_of(self._parts),
             has_main=self._has_main,
             preface=preface,
@@ -176,14 +177,10 @@ def audit_from(
         tables.append((agreement.columns.key, rows))
     metrics = pd.concat([rows.assign(view=key)[["view", *rows]] for key, rows in tables], ignore_index=True)
     has_main &= parts[0].key == keys[0]
+    kinds = "classes" if classes and not classes.ordered else "findings"
     verdict = [
         *views_how_good(parts, agreement, has_main),
-        *views_for_whom(
-            parts,
-            [view.title for view in lacking],
-            first.margin,
-            "classes" if classes and not classes.ordered else "findings",
-        ),
+        *views_for_whom(parts, [view.title for view in lacking], first.margin, kinds, has_main),
         *views_what_next(parts, first, origin, has_main),
     ]
     return ViewsAudit(metrics, Account(verdict, cautions, notes, []), parts, agreement, first, source, has_main)

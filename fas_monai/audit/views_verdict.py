@@ -15,10 +15,10 @@ from fas_monai.audit.single import Audit
 from fas_monai.audit.verdict import NO_GROUPS, by_metric, clearest_first, gap_found, how_good, no_gap_found
 from fas_monai.audit.wording import FOR_WHOM, HOW_GOOD, Conclusion, brief, number
 from fas_monai.core.errors import listing
-from fas_monai.core.plots import shortened
+from fas_monai.core.forest import Row
 from fas_monai.stats.intervals import Estimate
 
-_MOST_NAMED, _MOST_GAPS = 4, 2
+_MOST_NAMED, _MOST_GAPS, _LONGEST_LABEL = 4, 3, 32
 
 
 @dataclass(frozen=True)
@@ -72,23 +72,26 @@ def views_how_good(parts: list[Part], classes: ClassReport | None, has_main: boo
         yield from (replace(first, lead=f"Sensitivity is lowest for {weakest.title}."), *others)
 
 
-def views_for_whom(parts: list[Part], lacking: list[str], margin: float, kinds: str) -> Iterator[Conclusion]:
+def views_for_whom(
+    parts: list[Part], lacking: list[str], margin: float, kinds: str, has_main: bool
+) -> Iterator[Conclusion]:
     line = partial(Conclusion, heading=FOR_WHOM)
     with_gap = [part for part in parts if part.shown]
     unclear = [part.title for part in parts if part.of_kind("open")]
     if not parts[0].gaps:
         yield NO_GROUPS
-    # The gravest gap of each view comes first, and any room that is left goes to the other metrics.
+    # The main finding's gaps come first, and then the gravest gap of each other view.
     ranked = [
         (rank, part, gaps)
         for part in with_gap
         for rank, gaps in enumerate(list(gaps) for _, gaps in groupby(part.shown, lambda gap: gap.metric))
     ]
-    ranked.sort(key=lambda entry: entry[0])
+    main = parts[0] if has_main else None
+    ranked.sort(key=lambda entry: (entry[1] is not main, entry[0]))
     for _, part, gaps in ranked[:_MOST_GAPS]:
-        yield gap_found(gaps[0], gaps[1:], part.title)
+        yield gap_found(gaps[0], gaps[1:], "" if part is main else part.title)
     if others := list(dict.fromkeys(part.title for _, part, _ in ranked[_MOST_GAPS:])):
-        yield line("shown", "More gaps", f"for {_joined(others)} are in the next table.")
+        yield line("shown", "More gaps", f"are in the next table, for {listing(others, 2)}.")
     if unclear and not with_gap:
         yield no_gap_found(f", allowing for {len(parts)} {kinds}" * (len(parts) > 1))
     if not with_gap and (doubtful := [f"{part.title} ({part.doubtful})" for part in parts if part.doubtful]):
@@ -96,7 +99,7 @@ def views_for_whom(parts: list[Part], lacking: list[str], margin: float, kinds: 
     if clear := [part.title for part in parts if {gap.kind for gap in part.gaps} == {"bounded"}]:
         yield line("bounded", f"No gap over {margin:g}:", f"{_joined(clear)}.")
     if unclear:
-        which = f"all {len(parts)} {kinds}" if len(unclear) == len(parts) > 2 else _joined(unclear)
+        which = f"any of the {kinds}" if len(unclear) == len(parts) > 1 else _joined(unclear)
         yield line(
             "open", "Too few cases to tell:", f"{'further ' * bool(with_gap)}gaps are not ruled out for {which}."
         )
@@ -120,10 +123,16 @@ def views_what_next(parts: list[Part], options: AuditOptions, origin: Origin, ha
         yield replace(floor.verdict, lead=f"{floor.title} for {parts[0].title}:")
 
 
-def views_forest(parts: list[Part]) -> str:
-    """Everyone for each view, and then the groups for one."""
+def views_forest(parts: list[Part]) -> tuple[str, int]:
+    """Everyone for each view, and then the groups for one. Also returns the number of rows."""
     focus, metrics = focus_of(parts), plotted_metrics(*(part.audit.measured for part in parts))
-    rows = [row_of(part.title, part.audit.measured.everyone, metrics, bold=part is focus) for part in parts]
-    rows += group_rows(focus.audit.asked, metrics, focus.gaps, f"{shortened(focus.title)}, by {{}}")
+    if max(len(part.title) for part in parts) <= _LONGEST_LABEL:
+        rows = [row_of(part.title, part.audit.measured.everyone, metrics, bold=part is focus) for part in parts]
+        rows += group_rows(focus.audit.asked, metrics, focus.gaps, f"{focus.title}, by {{}}")
+    else:  # A heading has room for a long name.
+        rows = []
+        for part in parts:
+            rows += [Row(part.title), row_of("Everyone", part.audit.measured.everyone, metrics)]
+            rows += group_rows(focus.audit.asked, metrics, focus.gaps) if part is focus else []
     everyone = focus.audit.measured.everyone
-    return metrics_forest(rows, metrics, everyone, everyone.noun)
+    return metrics_forest(rows, metrics, everyone, everyone.noun), len(rows)

@@ -189,6 +189,8 @@ class Layout:
         disease = dict(self.finding)["name"] if self.finding and is_main else None
         if view.name == view.label:
             return name_of_finding(view.label, view.classes.positive, disease)
+        if disease and (known_as := view.name.partition("(")[2].removesuffix(")")):  # Such as "referable".
+            return f"{known_as} {disease}"
         return f"{disease} of {view.name}" if disease else view.name
 
     def audit_options(self, view: BinaryTarget | None = None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from fas_monai.audit.comparison import Comparison, compare_predictions
-from fas_monai.audit.run_report import audit_of_views, groups_to_audit
+from fas_monai.audit.run_report import audit_of_views, finding_of, groups_to_audit, origin_of
 from fas_monai.audit.wording import count
 from fas_monai.core.backends import chosen_device
 from fas_monai.core.errors import InputError, listing
@@ -315,7 +315,8 @@ class Adaptation:
         """Fill the folder that will have this name. Returns a summary."""
         manifest, table = self.manifest, self.manifest.table
         split_column = manifest.layout.split_column if manifest.split is not None else table.find("split") or "split"
-        rows = table.frame.assign(**{str(split_column): np.where(self.is_fit_row, "val", "test")})
+        split = np.where(self.is_fit_row, "val", "test")
+        rows = table.frame.assign(**{str(split_column): split})
         manifest.table = Table(rows, table.source, list(dict.fromkeys([*table.header, str(split_column)])))
         record = self._record(str(split_column))
         record.settings["output_dir"] = str(name)
@@ -336,7 +337,8 @@ class Adaptation:
             folder.predictions,
             self.rule,
             groups=groups_to_audit(manifest, self.rule),
-            title=f"Audit of the adapted model for {Outcome.of(record).title}, {which}",
+            origin=replace(origin_of(manifest, self.rule, split, "all" if reported.all() else "test"), run=name),
+            title=f"Audit of the adapted model for {finding_of(manifest)}, {which}",
             replicates=self.options.replicates,
         )
         audit.with_notes([*manifest.notes, *notes], cautions).save(folder.path, preface=changes.html())
