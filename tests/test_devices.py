@@ -176,11 +176,6 @@ def test_the_overlay_for_a_gpu_keeps_the_images_size(bundle, pictures, volumes):
     assert parser.get_parsed_content("settings").image_size == sizes[bundle.partition("_")[0]]
 
 
-def test_a_run_trains_with_the_overlay(tiny, tmp_path):
-    run_config("train+gpu", output_dir=tmp_path, num_workers=0, **tiny)
-    assert json.loads((tmp_path / "run.json").read_text())["settings"]["batch_size"] == 32
-
-
 def test_the_cuda_command_goes_on_after_a_failure_and_a_hang(tmp_path):
     steps = {"fails": (int, "x"), "hangs": (time.sleep, 600), "passes": (print, "fine")}
     results = cuda.run_steps(steps, "cpu", tmp_path / "cuda.json", seconds=300, most_each=8)

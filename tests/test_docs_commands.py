@@ -5,9 +5,11 @@ import re
 
 import pandas as pd
 import pytest
+import torch
 from manual_pages import PAGES, blocks, steps_of, text_of
 from manual_terminal import is_slow, runner_of
 from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 
 from fas_monai.runs import TrainedModel
 
@@ -50,6 +52,12 @@ def test_the_tutorials_service_answers_as_the_model_scored_the_same_scan(reader)
     assert scan.probability == pytest.approx(expit(expected.logits[0]), abs=1e-4)
     assert [len(list((folder / "results" / name).glob("*.dcm"))) for name in ("pdf", "referrals")] == [1, 1]
     assert visit.referral == ("refer" if scan.decision else "retake")
+
+
+def test_the_readmes_lines_add_fas_to_a_script(reader):
+    script = reader.after("README.md").variables
+    images = torch.stack([item["image"] for item in script["items"]])
+    assert script["fas"].visited.all() and roc_auc_score(images[:, 0] > 0, script["network"](images).detach()) > 0.9
 
 
 def test_the_examples_of_training_do_what_their_pages_say(reader):
