@@ -31,6 +31,7 @@ from fas_monai.runs.predictor import Predictor, Reading
 from fas_monai.tables.attributes import Attribute, read_crossed
 from fas_monai.tables.manifest import Layout, Manifest
 from fas_monai.tables.reading import Table
+from fas_monai.workflows.explain.command import explanation_of
 from fas_monai.workflows.explain.exhibits import Curator
 from fas_monai.workflows.explain.maps import evidence_map, views_of
 from fas_monai.workflows.explain.options import ExplainOptions
@@ -178,12 +179,19 @@ def test_an_unexplained_gap_in_auc_names_an_ensemble_where_one_can_help(milder, 
         assert "unexplained" in line and omits(line, "An ensemble tends")
 
 
-def test_ungradable_images_explain_a_groups_false_alarms(milder, explain):
+def test_ungradable_images_explain_a_groups_false_alarms(milder, explain, tmp_path):
     rng = np.random.default_rng(1)
     poor = rng.random(3000) < np.where(milder["group"] == "b", 0.3, 0.02)
     score = np.where(poor, np.nan, rng.normal(size=3000) + 2 * milder["label"])
     line = explain(milder.assign(score=score, status=np.where(poor, "ungradable", "ok")), "--groups", "group")
     assert "likeliest cause is image quality. The specificity" in line and "Retake the poor images of b" in line
+    explanation = explanation_of(
+        tmp_path / "p.csv", tmp_path / "out", {"score": "score", "label": "label", "groups": "group", "replicates": 50}
+    )
+    (exhibit,) = Curator(explanation.evidence, "disease", 2).of_causes(explanation.diagnoses[-1])
+    withheld, _ = exhibit.rows["b"]
+    assert np.isnan(explanation.evidence.score[withheld.cases]).tolist() == [True, True]
+    assert f"Without a result: {(poor & (milder['group'] == 'b')).sum()} of" in withheld.caption
 
 
 def test_no_gap_leaves_chance_open_and_says_how_many_cases_would_tell(predictions, explain):

@@ -138,6 +138,10 @@ def test_the_first_line_says_which_runs_do_not_beat_chance(finished, command, ca
         rows.assign(probability=rows["label"] if path.parent.name.startswith("plain") else 0.5).to_csv(
             path, index=False
         )
+        record = json.loads(path.with_name("run.json").read_text())
+        leak = {"variable": "the patient's id", "source": "order", "auc": 0.9, "low": 0.8, "high": 0.95}
+        record["leakage"]["associations"] = [record["leakage"]["associations"][0] | leak]
+        path.with_name("run.json").write_text(json.dumps(record))
     command("study", file, "--out", copy)
     first = (copy / "report.html").read_text(encoding="utf-8").partition('<p class="caution">')[2].partition("</p>")[0]
     assert (
@@ -145,7 +149,8 @@ def test_the_first_line_says_which_runs_do_not_beat_chance(finished, command, ca
         and "resnet10t with FAS" in first
         and "with plain" not in first
     )
-    assert "do not beat chance" in capsys.readouterr().out.splitlines()[2]
+    said = capsys.readouterr().out
+    assert "do not beat chance" in said.splitlines()[2] and said.count("predicted without the image") == 1
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class Remedies:
     specs: Mapping[str, str]
 
     @cached_property
-    def _record(self) -> RunRecord:
+    def record(self) -> RunRecord:
         """The run's, which is empty for a table."""
         return (self.run and RunRecord.read(self.run.folder / "run.json")) or RunRecord(settings={})
 
@@ -63,11 +63,11 @@ class Remedies:
         return f"{text} in place of its own{table * self._is_of_pigment(attribute)}"
 
     def _shifted(self, question: Question) -> list[str]:
-        attribute, settings = question.attribute, self._record.settings
+        attribute, settings = question.attribute, self.record.settings
         can_adapt = self.run is None or self.run.can_be_adapted
         adapt = f"fas-monai adapt {shlex.quote(str(self.run.folder)) if self.run else 'RUN'} --manifest"
         remedies = []
-        if not (self._record.balances_classes and settings["attribute"] == [self._spec(attribute)]):
+        if not (self.record.balances_classes and settings["attribute"] == [self._spec(attribute)]):
             remedies.append(f"To narrow the gap under one threshold, {self._with_fas(attribute)}.")
         if settings.get("threshold_by") == self._spec(attribute):
             remedies.append("Each group has its own threshold already, which more validation cases would make surer.")
@@ -88,9 +88,9 @@ class Remedies:
 
     def ensemble(self, question: Question) -> str:
         """A further sentence for a gap in AUC, or nothing. Linear heads on frozen features hardly differ by seed."""
-        settings = self._record.settings
+        settings = self.record.settings
         is_linear = settings.get("frozen") and not settings.get("hidden")
-        if question.metric != "auc" or is_linear or settings.get("members") or self._record.wraps_network:
+        if question.metric != "auc" or is_linear or settings.get("members") or self.record.wraps_network:
             return ""
         return (
             " An ensemble tends to raise every group's AUC a little, without closing the gap, and takes three times "
@@ -105,8 +105,8 @@ class Remedies:
                 f"{self._with_fas(test.factor)}. Only if it is one, as severity is, report {report}"
             )
         return (
-            f"If {test.factor} describes the patients or their disease, the model needs no remedy for this part. "
-            f"Report {report}"
+            f"If {test.factor} describes the patients or their disease, the model needs no remedy for that part of "
+            f"the gap. Report {report}"
         )
 
     def further_tests(self) -> str:

@@ -31,7 +31,7 @@ _CAUSE_COLUMNS += ["closed", "ci_low", "ci_high", "evidence"]
 REGRADE_COLUMNS = ["image", "patient", "attribute", "group", "label", "split", "cross_fitted_probability"]
 _PLOTS = ("causes.svg", "groups.svg", "adjusted_auc.svg")
 EXPLANATION_FILES = (REPORT, "explanation.csv", "causes.csv", REGRADE, *_PLOTS)
-_ROWS, _ROWS_BESIDE_IMAGES = 26, 12  # Of a forest plot on the first screen.
+_ROWS, _ROWS_BESIDE_IMAGES = 17, 12  # Of a forest plot on the first screen.
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Explanation:
         table = [] if reversal else find_gaps(measured, options.margin)
         found = [(gaps, diagnose(evidence, gaps, layer)) for gaps in table]
         all_cautions = [*[f"{SYNTHETIC}."] * evidence.cases.synthetic, *(run.cautions if run else [])]
+        all_cautions += leakage.cautions if (leakage := remedies.record.leakage) else []
         all_cautions += [*cautions(measured, options.replicates), *worse_unknowns(measured, options.margin)]
         others = [reversal] if reversal else list(on_the_rest(found, measured, options.margin))
         diagnoses = [diagnosis for _, of_attribute in found for diagnosis in of_attribute]
@@ -118,6 +119,7 @@ class Explanation:
             measured=self.measured,
             options=self.options,
             diagnoses=diagnoses,
+            forest_rows=_ROWS if drawn[0] and not self.opening_exhibit else 0,
             others=[replace(line, text=f"{line.text} {step}") for line, step in self.others],
             meanings=MEANINGS,
             exhibits=self.exhibits or [[] for _ in diagnoses],

@@ -1,6 +1,7 @@
 """What a study's tables say, in plain sentences."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ def cautions(results: Results, baseline: str | None, comparisons: pd.DataFrame) 
     grid = results.grid
     if results.synthetic:
         yield "The images are SYNTHETIC phantoms. The results say nothing about patients."
+    chosen = (trial.run for cell, trials in results.chosen.items() for trial in trials if cell.fraction == 1)
+    leaks = (text for run in chosen if (leakage := run.record.leakage) for text in leakage.cautions)
+    yield from islice(leaks, 1)  # The runs share their manifest.
     if earlier := len(grid.runs_before(FORMAT_VERSION)):
         which = "these runs" if earlier == len(grid.runs) else f"{earlier:,} of these runs"
         yield f"An earlier release trained {which}, with its own defaults. For today's, pass another --out."

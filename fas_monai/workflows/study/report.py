@@ -79,7 +79,7 @@ def _draw(sections: list[Section], sites: pd.DataFrame | None, gallery: Gallery)
 def _tested_on(study: Study) -> str:
     if study.folds:
         return f", in {study.folds}-fold cross-validation"
-    return ", each by models that never saw its site" * bool(study.outside)
+    return ", by models that never saw their site" * bool(study.outside)
 
 
 def write_study(results: Results, out: Path) -> str:
@@ -116,6 +116,7 @@ def write_study(results: Results, out: Path) -> str:
         drawn=drawn,
         sites=sites,
         costs=costs,
+        any_frozen=any(run.settings.frozen for run in grid.runs.values()),
         failures=results.failures,
         run_count=len(grid.runs),
         budgets=sorted({grid.budget(backbone) for backbone in grid.backbones}),

@@ -46,9 +46,9 @@ def _how_good(sections: Sequence[Section]) -> Conclusion:
     first = sections[0]
     backbone, method = first.reference
     seeds = first.test[backbone, method, "auc", ""].seeds
-    text = f"The model detects {first.finding}, by {method_name(method)} of {backbone}"
-    text += ", the best backbone on validation." if len(first.backbones) > 1 else "."
-    text += f" Figures are the mean of {seeds} seeds." if seeds > 1 else ""
+    text = f"The model is {backbone}" + ", the best backbone on validation," * (len(first.backbones) > 1)
+    text += f" with {method_name(method)}, and looks for {first.finding}."
+    text += f" Its figures are the mean of {seeds} seeds." if seeds > 1 else ""
     aucs = [
         (row.mean, section.finding)
         for section in sections[1:]
@@ -83,10 +83,11 @@ def _described(rows: pd.DataFrame, sections: Sequence[Section]) -> str:
 def _leading_rival(section: Section) -> str:
     """What the method that was best on validation does to two summaries of the groups."""
     rival = next(iter(section.rivals), ("", ""))
-    rows = filter(None, (section.changes.get((*rival, metric, "")) for metric in _SUMMARIES))
+    rows = [row for metric in _SUMMARIES if (row := section.changes.get((*rival, metric, "")))]
     changes = [f"{_SUMMARIES[r.metric]} by {change(r.metric, r.difference, r.ci_low, r.ci_high)}" for r in rows]
     best = ", the best on validation," * (len(section.rivals) > 1)
-    limit = "These intervals leave out the noise of training."
+    limit = "These intervals leave out the noise of training"
+    limit += ", and a group has too few cases." if any(row.verdict == "too few cases" for row in rows) else "."
     return f"{method_name(rival[1])}{best} changes {', and '.join(changes)}. {limit}" * bool(changes)
 
 
@@ -114,7 +115,9 @@ def _next_step(sections: Sequence[Section], comparisons: pd.DataFrame, gaps: lis
 
     first, seeds = sections[0], len(sections[0].results.grid.study.seeds)
     if not first.results.beats_chance[first.run(first.reference).name]:
-        return advice("Get a model that beats chance first.", "Train longer, on more images, or another backbone.")
+        return advice(
+            "Get a model that beats chance first.", "Train for longer or on more images, or try another backbone."
+        )
     shown = comparisons[comparisons["verdict"].isin(SHOWN)]
     if len(gains := shown[_is_better(shown)]):
         best = gains.loc[gains["p_holm"].idxmin()]
@@ -123,7 +126,7 @@ def _next_step(sections: Sequence[Section], comparisons: pd.DataFrame, gaps: lis
         has_losses = (rows["verdict"].str.contains("higher|lower") & ~_is_better(rows)).any()
         name, command = method_name(best["method"]), _command("audit", section, (best["backbone"], best["method"]))
         lead = f"Weigh the gains of {name} against its losses," if has_losses else f"Consider {name},"
-        return advice(lead, "and confirm them on new patients. Audit one of its runs:", command)
+        return advice(lead, "and confirm the gains on new patients. Audit one of its runs:", command)
     if seeds < _ADVISED_SEEDS and ((comparisons["p_bootstrap"] < LEVEL) & _is_better(comparisons)).any():
         text = (
             f"With {count(seeds, 'seed')}, a possible gain cannot be told from the noise of training. List "
