@@ -139,7 +139,7 @@ def test_the_first_line_says_which_runs_do_not_beat_chance(finished, command, ca
             path, index=False
         )
         record = json.loads(path.with_name("run.json").read_text())
-        leak = {"variable": "the patient's id", "source": "order", "auc": 0.9, "low": 0.8, "high": 0.95}
+        leak = {"variable": "the patient's id", "source": "ids", "auc": 0.9, "low": 0.8, "high": 0.95}
         record["leakage"]["associations"] = [record["leakage"]["associations"][0] | leak]
         path.with_name("run.json").write_text(json.dumps(record))
     command("study", file, "--out", copy)
