@@ -73,7 +73,8 @@ class Panel:
 
 def _draw_points(axes: Axes, cells: Sequence[Sequence[Point]]) -> None:
     """With one artist for each look, since many are slow to draw."""
-    lines, markers = defaultdict(list), defaultdict(list)
+    lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    markers = defaultdict(list)
     for row, points in enumerate(cells):
         for index, point in enumerate(points):
             y = row + 0.36 * (index - (len(points) - 1) / 2)
