@@ -323,6 +323,8 @@ def test_a_sure_gap_that_remains_is_in_the_verdict(milder, explain, tmp_path):
     line = explain(milder.assign(score=score), "--groups", "group", "--by", "grade")
     first = pd.read_csv(tmp_path / "out" / "causes.csv").iloc[0]
     assert first["closed"] > first["gap"] / 2 and "case mix (grade), and a gap remains." in line
+    assert "The rest has other causes" in page_text(tmp_path) and "To test more causes" in page_text(tmp_path)
+    assert "More cases are missed too" in page_text(tmp_path)
     assert f"does not explain the other {first['gap'] - first['closed']:.3f} (95% CI 0.0" in line
 
 

@@ -10,7 +10,6 @@ from fas_monai.audit.subsets import Measured
 from fas_monai.audit.wording import Conclusion, at_threshold, in_a_sentence, number, rounded_up, with_interval
 from fas_monai.core.errors import listing
 from fas_monai.workflows.explain.diagnosis import Diagnosis
-from fas_monai.workflows.explain.evidence import SMALLEST_SHARE
 from fas_monai.workflows.explain.remedies import Remedies
 
 
@@ -33,7 +32,7 @@ def on_gap(diagnosis: Diagnosis, remedies: Remedies) -> Conclusion:
     first, *others = diagnosis.causes
     lead, text = f"By {question.attribute}, the likeliest cause is {first.title}", f"{gap} {first.text}"
     if first.left.low > 0:
-        lead += ", and a gap remains" if first.left.value >= SMALLEST_SHARE * question.gap else ""
+        lead += ", and a gap remains" * diagnosis.leaves_a_gap
         text += f" It does not explain the other {with_interval(first.left)}."
     text += f" {remedies(first, question)}"
     text += f" These fit too: {', '.join(test.title for test in others)}." * bool(others)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fas_monai.audit.gaps import Gap, Pair
 from fas_monai.audit.wording import with_interval
 from fas_monai.stats.metrics import GRADABLE
-from fas_monai.workflows.explain.evidence import CauseTest, Evidence, Question
+from fas_monai.workflows.explain.evidence import SMALLEST_SHARE, CauseTest, Evidence, Question
 from fas_monai.workflows.explain.factors import determines_label
 from fas_monai.workflows.explain.last_layer import LastLayer
 from fas_monai.workflows.explain.mixes import case_mix, image_quality
@@ -27,6 +27,12 @@ class Diagnosis:
     @property
     def causes(self) -> list[CauseTest]:
         return [test for test in self.tests if test.result == "fits"]
+
+    @property
+    def leaves_a_gap(self) -> bool:
+        """Whether the likeliest cause surely leaves a part of the gap that matters."""
+        left = self.causes[0].left
+        return bool(left.low > 0 and left.value >= SMALLEST_SHARE * self.question.gap)
 
 
 def _significant_pairs(gap: Gap) -> list[Pair]:

@@ -134,7 +134,7 @@ class Curator:
         if question.metric == GRADABLE:
             return self._ungradable(question)
         if test.factor:
-            return (factor := self._factor(test.factor)) and self._levels(question, factor)
+            return self._levels(question, factor) if (factor := self._factor(test.factor)) else None
         if test.cause != "image quality":
             return None
         quality = self.evidence.quality

@@ -17,8 +17,9 @@ _SHARES = (-0.5, 1.5)  # A part of a small gap can have an interval of many time
 def _share(test: CauseTest, gap: float) -> Point:
     value, low, high = test.shares_of(gap)
     text = test.result if np.isnan(value) else f"{value:z.0%}, {test.result}"
-    looks = {"marked": test.result == "fits", "hollow": test.result == "cannot tell"}
-    return Point(*np.clip([value, low, high], *_SHARES).tolist(), text=text, muted=test.result != "fits", **looks)
+    value, low, high = np.clip([value, low, high], *_SHARES).tolist()
+    fits = test.result == "fits"
+    return Point(value, low, high, text, hollow=test.result == "cannot tell", marked=fits, muted=not fits)
 
 
 def causes_forest(diagnoses: Sequence[Diagnosis], most_rows: int) -> str | None:

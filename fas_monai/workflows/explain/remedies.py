@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fas_monai.audit.options import Options
 from fas_monai.audit.runs import StoredRun
 from fas_monai.runs.record import RunRecord
 from fas_monai.tables.pigment import PIGMENT, THIRD
 from fas_monai.workflows.explain.evidence import CauseTest, Question
+from fas_monai.workflows.explain.options import ExplainOptions
 
 REGRADE = "regrade.csv"
 
@@ -28,7 +28,7 @@ class Remedies:
     """The remedy for each cause. `specs` maps each attribute's name to its spelling in a flag, such as age:40:60."""
 
     run: StoredRun | None
-    options: Options
+    options: ExplainOptions
     specs: Mapping[str, str]
 
     @cached_property
@@ -112,7 +112,7 @@ class Remedies:
     def further_tests(self) -> str:
         """For a gap that no cause fits."""
         another = "another" if self.options.by else "a"
-        text = f"Name {another} column in which the groups may differ, such as the grade or the device, with `--by`."
+        text = f"To test more causes, name {another} column in which the groups may differ with `--by`."
         return text + " A run's folder in place of the table allows more tests." * (self.run is None)
 
     def choices(self, test: CauseTest, question: Question) -> list[str]:

@@ -10,7 +10,6 @@ from fas_monai.audit.account import Account
 from fas_monai.audit.findings import about_the_rows, cautions, worse_unknowns
 from fas_monai.audit.gaps import Gap, find_gaps
 from fas_monai.audit.group_plots import groups_forest
-from fas_monai.audit.options import Options
 from fas_monai.audit.page import write_report
 from fas_monai.audit.runs import StoredRun
 from fas_monai.audit.subsets import Measured, measure
@@ -22,6 +21,7 @@ from fas_monai.workflows.explain.evidence import SMALLEST_SHARE, Evidence
 from fas_monai.workflows.explain.exhibits import Exhibit, Picture
 from fas_monai.workflows.explain.last_layer import LastLayer
 from fas_monai.workflows.explain.mixes import adjusted_aucs
+from fas_monai.workflows.explain.options import ExplainOptions
 from fas_monai.workflows.explain.plots import adjusted_forest, causes_forest
 from fas_monai.workflows.explain.remedies import REGRADE, Remedies
 from fas_monai.workflows.explain.verdict import MEANINGS, gravest_first, verdict
@@ -43,7 +43,7 @@ class Explanation:
     """
 
     evidence: Evidence
-    options: Options
+    options: ExplainOptions
     remedies: Remedies
     measured: Measured
     layer: LastLayer | None
@@ -60,7 +60,7 @@ class Explanation:
 
     @classmethod
     def of(
-        cls, evidence: Evidence, options: Options, run: StoredRun | None = None, notes: Sequence[str] = ()
+        cls, evidence: Evidence, options: ExplainOptions, run: StoredRun | None = None, notes: Sequence[str] = ()
     ) -> "Explanation":
         (measured,) = measure(evidence.cases, options, int)
         layer = LastLayer(evidence, evidence.cohort) if evidence.cohort else None
@@ -72,9 +72,9 @@ class Explanation:
         all_cautions += [*cautions(measured, options.replicates), *worse_unknowns(measured, options.margin)]
         others = [reversal] if reversal else list(on_the_rest(found, measured, options.margin))
         diagnoses = [diagnosis for _, of_attribute in found for diagnosis in of_attribute]
-        lines = list(verdict(gravest_first(diagnoses), others, measured, remedies))
-        account = Account(lines, all_cautions, [*notes, *about_the_rows(measured)], [])
         gaps, adjusted = [gap for row in table for gap in row], adjusted_aucs(evidence, measured)
+        lines = list(verdict(gravest_first(diagnoses), gaps, others, measured, remedies))
+        account = Account(lines, all_cautions, [*notes, *about_the_rows(measured)], [])
         return cls(evidence, options, remedies, measured, layer, gaps, diagnoses, others, adjusted, account)
 
     @property

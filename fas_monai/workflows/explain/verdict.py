@@ -8,7 +8,7 @@ import numpy as np
 from fas_monai.audit.gaps import Gap
 from fas_monai.audit.subsets import Breakdown, Measured
 from fas_monai.audit.verdict import clearest_first, gap_found, how_good
-from fas_monai.audit.wording import FOR_WHOM, WHAT_NEXT, Conclusion, count
+from fas_monai.audit.wording import FOR_WHOM, WHAT_NEXT, Conclusion, brief, count
 from fas_monai.workflows.explain.advice import Remark
 from fas_monai.workflows.explain.diagnosis import Diagnosis
 from fas_monai.workflows.explain.evidence import Cause, Question
@@ -47,7 +47,18 @@ def _why(diagnosis: Diagnosis) -> str:
     if not np.isnan(test.closed.low):
         share, low, high = test.shares_of(diagnosis.question.gap).clip(0, 1)
         text += f" It explains {share:.0%} of the gap (95% CI {low:.0%} to {high:.0%})."
-    return text
+    return text + " The rest has other causes." * diagnosis.leaves_a_gap
+
+
+def _missed(question: Question, gaps: Sequence[Gap]) -> str:
+    """A lower AUC often brings missed cases, which get no explanation of their own."""
+    pairs = (pair for gap in gaps if (gap.metric, gap.kind) == ("sensitivity", "shown") for pair in gap.pairs)
+    groups = question.pair.lower, question.pair.higher
+    is_shown = any(p.lower is groups[0] and p.higher is groups[1] and p.difference.low > 0 for p in pairs)
+    lower, higher = (brief("sensitivity", group.figures["sensitivity"].estimate.value) for group in groups)
+    return f" More cases are missed too: sensitivity {lower} against {higher}." * (
+        is_shown and question.metric == "auc"
+    )
 
 
 def _steps(diagnoses: Sequence[Diagnosis], remedies: Remedies) -> Iterator[Conclusion]:
@@ -55,15 +66,20 @@ def _steps(diagnoses: Sequence[Diagnosis], remedies: Remedies) -> Iterator[Concl
     steps: dict[str, str] = {}
     for diagnosis in diagnoses:
         causes, question = diagnosis.causes, diagnosis.question
-        steps.setdefault(
-            remedies.choices(causes[0], question)[0] if causes else remedies.further_tests(), question.worse
-        )
+        if causes:
+            steps.setdefault(remedies.choices(causes[0], question)[0], question.worse)
+        if not causes or (len(causes) == 1 and diagnosis.leaves_a_gap):
+            steps.setdefault(remedies.further_tests(), question.worse)
     for step, group in steps.items():
         yield Conclusion("fact", f"For {group}:" * (len(set(steps.values())) > 1), step, heading=WHAT_NEXT)
 
 
 def verdict(
-    diagnoses: Sequence[Diagnosis], others: Sequence[Remark], measured: Measured, remedies: Remedies
+    diagnoses: Sequence[Diagnosis],
+    gaps: Sequence[Gap],
+    others: Sequence[Remark],
+    measured: Measured,
+    remedies: Remedies,
 ) -> Iterator[Conclusion]:
     """`diagnoses` start with the gravest. `others` are the lines on what has no gap to explain."""
     yield from how_good(measured, str(remedies.options.finding))
@@ -74,7 +90,7 @@ def verdict(
         return
     for diagnosis in diagnoses[:_MOST_GAPS]:
         gap = gap_found(gap_of(diagnosis.question))
-        yield replace(gap, text=f"{gap.text} {_why(diagnosis)}", heading=_WHY)
+        yield replace(gap, text=f"{gap.text}{_missed(diagnosis.question, gaps)} {_why(diagnosis)}", heading=_WHY)
     if more := len(diagnoses[_MOST_GAPS:]):
         yield Conclusion("fact", "", f"This page tests {count(more, 'more gap')} below.", heading=_WHY)
     yield from _steps(diagnoses[:_MOST_GAPS], remedies)

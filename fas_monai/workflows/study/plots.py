@@ -40,8 +40,8 @@ def _point(section: Section, model: tuple[str, str], metric: str, group: str = "
     if (row := section.test.get((*model, metric, group))) is None:
         return None
     change = section.changes.get((*model, metric, group))
-    looks = {"hollow": not section.has_enough(model, metric, group), "muted": model[1] == section.reference[1]}
-    return Point(row.mean, row.ci_low, row.ci_high, marked=bool(change) and change.verdict in SHOWN, **looks)
+    hollow, marked = not section.has_enough(model, metric, group), change is not None and change.verdict in SHOWN
+    return Point(row.mean, row.ci_low, row.ci_high, None, hollow, marked, muted=model[1] == section.reference[1])
 
 
 def _panel(metric: str, reference: float | None = None) -> Panel:
