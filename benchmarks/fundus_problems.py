@@ -9,6 +9,7 @@ import torch
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold
+from sklearn.preprocessing import StandardScaler
 
 from benchmarks.fundus_features import features
 from benchmarks.methods import METHODS, Recipe, train
@@ -41,7 +42,7 @@ def predictions(method, rows, x, on, seed):
     group, y = torch.tensor(pd.factorize(rows["group"], sort=True)[0]), torch.tensor(rows["train_label"]).float()
     for fit, held_out in [(known.index, rows.index.difference(known.index))] if on == "test" else folds:
         fit, held_out = fit[rows["used"][fit]].tolist(), held_out.tolist()
-        scaled = (x - x[fit].mean(dim=0)) / x[fit].std(dim=0)
+        scaled = torch.from_numpy(StandardScaler().fit(x[fit].numpy()).transform(x.numpy()))
         model = train(method, scaled[fit], y[fit], group[fit], RECIPE, seed)
         logit = model.logits(scaled[held_out], group[held_out])
         scored.append(rows.loc[held_out].assign(logit=logit, gave_up=len(model.given_up)))
