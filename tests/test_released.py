@@ -117,7 +117,8 @@ def test_an_unfinished_run_continues(archive, bundle, command, tmp_path):
     assert fas.beta_bound == ended["fas_beta_bound"] == began["fas_beta_bound"]
     assert fas.budget == ended["fas_budget"] == began.get("fas_budget", 1)
     assert fas.balance == ended["fas_balance"] == began.get("fas_balance", False)
-    assert (fas.c, fas.offsets, fas.excess) == (0.5, began.get("fas_offsets", False), began.get("fas_excess", False))
+    assert fas.c == began["fas_c"]
+    assert (fas.offsets, fas.excess) == (began.get("fas_offsets", False), began.get("fas_excess", False))
     history = pd.read_csv(folder / "history.csv")
     assert len(history) == 2 and history.iloc[0].dropna().to_dict() == pytest.approx(first_epoch)
     assert TrainedModel(folder).finished

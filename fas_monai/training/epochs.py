@@ -162,7 +162,8 @@ class EpochKeeper:
         text = f"Epoch {state.epoch}" + (f": loss {row['train_loss']:.4f}" if "train_loss" in row else "")
         if self._is_validated:
             row |= self._validation(state.epoch)
-            text += f", validation AUC {row['val_auc']:.4f}, ES-AUC {row['val_es_auc']:.4f}"
+            text += f", validation AUC {row['val_auc']:.4f}"
+            text += "" if np.isnan(row["val_es_auc"]) else f", ES-AUC {row['val_es_auc']:.4f}"
             text += f". The best epoch is {self.best_epoch}"
         self.history.append(row)
         self.seconds += time.perf_counter() - self._started
