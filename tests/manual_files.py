@@ -91,8 +91,7 @@ class UserFiles:
 
     def __init__(self, folder, recipes):
         self.folder, self.recipes = folder, recipes
-        for name in ("bundles", "studies"):
-            shutil.copytree(ROOT / name, folder / name)
+        shutil.copytree(ROOT / "bundles", folder / "bundles")
 
     @property
     def names(self):

@@ -47,4 +47,4 @@ def steps_of(page):
                 steps.append(Step("file", body, used[-1]))
             elif language == "python":
                 steps.append(Step("python", body))
-    return steps
+    return steps + [Step("command", inline) for inline in re.findall(r"`(make [^`]+)`", text)]

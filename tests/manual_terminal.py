@@ -45,7 +45,6 @@ def is_slow(step):
     words = step.words if step.kind == "command" else [""]
     flags = _flags(words)
     is_on_phantoms = _OURS.search(flags.get("config_file", "")) and "manifest" not in flags
-    is_on_phantoms = is_on_phantoms or "studies/synthetic.yaml" in words
     return words[0] in ("pip", "torchrun") or words[:2] == ["make", "demo"] or bool(is_on_phantoms)
 
 
@@ -173,7 +172,7 @@ class Terminal:
         until(lambda: not self.archive or self.archive.stored, 60)
 
     def make(self, words):
-        """A test can run neither the tests nor a GPU's checks, so of those `make` only says that it knows how."""
+        """The demo's recipe is run. A test cannot run the tests, so any other target only gets a dry run."""
         recipe = _call("make", "--dry-run", "--no-print-directory", "--old-file", "install", *words[1:], cwd=ROOT)
         assert recipe.strip() and "Nothing to be done" not in recipe
         if words[1] == "demo":
