@@ -103,6 +103,12 @@ def test_the_card_is_filled_from_the_run(exported, trained):
     assert {"Abstract", "Methods", "Open science", "Results", "Discussion"} <= set(re.findall(r"^## (.*)", card, re.M))
 
 
+def test_the_card_warns_of_leakage_beside_the_auc(exported):
+    """The synthetic patients are numbered by their label."""
+    abstract = (exported / "docs" / "README.md").read_text(encoding="utf-8").partition("## Introduction")[0]
+    assert "**Caution:** The label can be predicted without the image, from the order of the patient ids" in abstract
+
+
 def test_the_card_keeps_text_as_text_and_names_no_one(command, quick, pictures, tmp_path):
     rows = pd.read_csv(pictures).assign(patient=lambda rows: "MRN" + rows["patient"].astype(str))
     rows["site"] = np.where(rows["patient"] == "MRN0", "MRN0's home", np.where(rows["sex"] == "F", "<b>x</b>", "a|b"))

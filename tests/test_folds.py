@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from test_training import record
 
 from fas_monai import InputError
+from fas_monai.runs import TrainedModel
 from fas_monai.tables.splits import fold_splits
 from fas_monai.training import epochs
 
@@ -55,6 +56,7 @@ def test_every_row_is_scored_once_by_a_model_that_never_saw_its_patient(whole, p
 
 
 def test_the_first_folds_model_is_the_one_that_is_used(whole, pictures, command, tmp_path):
+    assert TrainedModel(whole).leakage.images == record(whole)["leakage"]["images"]  # For the model card.
     command("export", whole, "--out", tmp_path / "model")
     assert "fold 1 of 3" in (tmp_path / "model" / "docs" / "README.md").read_text(encoding="utf-8")
     run_config("inference", output_dir=tmp_path / "model", manifest=pictures, predictions=tmp_path / "p.csv")

@@ -25,6 +25,7 @@ from fas_monai.networks import Calibrated, Classifier, Design, OwnClassifier
 from fas_monai.networks.ensemble import ensemble_of
 from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.folder import RunFolder
+from fas_monai.runs.leakage import Leakage
 from fas_monai.runs.migrations.orientation import stored_orientation
 from fas_monai.runs.migrations.weights import migrate_network
 from fas_monai.runs.outcome import Outcome
@@ -88,6 +89,11 @@ class TrainedModel:
     @property
     def task(self) -> Task:
         return self.record.task
+
+    @property
+    def leakage(self) -> Leakage | None:
+        """What predicted the label without the image. A cross-validation checks that once, for all its folds."""
+        return record.leakage if (record := self._named.read_record()) else None
 
     @property
     def outcome(self) -> Outcome:

@@ -159,6 +159,7 @@ def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[st
         brier=_figure(metrics, "", "", "brier") if shown[0, -1] else _HIDDEN,
         has_patients=manifest.patients is not None,
         cautions=manifest.cautions,
+        leaks=leakage.cautions if (leakage := trained.leakage) else [],
         outcome=Outcome.of(record),
         tested=int(splits[-1].sum()),
         refused=0 if status is None else np.count_nonzero(status == "refused"),
