@@ -29,6 +29,10 @@ def test_every_flag_that_a_page_on_training_names_exists():
     assert set(re.findall(r"`--([a-z][\w-]+)", text)) - keys - ours == of_other_programs
 
 
+def test_no_commands_help_shows_a_markdown_link():
+    assert [command for command in COMMANDS if "](" in load_command(command).__doc__] == []
+
+
 def anchors(page):
     headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}

@@ -262,6 +262,7 @@ def test_one_cause_gets_one_line(tiny, tmp_path):
     with pytest.raises(InputError, match=r"row 2: .* Likewise rows 3 \(.*120 in all") as caught:
         run_config("train", output_dir=tmp_path / "run", **tiny | {"dataset_dir": tmp_path})
     assert len(str(caught.value).splitlines()) == 2
+    assert f"there is no such file in {tmp_path} (--dataset_dir " in str(caught.value)
 
 
 def test_a_column_for_each_eye(tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,7 +123,7 @@ class Flags(BaseModel):
                 field, absent = cls.model_fields[name], None if name in cls.found_elsewhere else inspect.Parameter.empty
                 default = absent if field.is_required() else field.get_default(call_default_factory=True)
                 parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
-                lines.append(f"    {name}: {about.help}")
+                lines.append(f"    {name}: " + re.sub(r"\[([^]]+)]\([^)]+\.md[^)]*\)", r"\1", about.help))  # No links.
         signature = declared.replace(parameters=parameters)
 
         @functools.wraps(function)

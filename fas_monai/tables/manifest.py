@@ -300,6 +300,8 @@ class Manifest:
         if not cell:
             self.problems.add(self.rows[index], f"{self.layout.image_column} is empty")
             return
+        if problem == "there is no such file" and not Path(cell).is_absolute():
+            problem += f" in {self.root} (--dataset_dir names the folder where the paths start)"
         # A decoder's message may quote the path, which would stop rows with the same error being grouped.
         cause = problem.replace(str(self.root), "").replace(Path(cell.replace("\\", "/")).name, "")
         self.problems.add(self.rows[index], f"{cell}: {problem}", cause, cell)

@@ -90,7 +90,9 @@ class CohortScorer:
         results = sample = self._predict("val", "Calibrating", layer)
         if layer:
             if len(results) < _ENOUGH_IMAGES:
-                sample = results + self._predict("train", "Sampling", layer, _ENOUGH_IMAGES - len(results))
+                sample = results + self._predict(
+                    "train", "Fitting the outlier detector", layer, _ENOUGH_IMAGES - len(results)
+                )
             detector = OutlierDetector.fit(layer, np.array([result.early for result in sample]))
             self.network.outliers = detector.to(self.device) if detector else None
         return results

@@ -177,7 +177,7 @@ class TrainSettings(LabelledSettings):
             **OF_THE_MACHINE,
         ),
     ] = None
-    report: Annotated[bool, About("Writes the audit and the curves.", affects_model=False)] = True
+    report: Annotated[bool, About("Writes the audit, the curves and the contact sheet.", affects_model=False)] = True
     save_features: Annotated[
         bool, About("Writes `features.npy`, the last layer's input for each test image.", affects_model=False)
     ] = False
