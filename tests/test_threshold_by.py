@@ -90,6 +90,7 @@ def test_a_run_decides_reports_and_is_audited_by_each_groups_threshold(run):
     page = (run / "report.html").read_text()
     assert "takes the pooled threshold" in page and "3 of the 5 positive patients" in page
     assert f"{thresholds[OLD]:.4f}" in page and "get the lowest threshold: 4 of 36" in page
+    assert "uses the patient&#39;s age and site, which some laws restrict" in page.partition("How good is it?")[0]
     referred = table["decision"].mean()
     assert referred < (table["probability"] >= thresholds["unknown"]).mean()
     for metrics in (pd.read_csv(run / "metrics.csv"), audit_predictions(run, replicates=20).metrics):
@@ -255,7 +256,7 @@ def test_every_result_of_a_deployment_names_its_threshold(export, run, pictures,
     assert "takes the pooled threshold" in page_in(out / "pdf")[2]
     command("monitor", out, "--out", tmp_path / "monitor")
     assert f"{thresholds[FEW]:.4g} for {FEW}" in pd.read_csv(tmp_path / "monitor" / "models.csv")["threshold"][0]
-    assert f"group: 1 {FEW}." in (tmp_path / "monitor" / "report.html").read_text()
+    assert f"group: {FEW} (1)." in (tmp_path / "monitor" / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -64,7 +64,8 @@ def audit_of_views(
     audit = audit_from(origin or Origin(), predictions, views, classes, manifest.task.has_referral, shared | options)
     basis = [rule.chosen_on.sentence] if rule.chosen_on else []
     states_rule = bool(rule.task.is_compound or rule.by) and not in_folds
-    return audit.with_notes([*[rule.sentence] * states_rule, *basis, *manifest.task.notes])
+    notes = [*[rule.sentence] * states_rule, *basis, *manifest.task.notes]
+    return audit.with_notes(notes, cautions=[rule.by.notice] if rule.by else [])
 
 
 def groups_to_audit(manifest: Manifest, rule: DecisionRule) -> list[str]:

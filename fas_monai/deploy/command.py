@@ -36,7 +36,7 @@ def start(bundle: Path, out: Path, options: DeployOptions) -> None:
 
 def _run(bundle: Path, out: Path, options: DeployOptions) -> None:
     from fas_monai.deploy import ExportedModel, ScreeningApplication
-    from fas_monai.runs.group_thresholds import GROUP_COLUMN
+    from fas_monai.runs.group_thresholds import GROUP_COLUMN, tally
 
     model = ExportedModel(bundle, options.threshold, options.device, options.fields, options.group)
     application = ScreeningApplication(model, options.input, out)
@@ -47,9 +47,8 @@ def _run(bundle: Path, out: Path, options: DeployOptions) -> None:
     count = Counter(row["status"] for row in rows)
     print(f"Scored {count['ok']:,} files, found {count['ungradable']:,} ungradable, and refused {count['refused']:,}.")
     if by := model.rule.by:
-        groups = Counter(row[GROUP_COLUMN] for row in rows if row["status"] == "ok")
-        each = ", ".join(f"{amount:,} {name}" for name, amount in sorted(groups.items()))
-        print(f"Scored files by {by.grouping.title}: {each or 'none'}. An unknown group gets the lowest threshold.")
+        each = tally(row[GROUP_COLUMN] for row in rows if row["status"] == "ok")
+        print(f"Scored files by {by.grouping.title}: {each}. An unknown group gets the lowest threshold.")
     deployment, referrals = application.writer.deployment, application.writer.referrals
     if previous := deployment.previous:
         print(f"The folder's earlier results are by {previous.label}, at the threshold {previous.shown_threshold}.")

@@ -1,6 +1,7 @@
 """What a model of `--threshold_by` stores: how a patient's group is read, and each group's thresholds."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,11 @@ GROUP_COLUMN = "threshold_group"
 def shown(group: str) -> str:
     """A group's name in a table or a report."""
     return group or "unknown"
+
+
+def tally(groups: Iterable[str]) -> str:
+    """Such as "55 and over (12), under 55 (7)". A count before a name would run into an age."""
+    return ", ".join(f"{name} ({amount:,})" for name, amount in sorted(Counter(groups).items())) or "none"
 
 
 def _parts(table: Table, spec: str) -> list[str]:
@@ -73,6 +79,14 @@ class GroupThresholds(BaseModel):
     pooled: Thresholds
     groups: dict[str, Thresholds]
     too_few: list[str] = []
+
+    @property
+    def notice(self) -> str:
+        """What a report says above its verdict."""
+        return (
+            f"The decision uses the patient's {self.grouping.title}, which some laws restrict. "
+            "Sensitivity and specificity are measured at each group's threshold."
+        )
 
     def names_of(self, table: Table | None, unknown: Sequence[str] = ()) -> np.ndarray:
         """Each row's group as the model spells it, or `NO_GROUP`."""

@@ -168,7 +168,8 @@ class Finishing:
         record.costs = self._costs(network, trained.seconds, scorer.seconds_per_image)
         record.update(best_epoch=trained.best_epoch, orientation=cohort.as_stored, statuses=cohort.statuses())
         decides = rule.sentence if (rule := DecisionRule.of(record)).by else f"Threshold {rule.threshold:.4f}."
-        epochs = ", ".join(str(member.best_epoch) for member in record.members) or trained.best_epoch
+        of_members = (f"{member.best_epoch} of member {number}" for number, member in enumerate(record.members, 1))
+        epochs = ", epoch ".join(of_members) or trained.best_epoch
         logger.info("Kept epoch %s, with validation AUC %.4f. %s", epochs, record.val_auc, decides)
         for caution in record.cautions:
             logger.warning(caution)

@@ -1,6 +1,5 @@
 """A folder that has had several models. Scores are compared only among visits that the same weights scored."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 from fas_monai.deploy.monitor.drift import DriftTest, compare
 from fas_monai.deploy.monitor.visits import Screening
 from fas_monai.deploy.schema import DeployedModel
+from fas_monai.runs.group_thresholds import tally
 from fas_monai.stats.drift import Moments
 
 MODEL_COLUMNS = ("model", "threshold", "first_date", "last_date", "visits", "is_current")
@@ -49,8 +49,7 @@ def about_groups(visits: Iterable[Screening], model: DeployedModel) -> list[str]
     """How many of the current model's visits got each group's threshold."""
     if not model.threshold_by:
         return []
-    groups = Counter(visit.model.group for visit in visits if visit.model.key == model.key and visit.model.group)
-    each = ", ".join(f"{amount:,} {name}" for name, amount in sorted(groups.items())) or "none"
+    each = tally(visit.model.group for visit in visits if visit.model.key == model.key and visit.model.group)
     return [f"The decision uses {model.threshold_by}. The visits with a result, by their threshold's group: {each}."]
 
 
