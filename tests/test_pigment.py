@@ -60,6 +60,8 @@ def test_a_run_and_an_evaluation_without_demographics_are_audited_by_thirds(tiny
         metrics = pd.read_csv(tmp_path / name / "metrics.csv")
         assert set(metrics[metrics["attribute"] == "pigment_third"]["group"].dropna()) >= set(NAMES)
         assert "and no ethnicity" in (tmp_path / name / "report.html").read_text()
+    command("export", tmp_path / "run", "--out", tmp_path / "model")
+    assert "pigment" not in (tmp_path / "model/docs/README.md").read_text()  # Its groups have no disclosure check.
 
 
 def test_pictures_of_one_colour_have_no_thirds(trained):

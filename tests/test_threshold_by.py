@@ -93,8 +93,16 @@ def test_a_run_decides_reports_and_is_audited_by_each_groups_threshold(run):
     assert "uses the patient&#39;s age and site, which some laws restrict" in page.partition("How good is it?")[0]
     referred = table["decision"].mean()
     assert referred < (table["probability"] >= thresholds["unknown"]).mean()
-    for metrics in (pd.read_csv(run / "metrics.csv"), audit_predictions(run, replicates=20).metrics):
+    audit = audit_predictions(run, replicates=20)
+    assert f"take the pooled threshold: {FEW}." in str(audit)
+    for metrics in (pd.read_csv(run / "metrics.csv"), audit.metrics):
         assert overall(metrics, "positive_rate") == pytest.approx(referred) and OLD in set(metrics["group"])
+
+
+def test_the_card_reports_the_groups_that_have_their_own_thresholds(export):
+    """They are no --attribute of this run."""
+    performance = (export / "docs" / "README.md").read_text().partition("### Model performance")[2]
+    assert f"| {OLD} |" in performance
 
 
 def test_the_benchmark_finds_the_runs_own_decisions(run):

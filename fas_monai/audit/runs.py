@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fas_monai.audit.cases import Cases, Predictions
-from fas_monai.core.errors import InputError, Problems
+from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.runs.decisions import DecisionRule
 from fas_monai.runs.migrations.decisions import with_decisions
 from fas_monai.runs.record import RunRecord
@@ -59,9 +59,11 @@ def read_run(source: Any) -> StoredRun | None:
     if attribute := settings.get("threshold_by"):
         options |= {"threshold": None, "decision": decision_column(task.views[0])}
         options["groups"] = list(dict.fromkeys([*layout.attribute, attribute]))
+        too_few = record.group_thresholds.too_few if record.group_thresholds else []
         cautions.append(
-            f"The run's own decisions use a threshold for each group of {attribute}. "
-            "A threshold that you pass is everyone's, and replaces them."
+            f"The run's own decisions use a threshold for each group of {attribute}, which some laws restrict. "
+            + f"Groups with too few cases take the pooled threshold: {listing(too_few)}. " * bool(too_few)
+            + "A threshold that you pass is everyone's, and replaces them."
         )
     if not task.has_referral:
         cautions.append(f"Of the run's {layout.task}, this is about {layout.levels[0]} alone: see --score and --label.")

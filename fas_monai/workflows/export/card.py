@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fas_monai import __version__
 from fas_monai.audit import wording
-from fas_monai.audit.run_report import audit_of_views
+from fas_monai.audit.run_report import audit_of_views, groups_to_audit
 from fas_monai.core.components import targets
 from fas_monai.runs import TrainedModel
 from fas_monai.runs.decisions import DecisionRule
@@ -78,9 +78,10 @@ def _by_group(rule: DecisionRule, manifest: Manifest) -> dict[str, Any] | None:
 
 def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[str]) -> str:
     """`record` is the exported one. `attributes`, if any, take the place of the run's."""
-    manifest = trained.manifest(attributes)
+    rule = trained.rule()
+    manifest = trained.manifest(attributes or groups_to_audit(trained.manifest(), rule))
     people, replicates = manifest.people(), trained.settings["replicates"]
-    views, rule = manifest.task.views, trained.rule()
+    views = manifest.task.views
     predictions = with_decisions(trained.folder.predictions, trained.record)
     audit = audit_of_views(manifest, predictions, rule, cross=False, replicates=replicates)
     by_view = audit.metrics.fillna({"attribute": "", "group": ""})
@@ -129,7 +130,7 @@ def model_card(trained: TrainedModel, record: RunRecord, attributes: Sequence[st
         others.append({"name": view.name, "threshold": rule.thresholds[view.output], "rows": rows})
     # ES-AUC and the worst group's AUC would give away a hidden group's.
     hidden = {attribute for attribute, allowed in zip(kinds, shown, strict=True) if not allowed[-1]}
-    attributes = [name for name in metrics["attribute"].unique() if name and name not in hidden]
+    attributes = [name for name in dict.fromkeys(kinds) if name and name not in hidden]
     optimizer = trained.record.config.get("optimizer", {})
     pages = Environment(
         loader=PackageLoader("fas_monai.workflows.export", "."),
