@@ -117,6 +117,28 @@ def test_an_ungradable_answer_refers_and_a_missing_one_is_left_out(read):
     assert "no answer for 15 of the model's 1,200 rows" in str(result)
 
 
+@pytest.mark.parametrize("sheet", [None, ["id", "grader"], ["id", "grader", "eye"]])
+def test_a_patient_with_an_unanswered_eye_is_left_out_and_is_no_retake(read, sheet):
+    skipped = read.index % 10 == 0
+    whole = read[~read.patient.isin(read.patient[skipped])]
+    if sheet:
+        tables = read.drop(columns=sheet[1:]), read.loc[~skipped, sheet]
+    else:
+        tables = (read.assign(grader=read.grader.mask(skipped)),)
+    result = compare_predictions(*tables, id="id", unit="patient", **OPTIONS)
+    patients = whole.assign(yes=whole.grader == "Yes").groupby("patient")[["label", "yes"]].max()
+    referred = patients.groupby("label").yes.mean()
+    assert overall(result).reader.tolist() == pytest.approx([referred[1], 1 - referred[0]])
+    assert "with 120 more rows of the same patients" in str(result)
+
+
+def test_refer_and_no_refer_are_answers_and_referrals_alone_are_refused(read):
+    words = read.assign(grader=np.where(read.grader == "Yes", ["Refer", "referable"] * 600, "No refer"))
+    assert overall(compare_predictions(words, **OPTIONS)).equals(overall(compare_predictions(read, **OPTIONS)))
+    with pytest.raises(InputError, match="never says no"):
+        compare_predictions(read.replace({"grader": {"no": None}}), **OPTIONS)
+
+
 def test_rows_that_chose_the_threshold_and_labels_from_the_reader_are_pointed_out(read):
     assert "rows of the val split" in str(compare_predictions(read.assign(split="val"), **OPTIONS))
     assert omits(str(compare_predictions(read.assign(split="test"), **OPTIONS)), "These include rows of the")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fas_monai.audit.cases import Cases, Predictions, open_table, read_cases, rows_of_split
+from fas_monai.audit.cases import Cases, Predictions, open_table, patient_column, read_cases, rows_of_split
 from fas_monai.audit.options import CompareOptions
 from fas_monai.audit.pairing import in_a_fixed_order, unique_ids
 from fas_monai.audit.wording import count
@@ -14,12 +14,14 @@ from fas_monai.core.errors import InputError, Problems, listing
 from fas_monai.tables.attributes import columns_of
 from fas_monai.tables.cells import report_cells
 from fas_monai.tables.eyes import may_name_eyes
-from fas_monai.tables.labels import FAULTY, UNGRADABLE, Classes, is_unlabelled
+from fas_monai.tables.labels import FAULTY, UNGRADABLE, Classes, is_unlabelled, label_keys
 from fas_monai.tables.patients import may_name_patients
 from fas_monai.tables.reading import Table, column_key, read_table
 from fas_monai.tables.splits import find_split, read_split
+from fas_monai.tables.units import read_units
 
 _OF_A_MODEL = ("score", "threshold", "decision")
+_REFERRALS = {r"^refer(red|r?able)?$": "yes", r"^(no|non|not|do not)[ _-]?refer(red|r?able|ral)?$": "no"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Reader:
 
 
 def _answers(column: pd.Series) -> np.ndarray:
-    return Classes().read(column, Problems(""))
+    return Classes().read(label_keys(column).replace(_REFERRALS, regex=True), Problems(""))
 
 
 def _is_yes_or_no(column: pd.Series) -> bool:
@@ -176,6 +178,22 @@ def _tuned_on(table: Table, options: CompareOptions) -> list[str]:
     ]
 
 
+def _in_whole_units(table: Table, joined: Table, answered: pd.Index, options: CompareOptions) -> pd.Index:
+    """Those `answered` rows of the model's table whose eye or patient has an answer for every image.
+
+    The rest of another unit could be its healthy eye, or pass for one that needs a retake. `joined` has the rows that
+    the reader's table has too, and its columns.
+    """
+    if options.unit == "image":
+        return answered
+    taken = joined.frame.drop(columns=table.frame.columns).reindex(table.frame.index, fill_value="")
+    patient = patient_column(joined, options.score, options)
+    # If only the reader's table names patients, the rows that it lacks belong to none.
+    table = joined if patient in taken else replace(joined, frame=table.frame.join(taken))
+    units = read_units(table, options.unit, patient, options.eye, fields=options.fields)
+    return table.frame.index[units.without(~table.frame.index.isin(answered))]
+
+
 def with_reader(
     predictions: Predictions, readings: Predictions | None, options: CompareOptions, *, of_run: bool
 ) -> tuple[Cases, list[str], list[str]]:
@@ -187,7 +205,7 @@ def with_reader(
     assert options.reader
     whole = open_table(predictions, "The model's table", options, options.id or "", options.score, options.reader)
     table, notes = rows_of_split(whole, options.score, options)
-    total, source, extra = len(table.frame), table.source, 0
+    of_model, total, source, extra = table, len(table.frame), table.source, 0
     if readings is None:
         answers = table.column(options.reader)
         if answers.name == table.find(options.label):
@@ -200,15 +218,29 @@ def with_reader(
         (table, answers, extra), source = _joined(table, reader, ids, options), reader.source
     if not (is_answered := ~is_unlabelled(answers, [])).any():
         raise InputError(f"'{answers.name}' in {source} has no answer for any of the model's rows.")
-    table, problems = table.select(is_answered), Problems(source)
+    problems, answered = Problems(source), table.frame.index[is_answered]
     decisions = _read_answers(answers[is_answered], problems)
     problems.raise_any()
+    if (unanswered := total - len(answered)) and 0 not in decisions:
+        raise InputError(
+            f"'{answers.name}' in {source} never says no, and has no answer for {unanswered:,} of the model's "
+            f"{count(total, 'row')}. If the reader marked only the referrals, write no for the others."
+        )
+    if not len(counted := _in_whole_units(of_model, table, answered, options)):
+        raise InputError(
+            f"No {options.unit} has an answer in '{answers.name}' for each of its images. If the reader answered once "
+            f"for each {options.unit}, repeat that answer in all of its rows."
+        )
+    table, decisions = table.select(table.frame.index.isin(counted)), decisions[answered.isin(counted)]
     cases = _cases_of_model(table, options, Problems(table.source))
     cautions = _tuned_on(table, options)
-    if unanswered := total - len(decisions):
+    if unanswered:
+        others = len(answered) - len(counted)
+        too = f", with {count(others, 'more row')} of the same {options.unit}s" * bool(others)
         cautions.append(
-            f"The reader gave no answer for {unanswered:,} of the model's {count(total, 'row')}, which are left out. "
-            "If the reader found an image too poor to grade, write ungradable, so that it counts as referred."
+            f"The reader gave no answer for {unanswered:,} of the model's {count(total, 'row')}, which are left "
+            f"out{too}. If the reader found an image too poor to grade, write ungradable, so that it counts as "
+            "referred."
         )
     if extra:
         (notes if of_run else cautions).append(f"The model has no prediction for {extra:,} of the reader's answers.")
