@@ -184,6 +184,12 @@ def test_the_verdict_names_the_group_that_loses_and_counts_the_errors(prediction
     assert f"'second model' misses {missed[0]} and 'first model' misses {missed[1]}." in verdict
 
 
+def test_a_tiny_loss_is_called_small_and_its_interval_stays_below_zero(predictions):
+    rows = predictions.assign(worse=predictions.score - 0.002 * predictions.label * (predictions.index % 7 == 0))
+    lead = compare_predictions(rows, score="score", score_b="worse", label="label", replicates=100).verdict[0]
+    assert "worse than 'score', by less than the margin of 0.05" in lead and lead.endswith("to -0.000).")
+
+
 def test_a_misspelt_column_of_scores_does_not_turn_a_model_into_a_reader(predictions):
     rows = predictions.assign(said=predictions.score >= 0.4)
     with pytest.raises(InputError, match="has no column 'scroe'"):

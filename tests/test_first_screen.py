@@ -9,7 +9,9 @@ import pytest
 from bs4 import BeautifulSoup
 
 from fas_monai import audit_predictions
+from fas_monai.audit.advice import next_steps
 from fas_monai.audit.classes import ClassColumns
+from fas_monai.audit.cohort import Origin
 from fas_monai.audit.views import View, audit_views
 
 OPTIONS = {"score": "score", "label": "label", "threshold": 0.4, "replicates": 100}
@@ -57,6 +59,28 @@ def test_no_gap_in_few_cases_is_no_all_clear(predictions):
     assert "no proof that there is none" in said and "is not ruled out" in said and "Test on more patients" in said
 
 
+def test_a_small_group_that_looks_far_worse_is_named_though_no_gap_is_claimed():
+    found = {"young": (1, 10), "a": (47, 80), "b": (45, 80), "c": (44, 80), "d": (44, 80), "e": (44, 80)}
+    rows = [
+        (age, label, 0.2 + 0.4 * (label and index < hits) + index / 1000, "ok")
+        for age, (hits, cases) in found.items()
+        for label in (0, 1)
+        for index in range(cases)
+    ]
+    table = pd.DataFrame(rows, columns=["age", "label", "score", "status"])
+    audit = audit_predictions(table, groups="age", **OPTIONS)
+    own = audit.metrics.query("group == 'young' and metric == 'sensitivity'").squeeze()
+    said = f"where age is young: sensitivity 10% (95% CI {own.ci_low:.0%} to {own.ci_high:.0%}) against 59% for a."
+    assert audit.gaps[0][1].kind == "open" and f"Possibly more missed cases {said}" in str(audit)
+    assert "gradable" not in " ".join(audit.verdict)  # Every image was.
+    assert "Possibly" not in str(audit_predictions(table.query("age != 'young'"), groups="age", **OPTIONS))
+
+
+def test_a_threshold_that_flags_nearly_everyone_is_to_be_moved(predictions):
+    audit = audit_predictions(predictions.assign(score=100 * predictions.score), **OPTIONS)
+    assert any(line.startswith("If it raises too many false alarms") for line in audit.verdict)
+
+
 def test_a_model_at_chance_is_not_to_be_used(predictions):
     rows = predictions.assign(score=np.tile([0.2, 0.3, 0.5, 0.7], 300))
     audit = audit_predictions(rows, groups="sex", **OPTIONS)
@@ -102,10 +126,19 @@ def test_a_run_gives_its_cohort_by_split(trained, command, tmp_path, again):
 
 def test_the_command_that_a_runs_report_advises_runs(trained, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    advice = audit_predictions(trained, threshold=1, replicates=20).account.verdict
+    overrides = {"threshold": 1, "worse_eye": True, "cross": False, "finding": "the patient's disease"}
+    advice = audit_predictions(trained, replicates=20, **overrides).account.verdict
     (words,) = (shlex.split(line.command) for line in advice if "--sensitivity" in line.command)
     command(*words[1:], "--replicates", 20)
-    assert "Sensitivity 0.85" in texts(page_of(tmp_path / "floor" / "report.html"), ".first-screen")[0]
+    (screen,) = texts(page_of(tmp_path / "floor" / "report.html"), ".first-screen")
+    assert "Sensitivity 0.85" in screen and "patients with the patient's disease" in screen
+
+
+def test_the_advised_explanation_looks_at_the_images_of_the_same_finding(predictions, tmp_path):
+    audit = audit_predictions(predictions, groups="race", unit="patient", **OPTIONS)
+    origin = Origin(run=tmp_path, overrides={"unit": "patient", "fields": 2, "threshold": -0.5, "cross": False})
+    step, _ = next_steps(audit.measured, audit.gaps[0][:1], False, audit._options, origin)
+    assert step.command.endswith(f"{tmp_path} --threshold=-0.5 --groups race --unit image --out explanation")
 
 
 def test_several_classes_plot_each_class_and_the_groups_of_one_with_a_gap(predictions, tmp_path):

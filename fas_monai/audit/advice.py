@@ -2,19 +2,23 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from fas_monai.audit.cohort import Origin
 from fas_monai.audit.figures import cases_needed
 from fas_monai.audit.findings import may_be_chance
 from fas_monai.audit.gaps import Gap
-from fas_monai.audit.options import AuditOptions
+from fas_monai.audit.options import AuditOptions, Options
 from fas_monai.audit.subsets import Measured
 from fas_monai.audit.verdict import where
 from fas_monai.audit.wording import WHAT_NEXT, Conclusion
 
 _MOST_STEPS = 2
+_NOT_REPEATED = {"title", "replicates"}
+_OF_THE_UNIT = {"unit", "eye", "fields", "worse_eye"}
 _EXAMPLE_FLOOR = 0.85  # It only prompts advice, and is in no verdict.
 
 
@@ -28,15 +32,32 @@ def as_typed(folder: Path) -> str:
     return shlex.quote(str(folder.relative_to(here) if folder.is_relative_to(here) else folder))
 
 
-def _command(name: str, run: Path | None, out: str, *flags: str) -> str:
-    """The whole command for a run. For a table, the flags to add to the user's own."""
-    return f"fas-monai {name} {as_typed(run)} {shlex.join(flags)} --out {out}" if run else shlex.join(flags)
+def _as_flags(values: dict[str, Any]) -> str:
+    words = []
+    for name, value in values.items():
+        if value != []:
+            typed = ",".join(value) if isinstance(value, list) else str(value)
+            words += [f"--{name}={typed}"] if typed.startswith("-") else [f"--{name}", typed]
+    return shlex.join(words)
 
 
-def _for_a_gap(gap: Gap, options: AuditOptions, run: Path | None) -> Conclusion:
-    if run:
+def advised_command(name: str, origin: Origin, out: str, **flags: Any) -> str:
+    """The whole command for a run, on the same cases as this audit. For a table, the flags to add to the user's own."""
+    if not origin.run:
+        return _as_flags(flags)
+    takes = (AuditOptions if name == "audit" else Options).model_fields.keys() - _NOT_REPEATED
+    kept = {flag: value for flag, value in origin.overrides.items() if flag in takes}
+    return " ".join(filter(None, ["fas-monai", name, as_typed(origin.run), _as_flags(kept | flags), "--out", out]))
+
+
+def _for_a_gap(gap: Gap, options: AuditOptions, origin: Origin) -> Conclusion:
+    if origin.run:
         text = "Test the possible causes of the gaps, and see the images that the model gets wrong:"
-        return _step(text, _command("explain", run, "explanation", "--groups", ",".join(options.groups)))
+        flags: dict[str, Any] = {"groups": options.groups}
+        if options.unit != "image":  # Only then does `explain` look at the images.
+            kept = {name: value for name, value in origin.overrides.items() if name not in _OF_THE_UNIT}
+            origin, flags = replace(origin, overrides=kept), flags | {"unit": "image"}
+        return _step(text, advised_command("explain", origin, "explanation", **flags))
     return _step(
         f"Review the errors {where(gap)}: their labels, image quality and severity. "
         "To test such causes, give the same predictions and columns to `fas-monai explain`."
@@ -53,16 +74,18 @@ def _steps(
     if may_leak:
         yield _step("Before you trust these results, evaluate the model on consecutive patients of another site.")
     if shown:
-        yield _for_a_gap(shown[0], options, origin.run)
+        yield _for_a_gap(shown[0], options, origin)
     misses_many = not measured.model.decides or everyone.figures["sensitivity"].estimate.high < _EXAMPLE_FLOOR
-    if options.sensitivity is None and (misses_many or any(gap.metric == "sensitivity" for gap in shown)):
-        aim = "If it misses too many cases, find" if measured.model.decides else "Find"
+    flags_most = measured.model.decides and everyone.figures["specificity"].estimate.high < 0.5
+    if options.sensitivity is None and (misses_many or flags_most or any(gap.metric == "sensitivity" for gap in shown)):
+        fault = "raises too many false alarms" if flags_most else "misses too many cases"
+        aim = f"If it {fault}, find" if measured.model.decides else "Find"
         who = "every group" if measured.breakdowns else "the model"
         text = f"{aim} the threshold at which {who} reaches the sensitivity that you need. Audit again with, say:"
-        yield _step(text, _command("audit", origin.run, "floor", "--sensitivity", str(_EXAMPLE_FLOOR)))
+        yield _step(text, advised_command("audit", origin, "floor", sensitivity=_EXAMPLE_FLOOR))
     if not measured.breakdowns:
         text = "Compare groups of patients. Audit again with your own columns, such as:"
-        yield _step(text, _command("audit", origin.run, "by_group", "--groups", "sex,age:60"))
+        yield _step(text, advised_command("audit", origin, "by_group", groups="sex,age:60"))
     if is_open:
         needed = cases_needed(everyone, everyone, options.margin)
         text = f" To see an AUC gap of {options.margin:g}, a group needs about {needed:,} positive patients."

@@ -1,7 +1,7 @@
 """The flow of images from a manifest or a table to the analysis, and the table of the cohort (TRIPOD+AI, item 20)."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -78,13 +78,17 @@ class CohortTable:
 
 @dataclass(frozen=True)
 class Origin:
-    """What is known of the predictions beyond their table: the stages before it, and the run that made them."""
+    """What is known of the predictions beyond their table: the stages before it, and the run that made them.
+
+    `overrides` are the flags that the user gave in place of the run's own, which an advised command repeats.
+    """
 
     stages: Sequence[Stage] = ()
     cohort: CohortTable | None = None
     run: Path | None = None
     leakage: Leakage | None = None
     place: str = "in the table"
+    overrides: Mapping[str, Any] = field(default_factory=dict)
 
     def narrowed(self, before: int, after: int) -> "Origin":
         """With the step from a table to one of its splits."""

@@ -11,7 +11,9 @@ from tqdm import tqdm
 
 from fas_monai.audit import differences as words_of_differences
 from fas_monai.audit.account import Account
+from fas_monai.audit.advice import advised_command
 from fas_monai.audit.cases import Cases, Predictions, open_table, rows_of_split
+from fas_monai.audit.cohort import Origin
 from fas_monai.audit.comparison_plot import forest_of_differences
 from fas_monai.audit.comparison_verdict import comparison_findings, comparison_verdict, findings_of_groups
 from fas_monai.audit.counting import counted_cases
@@ -147,6 +149,16 @@ def _finished(
     )
 
 
+def _audit_command(source: _Source, options: CompareOptions, given: dict[str, Any]) -> str:
+    """Of a run, on the cases and by the groups of this comparison."""
+    if not source.run:
+        return ""
+    names = [name.removesuffix("_b") for name, value in given.items() if value is not None]
+    names += ["groups"] * (options.groups != source.run.options["groups"])
+    overrides = {name: value for name in names if (value := getattr(options, name)) is not None}
+    return advised_command("audit", Origin(run=source.run.folder, overrides=overrides), "audit")
+
+
 def _two_models(sources: list[_Source], given: dict[str, Any]) -> Comparison:
     a, b = sources
     options = CompareOptions(**options_of_two(a.run, b.run, given, needs_id=not a.is_same_as(b)))
@@ -177,7 +189,8 @@ def _two_models(sources: list[_Source], given: dict[str, Any]) -> Comparison:
         )
     table = difference_table(measured[0], measured[1], cases)
     results = Differences(table, measured, names, str(options.finding), options.margin, ("auc",))
-    verdict = comparison_verdict(results, [str(source.given) if source.run else None for source in sources])
+    audits = [_audit_command(source, model, given) for source, model in zip(sources, options.of_each, strict=True)]
+    verdict = comparison_verdict(results, audits)
     account = Account(list(verdict), doubts, notes, list(comparison_findings(results)))
     return _finished(table[COLUMNS], results, account, options, sources, cases)
 

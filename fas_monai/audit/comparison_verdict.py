@@ -1,6 +1,5 @@
 """A comparison of two models in plain sentences."""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -44,7 +43,8 @@ def _lead(differences: Differences) -> Conclusion:
     figures += f", and at its threshold '{b}' has {has}." if errors else "."
     if differences.is_shown(auc):
         side = "better" if auc.difference > 0 else "worse"
-        return Conclusion("shown", f"'{b}' detects {finding} {side} than '{a}':", f"its AUC is {figures}")
+        small = f", by less than the margin of {differences.margin or MARGIN:g}" * _is_bounded(differences, auc)
+        return Conclusion("shown", f"'{b}' detects {finding} {side} than '{a}'{small}:", f"its AUC is {figures}")
     if _is_bounded(differences, auc, differences.everyone.figures["auc"].enough):
         return Conclusion("bounded", f"'{b}' and '{a}' detect {finding} about equally well:", f"the AUC is {figures}")
     lead = f"There are too few patients to tell whether '{b}' or '{a}' detects {finding} better:"
@@ -88,7 +88,8 @@ def losses_in_words(differences: Differences, side: int) -> str:
         own, other = (shown_as(row.metric, value) for value in ((row.b, row.a) if side else (row.a, row.b)))
         phrases.append(f"{where(row)} ({in_a_sentence(row.metric)} {own} against {other})")
     phrases += [f"in {count(len(clearest) - _MOST_NAMED, 'more group')}"] * (len(clearest) > _MOST_NAMED)
-    return f"{' and '.join(filter(None, [', '.join(phrases[:-1]), phrases[-1]]))}."
+    last = ", and also " if everywhere else " and "
+    return f"{last.join(filter(None, [', '.join(phrases[:-1]), phrases[-1]]))}."
 
 
 def no_loss(differences: Differences, lead: str, heading: str) -> Conclusion:
@@ -100,7 +101,7 @@ def no_loss(differences: Differences, lead: str, heading: str) -> Conclusion:
     size = f"{100 * (differences.margin or MARGIN):g} points"
     if not unsure:
         return Conclusion("bounded", lead, f"No group differs by more than {size}.", heading=heading)
-    which = "the groups" if unsure == known else f"{len(unsure)} of the {len(known)} groups"
+    which = "every group" if unsure == known else f"{len(unsure)} of the {len(known)} groups"
     return Conclusion("open", lead, f"In {which}, a difference of {size} is still possible.", heading=heading)
 
 
@@ -134,7 +135,7 @@ def _levelling(differences: Differences, breakdown: Breakdown) -> Iterator[Concl
         )
 
 
-def _what_next(differences: Differences, lead: Conclusion, runs: list[str | None]) -> Conclusion:
+def _what_next(differences: Differences, lead: Conclusion, audits: list[str]) -> Conclusion:
     """A threshold trades sensitivity for specificity, so a gain in one of them alone makes no model the better."""
     names, overall = differences.names, differences.overall
     losses = [
@@ -152,8 +153,7 @@ def _what_next(differences: Differences, lead: Conclusion, runs: list[str | None
             text += f"Check that you can accept its lower {lower}, and audit it for gaps between groups."
         else:
             text += "Before you use it, audit it for gaps between groups."
-        if run := runs[better]:
-            return Conclusion("fact", "", text, command=shlex.join(["fas-monai", "audit", run, "--out", "audit"]))
+        return Conclusion("fact", "", text, command=audits[better])
     elif any(losses):
         text = (
             "Neither is shown to have the higher AUC, so their differences may come from their thresholds. "
@@ -167,12 +167,12 @@ def _what_next(differences: Differences, lead: Conclusion, runs: list[str | None
     return Conclusion("fact", "", text)
 
 
-def comparison_verdict(differences: Differences, runs: list[str | None]) -> Iterator[Conclusion]:
-    """The first line is the whole answer in one sentence. `runs` has the folder of each that is a run."""
+def comparison_verdict(differences: Differences, audits: list[str]) -> Iterator[Conclusion]:
+    """The first line is the whole answer in one sentence. `audits` has the command that audits each run."""
     yield (lead := _lead(differences))
     yield errors_of_each(differences)
     yield from for_whom(differences)
-    yield replace(_what_next(differences, lead, runs), heading=WHAT_NEXT)
+    yield replace(_what_next(differences, lead, audits), heading=WHAT_NEXT)
 
 
 def _finding(differences: Differences, row: Any, judged: bool) -> Conclusion:

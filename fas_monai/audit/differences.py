@@ -101,7 +101,10 @@ def change(row: Any, unit: str = "points") -> str:
 def change_interval(row: Any) -> str:
     if np.isnan(row.difference):
         return ""
-    return " to ".join(shown_as(row.metric, end, "+") for end in (row.ci_low, row.ci_high))
+    ends = [shown_as(row.metric, end, "+") for end in (row.ci_low, row.ci_high)]
+    if row.ci_high < 0:  # An end that rounds to zero keeps its sign, or the interval would seem to include zero.
+        ends = [end.replace("+", "-") for end in ends]
+    return " to ".join(ends)
 
 
 def change_with_interval(row: Any, unit: str = "points") -> str:

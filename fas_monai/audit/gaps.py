@@ -95,5 +95,8 @@ class Gap:
 
 def find_gaps(measured: Measured, margin: float, views: int = 1) -> list[list[Gap]]:
     """A row for each attribute, and a column for each metric that the audit has."""
-    metrics = [metric for metric in TESTED if metric in measured.everyone.figures]
+    everyone = measured.everyone
+    metrics = [metric for metric in TESTED if metric in everyone.figures]
+    if len(everyone.ranked) == everyone.n:  # Where nothing was ungradable, no group can have more of it.
+        metrics = [metric for metric in metrics if metric != GRADABLE]
     return [[Gap.of(breakdown, metric, margin, views) for metric in metrics] for breakdown in measured.breakdowns]

@@ -80,7 +80,7 @@ def calibration_curves(calibrations: Calibrations, score: np.ndarray) -> str | N
     return _panels(drawn, draw, ("Predicted probability", "Observed share")) if drawn else None
 
 
-def decision_curves(risk: np.ndarray, benefits: Mapping[str, np.ndarray], prevalence: float) -> str:
+def decision_curves(risk: np.ndarray, benefits: Mapping[str, np.ndarray], prevalence: float, noun: str) -> str:
     """`benefits` end with those of referring all and none."""
     figure = new_figure(6, 3.5, fitted=False)
     axes = figure.add_axes((0.12, 0.14, 0.85, 0.82))
@@ -91,7 +91,7 @@ def decision_curves(risk: np.ndarray, benefits: Mapping[str, np.ndarray], preval
     ]
     for (name, benefit), style in zip(benefits.items(), styles, strict=True):
         axes.plot(100 * risk, 100 * benefit, label=name, **style)
-    axes.set(xlabel="Threshold probability, %", ylabel="Net benefit for each 100 cases")
+    axes.set(xlabel="Threshold probability, %", ylabel=f"Net benefit for each 100 {noun}s")
     axes.set(xlim=(0, 100 * risk[-1]), ylim=(-25 * prevalence, 130 * prevalence))
     axes.legend(loc="upper right")
     return to_svg(figure)

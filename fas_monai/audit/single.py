@@ -133,7 +133,7 @@ class Audit:
                 chance_forest(self.metrics, everyone.figures["auc"].estimate.value) if self.asked else None,
                 plots.roc_curves(self.asked, everyone, measured.model.score, cases.label),
                 plots.calibration_curves(self._calibrations, measured.model.score),
-                plots.decision_curves(risk, net_benefits(cases, measured, risk), prevalence)
+                plots.decision_curves(risk, net_benefits(cases, measured, risk), prevalence, cases.noun)
                 if measured.model.probabilities
                 else None,
             ]
@@ -215,7 +215,7 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
         data: A DataFrame, or the path of a CSV or .xlsx file, with a row for each prediction. It may be a run's
             folder, which knows its own columns, groups and decisions.
     """
-    run = read_run(data)
+    run, given = read_run(data), [name for name, value in keywords.items() if value is not None]
     if run and keywords.get("groups") is None:
         keywords["groups"] = run.reported_groups
     options = AuditOptions(**options_of_one(run, keywords))
@@ -228,6 +228,7 @@ def audit_predictions(data: Predictions, **keywords: Any) -> Audit:
     rows = len(table.frame)
     table, notes = rows_of_split(table, options.score, options)
     origin = (origin_of_run(run.folder, options) if run else Origin()).narrowed(rows, len(table.frame))
+    origin = replace(origin, overrides={name: getattr(options, name) for name in given})
     cases = read_cases(table, options.score, options, Problems(table.source))
     cases = under_the_rule(cases, table, rule) if rule else cases
     del table  # Its text takes more memory than all that follows.

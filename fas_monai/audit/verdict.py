@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from fas_monai.audit.calibration import Calibration
-from fas_monai.audit.gaps import Gap
-from fas_monai.audit.subsets import Measured
+from fas_monai.audit.gaps import Gap, Pair
+from fas_monai.audit.subsets import Measured, Subset
 from fas_monai.audit.wording import FOR_WHOM, HOW_GOOD, Conclusion, brief, count, gap_size, in_a_sentence
 from fas_monai.core.errors import listing
 from fas_monai.stats.metrics import GRADABLE
@@ -121,6 +122,42 @@ def gap_found(gap: Gap, others: Sequence[Gap] = (), finding: str = "") -> Conclu
     return Conclusion("shown", f"{harm} {where(gap)}:", text, heading=FOR_WHOM)
 
 
+def _far_below(gap: Gap, margin: float) -> Iterator[Pair]:
+    """The pairs whose own intervals do not overlap, and whose values differ by more than the margin."""
+    for pair in gap.pairs:
+        lower, higher = (group.figures[gap.metric].estimate for group in (pair.lower, pair.higher))
+        if pair.difference.value > margin and lower.high < higher.low:
+            yield pair
+
+
+def looks_worse(gaps: Sequence[Gap], asked: Sequence[str], margin: float) -> tuple[str, Conclusion] | None:
+    """The gravest metric in which a group looks far worse though no gap is claimed for it, and the line that says so.
+
+    The simultaneous intervals are wide for a small group, so they can leave even 5% against 59% open.
+    """
+    for metric, harm in _HARMS.items():
+        of_metric = [gap for gap in gaps if gap.metric == metric and gap.breakdown.name in asked]
+
+        def value(group: Subset, metric: str = metric) -> float:
+            return group.figures[metric].estimate.value
+
+        claimed = [p.lower for gap in of_metric if gap.kind == "shown" for p in gap.pairs if p.difference.low > 0]
+        lowest = min(map(value, claimed), default=np.inf)
+        found = [(gap, pair) for gap in of_metric for pair in _far_below(gap, margin) if value(pair.lower) < lowest]
+        if not found:
+            continue
+        gap, pair = min(found, key=lambda entry: (value(entry[1].lower), -value(entry[1].higher)))
+        own = pair.lower.figures[metric].estimate
+        text = (
+            f"{in_a_sentence(metric)} {brief(metric, own.value)} (95% CI {brief(metric, own.low)} to "
+            f"{brief(metric, own.high)}) against {brief(metric, value(pair.higher))} for {pair.higher.name}. "
+            "That may be chance, so test more such patients."
+        )
+        lead = f"Possibly {harm} {where(replace(gap, pairs=[pair]))}:"
+        return metric, Conclusion("open", lead, text, heading=FOR_WHOM)
+    return None
+
+
 def no_gap_found(allowing: str = "", more: str = "") -> Conclusion:
     return Conclusion(
         "open", f"No gap was found{allowing},", f"which is no proof that there is none.{more}", heading=FOR_WHOM
@@ -149,7 +186,8 @@ def not_ruled_out(gaps: Sequence[Gap]) -> str:
     if not (gaps := [gap for gap in gaps if gap.pairs]):
         return ""
     gap = min(gaps, key=lambda gap: (list(_HARMS).index(gap.metric), -gap.bound))
-    return f" A gap of {gap_size(gap.metric, gap.bound)} in {in_a_sentence(gap.metric)} is not ruled out."
+    by = f" by {gap.breakdown.name}" * (len({one.breakdown.name for one in gaps}) > 1)
+    return f" A gap of {gap_size(gap.metric, gap.bound)} in {in_a_sentence(gap.metric)}{by} is not ruled out."
 
 
 NO_GROUPS = Conclusion("open", "Not known:", "no groups of patients were compared.", heading=FOR_WHOM)
@@ -163,11 +201,14 @@ def for_whom(table: list[list[Gap]], asked: Sequence[str], margin: float) -> Ite
     gaps = [gap for row in table for gap in row]
     plotted = [gap for gap in gaps if gap.breakdown.name in asked]
     shown = clearest_first(gaps, asked)
+    doubted, doubt = looks_worse(gaps, asked, margin) or ("", None)
     for metric in _HARMS:
         if found := [gap for gap in shown if gap.metric == metric]:
             yield gap_found(found[0], found[1:])
+        if doubt and metric == doubted:
+            yield doubt
     open_ = [gap for gap in plotted if gap.kind == "open"] or [gap for gap in gaps if gap.kind == "open"]
-    if open_ and not shown:
+    if open_ and not shown and not doubt:
         yield no_gap_found(more=_lowest_sensitivity(open_, margin))
     if bounded := [gap for gap in plotted if gap.kind == "bounded"]:
         yield Conclusion("bounded", f"No gap over {margin:g}:", f"{by_metric(bounded, len(asked))}.", heading=FOR_WHOM)

@@ -12,7 +12,7 @@ from fas_monai.audit.gaps import Gap
 from fas_monai.audit.group_plots import group_rows, metrics_forest, plotted_metrics, row_of
 from fas_monai.audit.options import AuditOptions
 from fas_monai.audit.single import Audit
-from fas_monai.audit.verdict import NO_GROUPS, by_metric, clearest_first, gap_found, how_good, no_gap_found
+from fas_monai.audit.verdict import NO_GROUPS, by_metric, clearest_first, gap_found, how_good, looks_worse, no_gap_found
 from fas_monai.audit.wording import FOR_WHOM, HOW_GOOD, Conclusion, brief, number
 from fas_monai.core.errors import listing
 from fas_monai.core.forest import Row
@@ -90,9 +90,12 @@ def views_for_whom(
     ranked.sort(key=lambda entry: (entry[1] is not main, entry[0]))
     for _, part, gaps in ranked[:_MOST_GAPS]:
         yield gap_found(gaps[0], gaps[1:], "" if part is main else part.title)
+    asked = [breakdown.name for breakdown in parts[0].audit.asked]
+    if doubt := main and looks_worse(main.gaps, asked, margin):
+        yield doubt[1]
     if others := list(dict.fromkeys(part.title for _, part, _ in ranked[_MOST_GAPS:])):
         yield line("shown", "More gaps", f"are in the next table, for {listing(others, 2)}.")
-    if unclear and not with_gap:
+    if unclear and not with_gap and not doubt:
         yield no_gap_found(f", allowing for {len(parts)} {kinds}" * (len(parts) > 1))
     if not with_gap and (doubtful := [f"{part.title} ({part.doubtful})" for part in parts if part.doubtful]):
         yield line("open", f"May be chance among this many {kinds}:", f"{listing(doubtful, 2)}.")
