@@ -138,6 +138,18 @@ def test_shifted_logits_name_adapt(milder, explain):
     assert "likeliest cause is shifted scores" in line and "fas-monai adapt" in line
 
 
+def test_a_lower_auc_does_not_hide_the_shifted_scores_of_another_group(milder, explain, tmp_path):
+    """The clearest gap in the decisions is b's missed cases, which its AUC accounts for."""
+    rng = np.random.default_rng(1)
+    group = rng.choice(["a", "b", "c"], 3000)
+    means = {"a": (0, 2.5), "b": (-0.2, 0.5), "c": (0.6, 2.2)}
+    score = rng.normal([means[name][label] for name, label in zip(group, milder["label"], strict=True)])
+    explain(milder.assign(group=group, score=score), "--groups", "group", "--threshold", 1)
+    causes = pd.read_csv(tmp_path / "out" / "causes.csv").query("cause == 'shifted scores' and metric != 'auc'")
+    assert causes[["group", "metric", "result"]].to_numpy().tolist() == [["c", "specificity", "fits"]]
+    assert "narrows the gap by 0." in causes["evidence"].item() and "--threshold_by group" in page_text(tmp_path)
+
+
 @pytest.fixture
 def advice(command, tmp_path, capsys):
     """Returns the line that opens the explanation of a run with these predictions and settings."""

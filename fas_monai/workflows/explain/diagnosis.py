@@ -98,19 +98,22 @@ def diagnose(evidence: Evidence, gaps: Sequence[Gap], layer: LastLayer | None) -
         _diagnose(evidence, Question(attribute, "auc", pair), layer)
         for pair in _significant_pairs(by_metric["auc"])[:_MOST_GROUPS]
     ]
-    unequal = [{p.lower.name, p.higher.name} for p in by_metric["auc"].pairs if diagnoses and p.difference.low > 0]
+    lower_auc = {(p.lower.name, p.higher.name) for p in by_metric["auc"].pairs if diagnoses and p.difference.low > 0}
     decisions = [
         Question(attribute, name, pair)
         for name in ("sensitivity", "specificity")
         for pair in _significant_pairs(by_metric[name])
     ]
-    if decisions:
-        question = max(decisions, key=lambda candidate: candidate.pair.difference.low)
-        aucs_differ = {question.worse, question.better} in unequal
+    decisions.sort(key=lambda question: -question.pair.difference.low)
+    # A lower AUC brings more errors with it, which need no explanation of their own unless the scores are shifted.
+    # Then the clearest gap that no lower AUC accounts for is explained in their place.
+    apart = [question for question in decisions if (question.worse, question.better) not in lower_auc]
+    for question in decisions[:1] + apart[:1]:
         diagnosis = _diagnose(evidence, question, layer)
-        # A lower AUC brings more errors with it, which need no explanation of their own unless the scores are shifted.
-        if not aucs_differ or any(test.cause == "shifted scores" for test in diagnosis.causes):
+        is_shifted = any(test.cause == "shifted scores" for test in diagnosis.causes)
+        if is_shifted or (question.worse, question.better) not in lower_auc:
             diagnoses.append(diagnosis)
+            break
     if GRADABLE in by_metric:
         diagnoses += [
             _diagnose(evidence, Question(attribute, GRADABLE, p), None)

@@ -157,7 +157,7 @@ class Question:
         if holds and closed.low > 0 and share >= SMALLEST_SHARE:
             result = "fits"
         part = f" That is {share:.0%} of it." if 0 < share < 0.995 else " That is all of it." * (share > 0)
-        closes = f"closes {number(closed.value)} of the gap (95% CI {ends(closed.low, closed.high)})."
+        closes = f"narrows the gap by {number(closed.value)} (95% CI {ends(closed.low, closed.high)})."
         return CauseTest(
             cause, result, f"{text} {closes}{part}", factor, closed, min(share, 1.0), estimate(self.draws - draws)
         )
