@@ -63,7 +63,8 @@ class FASLossWrapper(nn.Module):
         balance: whether to balance the groups' classes. Without it, a budget of 1 never gives up.
         offsets: whether the balance adds ``log P(class | group) - log P(class)`` to the logits, and leaves ``b_i`` at
             1. That takes hard labels, and torch's cross-entropy of logits or a loss whose attribute ``takes_logits``
-            is true. Otherwise ``b_i`` is ``P(class) / P(class | group)``.
+            is true. Set that only on a cross-entropy of your own, since offsets overcorrect a focal loss. Otherwise
+            ``b_i`` is ``P(class) / P(class | group)``.
         c: the share of the group term, from 0 to 1.
         tau: the temperature. A lower one gives more unequal weights.
         mode: ``"error"`` raises ``beta`` while a group's error is above the others'. ``"divergence"`` sets it from
