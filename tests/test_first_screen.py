@@ -127,6 +127,11 @@ def test_a_run_gives_its_cohort_by_split(trained, command, tmp_path, again):
 def test_the_command_that_a_runs_report_advises_runs(trained, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     overrides = {"threshold": 1, "worse_eye": True, "cross": False, "finding": "the patient's disease"}
+    short = audit_predictions(trained, replicates=20, **overrides).account.verdict
+    assert "needs 19 positive patients or more. The test has 6." in " ".join(line.text for line in short)
+    assert not any("--sensitivity" in line.command for line in short)  # It could only say that it has too few.
+
+    monkeypatch.setattr("fas_monai.audit.advice.patients_needed", lambda sensitivity: 6)
     advice = audit_predictions(trained, replicates=20, **overrides).account.verdict
     (words,) = (shlex.split(line.command) for line in advice if "--sensitivity" in line.command)
     command(*words[1:], "--replicates", 20)

@@ -15,6 +15,7 @@ from fas_monai.audit.options import AuditOptions, Options
 from fas_monai.audit.subsets import Measured
 from fas_monai.audit.verdict import where
 from fas_monai.audit.wording import WHAT_NEXT, Conclusion
+from fas_monai.stats.floor import patients_needed
 
 _MOST_STEPS = 2
 _NOT_REPEATED = {"title", "replicates"}
@@ -82,7 +83,14 @@ def _steps(
         aim = f"If it {fault}, find" if measured.model.decides else "Find"
         who = "every group" if measured.breakdowns else "the model"
         text = f"{aim} the threshold at which {who} reaches the sensitivity that you need. Audit again with, say:"
-        yield _step(text, advised_command("audit", origin, "floor", sensitivity=_EXAMPLE_FLOOR))
+        fewest = patients_needed(_EXAMPLE_FLOOR)
+        if measured.model.decides and (found := everyone.figures["sensitivity"].cases) < fewest:
+            yield _step(
+                f"If it {fault}, collect more patients before you choose another threshold. To guarantee a sensitivity "
+                f"of {_EXAMPLE_FLOOR:.0%}, {who} needs {fewest} positive patients or more. The test has {found}."
+            )
+        else:
+            yield _step(text, advised_command("audit", origin, "floor", sensitivity=_EXAMPLE_FLOOR))
     if not measured.breakdowns:
         text = "Compare groups of patients. Audit again with your own columns, such as:"
         yield _step(text, advised_command("audit", origin, "by_group", groups="sex,age:60"))

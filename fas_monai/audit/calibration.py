@@ -43,7 +43,7 @@ class Calibration:
     def reading(self) -> str:
         """What the intervals show, in words."""
         if not self.subset.figures["auc"].enough:
-            return "too few patients"
+            return "not judged: too few patients"
         faults = {
             "too high": self.intercept.high < 0,
             "too low": self.intercept.low > 0,

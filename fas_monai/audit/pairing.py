@@ -50,7 +50,10 @@ def pair(tables: tuple[Table, Table], options: CompareOptions) -> Cases:
         lines = [
             f"  only {table.source} has {listing(map(repr, unmatched))}" for table, unmatched in alone if len(unmatched)
         ]
-        advice = "Two models can be compared only on the same cases. Train the second run on the first's split.csv."
+        advice = (
+            "Two models can be compared only on the same cases. Train the second run on the first's split.csv, with "
+            "the original manifest's folder as --dataset_dir."
+        )
         raise InputError("\n".join([f"The values of '{options.id}' do not match:", *lines, advice]))
     differs = {options.label: a.label != b.label}
     differs |= {x.name: _group_names(x) != _group_names(y) for x, y in zip(a.attributes, b.attributes, strict=True)}
