@@ -91,8 +91,8 @@ def test_the_command_says_why_patients_with_unequal_numbers_of_images_count_as_f
     command("audit", tmp_path / "p.csv", *flags, "--out", tmp_path)
     assert sizes.sum() ** 2 // (sizes**2).sum() == 10
     assert (
-        "21 positive patients of the 38 needed (19 would do with equal numbers of positive rows, "
-        "but these have from 1 to 6 each, and so count as 10)"
+        "21 positive patients of the 38 needed (more than the usual 19, because they have from 1 to 6 positive images "
+        "each, for an effective sample size of 10)"
     ) in capsys.readouterr().out
 
 

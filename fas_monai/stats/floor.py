@@ -82,8 +82,8 @@ def _bound(score: np.ndarray, patient: np.ndarray, sensitivity: float, confidenc
     needed = math.ceil(math.log1p(-confidence) / math.log(sensitivity) * len(sizes) * worst / rows - 1e-9)
     if len(sizes) < needed:
         why_more = (
-            f" ({fewest:,} would do with equal numbers of positive rows, but these have from {sizes.min()} to "
-            f"{sizes.max()} each, and so count as {math.floor(rows / worst):,})"
+            f" (more than the usual {fewest:,}, because they have from {sizes.min()} to {sizes.max()} positive images "
+            f"each, for an effective sample size of {math.floor(rows / worst):,})"
         )
         return Bound(None, len(sizes), needed, why_more if needed > fewest else "")
     ordered, misses = np.sort(score), np.arange(rows)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from fas_monai.tables.ordering import natural_ranks
 from fas_monai.tables.pigment import PIGMENT, THIRD
 from fas_monai.tables.reading import column_key
 
-_SITE = "site"
+_SITE: Final = "site"
 _NUMBERS = re.compile(r"\d+")
 _AXES = ("the images' width", "the images' height", "the number of B-scans")
 
