@@ -1,6 +1,5 @@
 """The verdict on gaps between groups."""
 
-
 import numpy as np
 import pandas as pd
 import pytest
