@@ -76,7 +76,8 @@ def test_the_functions_have_real_signatures(predictions):
 def test_the_guide_names_every_metric_and_only_flags_that_exist():
     page = (ROOT / "docs" / "audit.md").read_text(encoding="utf-8")
     assert [name for name in METRICS if f"`{name}`" not in page] == []
-    assert set(re.findall(r"--([a-z_]+)", page)) - set(AuditOptions.model_fields) == {"out", "help"}
+    of_training = {"attribute"}
+    assert set(re.findall(r"--([a-z_]+)", page)) - set(AuditOptions.model_fields) == {"out", "help"} | of_training
 
 
 def test_a_new_metric_and_a_new_flag_are_each_one_edit(predictions, tmp_path):

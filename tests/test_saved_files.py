@@ -49,7 +49,7 @@ def test_a_table_in_any_form_gives_the_clean_result(form, rows, command, tmp_pat
     command("compare", tmp_path / "clean.xlsx", saved, "--id", "id", *AUDIT, "--known", "NA", "--out", tmp_path / "o")
     found = pd.read_csv(tmp_path / "o" / "comparison.csv", keep_default_na=False)
     assert set(found["group"]) == {"", "NA", "None", "métis"} and not found["difference"].any()
-    assert "A and B have the same scores" in (tmp_path / "o" / "report.html").read_text(encoding="utf-8")
+    assert "The two models have the same scores" in (tmp_path / "o" / "report.html").read_text(encoding="utf-8")
 
 
 def test_ids_007_and_7_are_two_patients(rows, command, tmp_path):
