@@ -153,25 +153,36 @@ def test_the_first_line_says_which_runs_do_not_beat_chance(finished, command, ca
     assert "do not beat chance" in said.splitlines()[2] and said.count("predicted without the image") == 1
 
 
+def report_on(minority, finished, command, tmp_path):
+    """Two seeds of made-up predictions. They are perfect in the majority, and `minority` has each method's others."""
+    copy, rng = Path(shutil.copytree(finished, tmp_path / "out")), np.random.default_rng(0)
+    study = yaml.safe_load((finished.parent / "s.yaml").read_text(encoding="utf-8"))
+    study |= {"umap": False, "attributes": ["group"], "fractions": [], "replicates": 100, "tune": {}}
+    rows = pd.DataFrame({"label": [0, 1] * 600, "group": np.repeat(["majority", "minority"], 600), "$sex": "F"})
+    rows = rows.assign(image=rows.index, patient=rows.index)
+    for run in copy.glob("runs/*"):
+        score = np.r_[rows["label"][:600], minority[run.name.partition("_")[0]]]
+        for name in ("predictions.csv", "val_predictions.csv"):
+            rows.assign(probability=(score + rng.normal(0, 1e-3, 1200)).clip(0, 1)).to_csv(run / name, index=False)
+    command("study", write(finished.parent / f"{tmp_path.name}.yaml", study), "--out", copy)
+    page = BeautifulSoup((copy / "report.html").read_text(encoding="utf-8"), "html.parser")
+    return copy, page.find(class_="first-screen")
+
+
+def test_a_gain_in_specificity_that_costs_more_sensitivity_is_not_called_better(finished, command, tmp_path):
+    _, screen = report_on({"plain": [1, 1, 0, 1] * 150, "fas": [0] * 600}, finished, command, tmp_path)
+    trade = screen.text.partition("A trade-off against plain training:")[2]
+    assert "specificity for minority, +50 points" in trade and "with -100 points" in trade
+    assert "Better than" not in screen.text and "FAS," not in screen.text.partition("What to do next")[2]
+
+
 @pytest.mark.parametrize(
     ("better", "line", "step"),
     [("fas", "Better than plain training: FAS in", "Consider FAS"), ("plain", "Worse than", "Nothing here calls")],
 )
 def test_the_first_screen_says_which_method_is_better_and_what_to_do(better, line, step, finished, command, tmp_path):
-    """Two seeds of made-up predictions, of which one method's are at chance in the minority."""
-    copy, rng = Path(shutil.copytree(finished, tmp_path / "out")), np.random.default_rng(0)
-    study = yaml.safe_load((finished.parent / "s.yaml").read_text(encoding="utf-8"))
-    study |= {"umap": False, "attributes": ["group"], "fractions": [], "replicates": 100, "tune": {}}
-    rows = pd.DataFrame({"label": [0, 1] * 600, "group": np.repeat(["majority", "minority"], 600), "$sex": "F"})
-    rows, noise = rows.assign(image=rows.index, patient=rows.index), rng.random(600)
-    for run in copy.glob("runs/*"):
-        score = np.r_[rows["label"][:600], rows["label"][600:] if run.name.startswith(better) else noise]
-        for name in ("predictions.csv", "val_predictions.csv"):
-            rows.assign(probability=(score + rng.normal(0, 1e-3, 1200)).clip(0, 1)).to_csv(run / name, index=False)
-    command("study", write(finished.parent / f"{better}.yaml", study), "--out", copy)
-    screen = BeautifulSoup((copy / "report.html").read_text(encoding="utf-8"), "html.parser").find(
-        class_="first-screen"
-    )
+    at_chance = dict.fromkeys(("plain", "fas"), np.random.default_rng(0).random(600))
+    copy, screen = report_on(at_chance | {better: [0, 1] * 300}, finished, command, tmp_path)
     plain = table(copy, "results").query("method == 'plain' and split == 'test' and group == ''").set_index("metric")
     assert [tile.text for tile in screen.select(".tile b")] == [
         f"{plain['mean']['auc']:.2f}",

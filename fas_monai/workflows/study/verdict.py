@@ -18,8 +18,14 @@ from fas_monai.workflows.study.scoring import MEAN_GROUP_AUC, SENSITIVITY_RANGE
 from fas_monai.workflows.study.sections import Section
 
 _METHODS = "Does another method do better?"
+_LEADS = {
+    "better": "Better than plain training:",
+    "worse": "Worse than plain training:",
+    "traded": "A trade-off against plain training:",
+}
 _MOST_GAPS, _MOST_NAMED = 3, 2
 _ADVISED_SEEDS = 5
+_COUNTERPART = {"sensitivity": "specificity", "specificity": "sensitivity"}
 _SUMMARIES = {MEAN_GROUP_AUC: "the groups' mean AUC", SENSITIVITY_RANGE: "the largest gap in sensitivity"}
 
 
@@ -64,6 +70,19 @@ def _is_better(comparisons: pd.DataFrame) -> pd.Series:
     return (comparisons["difference"] > 0) != (comparisons["metric"] == SENSITIVITY_RANGE)
 
 
+def _shown(comparisons: pd.DataFrame) -> pd.DataFrame:
+    """The differences beyond chance, each with its `kind`, and the `other_` of sensitivity and specificity.
+
+    A threshold trades one of those for the other, so a change that Youden's index does not follow is a trade-off.
+    """
+    keys = ["backbone", "attribute", "view", "method", "group", "metric"]
+    others = comparisons[comparisons["metric"].isin(_COUNTERPART)].replace({"metric": _COUNTERPART})
+    others = others.set_index(keys)[["difference", "ci_low", "ci_high"]].add_prefix("other_").reset_index()
+    shown = comparisons[comparisons["verdict"].isin(SHOWN)].merge(others, "left", keys)
+    is_traded = shown["difference"] * (shown["difference"] + shown["other_difference"]) <= 0
+    return shown.assign(kind=_is_better(shown).map({True: "better", False: "worse"}).mask(is_traded, "traded"))
+
+
 def _described(rows: pd.DataFrame, sections: Sequence[Section]) -> str:
     """From the surest. It names the backbone, the attribute and the finding where the study has several."""
     by_key = {(section.attribute, section.view): section for section in sections}
@@ -73,6 +92,9 @@ def _described(rows: pd.DataFrame, sections: Sequence[Section]) -> str:
         where = [row.backbone] * (len(section.backbones) > 1) + [f"by {section.name}"] * (len(sections) > 1)
         name = method_name(row.method) + f" ({', '.join(where)})" * bool(where)
         difference = change(row.metric, row.difference, row.ci_low, row.ci_high)
+        if pd.notna(row.other_difference):
+            other = change(row.metric, row.other_difference, row.other_ci_low, row.other_ci_high)
+            difference += f", with {other} in {_COUNTERPART[row.metric]}"
         return f"{name} in {metric_name(row.metric, row.group)}, {difference}"
 
     rows = rows.sort_values(["p_holm", "p_bootstrap"], kind="stable")
@@ -95,10 +117,10 @@ def _methods(sections: Sequence[Section], comparisons: pd.DataFrame) -> Iterator
     if comparisons.empty:
         yield Conclusion("fact", "", "No method is compared with plain training.", heading=_METHODS)
         return
-    shown = comparisons[comparisons["verdict"].isin(SHOWN)]
-    for lead, rows in (("Better", shown[_is_better(shown)]), ("Worse", shown[~_is_better(shown)])):
-        if len(rows):
-            yield Conclusion("shown", f"{lead} than plain training:", _described(rows, sections), heading=_METHODS)
+    shown = _shown(comparisons)
+    for kind, lead in _LEADS.items():
+        if len(rows := shown[shown["kind"] == kind]):
+            yield Conclusion("shown", lead, _described(rows, sections), heading=_METHODS)
     if shown.empty:
         text = f"from plain training, which is no proof that none does. {_leading_rival(sections[0])}"
         yield Conclusion("open", "No method is shown to differ", text.strip(), heading=_METHODS)
@@ -118,8 +140,7 @@ def _next_step(sections: Sequence[Section], comparisons: pd.DataFrame, gaps: lis
         return advice(
             "Get a model that beats chance first.", "Train for longer or on more images, or try another backbone."
         )
-    shown = comparisons[comparisons["verdict"].isin(SHOWN)]
-    if len(gains := shown[_is_better(shown)]):
+    if len(gains := _shown(comparisons).query("kind == 'better'")):
         best = gains.loc[gains["p_holm"].idxmin()]
         section = next(s for s in sections if (s.attribute, s.view) == (best["attribute"], best["view"]))
         rows = comparisons.merge(best[["backbone", "attribute", "method"]].to_frame().T)
