@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
+from fas_monai.stats.logistic import patient_folds
 from fas_monai.stats.power import auc_variance, score_limit
 
 FOLDS = 5
@@ -57,8 +58,8 @@ class PatientFolds:
         has_negative, has_positive = (np.bincount(self.patient[label == c], minlength=len(ids)) > 0 for c in (0, 1))
         self.positives, self.negatives = int(has_positive.sum()), int(has_negative.sum())
         # Patients with both labels come between the others, so the patients of each class are dealt out in one run.
-        order = np.lexsort([np.random.default_rng(0).random(len(ids)), has_positive.astype(int) - has_negative])
-        self.fold = (np.argsort(order) % FOLDS)[self.patient]
+        stratum = (has_positive.astype(int) - has_negative)[self.patient]
+        self.fold = patient_folds(self.patient, stratum, FOLDS, np.random.default_rng(0))
         of_class = 2 * self.patient + self.label
         self.weight = 1 / np.bincount(of_class)[of_class]
 
